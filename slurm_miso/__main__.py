@@ -1,0 +1,3 @@
+from slurm_miso.cli import main
+
+main()

@@ -1,0 +1,38 @@
+"""Published GPU geometries, for the simulator and the emulated driver. A real node asks its own driver."""
+
+import json
+from functools import cache
+from typing import Any
+
+from slurm_miso import assets
+from slurm_miso.errors import unknown_choice
+from slurm_miso.model.geometry import GpuModel, Profile
+
+DEFAULT_MODEL = "A100-40GB"
+
+
+@cache
+def listings() -> dict[str, Any]:
+    """Each model's entry in `data/mig-geometry.json`."""
+    models: dict[str, Any] = json.loads((assets.DATA / "mig-geometry.json").read_bytes())["models"]
+    return models
+
+
+def gpu_model(typed: str) -> GpuModel:
+    name = next((name for name in listings() if name.lower() == typed.lower()), None)
+    if name is None:
+        raise unknown_choice("GPU model", typed, listings())
+    profiles = (
+        Profile(
+            name=row["name"],
+            compute=row["compute_slices"],
+            memory_mib=row["memory_mib"],
+            sms=row["sm_count"],
+            slots=row["placement_size"],
+            starts=tuple(row["placement_starts"]),
+            max_count=row["max_instances"],
+        )
+        for row in listings()[name]["profiles"]
+        if row["kind"] == "base"
+    )
+    return GpuModel(name, tuple(profiles))

@@ -1,0 +1,98 @@
+"""The site's configuration. `etc/slurm-miso.toml` explains each key."""
+
+import re
+import tomllib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from slurm_miso.errors import MisoError, unknown_choice
+from slurm_miso.model import hostlist
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.plan import Rules
+
+_YEAR_S = 365 * 86400
+Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
+_PATH_KEYS = ("spool", "state_dir", "node_dir", "driver_root")
+
+
+@dataclass(frozen=True)
+class Config:
+    spool: str
+    gpus: dict[str, list[Annotated[int, Meta(ge=0, le=255)]]] = field(default_factory=dict)
+    state_dir: str = "/var/lib/slurm-miso"
+    node_dir: str = "/var/lib/slurm-miso-node"
+    driver_root: str = "/"
+    fence: bool = True
+
+    policy: str = "adaptive"
+    default_memory: str = "50%"
+    pinned_may_grow: bool = Rules().pinned_may_grow
+    max_wait_s: Duration = Rules().max_wait_s
+    max_restarts: Annotated[int, Meta(ge=0)] = Rules().max_restarts
+    restart_cost_s: Duration = 30.0
+
+    tick_s: Duration = 1.0
+    poll_s: Duration = 1.0
+    measure_s: Duration = 10.0
+    save_timeout_s: Duration = 300.0
+    start_timeout_s: Duration = 60.0
+    destroy_timeout_s: Duration = 10.0
+    retry_s: Duration = 60.0
+    keep_s: Duration = 7 * 86400.0
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(max_wait_s=self.max_wait_s, max_restarts=self.max_restarts, pinned_may_grow=self.pinned_may_grow)
+
+    def managed_gpus(self) -> list[GpuId]:
+        listed = {(node, gpu) for nodes, gpus in self.gpus.items() for node in hostlist.expand(nodes) for gpu in gpus}
+        return sorted(listed)
+
+    def node_dir_of(self, node: str) -> Path:
+        return Path(self.node_dir.replace("%n", node))
+
+    def driver_root_of(self, node: str) -> Path:
+        return Path(self.driver_root.replace("%n", node))
+
+
+def load_config(path: Path) -> Config:
+    try:
+        return _checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise MisoError(
+            f"cannot read the configuration {path}: {error.strerror}. Name it with --config or SLURM_MISO_CONF."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise MisoError(f"{path}: the file is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, MisoError) as error:
+        raise MisoError(f"{path}: {error}") from error
+
+
+def _checked(table: dict[str, Any]) -> Config:
+    keys = [key.name for key in fields(Config)]
+    for key in table.keys() - keys:
+        raise unknown_choice("key", key, keys)
+    if isinstance(table.get("gpus"), dict):
+        for key in table["gpus"].keys() & keys:
+            raise MisoError(f"{key} stands below [gpus], where it reads as a node's name. Move it above that line.")
+    if "spool" not in table:
+        raise MisoError("the key spool is missing. Set it to a directory that the controller and the nodes share.")
+    try:
+        config = msgspec.convert(table, Config)
+        config.managed_gpus()
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).replace("`", "").partition(" - at $.")
+        key = re.split(r"\W", where)[0]
+        raise MisoError(f"{key} = {table[key]!r}: {problem[0].lower()}{problem[1:]}.") from error
+    except ValueError as error:
+        raise MisoError(f"gpus: {error}.") from error
+    for key in _PATH_KEYS:
+        if not Path(getattr(config, key)).is_absolute():
+            raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
+    if not re.fullmatch(r"(100|[1-9]?\d)%|\d{1,4}gb?", config.default_memory, re.IGNORECASE):
+        raise MisoError(f'default_memory = {config.default_memory!r}: expected a share ("50%") or a size ("20gb").')
+    return config

@@ -1,0 +1,16 @@
+"""The one kind of error that is shown to people as a message."""
+
+from collections.abc import Iterable
+
+
+class MisoError(Exception):
+    """Something that a user or an operator can put right. The text names the thing, the problem and the next step."""
+
+
+def unknown_choice(kind: str, typed: str, choices: Iterable[str]) -> MisoError:
+    import difflib  # only on this path: the hooks import this module
+
+    valid = list(choices)
+    nearest = difflib.get_close_matches(typed.lower(), valid, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return MisoError(f"unknown {kind} {typed!r}.{hint} The choices are: {', '.join(valid)}.")

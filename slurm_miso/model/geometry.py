@@ -1,0 +1,60 @@
+"""The shapes that a GPU can be cut into. A set of memory slots is a bit mask."""
+
+from dataclasses import dataclass
+
+GpuId = tuple[str, int]  # node name, NVML index
+
+
+def slot_mask(start: int, slots: int) -> int:
+    return ((1 << slots) - 1) << start
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """One size of slice, as the driver describes it."""
+
+    name: str
+    compute: int  # the "3" of 3g.20gb, and the job's `mig` count in Slurm
+    memory_mib: int
+    sms: int
+    slots: int
+    starts: tuple[int, ...]
+    max_count: int
+
+    def mask(self, start: int) -> int:
+        return slot_mask(start, self.slots)
+
+
+@dataclass(frozen=True, slots=True)
+class GpuModel:
+    name: str
+    profiles: tuple[Profile, ...]  # one for each compute size, smallest first; no media or double-memory variants
+
+    @property
+    def whole(self) -> Profile:
+        return self.profiles[-1]
+
+    def profile(self, name: str) -> Profile | None:
+        return next((profile for profile in self.profiles if profile.name == name), None)
+
+    def share(self, profile: Profile) -> float:
+        """The part of the GPU's multiprocessors that a slice has."""
+        return profile.sms / self.whole.sms
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Place:
+    """A slice at one position of one GPU."""
+
+    node: str
+    gpu: int
+    profile: str
+    start: int
+    shared: bool = False  # under MPS, with the other jobs that have this place
+
+    @property
+    def gpu_id(self) -> GpuId:
+        return self.node, self.gpu
+
+    def __str__(self) -> str:
+        return f"{self.profile} on {self.node} GPU {self.gpu} at slot {self.start}"

@@ -1,0 +1,110 @@
+"""What the wrapper, the daemon and the nodes tell each other through the spool. No message holds a clock time."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta
+
+from slurm_miso.model.geometry import GpuModel, slot_mask
+
+# Reports are untrusted, so every number in one has bounds.
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Phase(StrEnum):
+    RUNNING = "running"
+    SAVING = "saving"  # the program has been asked
+    SAVED = "saved"  # it confirmed its checkpoint and exited; the wrapper waits for an order
+    OUT_OF_MEMORY = "out_of_memory"  # it died for lack of GPU memory; the wrapper waits for an order
+    PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
+    ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """From a job's wrapper to the daemon."""
+
+    run: Count
+    sequence: Count
+    phase: Phase = Phase.RUNNING
+    # The last move that the wrapper took up, 0 for none. With RUNNING it says that the wrapper gave that move up.
+    # A SAVED or OUT_OF_MEMORY that no order caused has 0.
+    move: Count = 0
+    can_save: bool = False
+    pinned_because: Annotated[str, Meta(max_length=200)] = ""  # set if `can_save` will stay false
+    stage: Annotated[str, Meta(max_length=200)] = ""  # another stage is another program, with its own speed and memory
+    batches: Count = 0  # over all runs of the stage
+    total: Count | None = None
+    rate: Annotated[float, Meta(ge=1e-9, le=1e9)] | None = None  # batches a second in this run, pauses left out
+    rate_s: Seconds = 0.0  # how much steady work `rate` rests on
+    startup_s: Seconds | None = None  # from starting the program to its first batch
+    save_s: Seconds | None = None  # from the signal to the program's exit
+    peak_mib: Count | None = None
+    peak_is_exact: bool = False  # from the framework's allocator; the driver's figure overstates the need
+
+
+class Verb(StrEnum):
+    SAVE = "save"
+    GO = "go"  # park: the job is about to be requeued
+    STAY = "stay"  # the move is off: carry on where you are
+    STOP = "stop"  # no restart can help: end non-zero
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """From the daemon to a job's wrapper. A later move has a larger number."""
+
+    run: int
+    move: int
+    verb: Verb
+    reason: str  # for the job's log
+    wait_s: float = 0.0  # with SAVE: how long from now the wrapper waits for "go"
+
+
+class SliceState(StrEnum):
+    READY = "ready"
+    STUCK = "stuck"  # its job is over, but the driver will not let go of it
+    FOREIGN = "foreign"  # we did not make it
+
+
+@dataclass(frozen=True, slots=True)
+class SliceReport:
+    profile: str
+    start: int
+    slots: int
+    state: SliceState
+    job_id: str | None = None
+    run: int | None = None
+    note: str = ""
+
+    @property
+    def mask(self) -> int:
+        return slot_mask(self.start, self.slots)
+
+
+@dataclass(frozen=True, slots=True)
+class GpuReport:
+    index: int
+    model: GpuModel | None  # None if the GPU cannot be used, and `problem` says why
+    slices: tuple[SliceReport, ...] = ()
+    problem: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class SliceFailure:
+    job_id: str
+    run: int
+    gpu: int | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeReport:
+    """From a node's hooks, and from `node sync`, to the daemon."""
+
+    node: str
+    sequence: int
+    gpus: tuple[GpuReport, ...]
+    failures: tuple[SliceFailure, ...] = ()  # the latest few

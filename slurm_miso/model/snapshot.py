@@ -1,0 +1,95 @@
+"""All that a policy may know. The daemon and the simulator build the same values.
+
+There is no field for a job's name, its true duration, its true curve or later arrivals.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
+
+
+@dataclass(frozen=True, slots=True)
+class Floor:
+    """The least that a job may be given."""
+
+    memory_mib: int = 0
+    compute: int = 1
+    memory_share: float = 0.0  # of the GPU's memory, for a job whose need is unknown
+    sm_share: float = 0.0  # of the GPU's multiprocessors, below which its stretched time would break a limit
+
+    def admits(self, model: GpuModel, profile: Profile) -> bool:
+        # "Half a GPU" has to admit a 3g slice, which the driver's overhead leaves just short of half.
+        memory_share = profile.slots / model.whole.slots
+        return (
+            profile.memory_mib >= self.memory_mib
+            and profile.compute >= self.compute
+            and memory_share >= self.memory_share
+            and model.share(profile) >= self.sm_share
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """A job's steady speed on a size that it has really run on."""
+
+    model: str
+    profile: str
+    sm_share: float
+    batches_per_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A job that has a place, or that only we are keeping from one."""
+
+    id: str  # as Slurm's commands take it: "12", or "12_3" for an array task
+    submitted_s: float  # the first submission
+    floor: Floor = Floor()
+    place: Place | None = None
+    resizable: bool = True  # false for a pinned job, which starts on its floor since it cannot be shrunk later
+    movable: bool = True  # whether a plan may change its place now; a resizable job that is starting up is not
+    started: bool = False  # whether its next start costs a restart
+    restarts: int = 0
+    restart_cost_s: float = 30.0
+    stall_s: float = 0.0  # what is left of a restart that is under way
+    worked_s: float = 0.0  # time spent working so far, on any size
+    batches: float = 0
+    total: float | None = None
+    rates: tuple[Rate, ...] = ()
+    priority: int = 1  # Slurm's: higher goes first, and only ratios mean anything
+    user: int = 0
+    cpus: int = 0
+    ram_mib: int = 0
+    nodes: frozenset[str] | None = None  # where it may run; None is anywhere
+    quotas: tuple[str, ...] = ()  # the keys of `Snapshot.quotas` that its compute slices count against
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    node: str
+    index: int
+    model: GpuModel
+    blocked: int = 0  # slots under slices that no job of the snapshot holds: foreign, stuck or not yet removed
+    open: bool = True  # a plan neither adds to a closed GPU nor takes from it
+
+    @property
+    def id(self) -> GpuId:
+        return self.node, self.index
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """What is left once every job that has a place, ours or not, is counted."""
+
+    free_cpus: int
+    free_ram_mib: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    now_s: float
+    gpus: tuple[Gpu, ...]
+    jobs: tuple[Job, ...]  # in order of first submission; every place is on one of `gpus`
+    nodes: Mapping[str, Node] = field(default_factory=dict)  # a node that is missing has no limits
+    quotas: Mapping[str, int] = field(default_factory=dict)  # compute slices left under each limit on gres/mig

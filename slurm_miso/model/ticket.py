@@ -1,0 +1,85 @@
+"""The ticket: what the gate and the daemon write about a job in its `AdminComment`, which its owner cannot edit.
+
+    slurm-miso: waiting for a slice miso[v=1,ask=20gb,since=1700000000,wrapped=1]
+
+`prolog_epilog/slurm_miso.lua` writes the first one. Admission adds the run and the place.
+"""
+
+import re
+from dataclasses import dataclass
+
+from slurm_miso.model.geometry import Place
+
+VERSION = 1
+_TICKET = re.compile(r"(?:slurm-miso: (?P<note>[^\[\]]*?) )?miso\[v=1,(?P<fields>[\w.,=+-]*)\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    run: int  # the job's restart count in Slurm; an assignment is good for that run alone
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    ask: str  # "any", "3", "20gb" or "3g.20gb"
+    since: int  # the first submission, which Slurm forgets at a requeue
+    wrapped: bool = False  # its script mentions `slurm-miso run`
+    timed: bool = False  # its owner gave --time
+    log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
+    nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
+    assignment: Assignment | None = None
+    note: str = ""  # for people who read squeue
+
+    def place_in(self, run: int) -> Place | None:
+        return self.assignment.place if self.assignment and self.assignment.run == run else None
+
+
+def read_ticket(comment: str) -> Ticket | None:
+    """None for a job that asked for no slice."""
+    match = _TICKET.search(comment)
+    if not match:
+        return None
+    try:
+        fields = dict(field.split("=") for field in match["fields"].split(","))
+        assignment = None
+        if "run" in fields:
+            place = Place(fields["node"], int(fields["gpu"]), fields["profile"], int(fields["start"]))
+            assignment = Assignment(int(fields["run"]), place)
+        return Ticket(
+            ask=fields["ask"],
+            since=int(fields["since"]),
+            wrapped="wrapped" in fields,
+            timed="timed" in fields,
+            log=fields.get("log", ""),
+            nodelist=fields.get("nodelist", ""),
+            assignment=assignment,
+            note=match["note"] or "",
+        )
+    except (KeyError, ValueError):
+        return None
+
+
+def write_ticket(ticket: Ticket, comment: str = "") -> str:
+    """The comment with this ticket in place of its old one. The site's own text stays."""
+    fields: dict[str, object] = {"v": VERSION, "ask": ticket.ask, "since": ticket.since}
+    options = {
+        "wrapped": int(ticket.wrapped),
+        "timed": int(ticket.timed),
+        "log": ticket.log,
+        "nodelist": ticket.nodelist,
+    }
+    fields |= {key: value for key, value in options.items() if value}
+    if ticket.assignment:
+        place = ticket.assignment.place
+        fields |= {"run": ticket.assignment.run, "node": place.node, "gpu": place.gpu}
+        fields |= {"profile": place.profile, "start": place.start}
+    text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"
+    if ticket.note:
+        text = f"slurm-miso: {as_note(ticket.note)} {text}"
+    return f"{_TICKET.sub('', comment).strip()} {text}".strip()
+
+
+def as_note(text: str) -> str:
+    """The text as a ticket can hold it."""
+    return " ".join(re.sub(r"[\[\]]", " ", text).split())

@@ -1,0 +1,90 @@
+"""Reading and replacing one small versioned file, whoever may have tampered with its directory."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from slurm_miso.errors import MisoError
+
+VERSION = 1
+T = TypeVar("T")
+
+
+class BadMessage(MisoError):
+    """The file exists but cannot be believed."""
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    message: msgspec.Raw
+
+
+def read_message(path: Path, kind: type[T], *, max_bytes: int, owner: int | None = None) -> T | None:
+    """None if there is no such file. Never follows a link, and never blocks on a FIFO or a lock."""
+    try:
+        envelope = msgspec.json.decode(_read_plain_file(path, max_bytes, owner), type=_Envelope)
+        if envelope.version > VERSION:
+            raise BadMessage(f"{path} has format {envelope.version}, from a newer slurm-miso. Upgrade this one.")
+        return msgspec.json.decode(envelope.message, type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BadMessage(f"cannot read {path}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadMessage(f"{path} is malformed") from error
+
+
+def _read_plain_file(path: Path, max_bytes: int, owner: int | None) -> bytes:
+    # Opening the directory also makes NFS look again for a file that it remembers as absent.
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+    finally:
+        os.close(directory)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or owner not in (None, status.st_uid):
+            raise BadMessage(f"{path} is not a plain file of its writer")
+        if status.st_size > max_bytes:
+            raise BadMessage(f"{path} is larger than {max_bytes:,} bytes")
+        return os.read(descriptor, status.st_size)
+    finally:
+        os.close(descriptor)
+
+
+def write_message(path: Path, message: object, *, mode: int = 0o644) -> None:
+    replace_file(path, msgspec.json.encode({"version": VERSION, "message": message}), mode=mode)
+
+
+def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
+    """A reader sees the old content or the new, never a part. The mode holds whatever the umask."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(content)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def acting_as(uid: int, gid: int) -> Iterator[None]:
+    """Root takes on these ids for the block. Anyone else stays who they are."""
+    if os.geteuid() != 0:
+        yield
+        return
+    own_gid = os.getegid()
+    os.setegid(gid)
+    os.seteuid(uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(own_gid)
