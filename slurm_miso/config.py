@@ -48,6 +48,11 @@ class Config:
     def rules(self) -> Rules:
         return Rules(max_wait_s=self.max_wait_s, max_restarts=self.max_restarts, pinned_may_grow=self.pinned_may_grow)
 
+    @property
+    def sizes_path(self) -> Path:
+        """Where the daemon tells the gate which sizes exist."""
+        return Path(self.state_dir) / "sizes"
+
     def managed_gpus(self) -> list[GpuId]:
         listed = {(node, gpu) for nodes, gpus in self.gpus.items() for node in hostlist.expand(nodes) for gpu in gpus}
         return sorted(listed)

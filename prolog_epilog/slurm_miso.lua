@@ -1,0 +1,165 @@
+-- The gate. Each job that asks for `mig` gets a ticket, and a licence that nobody can have, so that it waits
+-- until the daemon has a slice for it. Every other job passes untouched.
+
+local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
+local settings = dofile(directory .. "/settings.lua")
+
+local LICENCE = "mig_slice"
+local UNSET = 4294967294
+local MIB_PER_GB = 1e9 / 2 ^ 20
+local REFUSED = slurm.ESLURM_INVALID_GRES or slurm.ERROR
+local OTHER_TRES = { "tres_per_job", "tres_per_task", "tres_per_socket" }
+
+local gate = {}
+
+local function is_set(number)
+    return number ~= nil and number ~= UNSET
+end
+
+-- The entries of a TRES list, each with its GRES name and what follows that name.
+local function entries(tres)
+    local found = {}
+    for text in (tres or ""):gmatch("[^,]+") do
+        local name, rest = text:lower():gsub("^gres[:/]", ""):match("^([^:=]*)[:=]?(.*)$")
+        found[#found + 1] = { text = text, prefix = text:match("^gres[:/]") or "", name = name, rest = rest }
+    end
+    return found
+end
+
+local function named(name, tres)
+    local found = {}
+    for _, entry in ipairs(entries(tres)) do
+        if entry.name == name then found[#found + 1] = entry end
+    end
+    return found
+end
+
+local function in_other_tres(name, job)
+    for _, field in ipairs(OTHER_TRES) do
+        if #named(name, job[field]) > 0 then return true end
+    end
+    return false
+end
+
+-- The daemon keeps this file current. Without it any well-formed request is let in, to wait.
+local function read_sizes()
+    local file = io.open(settings.sizes)
+    if not file then return nil end
+    local sizes = {}
+    for name, compute, mib in file:read("*a"):gmatch("(%S+) (%d+) (%d+)\n") do
+        sizes[#sizes + 1] = { name = name, compute = tonumber(compute), mib = tonumber(mib) }
+    end
+    file:close()
+    return #sizes > 0 and sizes or nil
+end
+
+local function choices(sizes)
+    if not sizes then return "mig, mig:20gb (memory), mig:3 (compute slices) or mig:3g.20gb (a profile)" end
+    local names, seen, compute, mib = {}, {}, 0, 0
+    for _, size in ipairs(sizes) do
+        if not seen[size.name] then names[#names + 1] = "mig:" .. size.name end
+        seen[size.name], compute, mib = true, math.max(compute, size.compute), math.max(mib, size.mib)
+    end
+    return ("mig (any size), mig:1gb to mig:%dgb (memory), mig:1 to mig:%d (compute slices), or a profile: %s"):format(
+        math.floor(mib / MIB_PER_GB), compute, table.concat(names, ", "))
+end
+
+-- The request as the ticket spells it, and a test of whether a size meets it.
+local function parse_ask(text)
+    text = text:gsub("^(.*[gb]):1$", "%1") -- "one of them", as other GRES are asked for
+    if text == "" then return "any", function() return true end end
+    local count, gb = tonumber(text:match("^%d%d?$") or 0), tonumber(text:match("^(%d%d?%d?%d?)gb?$") or 0)
+    if count > 0 then return ("%d"):format(count), function(size) return size.compute >= count end end
+    if gb > 0 then return ("%dgb"):format(gb), function(size) return size.mib >= gb * MIB_PER_GB end end
+    if text:match("^%dg%.%d+gb?$") then
+        local name = text:gsub("g$", "gb")
+        return name, function(size) return size.name == name end
+    end
+end
+
+local function least_compute(meets, sizes)
+    if not sizes then return 1 end
+    local least
+    for _, size in ipairs(sizes) do
+        if meets(size) then least = math.min(least or size.compute, size.compute) end
+    end
+    return least
+end
+
+local function never_runs(job, asks)
+    if #asks == 0 then return "ask for a slice with --gres=mig, not per task or per socket." end
+    -- cli_filter.lua adds a count after a size, for the sake of srun's step.
+    if #asks > 2 or (#asks == 2 and asks[2].rest ~= "1") then return "a job has one slice: name mig once." end
+    if #named("gpu", job.tres_per_node) > 0 or in_other_tres("gpu", job) then
+        return "a job has either a slice (mig) or whole GPUs (gpu), not both."
+    end
+    if is_set(job.min_nodes) and job.min_nodes > 1 or (job.req_nodes or ""):find("[,%[]") then
+        return "a slice is on one node: ask for --nodes=1, and name at most one in --nodelist."
+    end
+    if (job.req_nodes or ""):find("[^%w_.-]") then return "--nodelist must be the name of one node." end
+end
+
+local function write_ticket(job, ask)
+    local fields = { "v=1", "ask=" .. ask, "since=" .. os.time() }
+    local script = job.script or ""
+    local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
+    if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end
+    local extras = {
+        -- Only a hint, for the first size: the wrapper's own report decides whether the job may be resized.
+        script:find("slurm[-_]miso[\"']?%s+run") and "wrapped=1" or "",
+        is_set(job.time_limit) and "timed=1" or "",
+        ({ a = "log=append", t = "log=truncate" })[log:sub(1, 1):lower()] or "",
+        (job.req_nodes or "") ~= "" and "nodelist=" .. job.req_nodes or "",
+    }
+    for _, extra in ipairs(extras) do
+        if extra ~= "" then fields[#fields + 1] = extra end
+    end
+    local before = job.admin_comment and job.admin_comment .. " " or ""
+    job.admin_comment = before .. "slurm-miso: waiting for a slice miso[" .. table.concat(fields, ",") .. "]"
+end
+
+local function refuse(why)
+    slurm.log_user("%s", "slurm-miso: " .. why)
+    return REFUSED
+end
+
+function gate.submit(job)
+    local asks = named("mig", job.tres_per_node)
+    if #asks == 0 and not in_other_tres("mig", job) then return slurm.SUCCESS end
+    local problem = never_runs(job, asks)
+    if problem then return refuse(problem) end
+
+    local sizes = read_sizes()
+    local ask, meets = parse_ask(asks[1].rest)
+    local compute = ask and least_compute(meets, sizes)
+    if not compute then
+        local verdict = ask and "no GPU here has a slice as mig:%s." or "mig:%s is not a size."
+        return refuse(verdict:format(asks[1].rest:sub(1, 40)) .. " The choices are " .. choices(sizes) .. ".")
+    end
+
+    local tres = { asks[1].prefix .. "mig:" .. compute }
+    for _, entry in ipairs(entries(job.tres_per_node)) do
+        if entry.name ~= "mig" then tres[#tres + 1] = entry.text end
+    end
+    job.tres_per_node = table.concat(tres, ",")
+    job.max_nodes = 1
+    job.licenses = (job.licenses or "") ~= "" and job.licenses .. "," .. LICENCE or LICENCE
+    if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
+    write_ticket(job, ask)
+    return slurm.SUCCESS
+end
+
+-- Slurm shows the user no message from here, so the reason goes to the controller's log.
+function gate.modify(edit, job, uid)
+    if uid == 0 or uid == settings.daemon_uid then return slurm.SUCCESS end
+    local forbidden = #named("mig", edit.tres_per_node) > 0 or in_other_tres("mig", edit)
+    if (job.admin_comment or ""):find("miso[v=", 1, true) then
+        forbidden = forbidden or edit.tres_per_node or edit.tres_per_job or edit.tres_per_task or edit.tres_per_socket
+            or edit.licenses or edit.req_nodes or is_set(edit.min_nodes)
+    end
+    if not forbidden then return slurm.SUCCESS end
+    slurm.log_info("slurm-miso: uid %s may not edit the GRES, licences or nodes of job %s", tostring(uid), tostring(job.job_id))
+    return slurm.ESLURM_ACCESS_DENIED or slurm.ERROR
+end
+
+return gate

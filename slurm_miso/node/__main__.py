@@ -1,0 +1,43 @@
+"""The hooks' way in, which loads no more than they need: `python -m slurm_miso.node prolog|epilog|sync`."""
+
+import os
+import sys
+from pathlib import Path
+
+from slurm_miso.config import load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.model.ticket import read_ticket
+from slurm_miso.node import hooks
+
+
+def _prolog(config_path: Path, node: str, listing: str) -> None:
+    """`listing` is the job's line from the shell hook's one call to squeue."""
+    slurm_id, job_id, restarts, comment = listing.split("|", 3)
+    ticket = read_ticket(comment)
+    if not ticket:
+        raise MisoError("its AdminComment holds no ticket that this release can read")
+    run = hooks.Run(job_id, slurm_id, int(restarts), int(os.environ["SLURM_JOB_UID"]), ticket)
+    hooks.prolog(load_config(config_path), node, run)
+
+
+def _sync(config_path: Path, node: str) -> None:
+    from slurm_miso.slurm.commands import SlurmCommands
+
+    hooks.sync(load_config(config_path), node, lambda: SlurmCommands().runs_on(node))
+
+
+def main(hook: str, *arguments: str) -> None:
+    config_path, node = Path(os.environ["SLURM_MISO_CONF"]), os.environ["SLURMD_NODENAME"]
+    try:
+        if hook == "prolog":
+            _prolog(config_path, node, *arguments)
+        elif hook == "epilog":
+            hooks.epilog(load_config(config_path), node, os.environ["SLURM_JOB_ID"])
+        else:
+            _sync(config_path, node)
+    except (MisoError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

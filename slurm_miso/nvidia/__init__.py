@@ -1,0 +1,1 @@
+"""The one layer that knows NVIDIA's driver."""

@@ -1,0 +1,202 @@
+"""MIG through pynvml. A wrong ctypes argument is a segfault, so every such call lives here.
+
+No handle outlives a call: handles die with their instance, and may later point at another.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_uint
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml as nvml
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import GpuModel, Profile
+
+_BASE_PROFILES = range(7)  # the later enums are variants, with media engines or double memory
+_MAX_PROFILES = 64
+
+
+class DriverError(MisoError):
+    pass
+
+
+class InUse(DriverError):
+    """Some client of the driver still holds the slice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """A GPU instance, with or without the compute instance that makes it a usable slice."""
+
+    id: int
+    profile: str
+    start: int
+    slots: int
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """What a job needs in order to use a slice."""
+
+    uuid: str
+    gpu_minor: int
+    instance_id: int
+    compute_id: int
+
+
+@contextmanager
+def _doing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except nvml.NVMLError as error:
+        kind = InUse if error.value == nvml.NVML_ERROR_IN_USE else DriverError
+        raise kind(f"cannot {what}: {error}") from error
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """Keep it short: an open session can stop another client from destroying a slice."""
+    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it switches the MIG calls off
+    with _doing("reach the NVIDIA driver"):
+        nvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()
+
+
+class Gpu:
+    """A GPU in MIG mode. Use it within one `session`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        with _doing(f"open GPU {index}"):
+            self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            self.uuid: str = nvml.nvmlDeviceGetUUID(self._handle)
+            self.minor: int = nvml.nvmlDeviceGetMinorNumber(self._handle)
+            self._require_mig()
+            self._profiles = _supported(lambda enum: nvml.nvmlDeviceGetGpuInstanceProfileInfo(self._handle, enum))
+            base = (self._describe(info) for enum, info in self._profiles.items() if enum in _BASE_PROFILES)
+            by_size = sorted(base, key=lambda profile: profile.compute)
+            self.model = GpuModel(nvml.nvmlDeviceGetName(self._handle), tuple(by_size))
+        if not by_size:
+            raise DriverError(f"GPU {index} offers no MIG profile")
+
+    def _require_mig(self) -> None:
+        try:
+            current, pending = nvml.nvmlDeviceGetMigMode(self._handle)
+        except nvml.NVMLError_NotSupported as error:
+            raise DriverError(f"GPU {self.index} has no MIG. Take it off the configuration's list.") from error
+        if current:
+            return
+        holders = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
+        if pending:
+            raise DriverError(f"GPU {self.index} needs a reset to turn MIG on, and is held, likely by {holders}.")
+        raise DriverError(
+            f"GPU {self.index} has MIG off. With no job on it, run: nvidia-smi -i {self.index} -mig 1 "
+            f"(if it answers 'in use', the holder is likely {holders})."
+        )
+
+    def _describe(self, info: Any) -> Profile:
+        count = c_uint()
+        nvml.nvmlDeviceGetGpuInstancePossiblePlacements(self._handle, info.id, None, byref(count))
+        placements = (nvml.c_nvmlGpuInstancePlacement_t * count.value)()
+        nvml.nvmlDeviceGetGpuInstancePossiblePlacements(self._handle, info.id, placements, byref(count))
+        return Profile(
+            name=_name(info),
+            compute=info.sliceCount,
+            memory_mib=info.memorySizeMB,
+            sms=info.multiprocessorCount,
+            slots=max((placement.size for placement in placements), default=0),
+            starts=tuple(sorted(placement.start for placement in placements)),
+            max_count=info.instanceCount,
+        )
+
+    def instances(self) -> list[Instance]:
+        """Of every profile, also those that we never make."""
+        found = []
+        with _doing(f"list the slices of GPU {self.index}"):
+            for info in self._profiles.values():
+                handles, count = (nvml.c_nvmlGpuInstance_t * info.instanceCount)(), c_uint()
+                nvml.nvmlDeviceGetGpuInstances(self._handle, info.id, handles, byref(count))
+                for handle in handles[: count.value]:
+                    instance = nvml.nvmlGpuInstanceGetInfo(handle)
+                    found.append(Instance(instance.id, _name(info), instance.placement.start, instance.placement.size))
+        return sorted(found, key=lambda instance: instance.start)
+
+    def create_instance(self, profile: Profile, start: int) -> Instance:
+        info = next(info for info in self._profiles.values() if _name(info) == profile.name)
+        placement = nvml.c_nvmlGpuInstancePlacement_t(start, profile.slots)
+        what = f"create {profile.name} at slot {start} of GPU {self.index}"
+        with _doing(what):
+            nvml.nvmlDeviceCreateGpuInstanceWithPlacement(self._handle, info.id, byref(placement))
+        for instance in self.instances():
+            if (instance.profile, instance.start) == (profile.name, start):
+                return instance
+        raise DriverError(f"cannot {what}: the driver claimed success, but does not list it")
+
+    def fill(self, instance: Instance) -> Device:
+        """Give the instance the one compute instance that covers it."""
+        with _doing(f"create the compute instance of {instance.profile} on GPU {self.index}"):
+            handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
+            largest = max(_compute_profiles(handle), key=lambda info: (info.sliceCount, info.multiprocessorCount))
+            nvml.nvmlGpuInstanceCreateComputeInstance(handle, largest.id)
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
+                with suppress(nvml.NVMLError_NotFound):  # the indexes have gaps
+                    device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(self._handle, index)
+                    if nvml.nvmlDeviceGetGpuInstanceId(device) == instance.id:
+                        compute_id = nvml.nvmlDeviceGetComputeInstanceId(device)
+                        return Device(nvml.nvmlDeviceGetUUID(device), self.minor, instance.id, compute_id)
+        raise DriverError(f"the new {instance.profile} on GPU {self.index} did not appear as a MIG device")
+
+    def destroy(self, instance: Instance) -> None:
+        what = f"destroy {instance.profile} at slot {instance.start} of GPU {self.index}"
+        with _doing(what), suppress(nvml.NVMLError_NotFound):
+            handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
+            for info in _compute_profiles(handle):
+                computes, count = (nvml.c_nvmlComputeInstance_t * info.instanceCount)(), c_uint()
+                nvml.nvmlGpuInstanceGetComputeInstances(handle, info.id, computes, byref(count))
+                for position in range(count.value):
+                    nvml.nvmlComputeInstanceDestroy(computes[position])
+            nvml.nvmlGpuInstanceDestroy(handle)
+        if instance in self.instances():
+            raise DriverError(f"cannot {what}: the driver claimed success, but still lists it")
+
+
+def used_mib(visible_devices: str) -> int | None:
+    """The memory in use on the first device of a `CUDA_VISIBLE_DEVICES` value; None if the driver will not say."""
+    name = visible_devices.partition(",")[0].strip()
+    try:
+        with session():
+            by_index = name.isdecimal()
+            device = nvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else nvml.nvmlDeviceGetHandleByUUID(name)
+            return int(nvml.nvmlDeviceGetMemoryInfo(device).used) >> 20
+    except (DriverError, nvml.NVMLError):
+        return None
+
+
+def _name(info: Any) -> str:
+    return re.sub(r"^MIG\s+", "", info.name)
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    shared = nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    found = _supported(lambda enum: nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, enum, shared))
+    return list(found.values())
+
+
+def _supported(describe: Callable[[int], Any]) -> dict[int, Any]:
+    found = {}
+    for enum in range(_MAX_PROFILES):
+        try:
+            found[enum] = describe(enum)
+        except nvml.NVMLError_NotSupported:
+            continue
+        except nvml.NVMLError_InvalidArgument:  # past the last enum that this driver knows
+            break
+    return found

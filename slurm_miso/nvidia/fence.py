@@ -1,0 +1,58 @@
+"""Keeps a slice to one user. To open a slice, a process must be able to read two capability devices."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+from slurm_miso.errors import MisoError
+from slurm_miso.nvidia.driver import Device
+
+
+def give_to(uid: int, device: Device, root: Path) -> None:
+    try:
+        for capability, (minor, node) in _capabilities(device, root).items():
+            if not node.exists():
+                node.parent.mkdir(mode=0o755, exist_ok=True)
+                os.mknod(node, stat.S_IFCHR | 0o400, os.makedev(_major(root), minor))
+            _stop_resets(root / "proc/driver/nvidia/capabilities" / capability.replace("/", "/mig/", 1))
+            node.chmod(0o400)
+            os.chown(node, uid, -1)
+    except OSError as error:
+        raise MisoError(f"cannot fence the slice to its user: {error.filename}: {error.strerror}") from error
+
+
+def take_back(device: Device, root: Path) -> None:
+    """The device files outlive the slice, and the next one may get the same."""
+    try:
+        for _, node in _capabilities(device, root).values():
+            if node.exists():
+                os.chown(node, os.geteuid(), -1)
+    except OSError as error:
+        raise MisoError(f"cannot take the slice back from its user: {error.filename}: {error.strerror}") from error
+
+
+def _capabilities(device: Device, root: Path) -> dict[str, tuple[int, Path]]:
+    table = root / "proc/driver/nvidia-caps/mig-minors"
+    minors = dict(line.split() for line in table.read_text().splitlines())
+    instance = f"gpu{device.gpu_minor}/gi{device.instance_id}"
+    names = (f"{instance}/access", f"{instance}/ci{device.compute_id}/access")
+    if not minors.keys() >= set(names):
+        raise MisoError(f"{table} does not list {instance}")
+    return {name: (int(minors[name]), root / f"dev/nvidia-caps/nvidia-cap{minors[name]}") for name in names}
+
+
+def _stop_resets(control: Path) -> None:
+    """Else nvidia-modprobe, which any user can start, opens the device to all again."""
+    setting = "DeviceFileModify: 0"
+    control.chmod(0o644)
+    control.write_text(f"{setting}\n")
+    if setting not in control.read_text():
+        raise MisoError(f"{control} did not take the setting {setting}")
+
+
+def _major(root: Path) -> int:
+    listed = re.search(r"^\s*(\d+) nvidia-caps$", (root / "proc/devices").read_text(), re.MULTILINE)
+    if not listed:
+        raise MisoError("/proc/devices does not list nvidia-caps")
+    return int(listed[1])

@@ -1,0 +1,87 @@
+"""Builds the stand-in for NVIDIA's library, and writes the files that are its hardware. See `nvml.c`."""
+
+import subprocess
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from slurm_miso import catalogue
+from slurm_miso.errors import MisoError
+
+MAX_GPUS = 16
+_INSTANCE_IDS = 15
+
+
+class Emulator:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    @property
+    def driver_root(self) -> str:
+        """For the configuration key of that name."""
+        return str(self.directory / "%n" / "root")
+
+    def environment(self) -> dict[str, str]:
+        return {"EMULATED_NVML": str(self.directory), "LD_LIBRARY_PATH": str(self.directory / "lib")}
+
+    def create(self, models_of: Mapping[str, Sequence[str]]) -> None:
+        """`models_of` gives each node's GPUs. A process that is on no node sees the first one's."""
+        (self.directory / "lib").mkdir(parents=True)
+        library, source = self.directory / "lib" / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c")
+        built = subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True)
+        if built.returncode:
+            raise MisoError(f"cannot build the emulated driver. Is libc6-dev installed?\n{built.stderr}")
+        for node, models in models_of.items():
+            self._create_node(self.directory / node, models)
+        (self.directory / "default").symlink_to(next(iter(models_of)))
+
+    def _create_node(self, node: Path, models: Sequence[str]) -> None:
+        for folder in ("fail", "held", "lost", "used", "root/dev/nvidia-caps", "root/proc/driver/nvidia-caps"):
+            (node / folder).mkdir(parents=True)
+        (node / "used").chmod(0o1777)  # jobs say there how much memory they use
+        (node / "instances").touch()
+        minors = []
+        for index, model in enumerate(models):
+            minor = len(models) - 1 - index  # on real nodes too, the minor number need not be the index
+            (node / f"gpu{index}").write_text(_card(catalogue.gpu_model(model).name, minor))
+            (node / f"root/proc/driver/nvidia/capabilities/gpu{minor}/mig").mkdir(parents=True)
+            for instance in range(_INSTANCE_IDS):
+                first = 3 + 135 * minor + 9 * instance
+                minors += [f"gpu{minor}/gi{instance}/access {first}", f"gpu{minor}/gi{instance}/ci0/access {first + 1}"]
+        (node / "root/proc/driver/nvidia-caps/mig-minors").write_text("\n".join(minors) + "\n")
+
+    def fail(self, node: str, function: str, status: int | None, *, times: int = 10**9, delay_ms: int = 0) -> None:
+        """Make an NVML function return `status` and do nothing. With None it is only delayed."""
+        (self.directory / node / "fail" / function).write_text(f"{-1 if status is None else status} {delay_ms} {times}")
+
+    def hold(self, node: str, gpu: int, start: int) -> None:
+        """As a monitoring agent does: the slice at that slot cannot be destroyed."""
+        (self.directory / node / "held" / f"{gpu}.{start}").touch()
+
+    def lose(self, node: str, gpu: int) -> None:
+        (self.directory / node / "lost" / str(gpu)).touch()
+
+    def heal(self, node: str) -> None:
+        for folder in ("fail", "held", "lost"):
+            for fault in (self.directory / node / folder).iterdir():
+                fault.unlink()
+
+    def reboot(self, node: str) -> None:
+        """Every slice vanishes."""
+        (self.directory / node / "instances").write_bytes(b"")
+
+    def set_mig_mode(self, node: str, gpu: int, *, current: bool, pending: bool) -> None:
+        card = self.directory / node / f"gpu{gpu}"
+        minor, _, _, rest = card.read_text().split(" ", 3)
+        card.write_text(f"{minor} {current:d} {pending:d} {rest}")
+
+
+def _card(model: str, minor: int) -> str:
+    profiles = catalogue.listings()[model]["profiles"]
+    memory_mib = max(profile["memory_mib"] for profile in profiles)
+    lines = [f"{minor} 1 1 {memory_mib} GPU-{uuid.uuid4()} {model} (emulated)"]
+    keys = ("nvml_enum", "profile_id", "compute_slices", "max_instances", "sm_count", "memory_mib", "placement_size")
+    for profile in profiles:
+        starts = sum(1 << start for start in profile["placement_starts"])
+        lines.append(" ".join([*(str(profile[key]) for key in keys), str(starts), profile["name"]]))
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""What slurm-miso puts on a cluster. The sandbox is set up by the same code."""
