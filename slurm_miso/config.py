@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,6 +52,9 @@ class Config:
     def sizes_path(self) -> Path:
         """Where the daemon tells the gate which sizes exist."""
         return Path(self.state_dir) / "sizes"
+
+    def with_policy(self, policy: str | None) -> "Config":
+        return replace(self, policy=policy or self.policy)
 
     def managed_gpus(self) -> list[GpuId]:
         listed = {(node, gpu) for nodes, gpus in self.gpus.items() for node in hostlist.expand(nodes) for gpu in gpus}

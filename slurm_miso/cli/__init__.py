@@ -27,6 +27,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except MisoError as error:
             raise click.ClickException(str(error)) from error
+        except OSError as error:
+            if not error.filename:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
 
 
 @click.group("slurm-miso", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

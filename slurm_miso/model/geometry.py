@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 GpuId = tuple[str, int]  # node name, NVML index
+MIB_PER_GB = 10**9 / 2**20  # requests are in decimal GB, as the names of profiles are
 
 
 def slot_mask(start: int, slots: int) -> int:

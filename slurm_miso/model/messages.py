@@ -12,6 +12,9 @@ from slurm_miso.model.geometry import GpuModel, slot_mask
 Count = Annotated[int, Meta(ge=0, le=10**15)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
+_MEMORY_MARGIN = 1.15
+_CONTEXT_MIB = 600
+
 
 class Phase(StrEnum):
     RUNNING = "running"
@@ -32,6 +35,7 @@ class Report:
     # The last move that the wrapper took up, 0 for none. With RUNNING it says that the wrapper gave that move up.
     # A SAVED or OUT_OF_MEMORY that no order caused has 0.
     move: Count = 0
+    answered: Count = 0  # the number of the last "go", "stay" or "stop" that the wrapper has read
     can_save: bool = False
     pinned_because: Annotated[str, Meta(max_length=200)] = ""  # set if `can_save` will stay false
     stage: Annotated[str, Meta(max_length=200)] = ""  # another stage is another program, with its own speed and memory
@@ -108,3 +112,8 @@ class NodeReport:
     sequence: int
     gpus: tuple[GpuReport, ...]
     failures: tuple[SliceFailure, ...] = ()  # the latest few
+
+
+def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:
+    """The slice memory that a reported peak calls for. An allocator's figure leaves out the CUDA context."""
+    return round(peak_mib * _MEMORY_MARGIN) + _CONTEXT_MIB * is_exact

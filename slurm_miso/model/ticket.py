@@ -21,6 +21,15 @@ class Assignment:
 
 
 @dataclass(frozen=True, slots=True)
+class Budget:
+    """What the job's time limit stood for when we last set it."""
+
+    left_s: int  # on the size that `--time` refers to, at the start of the assignment's run
+    pace: float  # seconds of that budget which one second on the assigned slice uses
+    limit_s: int  # the limit that we set, so that another's edit of it shows
+
+
+@dataclass(frozen=True, slots=True)
 class Ticket:
     ask: str  # "any", "3", "20gb" or "3g.20gb"
     since: int  # the first submission, which Slurm forgets at a requeue
@@ -29,6 +38,8 @@ class Ticket:
     log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
     assignment: Assignment | None = None
+    budget: Budget | None = None
+    own_nice: int | None = None  # set while ours stands in for the job's own
     note: str = ""  # for people who read squeue
 
     def place_in(self, run: int) -> Place | None:
@@ -46,6 +57,7 @@ def read_ticket(comment: str) -> Ticket | None:
         if "run" in fields:
             place = Place(fields["node"], int(fields["gpu"]), fields["profile"], int(fields["start"]))
             assignment = Assignment(int(fields["run"]), place)
+        budget = Budget(int(fields["left"]), float(fields["pace"]), int(fields["limit"])) if "left" in fields else None
         return Ticket(
             ask=fields["ask"],
             since=int(fields["since"]),
@@ -54,6 +66,8 @@ def read_ticket(comment: str) -> Ticket | None:
             log=fields.get("log", ""),
             nodelist=fields.get("nodelist", ""),
             assignment=assignment,
+            budget=budget,
+            own_nice=int(fields["nice"]) if "nice" in fields else None,
             note=match["note"] or "",
         )
     except (KeyError, ValueError):
@@ -74,6 +88,10 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         place = ticket.assignment.place
         fields |= {"run": ticket.assignment.run, "node": place.node, "gpu": place.gpu}
         fields |= {"profile": place.profile, "start": place.start}
+    if ticket.budget:
+        fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.pace, "limit": ticket.budget.limit_s}
+    if ticket.own_nice is not None:
+        fields["nice"] = ticket.own_nice
     text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"
     if ticket.note:
         text = f"slurm-miso: {as_note(ticket.note)} {text}"

@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.board import Board, Story
 from slurm_miso.model.messages import NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
 
 REPORT_NAME = "report.json"
 _MAX_MESSAGE_BYTES = 4096
 _MAX_NODE_BYTES = 1 << 20
+_MAX_BOARD_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
 _FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771}
 
@@ -75,8 +77,29 @@ class Spool:
     def _node_path(self, node: str) -> Path:
         return self.root / "nodes" / f"{node}.json"
 
-    def remove_jobs_except(self, kept: Container[str]) -> None:
+    def read_board(self) -> Board | None:
+        return read_message(self.root / "board.json", Board, max_bytes=_MAX_BOARD_BYTES)
+
+    def write_board(self, board: Board) -> None:
         with self.as_service():
+            write_message(self.root / "board.json", board)
+
+    def read_story(self, job_id: str) -> Story | None:
+        return read_message(self._story_path(job_id), Story, max_bytes=_MAX_NODE_BYTES)
+
+    def write_story(self, job_id: str, story: Story) -> None:
+        with self.as_service():
+            write_message(self._story_path(job_id), story)
+
+    def _story_path(self, job_id: str) -> Path:
+        return self.root / "stories" / f"{job_id}.json"
+
+    def sweep(self, kept: Container[str], *, stories_before_s: float) -> None:
+        """Remove the files of jobs that have left the queue."""
+        with self.as_service():
+            for story in (self.root / "stories").iterdir():
+                if story.stem not in kept and story.stat().st_mtime < stories_before_s:
+                    story.unlink(missing_ok=True)
             for order in (self.root / "orders").iterdir():
                 if order.stem not in kept:
                     order.unlink(missing_ok=True)

@@ -1,0 +1,38 @@
+import logging
+import signal
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from slurm_miso.cli.options import config_option
+from slurm_miso.config import load_config
+from slurm_miso.daemon.loop import Daemon, sole_instance
+from slurm_miso.policies import live_policy
+from slurm_miso.slurm.commands import SlurmCommands
+
+
+@click.command("daemon")
+@config_option
+@click.option("--policy", help="Instead of the configuration's.")
+@click.option("--dry-run", is_flag=True, help="Print what would be done, and change nothing.")
+@click.option("--once", is_flag=True, help="Stop after one tick.")
+def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) -> None:
+    """Size, admit and resize MIG jobs. Runs on Slurm's controller."""
+    config = load_config(config_path).with_policy(policy)
+    planner = live_policy(config.policy, config.rules)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    with ExitStack() as stack:
+        if not dry_run:
+            stack.enter_context(sole_instance(config))
+        daemon = Daemon(config, SlurmCommands(), planner)
+        tick = daemon.dry_tick if dry_run else daemon.tick
+        if once:
+            tick()
+            return
+        stopping = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stopping.set())
+        logging.info("started, with the policy %s and %d GPUs", config.policy, len(config.managed_gpus()))
+        daemon.run(tick, stopping)

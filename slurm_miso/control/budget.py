@@ -1,0 +1,66 @@
+"""Time limits (P6). `--time` is time on the size that the user named, or on a whole GPU if they named none."""
+
+import math
+from collections.abc import Mapping
+
+from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.geometry import GpuModel, Profile
+from slurm_miso.model.ledger import JobRecord, Knowledge
+from slurm_miso.model.ticket import Budget
+
+# A slice can be slower than its share of the multiprocessors suggests: by 1.21 at worst, in MISO's measurements.
+_SLOWDOWN_MARGIN = 1.25
+
+
+def pace(job: SlurmJob, known: Knowledge, model: GpuModel, profile: Profile) -> float:
+    """The slowest that the job may be on this size, relative to the size that its `--time` refers to."""
+    if job.ticket.ask != "any" or profile == model.whole or not job.batch:
+        return 1.0
+    rates = {rate.profile: rate.batches_per_s for rate in known.rates if rate.model == model.name}
+    measured = rates.get(profile.name, math.inf) / rates.get(model.whole.name, math.nan)
+    assumed = model.share(profile) / _SLOWDOWN_MARGIN
+    return max(round(measured if measured < assumed else assumed, 4), 0.01)
+
+
+def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
+    """What is left of the budget; None if there is no limit. Restarts are not charged."""
+    budget, assignment = job.ticket.budget, job.ticket.assignment
+    if job.limit_s is None:
+        return None
+    elapsed_s = record.elapsed_s if assignment and assignment.run == record.run else 0
+    charged_s = max(0.0, elapsed_s - restart_s * bool(record.run))
+    if not budget:
+        return job.limit_s - charged_s
+    edited_s = job.limit_s - budget.limit_s
+    return max(0.0, budget.left_s + (edited_s - charged_s) * budget.pace)
+
+
+def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
+    return min((limits[name] for name in job.partitions if name in limits), default=None)
+
+
+def for_run(left: float, run_pace: float, restart_s: float, cap_s: int | None) -> Budget:
+    limit_s = _whole_minutes(left / run_pace + restart_s)
+    if cap_s is not None:
+        limit_s = min(limit_s, max(cap_s, _whole_minutes(left)))  # an administrator may have allowed more
+    return Budget(round(left), run_pace, limit_s)
+
+
+def extended(job: SlurmJob, lost_s: float, cap_s: int | None) -> Budget | None:
+    """After a restart in place. None if the limit need not, or cannot, rise."""
+    budget = job.ticket.budget
+    if not budget or job.limit_s is None:
+        return None
+    added_s = min(_whole_minutes(lost_s), max(0, (cap_s or 2**31) - job.limit_s))
+    return Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s) if added_s else None
+
+
+def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:
+    """Below this, the stretched time would break the partition's limit."""
+    if not (job.ticket.timed and job.ticket.ask == "any" and job.batch) or left is None or cap_s is None:
+        return 0.0
+    return min(1.0, left * _SLOWDOWN_MARGIN / cap_s)
+
+
+def _whole_minutes(seconds: float) -> int:
+    return 60 * max(1, math.ceil(seconds / 60))

@@ -1,0 +1,107 @@
+"""Lets jobs through the gate, and keeps it shut behind them."""
+
+from dataclasses import replace
+
+from slurm_miso.control import budget, needs
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.actions import ShutGate, Update
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.ticket import Assignment, as_note
+
+_RENEW_BEFORE_S = 30 * 86400
+_REQUEUE_DELAY_S = 125  # Slurm holds a requeued job back for 120 s or so
+_AHEAD_OF_SIBLINGS = 100
+_NOTES_PER_TICK = 5
+
+
+def stopped_by(tick: Tick, job: SlurmJob) -> str:
+    """What keeps a pending job waiting, other than we. The delay after a requeue is ours to lift."""
+    if _delayed_by_requeue(job) and job.stopped_by in ("", "BeginTime"):
+        return ""
+    if job.eligible_s is None or job.eligible_s > tick.now_s + 1:
+        # A task over its array's limit has no eligible time yet, and we count those ourselves.
+        return job.stopped_by or ("" if job.array else job.reason)
+    return "" if job.stopped_by == "BeginTime" else job.stopped_by
+
+
+def _delayed_by_requeue(job: SlurmJob) -> bool:
+    return job.run > 0 and job.eligible_s is not None and job.eligible_s - job.submitted_s <= _REQUEUE_DELAY_S
+
+
+def may_start(tick: Tick, job: SlurmJob) -> bool:
+    """A run that starts in the same clock second as the last one was killed has its credential revoked."""
+    return job.run == 0 or int(tick.now_s) > job.submitted_s
+
+
+def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
+    shape = tick.shape(place)
+    if not shape:
+        return
+    left_s, allowed = needs.time_left_s(tick, job), None
+    if left_s is not None:
+        pace = budget.pace(job, tick.record(job).knowledge, *shape)
+        cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
+        allowed = budget.for_run(left_s, pace, needs.restart_s(tick, job) * bool(job.run), cap_s)
+    # Slurm passes over a requeued task for as long as a gated sibling comes before it.
+    jumps = bool(job.array and job.run)
+    own_nice = job.nice if jumps and job.ticket.own_nice is None else job.ticket.own_nice
+    assignment = Assignment(job.run, place)
+    update = Update(
+        job,
+        f"admit to {place}",
+        reason,
+        ticket=replace(job.ticket, assignment=assignment, budget=allowed, own_nice=own_nice, note=place.profile),
+        gated=False,
+        node=place.node,
+        compute=shape[1].compute,
+        limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
+        nice=own_nice - _AHEAD_OF_SIBLINGS if own_nice is not None else None,
+        start_now=_delayed_by_requeue(job),
+    )
+    tick.actions.append(update)
+    tick.amend(job, admitted_s=tick.now_s, why=reason)
+
+
+def keep_shut(tick: Tick) -> None:
+    until_s = tick.world.cluster.gate_until_s
+    if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
+        tick.actions.append(ShutGate("its reservation is missing" if until_s is None else "its reservation ends soon"))
+    for job in tick.jobs.values():
+        if job.gated or job.state is State.COMPLETING:
+            continue
+        if job.state is not State.PENDING:
+            own_nice = job.ticket.own_nice
+            ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
+            why = "so that any requeue lands at the gate"
+            tick.actions.append(Update(job, "gate", why, ticket=ticket, gated=True, nice=own_nice))
+        elif not job.place:
+            tick.actions.append(Update(job, "gate", "it was requeued before the gate had shut behind it", gated=True))
+        else:
+            _watch_admission(tick, job, job.place)
+
+
+def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
+    """The assignment stays in the ticket, in case the job starts just as it is gated again."""
+    record = tick.record(job)
+    if record.admitted_s is None:
+        tick.amend(job, admitted_s=tick.now_s)
+        return
+    late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
+    if late or stopped_by(tick, job):
+        why = f"Slurm did not start it on {place.node} ({job.reason})"
+        tick.actions.append(Update(job, "withdraw its admission", why, gated=True))
+        tick.tell(job, f"Its admission was withdrawn: {why}")
+        if late:
+            avoid = {node: until_s for node, until_s in record.avoid.items() if until_s > tick.now_s}
+            tick.amend(job, avoid=avoid | {place.node: tick.now_s + tick.config.retry_s})
+
+
+def post_notes(tick: Tick) -> None:
+    """Shows in squeue why jobs wait. An array's fresh tasks are left alone: an edit would split them off."""
+    edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
+    waiting = (job for job in tick.jobs.values() if job.waiting and job.id not in edited and (job.run or not job.array))
+    notes = ((job, as_note(tick.reasons[job.id])) for job in waiting if job.id in tick.reasons)
+    stale = ((job, note) for job, note in notes if note != job.ticket.note)
+    for (job, note), _ in zip(stale, range(_NOTES_PER_TICK), strict=False):
+        tick.actions.append(Update(job, "waits", note, ticket=replace(job.ticket, note=note)))

@@ -1,0 +1,159 @@
+"""The move protocol: save, go, requeue, admit. docs/architecture.md has the table of its steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from slurm_miso.control import budget, gate, needs
+from slurm_miso.control.space import Space
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.actions import Update
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.ledger import Leg, Move
+from slurm_miso.model.messages import Phase, Verb
+from slurm_miso.model.plan import Change
+
+_MAX_BACKOFF = 6  # doublings of the rest that a job gets after it has not answered
+
+
+def begin(tick: Tick, changes: Sequence[Change], space: Space) -> None:
+    legs = [Leg(c.job_id, tick.jobs[c.job_id].run, tick.jobs[c.job_id].place, c.place, c.reason) for c in changes]
+    for group in _by_shared_gpu(legs):
+        move = Move(tick.new_move_id(), tick.now_s, group)
+        for job, leg in _running(tick, move):
+            # The wrapper outwaits us, so that it is we who call a move off.
+            tick.order(job, move.id, Verb.SAVE, _heading(leg), 2 * tick.config.save_timeout_s)
+            tick.tell(job, f"Asked to save, {_heading(leg)}")
+        if unfinished := _advanced(tick, move, space):
+            tick.moves.append(unfinished)
+
+
+def advance(tick: Tick, space: Space) -> None:
+    tick.moves = [unfinished for move in tick.moves if (unfinished := _advanced(tick, move, space))]
+
+
+def gpus_of(legs: Sequence[Leg]) -> set[GpuId]:
+    return {place.gpu_id for leg in legs for place in (leg.source, leg.target) if place}
+
+
+def _by_shared_gpu(legs: Sequence[Leg]) -> list[tuple[Leg, ...]]:
+    groups: list[tuple[set[GpuId], tuple[Leg, ...]]] = []
+    for leg in legs:
+        gpus = gpus_of([leg])
+        joined = [group for group in groups if group[0] & gpus]
+        groups = [group for group in groups if not group[0] & gpus]
+        groups.append((gpus.union(*(g for g, _ in joined)), (*(old for _, olds in joined for old in olds), leg)))
+    return [members for _, members in groups]
+
+
+def _heading(leg: Leg) -> str:
+    return f"to move to {leg.target}: {leg.reason}" if leg.target else f"to wait: {leg.reason}"
+
+
+def _running(tick: Tick, move: Move) -> list[tuple[SlurmJob, Leg]]:
+    """The jobs that still run where the move found them."""
+    pairs = ((tick.jobs[leg.job_id], leg) for leg in move.legs if leg.source and leg.job_id in tick.jobs)
+    return [(job, leg) for job, leg in pairs if job.run == leg.run and job.state in (State.RUNNING, State.PAUSED)]
+
+
+def _advanced(tick: Tick, move: Move, space: Space) -> Move | None:
+    """None once it is over."""
+    if move.going_s is not None:
+        return _after_go(tick, move, move.going_s, space)
+    if obstacle := _obstacle(tick, move):
+        _call_off(tick, move, obstacle)
+        return None
+    if not all(_has_saved(tick, job, move) for job, _ in _running(tick, move)):
+        return move
+    for job, leg in _running(tick, move):
+        tick.order(job, move.id, Verb.GO, _heading(leg))
+    return _after_go(tick, replace(move, going_s=tick.now_s), tick.now_s, space)
+
+
+def _has_saved(tick: Tick, job: SlurmJob, move: Move) -> bool:
+    report = tick.report(job)
+    return bool(report and (report.phase, report.move) == (Phase.SAVED, move.id))
+
+
+def _has_given_up(tick: Tick, job: SlurmJob, move: Move) -> bool:
+    report = tick.report(job)
+    if not report:
+        return False
+    carried_on = report.phase is Phase.RUNNING and report.move >= move.id
+    return carried_on or report.phase in (Phase.ENDED, Phase.OUT_OF_MEMORY) or bool(report.pinned_because)
+
+
+def _obstacle(tick: Tick, move: Move) -> str:
+    """Why a move that is still saving cannot go on; empty if it can."""
+    running = {job.id for job, _ in _running(tick, move)}
+    late = tick.now_s > move.began_s + tick.config.save_timeout_s
+    for leg in move.legs:
+        job = tick.jobs.get(leg.job_id)
+        if not job or (leg.source and job.id not in running):
+            return f"job {leg.job_id} has ended or been requeued"
+        if not leg.source:
+            if not job.waiting or gate.stopped_by(tick, job):
+                return f"job {job.id} no longer waits for a slice"
+        elif job.state is State.PAUSED:
+            return f"job {job.id} was suspended"
+        elif _has_given_up(tick, job, move):
+            return f"job {job.id} cannot save now"
+        elif late and not _has_saved(tick, job, move):
+            return f"job {job.id} did not save within {tick.config.save_timeout_s:g} s"
+        if leg.target and not (tick.shape(leg.target) and _usable(tick, leg.target.node)):
+            return f"GPU {leg.target.gpu} of {leg.target.node} is out of service"
+    return ""
+
+
+def _usable(tick: Tick, node: str) -> bool:
+    return node in tick.world.cluster.nodes and tick.world.cluster.nodes[node].usable
+
+
+def _call_off(tick: Tick, move: Move, why: str) -> None:
+    late = tick.now_s > move.began_s + tick.config.save_timeout_s
+    for job, _ in _running(tick, move):
+        tick.order(job, move.id, Verb.STAY, why)
+        tick.tell(job, f"The move was called off, and it keeps its slice: {why}")
+        if _has_saved(tick, job, move):
+            _refund(tick, job, tick.now_s - move.began_s + needs.restart_s(tick, job))
+        elif late or _has_given_up(tick, job, move):
+            refusals = tick.record(job).refusals
+            rest_s = tick.config.retry_s * 2 ** min(refusals, _MAX_BACKOFF)
+            tick.amend(job, refusals=refusals + 1, rest_until_s=tick.now_s + rest_s)
+
+
+def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
+    allowed = budget.extended(job, lost_s, budget.max_time_s(job, tick.world.cluster.max_time_s))
+    if allowed and job.ticket.budget and job.limit_s:
+        limit_s = job.limit_s + allowed.limit_s - job.ticket.budget.limit_s
+        ticket = replace(job.ticket, budget=allowed)
+        tick.actions.append(Update(job, "extend", "it restarts in place", ticket=ticket, limit_s=limit_s))
+
+
+def _after_go(tick: Tick, move: Move, going_s: float, space: Space) -> Move | None:
+    """From here the move only keeps places for its jobs. Dropping it is safe: they then wait like any other."""
+    running = _running(tick, move)
+    late = tick.now_s > going_s + tick.config.save_timeout_s
+    if late or any(_has_given_up(tick, job, move) for job, _ in running):
+        return None
+    leaving = {job.id for job, _ in running}
+    legs = []
+    for leg in move.legs:
+        job = tick.jobs.get(leg.job_id)
+        if not job:
+            continue
+        if job.id in leaving or job.state is State.COMPLETING:
+            legs.append(leg)
+        elif leg.target and job.waiting and job.run <= leg.run + bool(leg.source) and not gate.stopped_by(tick, job):
+            if _is_refused(tick, job, going_s):
+                continue
+            if gate.may_start(tick, job) and space.claim(job, leg.target):
+                gate.admit(tick, job, leg.target, leg.reason)
+            legs.append(leg)  # until Slurm shows the admission
+    return replace(move, legs=tuple(legs)) if legs else None
+
+
+def _is_refused(tick: Tick, job: SlurmJob, going_s: float) -> bool:
+    """It was admitted in this move and is at the gate again, so the next plan decides."""
+    admitted_s = tick.record(job).admitted_s
+    return admitted_s is not None and admitted_s >= going_s

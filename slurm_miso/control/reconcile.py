@@ -1,0 +1,79 @@
+"""From what is, and what the policy wants, to the next safe actions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from slurm_miso.config import Config
+from slurm_miso.control import gate, learning, moves, needs, stopped, view
+from slurm_miso.control.space import Space
+from slurm_miso.control.tick import Tick, World
+from slurm_miso.model.actions import Action, SendOrder
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.ledger import Ledger
+from slurm_miso.model.plan import Plan, Policy
+from slurm_miso.model.snapshot import Job, Snapshot
+
+
+@dataclass(frozen=True)
+class Decision:
+    ledger: Ledger  # to be stored before any action is taken
+    actions: tuple[Action, ...]
+    events: tuple[tuple[SlurmJob, str], ...]  # for the jobs' stories
+    reasons: Mapping[str, str]
+    busy: bool  # something is under way, so the next tick should come soon
+
+
+def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> Decision:
+    """Pure. Whatever became of the last tick's actions, this one starts from what it sees."""
+    tick = Tick(world, ledger, config)
+    space = Space(tick)
+    learning.learn(tick)
+    gate.keep_shut(tick)
+    moves.advance(tick, space)
+    stopped.answer(tick)
+
+    snapshot = view.snapshot(tick, space)
+    plan = policy.plan(snapshot, ledger.memory)
+    _give_reasons(tick, snapshot, plan)
+    moves.begin(tick, plan.changes, space)
+
+    _send_orders(tick)
+    _describe_moves(tick)
+    gate.post_notes(tick)
+    after = Ledger(tick.records, tuple(tick.moves), tick.last_move, tick.resting, plan.memory)
+    busy = bool(tick.moves or space.clearing) or any(job.state is State.PENDING and job.place for job in world.cluster.jobs)
+    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy)
+
+
+def _send_orders(tick: Tick) -> None:
+    for job_id, record in tick.records.items():
+        job, order = tick.jobs[job_id], record.order
+        if order and order.run == job.run and order != tick.world.orders.get(job_id):
+            tick.actions.append(SendOrder(job, order))
+
+
+def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
+    for seen in snapshot.jobs:
+        job = tick.jobs[seen.id]
+        if not seen.place:
+            tick.reasons[job.id] = _unplaceable(tick, seen) or plan.waiting.get(job.id, "no slice is free for it")
+        elif pinned := needs.pinned_because(tick, job):
+            tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
+        else:
+            tick.reasons[job.id] = tick.record(job).why
+
+
+def _unplaceable(tick: Tick, job: Job) -> str:
+    if not tick.models:
+        return "no node has reported a usable GPU"
+    if job.nodes is not None and not job.nodes:
+        return "no node with managed GPUs can take it now: see its partition, --nodelist, --exclude and --constraint"
+    if not any(job.floor.admits(model, model.whole) for model in tick.models):
+        return "no GPU in service has a slice that large"
+    return ""
+
+
+def _describe_moves(tick: Tick) -> None:
+    for leg in (leg for move in tick.moves for leg in move.legs):
+        doing = "moving to" if leg.source else "about to start on"
+        tick.reasons[leg.job_id] = f"{doing} {leg.target or 'the queue'}: {leg.reason}"

@@ -1,0 +1,56 @@
+"""What is taken on each GPU and node. Slots count as free only once the node's report says so."""
+
+from collections import defaultdict
+
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.geometry import GpuId, Place
+
+
+class Space:
+    def __init__(self, tick: Tick) -> None:
+        self._tick = tick
+        nodes = tick.world.cluster.nodes.values()
+        self._threads = max((node.threads for node in nodes if node.name in tick.models_on), default=1)
+        self._whole_node = min((node.cpus for node in nodes if node.name in tick.models_on), default=1)
+        self.free_cpus = defaultdict(int, {node.name: node.free_cpus for node in nodes})
+        self.free_ram_mib = defaultdict(int, {node.name: node.free_ram_mib for node in nodes})
+        self.held: defaultdict[GpuId, int] = defaultdict(int)  # by jobs that run or have been admitted
+        self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
+        self.clearing: set[GpuId] = set()  # an epilog is at work there
+        self.admitted: dict[str, Place] = {}  # in this tick
+
+        for job in tick.jobs.values():
+            if job.place:
+                self.held[job.place.gpu_id] |= tick.slots(job.place)
+                if job.state is State.PENDING:
+                    self.charge(job, job.place.node)
+            elif job.state is State.COMPLETING and job.ticket.assignment:
+                place = job.ticket.assignment.place
+                self.clearing.add(place.gpu_id)
+                self.blocked[place.gpu_id] |= tick.slots(place)
+        for gpu_id, gpu in tick.gpus.items():
+            for found in gpu.slices:
+                owner = tick.jobs.get(found.job_id or "")
+                if not (owner and owner.place and owner.run == found.run):
+                    self.blocked[gpu_id] |= found.mask
+
+    def cpus(self, job: SlurmJob) -> int:
+        """Slurm hands out whole cores."""
+        return self._whole_node if job.exclusive else -(-job.cpus // self._threads) * self._threads
+
+    def charge(self, job: SlurmJob, node: str) -> None:
+        self.free_cpus[node] -= self.cpus(job)
+        self.free_ram_mib[node] -= job.ram_mib
+
+    def claim(self, job: SlurmJob, place: Place) -> bool:
+        """Take the place for the job, if it and the CPUs and RAM that go with it are free now."""
+        slots = self._tick.slots(place)
+        taken = self.held[place.gpu_id] | self.blocked[place.gpu_id]
+        fits = self.cpus(job) <= self.free_cpus[place.node] and job.ram_mib <= self.free_ram_mib[place.node]
+        if not slots or slots & taken or not fits:
+            return False
+        self.held[place.gpu_id] |= slots
+        self.charge(job, place.node)
+        self.admitted[job.id] = place
+        return True

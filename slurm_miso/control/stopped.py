@@ -1,0 +1,55 @@
+"""Answers wrappers that wait outside any move, and requeues every job that has parked."""
+
+from slurm_miso.control import needs
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.actions import Requeue
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.messages import Phase, Report, Verb
+
+_WORTH_A_RUN_S = 120  # Slurm sends --signal=USR1@60 up to a minute early
+
+
+def answer(tick: Tick) -> None:
+    moving = {leg.job_id for move in tick.moves for leg in move.legs}
+    for job in tick.jobs.values():
+        report = tick.report(job) if job.state is State.RUNNING else None
+        if not report:
+            continue
+        order = tick.record(job).order
+        order = order if order and order.run == job.run else None
+        if report.phase is Phase.PARKED and job.gated and job.batch and job.requeue:
+            tick.actions.append(Requeue(job, f"it has parked, {order.reason}" if order else "it has parked"))
+        elif report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY) and job.id not in moving:
+            on_its_way = order and order.verb is not Verb.SAVE and order.move > report.answered
+            if not on_its_way:
+                verb, why = _verdict(tick, job, report)
+                tick.order(job, tick.new_move_id(), verb, why)
+                tick.tell(job, f"{why[0].upper()}{why[1:]}")
+
+
+def _verdict(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
+    if report.phase is Phase.OUT_OF_MEMORY:
+        return _after_running_out(tick, job)
+    if report.move:
+        return Verb.STAY, "its move is no longer on record"
+    left_s, pace = needs.time_left_s(tick, job), job.ticket.budget.pace if job.ticket.budget else 1.0
+    if left_s is not None and left_s / pace <= _WORTH_A_RUN_S:
+        return Verb.STOP, "saved on a signal from outside, and its time is nearly up"
+    if pinned := needs.pinned_because(tick, job):
+        return Verb.STAY, f"saved on a signal from outside, and stays since {pinned}"
+    if left_s is not None and tick.record(job).interrupted_run == job.run - 1 and job.used_s < _WORTH_A_RUN_S:
+        # A long --signal warning comes again at the start of every run.
+        return Verb.STAY, "saved on a signal from outside, and stays since it has only just been requeued for one"
+    tick.amend(job, interrupted_run=job.run)
+    return Verb.GO, "saved on a signal from outside, to be requeued with the time that it has left"
+
+
+def _after_running_out(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
+    ran_out = f"ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
+    if pinned := needs.never_requeued_because(tick, job):
+        return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more, as in --gres=mig:40gb"
+    floor, nodes = needs.floor(tick, job), needs.Eligibility(tick).nodes(job)
+    models = (model for node, models in tick.models_on.items() if nodes is None or node in nodes for model in models)
+    if not tick.record(job).knowledge.failed_mib or not any(floor.admits(model, model.whole) for model in models):
+        return Verb.STOP, f"{ran_out}, and no slice has more. Use a smaller batch or model"
+    return Verb.GO, f"{ran_out}, to restart on a larger slice"

@@ -1,0 +1,94 @@
+"""One tick's facts, and the decisions made from them so far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from slurm_miso.config import Config
+from slurm_miso.model.actions import Action
+from slurm_miso.model.cluster import Cluster, SlurmJob
+from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
+from slurm_miso.model.ledger import JobRecord, Ledger
+from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report, Verb
+
+
+@dataclass(frozen=True)
+class World:
+    cluster: Cluster
+    nodes: Mapping[str, NodeReport] = field(default_factory=dict)
+    reports: Mapping[str, Report] = field(default_factory=dict)
+    orders: Mapping[str, Order] = field(default_factory=dict)  # as they stand in the spool
+
+
+class Tick:
+    """A scratch copy of the ledger. The steps of `reconcile` edit it, and leave their inputs alone."""
+
+    def __init__(self, world: World, ledger: Ledger, config: Config) -> None:
+        self.world, self.config, self.now_s = world, config, world.cluster.now_s
+        self.jobs = {job.id: job for job in world.cluster.jobs}
+        self.records = {
+            job_id: record
+            for job_id, record in ledger.jobs.items()
+            if job_id in self.jobs and self.jobs[job_id].ticket.since == record.since
+        }
+        self.moves = list(ledger.moves)
+        self.last_move = ledger.last_move
+        self.resting = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
+        self.actions: list[Action] = []
+        self.events: list[tuple[SlurmJob, str]] = []
+        self.reasons: dict[str, str] = {}
+
+    def record(self, job: SlurmJob) -> JobRecord:
+        return self.records.get(job.id) or JobRecord(job.ticket.since)
+
+    def amend(self, job: SlurmJob, **changes: Any) -> None:
+        self.records[job.id] = replace(self.record(job), **changes)
+
+    def report(self, job: SlurmJob) -> Report | None:
+        """Only one from the job's present run counts."""
+        report = self.world.reports.get(job.id)
+        return report if report and report.run == job.run else None
+
+    def tell(self, job: SlurmJob, text: str) -> None:
+        self.events.append((job, text))
+
+    def new_move_id(self) -> int:
+        """It follows the clock, so that it still rises after the ledger is lost."""
+        self.last_move = max(self.last_move + 1, int(self.now_s * 1000))
+        return self.last_move
+
+    def order(self, job: SlurmJob, move: int, verb: Verb, reason: str, wait_s: float = 0.0) -> None:
+        self.amend(job, order=Order(job.run, move, verb, reason, wait_s))
+
+    @cached_property
+    def gpus(self) -> dict[GpuId, GpuReport]:
+        """The managed GPUs that their nodes have reported."""
+        reported = {(node.node, gpu.index): gpu for node in self.world.nodes.values() for gpu in node.gpus}
+        return {gpu_id: reported[gpu_id] for gpu_id in self.config.managed_gpus() if gpu_id in reported}
+
+    @cached_property
+    def models_on(self) -> dict[str, set[GpuModel]]:
+        found: dict[str, set[GpuModel]] = {}
+        for (node, _), gpu in self.gpus.items():
+            if gpu.model:
+                found.setdefault(node, set()).add(gpu.model)
+        return found
+
+    @cached_property
+    def models(self) -> frozenset[GpuModel]:
+        return frozenset().union(*self.models_on.values())
+
+    def shape(self, place: Place | None) -> tuple[GpuModel, Profile] | None:
+        """None if there is no such place on a usable GPU."""
+        gpu = self.gpus.get(place.gpu_id) if place else None
+        profile = gpu.model.profile(place.profile) if place and gpu and gpu.model else None
+        return (gpu.model, profile) if gpu and gpu.model and profile else None
+
+    def slots(self, place: Place) -> int:
+        shape = self.shape(place)
+        return shape[1].mask(place.start) if shape else 0
+
+
+def gpu_key(gpu_id: GpuId) -> str:
+    return "{}/{}".format(*gpu_id)

@@ -1,0 +1,102 @@
+"""Builds the snapshot that a policy sees. Jobs that are in a move appear where the move will leave them."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from slurm_miso.control import gate, needs
+from slurm_miso.control.moves import gpus_of
+from slurm_miso.control.space import Space
+from slurm_miso.control.tick import Tick, gpu_key
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.messages import Phase
+from slurm_miso.model.snapshot import Gpu, Job, Node, Snapshot
+
+
+def snapshot(tick: Tick, space: Space) -> Snapshot:
+    """Also notes, in `tick.reasons`, why each job that is left out waits."""
+    legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
+    eligibility, closed = needs.Eligibility(tick), gpus_of(list(legs.values())) | space.clearing
+    active = Counter(job.array for job in tick.jobs.values() if job.array and (not job.waiting or job.id in legs))
+    jobs = []
+    for job in sorted(tick.jobs.values(), key=_queue_order):
+        leg = legs.get(job.id)
+        place = leg.target if leg else job.place
+        if leg and leg.target and job.id not in space.admitted and (not job.place or job.place.node != leg.target.node):
+            space.charge(job, leg.target.node)
+        if place or leg or not job.waiting:
+            if tick.shape(place):
+                jobs.append(_job(tick, space, job, place, eligibility, in_move=bool(leg)))
+        elif reason := _kept_out_by(tick, job, active):
+            tick.reasons[job.id] = reason
+        else:
+            jobs.append(_job(tick, space, job, None, eligibility, in_move=False))
+            active[job.array or ""] += 1
+    nodes = {name: Node(space.free_cpus[name], space.free_ram_mib[name]) for name in tick.models_on}
+    return Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes)
+
+
+def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
+    """Within an array, a task that has begun comes first for the places that its limit allows."""
+    number, _, task = job.id.partition("_")
+    return job.ticket.since, int(number), job.run == 0, int(task or 0)
+
+
+def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str | None, int]) -> str:
+    if reason := gate.stopped_by(tick, job):
+        return f"Slurm keeps it waiting ({reason})"
+    if job.array_limit and active[job.array] >= job.array_limit:
+        return f"its array runs at most {job.array_limit} at a time"
+    return ""
+
+
+def _gpus(tick: Tick, space: Space, closed: set[GpuId]) -> tuple[Gpu, ...]:
+    nodes = tick.world.cluster.nodes
+    return tuple(
+        Gpu(
+            *gpu_id,
+            gpu.model,
+            space.blocked[gpu_id],
+            open=gpu_id[0] in nodes
+            and nodes[gpu_id[0]].usable
+            and gpu_id not in closed
+            and gpu_key(gpu_id) not in tick.resting,
+        )
+        for gpu_id, gpu in tick.gpus.items()
+        if gpu.model
+    )
+
+
+def _job(
+    tick: Tick, space: Space, job: SlurmJob, place: Place | None, eligibility: needs.Eligibility, *, in_move: bool
+) -> Job:
+    record = tick.record(job)
+    known, resizable = record.knowledge, not needs.pinned_because(tick, job)
+    return Job(
+        id=job.id,
+        submitted_s=job.ticket.since,
+        floor=needs.floor(tick, job),
+        place=place,
+        resizable=resizable,
+        movable=not place or (resizable and not in_move and _can_save_now(tick, job)),
+        started=record.could_save,
+        restarts=job.run,
+        restart_cost_s=needs.restart_s(tick, job),
+        worked_s=record.earlier_s + record.elapsed_s,
+        batches=known.batches,
+        total=known.total,
+        rates=known.rates,
+        priority=max(1, job.priority),
+        user=job.uid,
+        cpus=space.cpus(job),
+        ram_mib=job.ram_mib,
+        nodes=eligibility.nodes(job),
+    )
+
+
+def _can_save_now(tick: Tick, job: SlurmJob) -> bool:
+    report = tick.report(job)
+    if not (report and report.can_save and report.phase is Phase.RUNNING and job.state is State.RUNNING):
+        return False
+    near_its_limit = job.limit_s is not None and job.limit_s - job.used_s < tick.config.save_timeout_s
+    return not near_its_limit and tick.now_s >= tick.record(job).rest_until_s

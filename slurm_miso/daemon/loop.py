@@ -1,0 +1,134 @@
+"""Observe, decide, store, act. The daemon is crash-only: a restart is just another tick."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from slurm_miso.config import Config
+from slurm_miso.control.reconcile import Decision, reconcile
+from slurm_miso.control.tick import World
+from slurm_miso.daemon.publisher import Publisher
+from slurm_miso.daemon.store import Store
+from slurm_miso.errors import MisoError
+from slurm_miso.model.actions import Action, Requeue, SendOrder, ShutGate, Update
+from slurm_miso.model.cluster import State
+from slurm_miso.model.plan import Policy
+from slurm_miso.slurm import Slurm
+from slurm_miso.spool.layout import Spool
+from slurm_miso.spool.lock import LockBusy, locked
+
+_BUSY_TICK_S = 0.2
+_REPEAT_WARNING_S = 300
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def sole_instance(config: Config) -> Iterator[None]:
+    """Also makes the directories that the daemon writes to."""
+    state_dir = Path(config.state_dir)
+    with ExitStack() as stack:
+        try:
+            state_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
+            stack.enter_context(locked(state_dir / "daemon.lock", wait_s=0))
+            Spool(Path(config.spool)).create()
+        except LockBusy as error:
+            raise MisoError(f"a daemon is already running with {state_dir}. Only one may run.") from error
+        except OSError as error:
+            raise MisoError(f"cannot write {error.filename}: {error.strerror}. Run the daemon as root.") from error
+        yield
+
+
+class Daemon:
+    def __init__(self, config: Config, slurm: Slurm, policy: Policy) -> None:
+        self._config, self._slurm, self._policy = config, slurm, policy
+        self._spool = Spool(Path(config.spool))
+        self._store = Store(Path(config.state_dir) / "ledger.sqlite")
+        self._ledger = self._store.load()
+        self._publisher = Publisher(config, self._spool)
+        self._warned_s: dict[str, float] = {}
+
+    def run(self, tick: Callable[[], Decision], stopping: threading.Event) -> None:
+        while not stopping.is_set():
+            busy = False
+            try:
+                busy = tick().busy
+            except MisoError as error:
+                self._warn(f"tick failed: {error}")
+            except Exception:  # the daemon's one broad catch
+                log.exception("tick failed")
+            stopping.wait(min(self._config.tick_s, _BUSY_TICK_S) if busy else self._config.tick_s)
+
+    def dry_tick(self) -> Decision:
+        """Changes nothing, in Slurm, the spool or the ledger."""
+        decision = reconcile(self._observe(), self._store.load(), self._config, self._policy)
+        for action in decision.actions:
+            log.info("would: %s", action)
+        if not decision.actions:
+            log.info("would do nothing")
+        return decision
+
+    def tick(self) -> Decision:
+        world = self._observe()
+        decision = reconcile(world, self._ledger, self._config, self._policy)
+        self._store.save(decision.ledger)
+        self._ledger = decision.ledger
+        for action in decision.actions:
+            try:
+                self._apply(action)
+                log.info("%s", action)
+            except (MisoError, OSError) as error:
+                self._warn(f"{action}: not done: {error}")
+        try:
+            problems = self._publisher.publish(world, decision)
+        except OSError as error:
+            problems = [f"cannot publish to {error.filename}: {error.strerror}"]
+        for problem in problems:
+            self._warn(problem)
+        return decision
+
+    def _observe(self) -> World:
+        cluster = self._slurm.cluster()
+        running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
+        nodes = {node for node, _ in self._config.managed_gpus()}
+        ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
+        with self._spool.as_service():
+            return World(
+                cluster,
+                nodes=self._read_each(nodes, self._spool.read_node),
+                reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
+                orders=self._read_each(ordered, self._spool.read_order),
+            )
+
+    def _read_each(self, names: Iterable[str], read: Callable[[str], T | None]) -> dict[str, T]:
+        found = {}
+        for name in names:
+            try:
+                if (message := read(name)) is not None:
+                    found[name] = message
+            except MisoError as error:
+                self._warn(f"ignored: {error}")
+        return found
+
+    def _apply(self, action: Action) -> None:
+        match action:
+            case ShutGate():
+                self._slurm.shut_gate()
+            case Update():
+                self._slurm.update(action)
+            case Requeue():
+                self._slurm.requeue(action.job)
+            case SendOrder():
+                self._spool.write_order(action.job.id, action.order)
+
+    def _warn(self, text: str) -> None:
+        """A lasting fault must not flood the log."""
+        now_s = time.monotonic()
+        if now_s > self._warned_s.get(text, float("-inf")) + _REPEAT_WARNING_S:
+            self._warned_s = {old: at_s for old, at_s in self._warned_s.items() if at_s > now_s - _REPEAT_WARNING_S}
+            self._warned_s[text] = now_s
+            log.warning("%s", text)

@@ -1,0 +1,71 @@
+"""What the daemon writes for others to read: the board, the stories, and the gate's list of sizes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from slurm_miso.config import Config
+from slurm_miso.control.reconcile import Decision
+from slurm_miso.control.tick import World
+from slurm_miso.model.board import Board, Event, Story
+from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.messages import NodeReport, SliceState
+from slurm_miso.spool.files import BadMessage, replace_file
+from slurm_miso.spool.layout import Spool
+
+_EVENTS_KEPT = 200
+_SWEEP_S = 60
+_HEARTBEAT_S = 5
+
+
+class Publisher:
+    def __init__(self, config: Config, spool: Spool) -> None:
+        self._config, self._spool = config, spool
+        self._board = Board(0.0, "", {})
+        self._swept_s = 0.0
+
+    def publish(self, world: World, decision: Decision) -> list[str]:
+        """Returns what the operator should hear of."""
+        now_s = world.cluster.now_s
+        publish_sizes(self._config, world.nodes.values())
+        for job, text in decision.events:
+            self._add_to_story(job, Event(now_s, text))
+        if decision.reasons != self._board.reasons or now_s > self._board.written_s + _HEARTBEAT_S:
+            self._board = Board(now_s, self._config.policy, decision.reasons)
+            self._spool.write_board(self._board)
+        if now_s > self._swept_s + _SWEEP_S:
+            self._swept_s = now_s
+            self._spool.sweep({job.id for job in world.cluster.jobs}, stories_before_s=now_s - self._config.keep_s)
+        return list(_problems(self._config, world))
+
+    def _add_to_story(self, job: SlurmJob, event: Event) -> None:
+        story = None
+        with suppress(BadMessage):
+            story = self._spool.read_story(job.id)
+        events = story.events if story and story.since == job.ticket.since else ()
+        self._spool.write_story(job.id, Story(job.ticket.since, (*events, event)[-_EVENTS_KEPT:]))
+
+
+def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
+    """While any GPU is unaccounted for, the sizes that it had stay on the list."""
+    models = {(node.node, gpu.index): gpu.model for node in nodes for gpu in node.gpus}
+    managed = [models.get(gpu_id) for gpu_id in config.managed_gpus()]
+    sizes = {f"{p.name} {p.compute} {p.memory_mib}" for model in set(managed) if model for p in model.profiles}
+    before = set(config.sizes_path.read_text().splitlines()) if config.sizes_path.exists() else set()
+    after = sizes if all(managed) else sizes | before
+    if after != before:
+        replace_file(config.sizes_path, "".join(f"{line}\n" for line in sorted(after)).encode())
+
+
+def _problems(config: Config, world: World) -> Iterator[str]:
+    for node in sorted({node for node, _ in config.managed_gpus()}):
+        if node not in world.cluster.nodes:
+            yield f"the configuration lists {node}, which Slurm does not know"
+        elif node not in world.nodes:
+            yield f"{node} has not reported its GPUs. Run there: slurm-miso node sync"
+    for report in world.nodes.values():
+        for gpu in report.gpus:
+            if gpu.problem:
+                yield f"{report.node}: {gpu.problem}"
+            for found in gpu.slices:
+                if found.state is SliceState.STUCK:
+                    yield f"{report.node}: the slice of job {found.job_id} is stuck: {found.note}"

@@ -1,0 +1,80 @@
+"""The ledger in SQLite: a row of JSON for each job, and one for all else."""
+
+import logging
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.ledger import JobRecord, Ledger
+
+VERSION = 1
+_SCHEMA = f"""
+    CREATE TABLE IF NOT EXISTS jobs (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS daemon (id INTEGER PRIMARY KEY CHECK (id = 1), state TEXT NOT NULL);
+    PRAGMA user_version = {VERSION};
+"""
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """Each call opens the file afresh, so that it may be deleted or replaced between ticks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stored = Ledger()
+
+    def load(self) -> Ledger:
+        """A ledger that cannot be read counts as empty, and the next `save` sets it aside."""
+        try:
+            self._stored = self._read() if self._path.exists() else Ledger()
+        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+            if isinstance(error, sqlite3.OperationalError) and "no such table" not in str(error):
+                raise MisoError(f"cannot read the ledger {self._path}: {error}.") from error
+            log.error("the ledger %s is damaged (%s); starting with an empty one", self._path, error)
+            self._stored = Ledger()
+        return self._stored
+
+    def _read(self) -> Ledger:
+        with closing(sqlite3.connect(self._path)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise MisoError(f"the ledger {self._path} has format {version}, from a newer slurm-miso. Upgrade.")
+            rows = database.execute("SELECT id, record FROM jobs")
+            jobs = {job_id: msgspec.json.decode(record, type=JobRecord) for job_id, record in rows}
+            (state,) = database.execute("SELECT state FROM daemon").fetchone() or ("{}",)
+            return replace(msgspec.json.decode(state, type=Ledger), jobs=jobs)
+
+    def save(self, ledger: Ledger) -> None:
+        try:
+            try:
+                self._write(ledger)
+            except sqlite3.DatabaseError as error:
+                if isinstance(error, sqlite3.OperationalError):
+                    raise
+                self._path.replace(self._path.with_suffix(".damaged"))
+                self._write(ledger)
+        except (sqlite3.Error, OSError) as error:
+            raise MisoError(f"cannot write the ledger {self._path}: {error}.") from error
+        self._stored = ledger
+
+    def _write(self, ledger: Ledger) -> None:
+        is_new = not self._path.exists()
+        if not is_new and ledger == self._stored:
+            return
+        before = {} if is_new else self._stored.jobs
+        self._path.touch(0o600)
+        with closing(sqlite3.connect(self._path)) as database, database:
+            if not before:
+                database.executescript(f"{_SCHEMA} BEGIN; DELETE FROM jobs;")
+            changed = ((job_id, _json(it)) for job_id, it in ledger.jobs.items() if it != before.get(job_id))
+            database.executemany("REPLACE INTO jobs VALUES (?, ?)", changed)
+            database.executemany("DELETE FROM jobs WHERE id = ?", zip(before.keys() - ledger.jobs.keys()))
+            database.execute("REPLACE INTO daemon VALUES (1, ?)", (_json(replace(ledger, jobs={})),))
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()

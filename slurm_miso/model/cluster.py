@@ -1,0 +1,86 @@
+"""What Slurm says about the cluster and its MIG jobs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.ticket import Ticket
+
+LICENCE = "mig_slice"
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    PAUSED = "paused"  # suspended or stopped: it keeps its slice, and cannot answer
+    COMPLETING = "completing"  # ended or requeued, and its epilog has not returned
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmJob:
+    id: str
+    ticket: Ticket
+    state: State = State.PENDING
+    uid: int = 0
+    gated: bool = True
+    own_licences: tuple[str, ...] = ()
+    other_gres: tuple[str, ...] = ()
+    stopped_by: str = ""  # Slurm's reason, if a hold, a dependency or a limit keeps it waiting
+    reason: str = ""
+    comment: str = ""
+    priority: int = 1
+    nice: int = 0
+    run: int = 0  # Slurm's restart count
+    batch: bool = True
+    requeue: bool = True
+    limit_s: int | None = None
+    used_s: int = 0
+    submitted_s: int = 0  # of this run
+    eligible_s: int | None = None
+    cpus: int = 1
+    ram_mib: int = 0
+    exclusive: bool = False
+    partitions: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()
+    constraint: str = ""
+    reservation: str = ""
+    array_limit: int | None = None
+
+    @property
+    def array(self) -> str | None:
+        array, is_task, _ = self.id.partition("_")
+        return array if is_task else None
+
+    @property
+    def waiting(self) -> bool:
+        return self.state is State.PENDING and self.gated
+
+    @property
+    def place(self) -> Place | None:
+        """The slice that it has, or has been admitted to."""
+        return None if self.waiting or self.state is State.COMPLETING else self.ticket.place_in(self.run)
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmNode:
+    name: str
+    usable: bool = True
+    state: str = "idle"
+    cpus: int = 1
+    free_cpus: int = 1
+    free_ram_mib: int = 0
+    threads: int = 1
+    features: frozenset[str] = frozenset()
+    partitions: frozenset[str] = frozenset()  # those that are up
+    reservations: frozenset[str] = frozenset()  # those that are active
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    now_s: float  # the controller's clock, read before Slurm was asked
+    jobs: tuple[SlurmJob, ...]
+    nodes: Mapping[str, SlurmNode]
+    max_time_s: Mapping[str, int] = field(default_factory=dict)  # of the partitions that have a limit
+    gate_until_s: float | None = None  # when the gate's reservation ends; None if the gate is open
+    logs_append: bool = True

@@ -1,0 +1,69 @@
+"""What the daemon remembers. Slurm and the spool hold all that safety rests on, so losing this loses no work."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.messages import Order
+from slurm_miso.model.plan import Memory
+from slurm_miso.model.snapshot import Rate
+
+
+@dataclass(frozen=True, slots=True)
+class Knowledge:
+    """What one stage of a job has shown about itself."""
+
+    stage: str = ""
+    batches: int = 0
+    total: int | None = None
+    rates: tuple[Rate, ...] = ()
+    needs_mib: int | None = None  # its peak, with a margin
+    failed_mib: int = 0  # the largest slice on which it ran out of memory
+    save_s: float | None = None
+    startup_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    since: int  # with the id, this tells the job from an older one that had the same id
+    knowledge: Knowledge = Knowledge()
+    could_save: bool = False
+    run: int | None = None  # the latest run that was seen running
+    elapsed_s: int = 0  # of that run, up to when it was asked to save
+    earlier_s: int = 0  # of the runs before
+    why: str = ""  # why it has its size
+    order: Order | None = None  # the latest for its wrapper
+    admitted_s: float | None = None  # while an admission has not started
+    avoid: Mapping[str, float] = field(default_factory=dict)  # nodes where it failed to start, and until when
+    refusals: int = 0
+    rest_until_s: float = 0.0  # it did not answer, so it is not asked again before this
+    interrupted_run: int | None = None  # the latest run that a signal from outside ended
+    failed_run: int | None = None  # the latest run whose slice could not be made
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    job_id: str
+    run: int
+    source: Place | None
+    target: Place | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Changes that stand or fall together. Its GPUs take part in no other plan until it is over."""
+
+    id: int
+    began_s: float
+    legs: tuple[Leg, ...]
+    going_s: float | None = None  # when every job had saved and was told to go
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    jobs: Mapping[str, JobRecord] = field(default_factory=dict)
+    moves: tuple[Move, ...] = ()
+    last_move: int = 0
+    resting: Mapping[str, float] = field(default_factory=dict)  # "node/gpu" that failed to cut a slice, and until when
+    memory: Memory = field(default_factory=dict)

@@ -1,0 +1,23 @@
+"""The one layer that knows Slurm. Callers see jobs and nodes, never flags."""
+
+from typing import Protocol
+
+from slurm_miso.model.actions import Update
+from slurm_miso.model.cluster import Cluster, SlurmJob
+
+
+class Slurm(Protocol):
+    """Every call raises MisoError if Slurm refuses or does not answer, in which case a change may still happen."""
+
+    def cluster(self) -> Cluster:
+        """Takes a fixed number of reads, however many jobs there are."""
+
+    def runs_on(self, node: str) -> set[tuple[str, int]]:
+        """The id and run number of each MIG job that has or may have a slice on the node."""
+
+    def update(self, update: Update) -> None: ...
+
+    def requeue(self, job: SlurmJob) -> None:
+        """Does nothing unless the job is still running, in the same run, and gated."""
+
+    def shut_gate(self) -> None: ...

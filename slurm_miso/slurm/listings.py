@@ -1,0 +1,171 @@
+"""Reads what squeue, sinfo and scontrol print."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from slurm_miso.model import hostlist
+from slurm_miso.model.cluster import LICENCE, SlurmJob, SlurmNode, State
+from slurm_miso.model.ticket import read_ticket
+
+SEPARATOR = "\x1f"
+# No field here holds text that an owner chooses freely, so no owner can forge a row.
+JOB_FIELDS = (
+    *("JobArrayID", "UserID", "State", "Reason", "PriorityLong", "Nice", "Partition", "RestartCnt", "BatchFlag"),
+    *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
+    *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "admin_comment"),
+)
+NODE_FIELDS = (
+    *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
+    *("Available", "features_act"),
+)
+# Only --format has the excluded nodes, and only a listing that is not split into tasks has an array's limit.
+LIMIT_FORMAT = SEPARATOR.join(("%F", "%K", "%x"))
+
+_STATES = {
+    **dict.fromkeys(("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"), State.RUNNING),
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), State.PAUSED),
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.COMPLETING),
+}
+# A gated job's reason flickers between harmless ones, so those that do stop it are listed instead.
+_STOPS = re.compile(
+    r"JobHeld|JobHold|Dependency|BeginTime|Partition|Assoc|QOS|Max[A-Z]|Invalid|Account|BadConstraints|Reservation"
+    r"|.*held"
+)
+_UNUSABLE = re.compile(r"down|drain|fail|not_responding|future|inval|reboot|unknown")
+_MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
+
+
+@dataclass(frozen=True)
+class Reservation:
+    name: str
+    active: bool
+    end_s: int
+    nodes: tuple[str, ...]
+    holds_licence: bool
+
+
+def format_of(fields: Sequence[str]) -> str:
+    return ",".join(f"{name}:{SEPARATOR}" for name in fields)
+
+
+def _rows(listing: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
+    for line in listing.split(f"{SEPARATOR}\n"):
+        values = ("" if value in ("(null)", "N/A") else value for value in line.split(SEPARATOR, len(fields) - 1))
+        row = dict(zip(fields, values, strict=False))
+        if len(row) == len(fields):
+            yield row
+
+
+def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
+    """Those that have a ticket."""
+    array_limits, excluded = {}, {}
+    for line in limits.splitlines():
+        job_id, tasks, nodes = line.split(SEPARATOR)
+        excluded[job_id] = hostlist.expand(nodes)
+        if limit := re.search(r"%(\d+)$", tasks):
+            array_limits[job_id] = int(limit[1])
+    jobs = []
+    for row in _rows(listing, JOB_FIELDS):
+        ticket = read_ticket(row["admin_comment"])
+        if not ticket:
+            continue
+        state = _STATES.get(row["State"], State.PENDING)
+        licences = [name for name in row["Licenses"].split(",") if name]
+        own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
+        gres = (name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(","))
+        stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
+        base_id = row["JobArrayID"].partition("_")[0]
+        job = SlurmJob(
+            id=row["JobArrayID"],
+            ticket=ticket,
+            state=state,
+            uid=int(row["UserID"]),
+            gated=len(own) < len(licences),
+            own_licences=own,
+            other_gres=tuple(name for name in gres if name and name.partition(":")[0] != "mig"),
+            stopped_by=row["Reason"] if stopped and state is State.PENDING else "",
+            reason=row["Reason"],
+            comment=row["admin_comment"],
+            priority=int(row["PriorityLong"]),
+            nice=int(row["Nice"]),
+            run=int(row["RestartCnt"]),
+            batch=row["BatchFlag"] != "0",
+            requeue=row["Requeue"] != "0",
+            limit_s=parse_duration(row["TimeLimit"]),
+            used_s=parse_duration(row["TimeUsed"]) or 0,
+            submitted_s=int(row["SubmitTime"]),
+            eligible_s=int(row["EligibleTime"]) if row["EligibleTime"].isdecimal() else None,
+            cpus=int(row["NumCPUs"]),
+            ram_mib=_ram_mib(row["tres-alloc"]),
+            exclusive=row["OverSubscribe"] == "NO",
+            partitions=tuple(row["Partition"].split(",")),
+            excluded=excluded.get(base_id, ()),
+            constraint=row["Feature"],
+            reservation=row["Reservation"],
+            array_limit=array_limits.get(base_id),
+        )
+        jobs.append(job)
+    return jobs
+
+
+def _ram_mib(tres: str) -> int:
+    memory = re.search(r"(?:^|,)mem=([\d.]+)([KMGTP]?)", tres)
+    return round(float(memory[1]) * _MIB[memory[2] or "M"]) if memory else 0
+
+
+def parse_duration(text: str) -> int | None:
+    """None for UNLIMITED and the like."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    if not match:
+        return None
+    return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict[str, SlurmNode], dict[str, int]]:
+    """The nodes, and each partition's MaxTime. sinfo prints a node once for each of its partitions."""
+    reserved = defaultdict(set)
+    for reservation in reservations:
+        for name in reservation.nodes if reservation.active else ():
+            reserved[name].add(reservation.name)
+    nodes: dict[str, SlurmNode] = {}
+    max_time_s = {}
+    for row in _rows(listing, NODE_FIELDS):
+        name, (_, idle, _, total) = row["NodeList"], map(int, row["CPUsState"].split("/"))
+        node = nodes.get(name) or SlurmNode(
+            name=name,
+            usable=not _UNUSABLE.search(row["StateComplete"].lower()),
+            state=row["StateComplete"],
+            cpus=total,
+            free_cpus=idle,
+            free_ram_mib=int(row["Memory"]) - int(row["AllocMem"]),
+            threads=int(row["Threads"]),
+            features=frozenset(row["features_act"].split(",")),
+            reservations=frozenset(reserved[name]),
+        )
+        is_up = row["Available"] in ("up", "drain")  # a draining partition still runs the jobs that it has
+        nodes[name] = replace(node, partitions=node.partitions | {row["PartitionName"]}) if is_up else node
+        if (limit := parse_duration(row["Time"])) is not None:
+            max_time_s[row["PartitionName"]] = limit
+    return nodes, max_time_s
+
+
+def parse_reservations(listing: str) -> list[Reservation]:
+    found = []
+    for line in listing.splitlines():
+        fields = dict(re.findall(r"(\w+)=(\S*)", line))
+        if "ReservationName" in fields:
+            reservation = Reservation(
+                name=fields["ReservationName"],
+                active=fields["State"] == "ACTIVE",
+                end_s=int(fields["EndTime"]),
+                nodes=hostlist.expand(fields["Nodes"].replace("(null)", "")),
+                holds_licence=LICENCE in re.split(r"[,:]", fields["Licenses"]),
+            )
+            found.append(reservation)
+    return found
+
+
+def parse_settings(listing: str) -> Mapping[str, str]:
+    return dict(re.findall(r"^(\S+) *= (.*)$", listing, re.MULTILINE))
