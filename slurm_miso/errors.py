@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class MisoError(Exception):
     """Something that a user or an operator can put right. The text names the thing, the problem and the next step."""
 
+    exit_status = 1
+
 
 def unknown_choice(kind: str, typed: str, choices: Iterable[str]) -> MisoError:
     import difflib  # only on this path: the hooks import this module

@@ -26,11 +26,13 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except MisoError as error:
-            raise click.ClickException(str(error)) from error
+            click.echo(f"slurm-miso: {error}", err=True)
+            ctx.exit(error.exit_status)
         except OSError as error:
             if not error.filename:
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
+            click.echo(f"slurm-miso: {error.filename}: {error.strerror}.", err=True)
+            ctx.exit(1)
 
 
 @click.group("slurm-miso", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,0 +1,102 @@
+import shlex
+import signal
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurm_miso import catalogue
+from slurm_miso.cli.program_options import PASS_THROUGH, command_argument
+from slurm_miso.errors import MisoError
+from slurm_miso.policies import require_live
+from slurm_miso.runner.spec import CannotStart
+from slurm_miso.sandbox import control
+from slurm_miso.sandbox.emulator import MAX_GPUS
+from slurm_miso.sandbox.layout import Shape
+
+_OPTIONS = (
+    click.option("--nodes", type=click.IntRange(1, 32), default=1, show_default=True),
+    click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="For each node."),
+    click.option(
+        "--gpu-model",
+        default=catalogue.DEFAULT_MODEL,
+        show_default=True,
+        help="Several, with commas between, are given to the GPUs in turn.",
+    ),
+    click.option("--policy", help="The daemon's policy."),
+    click.option("--no-daemon", is_flag=True, help="Leave it to you to run `slurm-miso daemon`."),
+    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key of slurm-miso.toml."),
+    click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="One more line for slurm.conf."),
+)
+
+
+def _shape_options(function: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def _shape(gpu_model: str, policy: str | None, no_daemon: bool, settings: tuple[str, ...], **rest: Any) -> Shape:
+    models = tuple(catalogue.gpu_model(name.strip()).name for name in gpu_model.split(","))
+    keys = dict(map(_setting, settings)) | ({"policy": require_live(policy)} if policy else {})
+    return Shape(models=models, daemon=not no_daemon, settings=keys, **rest)
+
+
+def _setting(typed: str) -> tuple[str, object]:
+    key, has_value, value = typed.partition("=")
+    if not has_value:
+        raise MisoError(f"--set {typed}: expected KEY=VALUE, as in max_restarts=5.")
+    with suppress(tomllib.TOMLDecodeError):
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    return key.strip(), value.strip()  # a string, whose quotes the shell has taken
+
+
+def _announce(shape: Shape, directory: Path) -> None:
+    gpus = f"{shape.nodes} x {shape.gpus} emulated {', '.join(shape.models)}"
+    click.echo(f"slurm-miso: sandbox in {directory}: real Slurm, {gpus}", err=True)
+
+
+@click.group("sandbox")
+def command() -> None:
+    """A private, real Slurm with emulated GPUs, to try slurm-miso without a cluster."""
+
+
+@command.command(context_settings=PASS_THROUGH)
+@_shape_options
+@command_argument
+def run(program: tuple[str, ...], **options: Any) -> None:
+    """Run PROGRAM with Slurm's commands pointing at a new sandbox, and remove the sandbox afterwards."""
+    shape = _shape(**options)
+    with control.running(shape) as layout:
+        _announce(shape, layout.directory)
+        try:
+            child = subprocess.Popen(program, env=layout.environment())
+        except OSError as error:
+            raise CannotStart(f"{program[0]} cannot be run: {error.strerror}.", 127) from error
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _: child.send_signal(received))
+        status = child.wait()
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+@command.command()
+@_shape_options
+def up(**options: Any) -> None:
+    """Start a sandbox that stays. To enter it: eval "$(slurm-miso sandbox up)"."""
+    shape = _shape(**options)
+    layout = control.up(shape)
+    _announce(shape, layout.directory)
+    for name, value in layout.variables().items():
+        click.echo(f"export {name}={shlex.quote(value)}")
+
+
+@command.command()
+@click.argument("directory", required=False, envvar="SLURM_MISO_SANDBOX", type=click.Path(path_type=Path))
+def down(directory: Path | None) -> None:
+    """Stop a sandbox that `up` started, with its jobs, and remove its files."""
+    click.echo(f"slurm-miso: removed the sandbox in {control.down(directory)}", err=True)

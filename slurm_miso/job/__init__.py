@@ -1,0 +1,281 @@
+"""What training code imports. One standard-library file, for Python 3.8 and later.
+
+    for step in job.steps(range(start, total), save=save_checkpoint):
+        train_one_batch()
+
+It talks only to `slurm-miso run`, over a local socket, and does nothing where there is no wrapper.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import inspect
+import json
+import operator
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, TypeVar
+
+__all__ = [
+    "advance",
+    "atomic_path",
+    "begin",
+    "checkpoint_dir",
+    "pin",
+    "report_memory",
+    "save_and_exit",
+    "save_requested",
+    "steps",
+]
+
+SAVED_EXIT = 75
+T = TypeVar("T")
+_REPORT_S = 0.1
+
+
+def steps(
+    items: Iterable[T], save: Callable[..., object] | None = None, total: int | None = None, done: int | None = None
+) -> Iterator[T]:
+    """Yields the items, and counts each as one batch.
+
+    When the job is to be resized, `save` is called between two items and the program exits. If `save` takes an
+    argument it gets the number of batches done, which is where to resume. Without `save` the job is only measured.
+    `total` and `done` count over all runs; a `range` tells both by itself.
+    """
+    if save is not None and not callable(save):
+        raise TypeError(f"save must be the function that saves, not what it returns: got {save!r}")
+    return _steps(items, save, total, done) if _wrapper() else iter(items)
+
+
+def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | None, done: int | None) -> Iterator[T]:
+    wrapper = _session
+    assert wrapper
+    length = operator.length_hint(items, -1)
+    if done is None and isinstance(items, range) and items.step == 1 and (items.start or not wrapper.batches):
+        done = max(0, items.start)
+    is_whole_job = length >= 0 and (done is not None or not wrapper.batches)  # and not a second epoch
+    begin(done, total, can_save=save is not None)
+    wrapper.stop = wrapper.batches + length if is_whole_job else None
+    for count, item in enumerate(items, 1):
+        yield item
+        wrapper.batches += 1
+        if time.monotonic() >= wrapper.due:
+            wrapper.report()
+        # After the last item, a nested loop's `save` could not tell the end of one pass from the start of the next.
+        if wrapper.flag and save and count != length and save_requested():
+            save_and_exit(_given(save, wrapper.batches))
+    wrapper.report()
+
+
+def _given(save: Callable[..., object], done: int) -> Callable[[], object]:
+    try:
+        inspect.signature(save).bind()
+    except TypeError:
+        return lambda: save(done)
+    except ValueError:  # a built-in with no signature
+        pass
+    return save
+
+
+def begin(done: int | None = None, total: int | None = None, *, can_save: bool = True, ranks: int = 1) -> None:
+    """For a loop of your own: declares that it checks `save_requested`. `ranks` processes always save together."""
+    wrapper = _wrapper()
+    if wrapper:
+        wrapper.batches = wrapper.batches if done is None else int(done)
+        wrapper.total = None if total is None else int(total)
+        wrapper.can_save, wrapper.ranks = wrapper.can_save or can_save, ranks
+        wrapper.report()
+        wrapper.due = 0.0  # so that the first batch is reported at once
+
+
+def advance(batches: int = 1) -> None:
+    """For a loop of your own: counts finished batches."""
+    wrapper = _wrapper()
+    if wrapper:
+        wrapper.batches += batches
+        if time.monotonic() >= wrapper.due:
+            wrapper.report()
+
+
+def save_requested() -> bool:
+    """Whether to call `save_and_exit` at the next safe point. Cheap enough for any loop."""
+    return bool(_session and _session.flag and _session.still_wanted())
+
+
+def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
+    """Returns only if `save` fails: the job then keeps its slice, and training can go on."""
+    wrapper = _wrapper()
+    try:
+        save()
+    except Exception as error:
+        if not wrapper:
+            raise
+        traceback.print_exc()
+        wrapper.flag = False
+        pin(f"its save failed ({type(error).__name__})")
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if wrapper:
+        wrapper.confirm_saved()
+    raise SystemExit(SAVED_EXIT)
+
+
+def pin(reason: str) -> None:
+    """From here on, this run of the program is not resized."""
+    wrapper = _wrapper()
+    if wrapper:
+        wrapper.pinned_because = reason
+        wrapper.report()
+
+
+def report_memory(peak_mib: float) -> None:
+    """The peak of the GPU allocator. PyTorch's is read without this."""
+    wrapper = _wrapper()
+    if wrapper:
+        wrapper.peak_mib = max(wrapper.peak_mib, int(peak_mib))
+
+
+def checkpoint_dir() -> Path:
+    """A directory for this job, array task and stage alone, the same in every run of it."""
+    # Not the working directory, which a script may have moved to a disk that the next run's node lacks.
+    default = Path(os.environ.get("SLURM_SUBMIT_DIR", "")) / "checkpoints"
+    owner = os.environ.get("SLURM_MISO_RUN_ID") or os.environ.get("SLURM_JOB_ID") or "local"
+    base = Path(os.environ.get("SLURM_MISO_CHECKPOINTS") or default).absolute() / owner
+    directory = base / os.environ.get("SLURM_MISO_STAGE", "")
+    try:
+        base.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory.mkdir(exist_ok=True)
+        problem = "" if os.access(directory, os.W_OK) else "Permission denied"
+    except OSError as error:
+        problem = str(error.strerror)
+    if problem:
+        sys.exit(f"slurm-miso: cannot write checkpoints to {directory}: {problem}. Set SLURM_MISO_CHECKPOINTS.")
+    return directory
+
+
+@contextlib.contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a name to write to, which then replaces `path`. A kill half way leaves the old file whole."""
+    target = Path(path)
+    draft = target.with_name(f".draft-{target.name}")  # the suffix stays, since some libraries add their own
+    try:
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            draft.unlink()
+
+
+class _Session:
+    """Sends the wrapper JSON packets. It answers "save", "cancel" and "exit"."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.batches = self.peak_mib = self.signal = 0
+        self.total: int | None = None
+        self.stop: int | None = None
+        self.ranks = 1
+        self.can_save = self.flag = False
+        self.pinned_because = ""
+        self.due = 0.0
+        self.handler = lambda *_: setattr(self, "flag", True)  # saving waits for a batch boundary
+        atexit.register(self.close)
+
+    def report(self, saved: bool = False) -> None:
+        if self.can_save and not (self.signal and signal.getsignal(self.signal) is self.handler):
+            self._listen()
+        self.due = time.monotonic() + _REPORT_S
+        state = {
+            "at_s": time.monotonic(),
+            "batches": self.batches,
+            "total": self.total,
+            "stop": self.stop,
+            "signal": self.signal,
+            "ranks": self.ranks,
+            "world": int(os.environ.get("WORLD_SIZE", "1")),
+            "peak_mib": max(self.peak_mib, _allocator_peak_mib()),
+            "pinned_because": self.pinned_because[:150],
+            "saved": saved,
+        }
+        with contextlib.suppress(OSError):  # training never waits, or dies, for a report
+            self.channel.send(json.dumps(state).encode(), socket.MSG_NOSIGNAL | (0 if saved else socket.MSG_DONTWAIT))
+
+    def _listen(self) -> None:
+        """Takes the first signal that nobody else handles, so that no handler is ever replaced."""
+        if threading.current_thread() is not threading.main_thread():
+            self.pinned_because = "its training loop is not in the main thread"
+            return
+        wanted = int(os.environ.get("SLURM_MISO_SIGNAL", signal.SIGUSR1))
+        choices = (wanted, signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN + 14, signal.SIGRTMIN + 22))
+        free = (signal.SIG_DFL, signal.default_int_handler)
+        self.signal = next((int(n) for n in choices if signal.getsignal(n) in free), 0)
+        if self.signal:
+            signal.signal(self.signal, self.handler)
+
+    def still_wanted(self) -> bool:
+        last = b""
+        with contextlib.suppress(OSError):
+            for packet in iter(lambda: self.channel.recv(16, socket.MSG_DONTWAIT), b""):
+                last = packet
+            last = b"cancel"  # the wrapper is gone, so nobody would restart us
+        self.flag = last != b"cancel"
+        return self.flag
+
+    def confirm_saved(self) -> None:
+        self.report(saved=True)
+        with contextlib.suppress(OSError):
+            while self.channel.recv(16) not in (b"exit", b""):
+                pass
+
+    def close(self) -> None:
+        # Python restores the default action as it shuts down, and a late signal would kill a finished program.
+        if self.signal and signal.getsignal(self.signal) is self.handler:
+            signal.signal(self.signal, signal.SIG_IGN)
+        self.channel.close()
+
+
+_session: _Session | None = None
+_looked = False
+
+
+def _wrapper() -> _Session | None:
+    global _session, _looked
+    if not _looked:
+        _looked, name = True, os.environ.get("SLURM_MISO_SOCKET")
+        if name:
+            channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            channel.settimeout(None)
+            if channel.connect_ex("\0" + name) == 0:
+                _session = _Session(channel)
+            else:
+                channel.close()
+                print("slurm-miso: the wrapper is out of reach, so this job will not be resized", file=sys.stderr)
+    return _session
+
+
+def _forget_wrapper() -> None:
+    """A forked worker must not hold its parent's connection open."""
+    global _session, _looked
+    if _session:
+        _session.channel.close()
+    _session, _looked = None, False
+
+
+def _allocator_peak_mib() -> int:
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    return int(cuda.max_memory_allocated()) >> 20 if cuda and cuda.is_initialized() else 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_wrapper)

@@ -1,0 +1,5 @@
+"""`slurm-miso run` puts this folder on PYTHONPATH, so that any Python can import `slurm_miso.job` and no more."""
+
+from pathlib import Path
+
+__path__ = [str(Path(__file__).parents[1])]

@@ -1,0 +1,74 @@
+"""The wrapper's end of the socket that `slurm_miso.job` talks to.
+
+The socket is abstract, so it reaches through srun, torchrun and Apptainer with no file to share.
+"""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from slurm_miso.model.messages import Count
+
+
+@dataclass(frozen=True)
+class Packet:
+    at_s: float
+    batches: Count
+    total: Count | None = None
+    stop: Count | None = None  # where its loop ends, in its own count
+    signal: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
+    ranks: int = 1
+    world: int = 1
+    peak_mib: Count = 0
+    pinned_because: Annotated[str, msgspec.Meta(max_length=200)] = ""
+    saved: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process of the program that has imported `job` and connected."""
+
+    pid: int  # as we see it, also from another PID namespace
+    connection: socket.socket
+
+    def send(self, word: bytes) -> None:
+        with suppress(OSError):
+            self.connection.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+class Channel:
+    def __init__(self, on_packet: Callable[[Member, Packet | None], None]) -> None:
+        """`on_packet` gets None when a member has gone."""
+        self.name = f"slurm-miso-{os.urandom(12).hex()}"
+        self._on_packet = on_packet
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(f"\0{self.name}")
+        self._listener.listen()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        with self._listener, suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                if uid == os.getuid():  # anyone on the node can find the socket
+                    threading.Thread(target=self._read, args=(Member(pid, connection),), daemon=True).start()
+                else:
+                    connection.close()
+
+    def _read(self, member: Member) -> None:
+        with member.connection, suppress(OSError):
+            while data := member.connection.recv(4096):
+                with suppress(msgspec.DecodeError):
+                    self._on_packet(member, msgspec.json.decode(data, type=Packet))
+        self._on_packet(member, None)

@@ -1,0 +1,141 @@
+"""`slurm-miso run` and `slurm-miso once`: whether to supervise a command, skip it, or just become it."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.messages import Phase, Report
+from slurm_miso.runner import processes
+from slurm_miso.runner.journal import Journal
+from slurm_miso.runner.link import SpoolLink, say
+from slurm_miso.runner.program import PYTHON_IGNORES, environment_for
+from slurm_miso.runner.receipt import receipt
+from slurm_miso.runner.spec import CannotStart, Spec
+from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
+from slurm_miso.spool.lock import LockBusy, locked
+
+_UNNAMED = "a requeue would repeat an earlier `slurm-miso run` of its script (give each a --stage NAME)"
+_CROWDED = "it has several `slurm-miso run` at once"
+
+
+def run(spec: Spec) -> NoReturn:
+    journal = Journal.of_this_job()
+    if not journal or os.isatty(1) or "SLURM_MISO_SOCKET" in os.environ:
+        _become(spec.command, environment_for(spec))
+    with ExitStack() as stack:
+        try:
+            finished = journal.reach("stage", spec.stage) if spec.stage else None
+            if finished and finished.exists():
+                say(f"skipping the stage {spec.stage}, which an earlier run finished")
+                sys.exit(0)
+            if not _is_alone(journal, stack):
+                _end_with(_finish(finished, _call(spec.command, environment_for(spec))))
+            first = _first_report(journal, spec)
+        except CannotStart:
+            raise
+        except (OSError, MisoError) as error:
+            say(f"cannot use the spool, so the job will not be resized, but it runs: {error}")
+            _become(spec.command, environment_for(spec))
+        _end_with(_finish(finished, _supervise(spec, journal, first)))
+
+
+def once(command: Sequence[str]) -> NoReturn:
+    journal = Journal.of_this_job()
+    try:
+        finished = journal.reach("once", str(Path.cwd()), *command) if journal else None
+    except OSError as error:
+        say(f"cannot use the spool, so a requeue would repeat this command: {error}")
+        finished = None
+    if not finished:
+        _become(command, os.environ)
+    if finished.exists():
+        say(f"skipping {command[0]}, which an earlier run finished")
+        sys.exit(0)
+    _end_with(_finish(finished, _call(command, os.environ)))
+
+
+def _is_alone(journal: Journal, stack: ExitStack) -> bool:
+    try:
+        stack.enter_context(locked(journal.directory / "report.lock", wait_s=0))
+    except LockBusy:
+        journal.pin(_CROWDED)
+    else:
+        return True
+    say(f"the job will not be resized: {_CROWDED}")
+    return False
+
+
+def _first_report(journal: Journal, spec: Spec) -> Report:
+    if reason := journal.pinned_because():
+        say(f"the job will not be resized: {reason}")
+    earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage and not reason]
+    first = Report(journal.run, 0, stage=spec.stage, batches=earlier[-1] if earlier else 0, total=spec.total)
+    last = journal.spool.read_report(os.getuid(), journal.job_id)
+    if last and last.run == journal.run:
+        return replace(first, sequence=last.sequence, move=last.move, answered=last.answered)
+    return first
+
+
+def _supervise(spec: Spec, journal: Journal, first: Report) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    link = SpoolLink(journal)
+    supervisor = Supervisor(spec, link, first)
+    status = supervisor.run()
+    link.close()
+    if supervisor.report.phase is Phase.PARKED:
+        processes.end_batch_script({name: os.environ[name] for name in ("SLURM_MISO_RUN_ID", "SLURM_MISO_SPOOL")})
+        return status
+    with suppress(OSError, MisoError):  # the link has already said if the spool is gone
+        if not spec.stage:
+            journal.pin(_UNNAMED)
+        journal.add_stint(link.stint(supervisor.report))
+        for line in receipt([stint for stint in journal.stints() if stint.stage == spec.stage]):
+            say(line)
+    return status
+
+
+def _finish(marker: Path | None, status: int) -> int:
+    if marker and status == 0:
+        try:
+            marker.touch()
+        except OSError as error:
+            say(f"cannot note that this is finished, so a requeue would repeat it: {error}")
+    return status
+
+
+def _call(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise CannotStart.of(command[0], error) from error
+    for number in PASSED_ON:
+        signal.signal(number, lambda received, _: child.send_signal(received))
+    return child.wait()
+
+
+def _become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    for number in PYTHON_IGNORES:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        raise CannotStart.of(command[0], error) from error
+
+
+def _end_with(status: int) -> NoReturn:
+    """A program that died of a signal is seen to have done so."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the program's
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        signal.raise_signal(-status)
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,0 +1,41 @@
+"""A program's steady speed, from its batch counts."""
+
+import statistics
+from collections import deque
+
+_STRETCHES_KEPT = 3000
+_SHORTEST_STRETCH_S = 0.05  # lines that arrive in one burst are one sample
+_PAUSE = 3.0  # times the usual time for a batch
+
+
+class Meter:
+    """Time before the first batch is warm-up, and a stretch far slower than the usual is an evaluation or a stall."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+        self.latest = 0
+        self._mark: tuple[float, int] | None = None
+        self._stretches: deque[tuple[float, int]] = deque(maxlen=_STRETCHES_KEPT)
+
+    @property
+    def is_working(self) -> bool:
+        return self._mark is not None
+
+    def add(self, at_s: float, batches: int) -> None:
+        self.latest = batches
+        if self.first is None:
+            self.first = batches
+        elif self._mark is None or batches < self._mark[1]:  # a bar that starts again with each epoch
+            self._mark = (at_s, batches) if batches != self.first or self._mark else None
+        elif batches > self._mark[1] and at_s - self._mark[0] >= _SHORTEST_STRETCH_S:
+            self._stretches.append((at_s - self._mark[0], batches - self._mark[1]))
+            self._mark = at_s, batches
+
+    def rate(self) -> tuple[float | None, float]:
+        """Batches a second, and the seconds of steady work that this rests on."""
+        if len(self._stretches) < 3:
+            return None, 0.0
+        usual_s = statistics.median(seconds / batches for seconds, batches in self._stretches)
+        steady = [(seconds, batches) for seconds, batches in self._stretches if seconds / batches <= _PAUSE * usual_s]
+        steady_s = sum(seconds for seconds, _ in steady)
+        return sum(batches for _, batches in steady) / steady_s, steady_s

@@ -1,0 +1,140 @@
+"""Finds the right process to signal, and keeps those around it from taking a save for the end."""
+
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_EXIT_GRACE_S = 30.0
+_SCRIPT_GRACE_S = 1.0
+
+
+def send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def catches(pid: int, number: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    except OSError:
+        return False
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(r"^SigCgt:\s*(\w+)", status, re.MULTILINE))
+
+
+def _name(pid: int) -> str:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).name()
+    return ""
+
+
+def _marked(variables: Mapping[str, str]) -> list[psutil.Process]:
+    """Our own processes that were started with these variables, oldest first. They include srun's tasks."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.uids().real == os.getuid() and variables.items() <= process.environ().items():
+                found.append((process.create_time(), process.pid, process))
+    return [process for *_, process in sorted(found)]
+
+
+def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
+    """The one process that has installed a handler. Its workers inherit that, so the oldest is meant."""
+
+    def listens(pid: int) -> bool:
+        # A shell with an EXIT trap and a Go launcher catch every signal, which shows in one that nobody wants.
+        return catches(pid, number) and not catches(pid, signal.SIGVTALRM) and _name(pid) not in ("srun", "slurmstepd")
+
+    if listens(child):
+        return child
+    others = [process.pid for process in _marked(marks) if process.pid != child]
+    if not others and catches(child, number) and _name(child) not in (*_SHELLS, "srun"):
+        return child
+    return next(filter(listens, others), None)
+
+
+def _launchers(child: int, savers: Iterable[int]) -> set[psutil.Process]:
+    """The processes between us and the savers. srun only passes a status on, so it is left to end by itself."""
+    found, savers = set(), set(savers)
+    with suppress(psutil.Error):
+        ours = {psutil.Process(child), *psutil.Process(child).children(recursive=True)}
+        inner = [psutil.Process(pid) for pid in savers] + [process for process in ours if process.name() == "srun"]
+        for process in inner:
+            for parent in process.parents():
+                if parent.name() == "slurmstepd" or parent.pid == os.getpid():
+                    break
+                found.add(parent)
+    return {process for process in found if process.pid not in savers and _name(process.pid) != "srun"}
+
+
+def hold_launchers(child: int, savers: Iterable[int]) -> set[psutil.Process]:
+    """A shell would run its next line, and torchrun would restart its workers, once the savers exit."""
+    launchers = _launchers(child, savers)
+    _signal_all(launchers, signal.SIGSTOP)
+    return launchers
+
+
+def end_after_save(savers: Iterable[int], launchers: set[psutil.Process]) -> None:
+    """The checkpoint is confirmed, so whatever does not end in good time is killed."""
+    processes = set()
+    for pid in savers:
+        with suppress(psutil.Error):
+            processes.add(psutil.Process(pid))
+    _await_or_kill(processes, _EXIT_GRACE_S)
+    family = set(launchers)
+    for launcher in launchers:
+        with suppress(psutil.Error):
+            family |= set(launcher.children(recursive=True))
+    _signal_all(family, signal.SIGTERM)
+    _signal_all(launchers, signal.SIGCONT)
+    # A shell that traps TERM would go on to its next line.
+    _signal_all({process for process in launchers if _name(process.pid) in _SHELLS}, signal.SIGKILL)
+    _await_or_kill(family, _EXIT_GRACE_S)
+
+
+def end_batch_script(marks: Mapping[str, str]) -> None:
+    """Slurm is requeueing a parked job. If we died before the script did, its next line would run."""
+    script = set()
+    for process in _marked(marks):
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.name() in _SHELLS:
+                script.add(process)
+    with suppress(psutil.Error):
+        parents = psutil.Process().parents()
+        script.update(parents[: next((n for n, p in enumerate(parents) if p.name() == "slurmstepd"), 0)])
+    _await_or_kill(script, _SCRIPT_GRACE_S)
+
+
+def is_whole_job_signal(sender: int) -> bool:
+    """Slurm signals every process of a step, the program included. Only a batch script can be signalled alone."""
+    is_the_script = "SLURM_STEP_ID" not in os.environ and sender == os.getppid()
+    return _name(sender) == "slurmstepd" and not is_the_script
+
+
+def _signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _await_or_kill(processes: set[psutil.Process], grace_s: float) -> None:
+    _wait_until(lambda: not any(map(_is_alive, processes)), grace_s)
+    _signal_all(filter(_is_alive, processes), signal.SIGKILL)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _wait_until(holds: Callable[[], bool], limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while not holds() and time.monotonic() < deadline:
+        time.sleep(0.01)

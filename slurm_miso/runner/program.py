@@ -1,0 +1,204 @@
+"""One start of the user's program: its process, its progress, and whether it can save."""
+
+import glob
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_miso.runner import processes
+from slurm_miso.runner.channel import Channel, Member, Packet
+from slurm_miso.runner.meter import Meter
+from slurm_miso.runner.output import Relay, ran_out_of_memory
+from slurm_miso.runner.protocol import Exit
+from slurm_miso.runner.spec import CannotStart, Spec
+
+Defer = Callable[[Callable[[], None]], None]  # runs a call in the wrapper's main thread
+PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
+_SEARCH_S = 0.5
+
+
+def environment_for(spec: Spec) -> dict[str, str]:
+    portable = str(Path(__file__).parents[1] / "portable")
+    added = {"PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), portable)))}
+    return {**os.environ, **added, **({"SLURM_MISO_STAGE": spec.stage} if spec.stage else {})}
+
+
+class Program:
+    def __init__(self, spec: Spec, defer: Defer, on_exit: Callable[[], None]) -> None:
+        self._spec, self._defer = spec, defer
+        self.meter = Meter()
+        self.total = spec.total
+        self.stop: int | None = None
+        self.peak_mib = 0
+        self.startup_s: float | None = None
+        self.status: int | None = None  # negative for a signal
+        self._members: dict[Member, Packet] = {}
+        self._uses_job = self._confirmed = False
+        self._withdrawn_because = ""
+        self._listener: int | None = None
+        self._searched_s = 0.0
+        self._files_when_asked: Mapping[str, object] | None = None
+        self._ending: threading.Thread | None = None
+
+        self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)))
+        self._marks = {"SLURM_MISO_SOCKET": self._channel.name}
+        self._started_s = time.monotonic()
+        self._relays = self._open_relays()
+        self.pid = self._spawn()
+        threading.Thread(target=self._await_exit, args=(on_exit,), daemon=True).start()
+
+    def _open_relays(self) -> dict[int, Relay]:
+        def relay(target: int) -> Relay:
+            return Relay(target, self._spec.progress, lambda *sample: self._defer(lambda: self._on_line(*sample)))
+
+        errors = relay(2)
+        if os.path.sameopenfile(1, 2):
+            return {1: errors, 2: errors}  # one pipe keeps the two streams in order
+        return {1: relay(1), 2: errors} if self._spec.progress else {2: errors}
+
+    def _spawn(self) -> int:
+        spec, environment = self._spec, environment_for(self._spec) | self._marks
+        if spec.signal:
+            environment["SLURM_MISO_SIGNAL"] = str(int(spec.signal))
+        if spec.progress:
+            environment.setdefault("PYTHONUNBUFFERED", "1")
+        redirects = [(os.POSIX_SPAWN_DUP2, relay.inlet, target) for target, relay in self._relays.items()]
+        try:
+            return os.posix_spawnp(
+                spec.command[0], spec.command, environment, file_actions=redirects, setsigmask=(), setsigdef=PYTHON_IGNORES
+            )
+        except OSError as error:
+            raise CannotStart.of(spec.command[0], error) from error
+        finally:
+            for relay in set(self._relays.values()):
+                relay.start()
+
+    def _await_exit(self, on_exit: Callable[[], None]) -> None:
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if self._ending:
+            self._ending.join()
+        for relay in set(self._relays.values()):
+            relay.finish()
+        self._channel.close()
+        self.status = status
+        self._defer(on_exit)
+
+    def _count(self, at_s: float, batches: int) -> None:
+        self.meter.add(at_s, batches)
+        if self.startup_s is None and self.meter.is_working:
+            self.startup_s = time.monotonic() - self._started_s
+
+    def _on_line(self, at_s: float, batches: int, total: int | None) -> None:
+        if not self._uses_job:
+            self.total = self._spec.total or total
+            self._count(at_s, batches)
+
+    def _on_packet(self, member: Member, packet: Packet | None) -> None:
+        if not packet:
+            self._members.pop(member, None)
+            return
+        self._members[member] = packet
+        self._withdrawn_because = self._withdrawn_because or packet.pinned_because
+        self.peak_mib = max(self.peak_mib, sum(known.peak_mib for known in self._members.values()))
+        if member == next(iter(self._members)):
+            if not self._uses_job:
+                self._uses_job, self.meter = True, Meter()
+            self.total, self.stop = self._spec.total or packet.total, packet.stop
+            self._count(packet.at_s, packet.batches)
+        if packet.saved and sum(known.saved for known in self._members.values()) >= packet.ranks:
+            self._release_savers()
+
+    def _release_savers(self) -> None:
+        savers = [member for member, packet in self._members.items() if packet.saved]
+        pids = [member.pid for member in savers]
+        self._confirmed = True
+        ending = threading.Thread(
+            target=processes.end_after_save, args=(pids, processes.hold_launchers(self.pid, pids)), daemon=True
+        )
+        ending.start()
+        self._ending = ending
+        for member in savers:
+            member.send(b"exit")
+
+    @property
+    def counts_from_zero(self) -> bool:
+        """Its count is of this start alone, as with a plain iterator."""
+        return self._uses_job and self.meter.first == 0
+
+    @property
+    def pinned_because(self) -> str:
+        packets = self._members.values()
+        if any(packet.signal and max(packet.world, len(packets)) > packet.ranks for packet in packets):
+            return "it has several processes that do not save together"
+        return self._withdrawn_because
+
+    def can_save(self) -> bool:
+        if self.pinned_because:
+            return False
+        if self._confirmed:
+            return True
+        if any(packet.signal for packet in self._members.values()):
+            return all(packet.signal and packet.ranks == len(self._members) for packet in self._members.values())
+        return self._find_listener() is not None
+
+    def _find_listener(self) -> int | None:
+        """A program that is still starting has no handler yet, and the signal would kill it."""
+        number = self._spec.signal
+        if not number or (self._spec.progress and self.meter.first is None):
+            return None
+        if self._files_when_asked is not None and self._listener and not processes.catches(self._listener, number):
+            return self._listener  # it has had our signal, and is on its way out
+        if not (self._listener and processes.catches(self._listener, number)):
+            self._listener = None
+            if time.monotonic() > self._searched_s + _SEARCH_S and self.status is None:
+                self._searched_s = time.monotonic()
+                self._listener = processes.listener(self.pid, number, self._marks)
+        return self._listener
+
+    def ask_to_save(self, *, has_had: int | None = None) -> None:
+        """`has_had` is a signal that has just reached the program without our help."""
+        registered = {member: packet.signal for member, packet in self._members.items() if packet.signal}
+        for member, number in registered.items():
+            member.send(b"save")
+            processes.send(member.pid, number)
+        # A second signal tells many programs to stop without saving.
+        if not registered and self._files_when_asked is None and self._listener and self._spec.signal:
+            self._files_when_asked = self._saved_files()
+            if has_had != self._spec.signal:
+                processes.send(self._listener, self._spec.signal)
+
+    def cancel_save(self) -> None:
+        for member in self._members:
+            member.send(b"cancel")
+
+    def _saved_files(self) -> dict[str, object]:
+        found: dict[str, object] = {}
+        pattern = self._spec.saved_file
+        for name in {pattern, *glob.glob(pattern)} if pattern else ():  # noqa: PTH207 - the pattern may be absolute
+            with suppress(OSError):
+                status = Path(name).stat()
+                found[name] = status.st_ino, status.st_mtime_ns, status.st_size
+        return found
+
+    def how_it_ended(self) -> Exit:
+        if self._confirmed:
+            return Exit.SAVED
+        if self._files_when_asked is not None and self._has_saved_status():
+            written = self._saved_files().items() - self._files_when_asked.items()
+            if written or not self._spec.saved_file:
+                return Exit.SAVED
+        errors = self._relays[2].tail.decode(errors="replace")
+        return Exit.OUT_OF_MEMORY if self.status and ran_out_of_memory(errors) else Exit.OTHER
+
+    def _has_saved_status(self) -> bool:
+        assert self.status is not None
+        return self._spec.saved_exit in (self.status, 128 - self.status if self.status < 0 else None)
+
+    @property
+    def broke_its_promise(self) -> bool:
+        """It had our signal and failed, with no sign of a checkpoint."""
+        return self._files_when_asked is not None and bool(self.status) and self.how_it_ended() is Exit.OTHER

@@ -1,0 +1,107 @@
+"""The wrapper's side of a move, as a pure state machine. docs/architecture.md has the table of its steps."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from slurm_miso.model.messages import Order, Phase, Verb
+
+ANSWER_WAIT_S = 60.0  # for an order, when no move has said how long to wait
+_WAITING = (Phase.SAVED, Phase.OUT_OF_MEMORY)
+
+
+class Effect(Enum):
+    NONE = auto()
+    ASK = auto()  # signal the program
+    CANCEL = auto()  # tell it that it need not save after all
+    RESTART = auto()  # start it again where it is
+    PARK = auto()
+    REQUEUE = auto()  # the daemon has not, so ask Slurm ourselves
+    FINISH = auto()
+
+
+class Exit(Enum):
+    SAVED = auto()
+    OUT_OF_MEMORY = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Phase = Phase.RUNNING
+    move: int = 0
+    answered: int = 0
+    taken: int = 0  # the largest number of any order so far
+    deadline_s: float | None = None
+    asked: bool = False  # this start of the program has had our signal
+    interrupted: bool = False  # a signal from outside still awaits its save
+
+
+Step = tuple[State, Effect]
+
+
+def on_order(state: State, order: Order, *, can_save: bool, now_s: float) -> Step:
+    if state.phase in (Phase.PARKED, Phase.ENDED) or order.move < state.taken or order.move <= state.answered:
+        return state, Effect.NONE
+    if order.verb is Verb.SAVE:
+        return _on_save(state, order, can_save, now_s) if order.move > state.taken else (state, Effect.NONE)
+    state = replace(state, answered=order.move, taken=order.move)
+    if state.phase in _WAITING and order.verb is Verb.GO:
+        return replace(state, phase=Phase.PARKED, deadline_s=now_s + ANSWER_WAIT_S), Effect.PARK
+    if state.phase in _WAITING and order.verb is Verb.STOP:
+        return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
+    if state.phase is Phase.OUT_OF_MEMORY:
+        return state, Effect.NONE  # this "stay" was about an earlier move
+    return _carry_on(replace(state, move=order.move))
+
+
+def _on_save(state: State, order: Order, can_save: bool, now_s: float) -> Step:
+    state = replace(state, taken=order.move)
+    if state.phase is Phase.OUT_OF_MEMORY:
+        return state, Effect.NONE
+    if state.phase is not Phase.RUNNING:
+        return replace(state, move=order.move, deadline_s=now_s + order.wait_s), Effect.NONE
+    if not can_save:
+        return replace(state, move=order.move), Effect.NONE
+    return replace(state, phase=Phase.SAVING, move=order.move, deadline_s=now_s + order.wait_s, asked=True), Effect.ASK
+
+
+def _carry_on(state: State) -> Step:
+    running = replace(state, phase=Phase.RUNNING, deadline_s=None)
+    if state.phase is Phase.SAVED:
+        return replace(running, asked=False, interrupted=False), Effect.RESTART
+    return running, Effect.CANCEL if state.phase is Phase.SAVING and not state.interrupted else Effect.NONE
+
+
+def on_interrupt(state: State) -> State:
+    """SIGUSR1 from outside. The program is asked as soon as it can save."""
+    return replace(state, interrupted=True) if state.phase in (Phase.RUNNING, Phase.SAVING) else state
+
+
+def on_tick(state: State, *, can_save: bool, now_s: float) -> Step:
+    if state.phase is Phase.RUNNING and state.interrupted and can_save:
+        return replace(state, phase=Phase.SAVING, move=0, asked=True), Effect.ASK
+    if state.deadline_s is None or now_s < state.deadline_s:
+        return state, Effect.NONE
+    if state.phase is Phase.PARKED:
+        return replace(state, deadline_s=now_s + ANSWER_WAIT_S), Effect.REQUEUE
+    if state.phase is Phase.OUT_OF_MEMORY:
+        return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
+    return _carry_on(state)
+
+
+def on_cannot_save(state: State) -> Step:
+    """The program has withdrawn its promise, or its save has failed."""
+    return _carry_on(replace(state, interrupted=False)) if state.phase is Phase.SAVING else (state, Effect.NONE)
+
+
+def on_exit(state: State, how: Exit, *, now_s: float) -> Step:
+    unprompted = replace(state, move=0, deadline_s=now_s + ANSWER_WAIT_S)
+    if how is Exit.OTHER:
+        return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
+    if how is Exit.OUT_OF_MEMORY:
+        return replace(unprompted, phase=Phase.OUT_OF_MEMORY), Effect.NONE
+    if state.phase is Phase.SAVING and state.move:
+        return replace(state, phase=Phase.SAVED), Effect.NONE
+    if state.asked and not state.interrupted:
+        return replace(state, asked=False), Effect.RESTART  # it saved for a move that is already off
+    return replace(unprompted, phase=Phase.SAVED), Effect.NONE

@@ -1,0 +1,106 @@
+"""What the user told `slurm-miso run` about their program."""
+
+import os
+import re
+import shutil
+import signal
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slurm_miso.errors import MisoError, unknown_choice
+from slurm_miso.job import SAVED_EXIT
+
+_CATCHABLE = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "XCPU", "URG")
+
+
+@dataclass(frozen=True)
+class Spec:
+    command: tuple[str, ...]
+    signal: int | None = None
+    saved_exit: int = SAVED_EXIT
+    saved_file: str | None = None
+    progress: re.Pattern[str] | None = None
+    total: int | None = None
+    stage: str = ""
+
+
+class CannotStart(MisoError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.exit_status = status  # as a shell would give
+
+    @classmethod
+    def of(cls, program: str, error: OSError) -> "CannotStart":
+        return cls(f"{program} cannot be run: {error.strerror}. Check its #! line.", 126)
+
+
+def parse_signal(typed: str) -> int:
+    numbers = {name: int(signal.Signals[f"SIG{name}"]) for name in _CATCHABLE}
+    name = typed.upper().removeprefix("SIG")
+    if name.isdecimal() and int(name) in numbers.values():
+        return int(name)
+    if name not in numbers:
+        raise unknown_choice("signal", typed, _CATCHABLE)
+    return numbers[name]
+
+
+def parse_progress(typed: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(typed)
+    except re.error as error:
+        raise MisoError(f"--progress {typed!r} is not a regular expression: {error}.") from error
+    if not pattern.groups:
+        raise MisoError(f"--progress {typed!r} needs a group around the number of batches done, as in 'step (\\d+)'.")
+    return pattern
+
+
+def checked(spec: Spec) -> Spec:
+    """Finds mistakes before any training starts."""
+    require_program(spec.command)
+    if spec.stage and not re.fullmatch(r"\w[\w.-]{0,63}", spec.stage, re.ASCII):
+        raise MisoError(f"--stage {spec.stage!r}: use up to 64 letters, digits, dots, dashes and underscores.")
+    if not spec.signal and (spec.saved_file or spec.saved_exit != SAVED_EXIT):
+        raise MisoError("--saved-exit and --saved-file say how a program answers a signal. Name it with --signal.")
+    if spec.saved_exit == 0 and not spec.saved_file:
+        raise MisoError("with --saved-exit 0 a save looks like the end. Name the checkpoint with --saved-file.")
+    if spec.saved_file:
+        folder = next(path for path in Path(spec.saved_file).absolute().parents if os.path.lexists(path))
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise MisoError(f"--saved-file {spec.saved_file}: cannot write in {folder}.")
+    return spec
+
+
+def require_program(command: tuple[str, ...]) -> None:
+    if shutil.which(command[0]):
+        return
+    if os.path.lexists(command[0]):
+        hint = "make it executable, or" if "/" in command[0] else f"write ./{command[0]}, or"
+        raise CannotStart(f"{command[0]} cannot be run: {hint} put its interpreter before it.", 126)
+    raise CannotStart(f"{command[0]}: command not found.", 127)
+
+
+def _gromacs(spec: Spec) -> Spec:
+    """On TERM, mdrun writes its checkpoint at the next neighbour search and exits 1. With -cpi it resumes, if it can."""
+    words = spec.command
+    if "mdrun" not in words:
+        raise MisoError("the gromacs preset is for a command such as: gmx mdrun -deffnm md")
+
+    def value_of(flag: str) -> str | None:
+        following = words[words.index(flag) + 1 :][:1] if flag in words else ()
+        return following[0] if following and not following[0].startswith("-") else None
+
+    checkpoint = (value_of("-cpo") or value_of("-deffnm") or "state").removesuffix(".cpt") + ".cpt"
+    if (value_of("-cpi") or checkpoint).removesuffix(".cpt") + ".cpt" != checkpoint:
+        raise MisoError(f"-cpi must name the checkpoint that mdrun writes, {checkpoint}, or a resize would lose work.")
+    if value_of("-nsteps"):
+        raise MisoError("mdrun counts -nsteps from each restart. Set the length in the .tpr: gmx convert-tpr -nsteps")
+    if "-cpi" in words and not value_of("-cpi"):
+        words = tuple(word for word in words if word != "-cpi")
+    added = (*(() if "-cpi" in words else ("-cpi", checkpoint)), *(() if "-v" in words else ("-v",)))
+    progress = spec.progress or re.compile(r"\bstep (\d+)")
+    return replace(
+        spec, command=words + added, signal=signal.SIGTERM, saved_exit=1, saved_file=checkpoint, progress=progress
+    )
+
+
+PRESETS = {"gromacs": _gromacs}

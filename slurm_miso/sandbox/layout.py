@@ -1,0 +1,176 @@
+"""The files of a sandbox, all under one directory."""
+
+import getpass
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_miso import catalogue
+from slurm_miso.config import Config, load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.sandbox.emulator import Emulator
+from slurm_miso.site.files import File, Site, write_files
+from slurm_miso.spool.layout import Spool
+
+_PACKAGES = {
+    **{"slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client"},
+    **{"munged": "munge", "mungekey": "munge", "gcc": "gcc libc6-dev"},
+}
+_SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+_SHORT_TIMERS = {
+    **{"tick_s": 0.3, "poll_s": 0.2, "measure_s": 1.5, "restart_cost_s": 3, "save_timeout_s": 20},
+    **{"start_timeout_s": 15, "destroy_timeout_s": 2, "retry_s": 3},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    nodes: int = 1
+    gpus: int = 1
+    models: tuple[str, ...] = (catalogue.DEFAULT_MODEL,)  # given to the GPUs in turn
+    daemon: bool = True
+    settings: Mapping[str, object] = field(default_factory=dict)  # for slurm-miso.toml
+    slurm_lines: tuple[str, ...] = ()
+
+    def models_of(self) -> dict[str, list[str]]:
+        turn = range(self.nodes * self.gpus)
+        models = [self.models[number % len(self.models)] for number in turn]
+        return {f"n{node + 1}": models[node * self.gpus :][: self.gpus] for node in range(self.nodes)}
+
+
+def program(name: str) -> str:
+    found = shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SYSTEM_PATH}")
+    if not found:
+        packages = " ".join(dict.fromkeys([*_PACKAGES.values(), "slurm-wlm-basic-plugins"]))
+        raise MisoError(
+            f"the sandbox needs {name}, from the package {_PACKAGES[name].split()[0]}. "
+            f"To get all that it needs: sudo apt-get install --no-install-recommends {packages}"
+        )
+    return found
+
+
+class Layout:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.emulator = Emulator(directory / "gpus")
+        self.slurm_conf = directory / "slurm.conf"
+        self.config_path = directory / "slurm-miso.toml"
+        self.munge_socket = directory / "munge.sock"
+        self.logs = directory / "log"
+
+    def config(self) -> Config:
+        return load_config(self.config_path)
+
+    def variables(self) -> dict[str, str]:
+        """What points a shell at this sandbox."""
+        emulated = self.emulator.environment()
+        libraries = filter(None, (emulated["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")))
+        return {
+            "SLURM_CONF": str(self.slurm_conf),
+            "SLURM_MISO_CONF": str(self.config_path),
+            "SLURM_MISO_SANDBOX": str(self.directory),
+            "PATH": f"{self.directory / 'bin'}:{os.environ.get('PATH', _SYSTEM_PATH)}",
+            **emulated,
+            "LD_LIBRARY_PATH": ":".join(libraries),
+        }
+
+    def environment(self) -> dict[str, str]:
+        """Nothing of a real cluster leaks in, when the sandbox is itself started from a job."""
+        foreign = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SINFO_", "CUDA_VISIBLE_DEVICES")
+        return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | self.variables()
+
+    def create(self, shape: Shape) -> None:
+        for name in _PACKAGES:
+            program(name)
+        self.directory.chmod(0o755)
+        for folder in ("log", "state", "slurmctld", "spool", *(f"slurmd/{node}" for node in shape.models_of())):
+            (self.directory / folder).mkdir(parents=True)
+        self.config_path.write_text(self._toml(shape))
+        config = self.config()
+        self.emulator.create(shape.models_of())
+        Spool(Path(config.spool)).create()
+        slurm_bin = Path(program("sbatch")).parent
+        site = Site(config, self.config_path, self.directory / "hooks", slurm_bin, self.emulator.environment())
+        python = shlex.quote(sys.executable)
+        own = {
+            self.slurm_conf: File(self._slurm_conf(shape, site)),
+            self.directory / "gres.conf": File(_gres_conf(shape)),
+            self.directory / "cgroup.conf": File("CgroupPlugin=disabled\n" if _has_cgroup_switch() else ""),
+            self.directory / "bin/python": File(f'#!/bin/sh\nexec {python} "$@"\n', 0o755),
+            self.directory / "bin/slurm-miso": File(f'#!/bin/sh\nexec {python} -P -m slurm_miso "$@"\n', 0o755),
+        }
+        write_files(site.hook_files() | site.plugin_files(self.directory) | own)
+
+    def _toml(self, shape: Shape) -> str:
+        paths = {
+            "spool": str(self.directory / "spool"),
+            "state_dir": str(self.directory / "state"),
+            "node_dir": str(self.directory / "node/%n"),
+            "driver_root": self.emulator.driver_root,
+        }
+        settings = {**paths, **_SHORT_TIMERS, **shape.settings}
+        lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
+        return "\n".join([*lines, "[gpus]", f'"n[1-{shape.nodes}]" = {list(range(shape.gpus))}', ""])
+
+    def _slurm_conf(self, shape: Shape, site: Site) -> str:
+        user, here = getpass.getuser(), self.directory
+        controller_port, *node_ports = _free_ports(1 + shape.nodes)
+        nodes = (
+            f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=64 RealMemory=256000 "
+            f"Gres=mig:{_compute_slices(models)}"
+            for (node, models), port in zip(shape.models_of().items(), node_ports, strict=True)
+        )
+        lines = [
+            *("ClusterName=sandbox", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={controller_port}"),
+            *(f"SlurmUser={user}", f"SlurmdUser={user}", f"AuthInfo=socket={self.munge_socket}"),
+            "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny",
+            *(f"StateSaveLocation={here}/slurmctld", f"SlurmdSpoolDir={here}/slurmd/%n"),
+            *(f"SlurmctldPidFile={here}/slurmctld.pid", f"SlurmdPidFile={here}/slurmd-%n.pid"),
+            *(f"SlurmctldLogFile={self.logs}/slurmctld.log", f"SlurmdLogFile={self.logs}/slurmd-%n.log"),
+            *("ProctrackType=proctrack/linuxproc", "TaskPlugin=task/none", "MpiDefault=none", "MailProg=/bin/true"),
+            *("SelectType=select/cons_tres", "SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=100"),
+            *("SlurmdParameters=config_overrides", "ReturnToService=2", "KillWait=5", "MinJobAge=3600"),
+            *("MaxArraySize=10001", "MaxJobCount=50000"),
+            site.slurm_lines(),
+            *nodes,
+            "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP",
+            *shape.slurm_lines,
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _compute_slices(models: list[str]) -> int:
+    return sum(catalogue.gpu_model(model).whole.compute for model in models)
+
+
+def _gres_conf(shape: Shape) -> str:
+    counts = {node: _compute_slices(models) for node, models in shape.models_of().items()}
+    return "".join(f"NodeName={node} Name=mig Count={count} Flags=CountOnly\n" for node, count in counts.items())
+
+
+def _has_cgroup_switch() -> bool:
+    """From 23.11 on, slurmd wants systemd unless told to leave cgroups alone. Older ones refuse the setting."""
+    version = subprocess.run([program("slurmd"), "-V"], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (23, 11)
+
+
+def _free_ports(count: int) -> list[int]:
+    """From below the range that outgoing connections use, so that none is taken before Slurm binds it."""
+    ports: list[int] = []
+    with ExitStack() as stack:
+        while len(ports) < count:
+            probe = stack.enter_context(socket.socket())
+            with suppress(OSError):
+                probe.bind(("127.0.0.1", random.SystemRandom().randrange(10000, 32000)))
+                ports.append(probe.getsockname()[1])
+    return ports
