@@ -7,7 +7,7 @@ local settings = dofile(directory .. "/settings.lua")
 local LICENCE = "mig_slice"
 local UNSET = 4294967294
 local MIB_PER_GB = 1e9 / 2 ^ 20
-local REFUSED = slurm.ESLURM_INVALID_GRES or slurm.ERROR
+local INVALID_GRES, ACCESS_DENIED = 2072, 2002 -- Slurm's error numbers, which not every release names in Lua
 local OTHER_TRES = { "tres_per_job", "tres_per_task", "tres_per_socket" }
 
 local gate = {}
@@ -120,7 +120,7 @@ end
 
 local function refuse(why)
     slurm.log_user("%s", "slurm-miso: " .. why)
-    return REFUSED
+    return INVALID_GRES
 end
 
 function gate.submit(job)
@@ -159,7 +159,7 @@ function gate.modify(edit, job, uid)
     end
     if not forbidden then return slurm.SUCCESS end
     slurm.log_info("slurm-miso: uid %s may not edit the GRES, licences or nodes of job %s", tostring(uid), tostring(job.job_id))
-    return slurm.ESLURM_ACCESS_DENIED or slurm.ERROR
+    return ACCESS_DENIED
 end
 
 return gate

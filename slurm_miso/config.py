@@ -34,6 +34,8 @@ class Config:
     max_wait_s: Duration = Rules().max_wait_s
     max_restarts: Annotated[int, Meta(ge=0)] = Rules().max_restarts
     restart_cost_s: Duration = 30.0
+    horizon_s: Duration = Rules().horizon_s
+    static_layout: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = ()
 
     tick_s: Duration = 1.0
     poll_s: Duration = 1.0
@@ -46,7 +48,7 @@ class Config:
 
     @property
     def rules(self) -> Rules:
-        return Rules(max_wait_s=self.max_wait_s, max_restarts=self.max_restarts, pinned_may_grow=self.pinned_may_grow)
+        return Rules(**{key.name: getattr(self, key.name) for key in fields(Rules)})
 
     @property
     def sizes_path(self) -> Path:

@@ -1,19 +1,18 @@
 """The options that describe a user's program, for `run` and `rehearse`."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from slurm_miso.cli.options import together
 from slurm_miso.job import SAVED_EXIT
 from slurm_miso.runner.spec import PRESETS, Spec, checked, parse_progress, parse_signal
 
-F = TypeVar("F", bound=Callable[..., Any])
 # All that follows the program's name is the program's, with or without "--".
 PASS_THROUGH = {"allow_interspersed_args": False}
 command_argument = click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
 
-_OPTIONS = (
+program_options = together(
     click.option("--signal", metavar="NAME", help="The program saves and exits on this signal, such as USR1."),
     click.option(
         "--saved-exit",
@@ -35,12 +34,6 @@ _OPTIONS = (
     ),
     command_argument,
 )
-
-
-def program_options(function: F) -> F:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
 
 
 def spec_from(program: tuple[str, ...], signal: str | None, progress: str | None, preset: str | None, **rest: Any) -> Spec:

@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import lru_cache
+
+from msgspec.structs import replace
 
 from slurm_miso.control import budget
 from slurm_miso.control.learning import restart_cost_s

@@ -1,6 +1,6 @@
 """The shapes that a GPU can be cut into. A set of memory slots is a bit mask."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 GpuId = tuple[str, int]  # node name, NVML index
 MIB_PER_GB = 10**9 / 2**20  # requests are in decimal GB, as the names of profiles are
@@ -10,8 +10,7 @@ def slot_mask(start: int, slots: int) -> int:
     return ((1 << slots) - 1) << start
 
 
-@dataclass(frozen=True, slots=True)
-class Profile:
+class Profile(Struct, frozen=True):
     """One size of slice, as the driver describes it."""
 
     name: str
@@ -26,8 +25,7 @@ class Profile:
         return slot_mask(start, self.slots)
 
 
-@dataclass(frozen=True, slots=True)
-class GpuModel:
+class GpuModel(Struct, frozen=True, cache_hash=True):
     name: str
     profiles: tuple[Profile, ...]  # one for each compute size, smallest first; no media or double-memory variants
 
@@ -43,8 +41,7 @@ class GpuModel:
         return profile.sms / self.whole.sms
 
 
-@dataclass(frozen=True, slots=True, order=True)
-class Place:
+class Place(Struct, frozen=True, order=True):
     """A slice at one position of one GPU."""
 
     node: str

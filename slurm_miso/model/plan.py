@@ -15,6 +15,8 @@ class Rules:
     max_wait_s: float = 4 * 3600.0  # after this long, room is reserved for a waiting job
     max_restarts: int = 20  # a job that has had this many is pinned
     pinned_may_grow: bool = False  # whether a pinned job may start on more than its floor
+    horizon_s: float = 300.0  # how long a layout is expected to last, and so the time in which a restart must pay
+    static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty is 3,2,2 or 2,1,1
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,17 @@
 """All that a policy may know. The daemon and the simulator build the same values.
 
 There is no field for a job's name, its true duration, its true curve or later arrivals.
+These are structs, since a tick builds and hashes thousands of them.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
 
 
-@dataclass(frozen=True, slots=True)
-class Floor:
+class Floor(Struct, frozen=True):
     """The least that a job may be given."""
 
     memory_mib: int = 0
@@ -29,8 +30,7 @@ class Floor:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Rate:
+class Rate(Struct, frozen=True):
     """A job's steady speed on a size that it has really run on."""
 
     model: str
@@ -39,8 +39,7 @@ class Rate:
     batches_per_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     """A job that has a place, or that only we are keeping from one."""
 
     id: str  # as Slurm's commands take it: "12", or "12_3" for an array task
@@ -52,7 +51,6 @@ class Job:
     started: bool = False  # whether its next start costs a restart
     restarts: int = 0
     restart_cost_s: float = 30.0
-    stall_s: float = 0.0  # what is left of a restart that is under way
     worked_s: float = 0.0  # time spent working so far, on any size
     batches: float = 0
     total: float | None = None
@@ -65,8 +63,7 @@ class Job:
     quotas: tuple[str, ...] = ()  # the keys of `Snapshot.quotas` that its compute slices count against
 
 
-@dataclass(frozen=True, slots=True)
-class Gpu:
+class Gpu(Struct, frozen=True):
     node: str
     index: int
     model: GpuModel
@@ -78,16 +75,14 @@ class Gpu:
         return self.node, self.index
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Struct, frozen=True):
     """What is left once every job that has a place, ours or not, is counted."""
 
     free_cpus: int
     free_ram_mib: int
 
 
-@dataclass(frozen=True, slots=True)
-class Snapshot:
+class Snapshot(Struct, frozen=True):
     now_s: float
     gpus: tuple[Gpu, ...]
     jobs: tuple[Job, ...]  # in order of first submission; every place is on one of `gpus`

@@ -9,8 +9,10 @@ import click
 from slurm_miso.cli.options import config_option
 from slurm_miso.config import load_config
 from slurm_miso.daemon.loop import Daemon, sole_instance
-from slurm_miso.policies import live_policy
+from slurm_miso.policies import make_policy, require_live
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.speed.estimator import Prior
+from slurm_miso.traces.profiles import miso_curves
 
 
 @click.command("daemon")
@@ -21,7 +23,7 @@ from slurm_miso.slurm.commands import SlurmCommands
 def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) -> None:
     """Size, admit and resize MIG jobs. Runs on Slurm's controller."""
     config = load_config(config_path).with_policy(policy)
-    planner = live_policy(config.policy, config.rules)
+    planner = make_policy(require_live(config.policy), config.rules, Prior(miso_curves().values()))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with ExitStack() as stack:
         if not dry_run:

@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import tomllib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 from slurm_miso import catalogue
+from slurm_miso.cli.options import together
 from slurm_miso.cli.program_options import PASS_THROUGH, command_argument
 from slurm_miso.errors import MisoError
 from slurm_miso.policies import require_live
@@ -19,7 +19,7 @@ from slurm_miso.sandbox import control
 from slurm_miso.sandbox.emulator import MAX_GPUS
 from slurm_miso.sandbox.layout import Shape
 
-_OPTIONS = (
+_shape_options = together(
     click.option("--nodes", type=click.IntRange(1, 32), default=1, show_default=True),
     click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="For each node."),
     click.option(
@@ -33,12 +33,6 @@ _OPTIONS = (
     click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key of slurm-miso.toml."),
     click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="One more line for slurm.conf."),
 )
-
-
-def _shape_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
 
 
 def _shape(gpu_model: str, policy: str | None, no_daemon: bool, settings: tuple[str, ...], **rest: Any) -> Shape:

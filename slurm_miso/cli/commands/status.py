@@ -1,0 +1,37 @@
+import time
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.live import Live
+
+from slurm_miso.cli.options import config_option, echo_json, json_option
+from slurm_miso.config import load_config
+from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.status.facts import gather
+from slurm_miso.status.render import render
+
+_WATCH_S = 2.0
+_PIPED_COLUMNS = 200
+
+
+@click.command("status")
+@config_option
+@json_option
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+def command(config_path: Path, as_json: bool, watch: bool) -> None:
+    """Show each GPU's slices, and each MIG job with the reason for its state."""
+    if as_json and watch:
+        raise click.UsageError("--json prints one value, so it cannot go with --watch.")
+    config, slurm = load_config(config_path), SlurmCommands()
+    status = gather(config, slurm.jobs())
+    console = Console() if Console().is_terminal else Console(width=_PIPED_COLUMNS)
+    if as_json:
+        echo_json(status)
+    elif watch:
+        with Live(render(status), console=console, auto_refresh=False) as live:
+            while True:
+                time.sleep(_WATCH_S)
+                live.update(render(gather(config, slurm.jobs())), refresh=True)
+    else:
+        console.print(render(status))

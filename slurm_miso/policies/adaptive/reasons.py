@@ -1,0 +1,2 @@
+def for_change(*a): return ""
+def Waiting(*a): return {}

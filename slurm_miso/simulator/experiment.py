@@ -1,0 +1,119 @@
+"""One policy on one trace: what the policy may know, and the figures that come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.plan import Policy, Rules
+from slurm_miso.model.snapshot import Job
+from slurm_miso.policies import make_policy
+from slurm_miso.policies.miso import Miso
+from slurm_miso.simulator.engine import Engine, Outcome, World
+from slurm_miso.speed.curve import Curve
+from slurm_miso.speed.estimator import Belief, Prior, Speeds
+from slurm_miso.traces.jobs import TraceJob
+from slurm_miso.traces.profiles import miso_curves
+
+_PROFILING_S = 30.0
+_PREDICTION_ERROR = 0.016, 0.0032  # mean and deviation, from MISO's paper
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: GpuModel
+    gpus: int
+    curves: Mapping[str, Curve] = field(default_factory=miso_curves)
+    rules: Rules = field(default_factory=Rules)
+    restart_cost_s: float = 30.0
+    first_start_s: float = 0.0
+    measure_s: float = 10.0
+    totals: bool = True
+    pinned_share: float = 0.0
+    rate_noise: float = 0.0
+    prediction_noise: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    jobs: int
+    mean_jct_s: float
+    p99_jct_s: float
+    makespan_s: float
+    restarts_per_job: float
+    plan_ms_p99: float
+
+
+def simulate(
+    setup: Setup, policy: str, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None
+) -> Outcome:
+    random = np.random.default_rng(setup.seed)
+    pinned = random.permutation(len(jobs))[: round(setup.pinned_share * len(jobs))]
+    world = World(
+        setup.model,
+        setup.gpus,
+        setup.curves,
+        restart_cost_s=0.0 if policy == "oracle" else setup.restart_cost_s,
+        first_start_s=setup.first_start_s,
+        measure_s=setup.measure_s if policy == "adaptive" else None,
+        totals=setup.totals,
+        moves_while_restarting=policy != "adaptive",
+        pinned=frozenset(jobs[position].id for position in pinned),
+        misread=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
+    )
+    return Engine(world, _policy(setup, policy, jobs, random)).run(jobs, on_finish)
+
+
+def _policy(setup: Setup, name: str, jobs: Sequence[TraceJob], random: np.random.Generator) -> Policy:
+    if name == "miso":
+        return Miso(setup.rules, _foreseen(setup, jobs, random if setup.prediction_noise else None), _PROFILING_S)
+    return make_policy(name, setup.rules, _foreseen(setup, jobs, None) if name == "oracle" else _learnt(setup, jobs))
+
+
+def _learnt(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
+    """The daemon's estimator, with the job's own workload taken out of its prior."""
+    priors = {
+        own: Prior(curve for name, curve in miso_curves().items() if name != own and curve != setup.curves[own])
+        for own in {job.workload for job in jobs}
+    }
+    prior_of = {job.id: priors[job.workload] for job in jobs}
+    anyone = Prior(miso_curves().values())
+    return lambda job, model: prior_of.get(job.id, anyone)(job, model)
+
+
+def _foreseen(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator | None) -> Speeds:
+    """MISO's predictor, as its artifact has it: the truth, perhaps with noise on the normalised step times."""
+    model, beliefs = setup.model, {}
+    shares = [model.share(profile) for profile in model.profiles]
+    for job in jobs:
+        curve = setup.curves[job.workload]
+        times = 1 / curve.at(shares)
+        if noise:
+            errors = noise.normal(*_PREDICTION_ERROR, len(times)) * noise.choice([-1, 1], len(times))
+            times = np.maximum(times / times[-3:].max() + errors, 1e-3)
+        fits = [curve.floor.admits(model, profile) for profile in model.profiles]
+        beliefs[job.id] = Belief(tuple((times[-1] / times * fits).tolist()), None)
+
+    def speeds(job: Job, _: GpuModel) -> Belief:
+        return beliefs[job.id]
+
+    return speeds
+
+
+def end_times(outcome: Outcome) -> dict[str, float]:
+    return {segment.job_id: segment.end_s for segment in outcome.segments}
+
+
+def summarise(jobs: Sequence[TraceJob], outcome: Outcome) -> Summary:
+    ends = end_times(outcome)
+    jct_s = np.array([ends.get(job.id, job.submit_s) - job.submit_s for job in jobs])
+    return Summary(
+        jobs=len(jobs),
+        mean_jct_s=float(jct_s.mean()),
+        p99_jct_s=float(np.percentile(jct_s, 99)),
+        makespan_s=max(ends.values(), default=0.0) - min(job.submit_s for job in jobs),
+        restarts_per_job=sum(outcome.restarts.values()) / len(jobs),
+        plan_ms_p99=float(np.percentile(outcome.plan_s, 99) * 1000),
+    )

@@ -1,0 +1,22 @@
+"""A measured speed curve. It carries over to another GPU model by share of the multiprocessors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from slurm_miso.model.snapshot import Floor
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    shares: tuple[float, ...]  # of the sizes that it fits, rising to 1
+    speeds: tuple[float, ...]  # relative to the whole GPU
+    step_s: float  # on the whole GPU
+    floor: Floor
+
+    def at(self, shares: ArrayLike) -> Vector:
+        """Straight lines between the measurements, and down to nothing at no share."""
+        return np.asarray(np.interp(np.asarray(shares, float), (0.0, *self.shares), (0.0, *self.speeds)))

@@ -1,0 +1,61 @@
+"""The believed curve: the mean of known curves, weighted by how well each matches what the job has shown."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.snapshot import Floor, Job, Rate
+from slurm_miso.speed.curve import Curve
+
+_MISMATCH = 0.08  # in log speed: the spread within which a known curve counts as a match
+_OTHER_FLOOR = 0.2  # jobs that need more memory also gain more from a large slice
+
+
+class Belief(NamedTuple):
+    speeds: tuple[float, ...]  # for each profile, relative to the whole GPU; 0 below the job's floor
+    whole_rate: float | None  # batches a second on the whole GPU, once any rate has been seen
+
+
+Speeds = Callable[[Job, GpuModel], Belief]
+
+
+class Prior:
+    def __init__(self, curves: Iterable[Curve]) -> None:
+        self._curves = tuple(curves)
+        self._believed = lru_cache(maxsize=1 << 14)(self._believe)
+
+    def __call__(self, job: Job, model: GpuModel) -> Belief:
+        return self._believed(job.rates, job.floor, model)
+
+    def _believe(self, rates: tuple[Rate, ...], floor: Floor, model: GpuModel) -> Belief:
+        # Rates from two models differ by more than size, so one model's are used: this one's, or the latest.
+        source = model.name if not rates or any(rate.model == model.name for rate in rates) else rates[-1].model
+        seen = sorted((rate.sm_share, rate.batches_per_s) for rate in rates if rate.model == source)
+        shares = [model.share(profile) for profile in model.profiles]
+        admitted = [floor.admits(model, profile) for profile in model.profiles]
+        seen_shares = [share for share, _ in seen]
+        known = np.log([curve.at([*shares, *seen_shares]) for curve in self._curves])
+        at_sizes, at_seen = known[:, : len(shares)], known[:, len(shares) :]
+
+        weights = np.ones(len(known))
+        if not floor.memory_share:  # else the floor is only the site's default
+            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = _OTHER_FLOOR
+        if not seen:
+            return Belief(tuple((weights @ np.exp(at_sizes) / weights.sum() * admitted).tolist()), None)
+
+        gaps = np.log([rate for _, rate in seen]) - at_seen
+        misfit = gaps.var(axis=1) * len(seen) / (2 * _MISMATCH**2)
+        weights *= np.exp(misfit.min() - misfit)
+        weights /= weights.sum()
+        # The mean curve is bent to pass through every measurement.
+        log_rates = weights @ at_sizes + np.interp(shares, seen_shares, weights @ gaps)
+        believed = np.maximum.accumulate(np.exp(log_rates))  # noise aside, a larger slice is never slower
+        return Belief(tuple((believed / believed[-1] * admitted).tolist()), float(believed[-1]))
+
+
+@lru_cache(maxsize=1024)
+def _admitted(floor: Floor, model: GpuModel) -> list[bool]:
+    return [floor.admits(model, profile) for profile in model.profiles]

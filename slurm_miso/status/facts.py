@@ -1,0 +1,109 @@
+"""The state of GPUs and jobs, from Slurm and the spool as they are now."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_miso.config import Config
+from slurm_miso.model.board import Board
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.messages import GpuReport, Phase
+from slurm_miso.spool.files import BadMessage
+from slurm_miso.spool.layout import Spool
+
+_STALE_S = 30
+_MOVING = {Phase.SAVING: "SAVING", Phase.SAVED: "SAVED", Phase.PARKED: "PARKED"}
+
+
+@dataclass(frozen=True)
+class SliceStatus:
+    profile: str
+    start: int
+    slots: int
+    job_id: str | None
+    state: str
+    note: str
+
+
+@dataclass(frozen=True)
+class GpuStatus:
+    node: str
+    index: int
+    model: str | None
+    slots: int
+    slices: list[SliceStatus]
+    problem: str
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    job_id: str
+    uid: int
+    state: str
+    profile: str | None
+    node: str | None
+    gpu: int | None
+    restarts: int
+    batches: int | None  # None for another user's job, whose reports are private
+    total: int | None
+    batches_per_s: float | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Status:
+    gpus: list[GpuStatus]
+    jobs: list[JobStatus]
+    warnings: list[str]
+
+
+def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
+    spool = Spool(Path(config.spool))
+    with spool.as_service():
+        board = spool.read_board()
+        nodes = {node: spool.read_node(node) for node in {node for node, _ in config.managed_gpus()}}
+        reported = {(name, gpu.index): gpu for name, node in nodes.items() if node for gpu in node.gpus}
+        gpus = [_gpu(*gpu_id, reported.get(gpu_id)) for gpu_id in config.managed_gpus()]
+        ordered = sorted(jobs, key=lambda job: [int(number) for number in job.id.split("_")])
+        return Status(gpus, [_job(job, spool, board) for job in ordered], _warnings(config, board))
+
+
+def _warnings(config: Config, board: Board | None) -> list[str]:
+    silent_s = time.time() - board.written_s if board else None
+    if silent_s is not None and silent_s < _STALE_S + config.tick_s:
+        return []
+    since = "has never run" if silent_s is None else f"has been silent for {silent_s:.0f} s"
+    return [f"the daemon {since}: running jobs run on, and new ones wait"]
+
+
+def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
+    if not report or not report.model:
+        return GpuStatus(node, index, None, 0, [], report.problem if report else "its node has not reported it")
+    slices = [SliceStatus(it.profile, it.start, it.slots, it.job_id, it.state, it.note) for it in report.slices]
+    return GpuStatus(node, index, report.model.name, report.model.whole.slots, slices, "")
+
+
+def _job(job: SlurmJob, spool: Spool, board: Board | None) -> JobStatus:
+    report = None
+    if os.getuid() in (0, job.uid) and (job.run or job.state is not State.PENDING):
+        with suppress(BadMessage):
+            report = spool.read_report(job.uid, job.id)
+    current = report if report and report.run == job.run and job.state is State.RUNNING else None
+    state = "GATED" if job.waiting else "STARTING" if job.state is State.PENDING else job.state.upper()
+    reason = (board.reasons.get(job.id) if board else None) or ("waiting for the daemon" if job.waiting else "")
+    return JobStatus(
+        job_id=job.id,
+        uid=job.uid,
+        state=_MOVING.get(current.phase, state) if current else state,
+        profile=job.place.profile if job.place else None,
+        node=job.place.node if job.place else None,
+        gpu=job.place.gpu if job.place else None,
+        restarts=job.run,
+        batches=report.batches if report else 0 if os.getuid() in (0, job.uid) else None,
+        total=report.total if report else None,
+        batches_per_s=current.rate if current else None,
+        reason=reason,
+    )

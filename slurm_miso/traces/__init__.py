@@ -1,0 +1,1 @@
+"""Files of jobs and speeds, as people save them."""

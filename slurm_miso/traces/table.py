@@ -1,0 +1,94 @@
+"""CSV files, in and out."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from slurm_miso.errors import MisoError
+
+MAX_BYTES = 1 << 28
+_HEADER_WITHIN = 20  # lines
+_LARGEST = 1e12
+
+
+@dataclass(frozen=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, str]
+    decimal_comma: bool
+
+    def problem(self, text: str) -> MisoError:
+        return MisoError(f"{self.path}, line {self.line}: {text}")
+
+    def text(self, column: str) -> str:
+        if not self.cells.get(column):
+            raise self.problem(f"{column} is empty.")
+        return self.cells[column]
+
+    def number(self, column: str, *, positive: bool = False) -> float:
+        typed = self.text(column)
+        if self.decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", typed):
+            raise self.problem(f"{column} is {typed!r}, whose point may group thousands. Save the file with commas.")
+        try:
+            value = float(typed.replace(",", ".") if self.decimal_comma else typed)
+        except ValueError:
+            value = math.nan
+        if not abs(value) <= _LARGEST:
+            raise self.problem(f"{column} is {typed[:40]!r}, where a plain number up to {_LARGEST:g} belongs.")
+        if value < 0 or (positive and value == 0):
+            raise self.problem(f"{column} is {typed}, but must {'be above 0' if positive else 'not be negative'}.")
+        return value
+
+
+def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
+    """Columns may come in any order and letter case, below a title, with commas, semicolons or tabs between."""
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise MisoError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")
+    try:
+        lines = io.StringIO(content.decode("utf-8-sig"), newline=None).readlines()
+    except UnicodeDecodeError as error:
+        raise MisoError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    start, delimiter, columns = _header(path, lines, required)
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    try:
+        for typed in reader:
+            cells = [cell.strip() for cell in typed]
+            row = Row(path, start + 1 + reader.line_num, dict(zip(columns, cells, strict=False)), delimiter == ";")
+            if any(cells[len(columns) :]):
+                raise row.problem(f"it has {len(cells)} values, but the header has {len(columns)}.")
+            if any(cells) and not cells[0].startswith("#"):
+                yield row
+    except csv.Error as error:
+        raise MisoError(f"{path}, line {start + 1 + reader.line_num}: {error}.") from error
+
+
+def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    candidates = (
+        (number, delimiter, [re.sub(r"[\s-]+", "_", name.strip().strip('"').lower()) for name in line.split(delimiter)])
+        for number, line in enumerate(lines[:_HEADER_WITHIN])
+        for delimiter in ",;\t|"
+    )
+    best = max(candidates, key=lambda it: len(set(required) & set(it[2])), default=None)
+    if not best:
+        raise MisoError(f"{path} is empty. It needs the columns {', '.join(required)}.")
+    number, _, columns = best
+    if missing := [name for name in required if name not in columns]:
+        raise MisoError(f"{path}, line {number + 1}: no column {missing[0]}. It needs {', '.join(required)}.")
+    if repeated := [name for name in columns if name and columns.count(name) > 1]:
+        raise MisoError(f"{path}, line {number + 1}: the column {repeated[0]} comes twice.")
+    return best
+
+
+def write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(columns)
+    # A spreadsheet would take such text for a formula.
+    writer.writerows([f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@")) else c for c in row] for row in rows)
