@@ -1,6 +1,5 @@
 """The options that describe a simulated cluster, for `simulate` and `compare`."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from slurm_miso import catalogue
-from slurm_miso.cli.options import together
+from slurm_miso.cli.options import Number, together
 from slurm_miso.errors import MisoError
 from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.profiles import miso_curves, read_profiles
-
-
-class Number(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        return self.fail(f"{value} is not a number.", param, ctx) if math.isnan(number) else number
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)

@@ -20,18 +20,17 @@ _WORTH_RELAYING = 0.95  # of the present slowdown, when no slice is idle and onl
 
 @lru_cache(maxsize=1 << 14)
 def optimise(
-    model: GpuModel, speeds: tuple[tuple[float, ...], ...], now_at: tuple[int | None, ...], taken: int = 0
+    model: GpuModel, speeds: tuple[tuple[float, ...], ...], taken: int = 0
 ) -> tuple[float, tuple[int, ...]] | None:
     """The least mean slowdown and each job's place; None if they do not all fit. A speed of 0 does not fit.
 
-    On a tie a job gets the larger slice, and then stays where it is.
+    On a tie a job gets the larger slice. Where the jobs are now counts for nothing.
     """
     grid = grid_of(model)
     worths = []
-    for row, at in zip(speeds, now_at, strict=True):
+    for row in speeds:
         speed = (np.maximum.accumulate(row) * (np.array(row) > 0))[grid.sizes]
-        worth = np.divide(-1.0, speed, out=np.full(len(speed), NEVER), where=speed > 0) + 10 * _TIE * grid.sizes
-        worths.append(worth + _TIE * (np.arange(len(speed)) == at))
+        worths.append(np.divide(-1.0, speed, out=np.full(len(speed), NEVER), where=speed > 0) + _TIE * grid.sizes)
     total, chosen = grid.best(worths, [NEVER] * len(worths), grid.all & ~grid.compressed(taken))
     return None if total == NEVER else (-total / len(worths), tuple(n for n in chosen if n is not None))
 
@@ -74,9 +73,8 @@ class Miso:
     def _layout(self, draft: Draft, gpu: Gpu, newcomers: Sequence[Job]) -> tuple[float, list[tuple[Job, Place]]] | None:
         grid, residents = grid_of(gpu.model), draft.residents[gpu.id]
         jobs = [*(job for job in residents if _is_free(job)), *newcomers]
-        now_at = tuple(grid.number(place) if (place := draft.place_of(job)) else None for job in jobs)
         taken = draft.taken(gpu, (job for job in residents if not _is_free(job)))
-        best = optimise(gpu.model, tuple(self._speeds(job, gpu.model) for job in jobs), now_at, taken) if jobs else None
+        best = optimise(gpu.model, tuple(self._speeds(job, gpu.model) for job in jobs), taken) if jobs else None
         steps = [(job, grid.place(gpu.id, number)) for job, number in zip(jobs, best[1], strict=True)] if best else []
         return (best[0], steps) if best and not draft.lacks(steps) else None
 

@@ -32,7 +32,10 @@ def run(spec: Spec) -> NoReturn:
         _become(spec.command, environment_for(spec))
     with ExitStack() as stack:
         try:
-            finished = journal.reach("stage", spec.stage) if spec.stage else None
+            earlier, marker = journal.reach("stage", spec.stage)
+            finished = marker if spec.stage else None
+            if earlier:  # so that it does not resume from another's checkpoint
+                spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
             if finished and finished.exists():
                 say(f"skipping the stage {spec.stage}, which an earlier run finished")
                 sys.exit(0)
@@ -44,13 +47,13 @@ def run(spec: Spec) -> NoReturn:
         except (OSError, MisoError) as error:
             say(f"cannot use the spool, so the job will not be resized, but it runs: {error}")
             _become(spec.command, environment_for(spec))
-        _end_with(_finish(finished, _supervise(spec, journal, first)))
+        _end_with(_finish(finished, _supervise(spec, journal, first, is_skipped_later=bool(finished))))
 
 
 def once(command: Sequence[str]) -> NoReturn:
     journal = Journal.of_this_job()
     try:
-        finished = journal.reach("once", str(Path.cwd()), *command) if journal else None
+        finished = journal.reach("once", *command)[1] if journal else None
     except OSError as error:
         say(f"cannot use the spool, so a requeue would repeat this command: {error}")
         finished = None
@@ -76,7 +79,7 @@ def _is_alone(journal: Journal, stack: ExitStack) -> bool:
 def _first_report(journal: Journal, spec: Spec) -> Report:
     if reason := journal.pinned_because():
         say(f"the job will not be resized: {reason}")
-    earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage and not reason]
+    earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage]
     first = Report(journal.run, 0, stage=spec.stage, batches=earlier[-1] if earlier else 0, total=spec.total)
     last = journal.spool.read_report(os.getuid(), journal.job_id)
     if last and last.run == journal.run:
@@ -84,7 +87,7 @@ def _first_report(journal: Journal, spec: Spec) -> Report:
     return first
 
 
-def _supervise(spec: Spec, journal: Journal, first: Report) -> int:
+def _supervise(spec: Spec, journal: Journal, first: Report, *, is_skipped_later: bool) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
     link = SpoolLink(journal)
     supervisor = Supervisor(spec, link, first)
@@ -94,7 +97,7 @@ def _supervise(spec: Spec, journal: Journal, first: Report) -> int:
         processes.end_batch_script({name: os.environ[name] for name in ("SLURM_MISO_RUN_ID", "SLURM_MISO_SPOOL")})
         return status
     with suppress(OSError, MisoError):  # the link has already said if the spool is gone
-        if not spec.stage:
+        if not is_skipped_later:
             journal.pin(_UNNAMED)
         journal.add_stint(link.stint(supervisor.report))
         for line in receipt([stint for stint in journal.stints() if stint.stage == spec.stage]):

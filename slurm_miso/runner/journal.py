@@ -42,13 +42,13 @@ class Journal:
     def directory(self) -> Path:
         return self.spool.job_dir(os.getuid(), self.job_id)
 
-    def reach(self, *name: str) -> Path:
-        """The file that marks this line of the script as finished. A line in a loop gets one for each pass."""
+    def reach(self, *name: str) -> tuple[int, Path]:
+        """How often this run has been at this line of the script before, and the file that marks it finished."""
         key = hashlib.sha256(os.fsencode("\0".join(name))).hexdigest()[:16]
         for occurrence in count():
             with suppress(FileExistsError):
                 (self.directory / f"reached.{key}.{self.run}.{occurrence}").touch(exist_ok=False)
-                return self.directory / f"finished.{key}.{occurrence}"
+                return occurrence, self.directory / f"finished.{key}.{occurrence}"
         raise AssertionError
 
     def pin(self, reason: str) -> None:

@@ -111,6 +111,10 @@ def end_batch_script(marks: Mapping[str, str]) -> None:
     _await_or_kill(script, _SCRIPT_GRACE_S)
 
 
+def signal_family(number: int) -> None:
+    _signal_all(psutil.Process().children(recursive=True), number)
+
+
 def is_whole_job_signal(sender: int) -> bool:
     """Slurm signals every process of a step, the program included. Only a batch script can be signalled alone."""
     is_the_script = "SLURM_STEP_ID" not in os.environ and sender == os.getppid()

@@ -37,7 +37,7 @@ class Program:
         self.startup_s: float | None = None
         self.status: int | None = None  # negative for a signal
         self._members: dict[Member, Packet] = {}
-        self._uses_job = self._confirmed = False
+        self._uses_job = self._confirmed = self.has_declared_a_save = False
         self._withdrawn_because = ""
         self._listener: int | None = None
         self._searched_s = 0.0
@@ -102,6 +102,7 @@ class Program:
             self._members.pop(member, None)
             return
         self._members[member] = packet
+        self.has_declared_a_save |= bool(packet.signal)
         self._withdrawn_because = self._withdrawn_because or packet.pinned_because
         self.peak_mib = max(self.peak_mib, sum(known.peak_mib for known in self._members.values()))
         if member == next(iter(self._members)):
@@ -157,6 +158,7 @@ class Program:
             if time.monotonic() > self._searched_s + _SEARCH_S and self.status is None:
                 self._searched_s = time.monotonic()
                 self._listener = processes.listener(self.pid, number, self._marks)
+                self.has_declared_a_save |= bool(self._listener)
         return self._listener
 
     def ask_to_save(self, *, has_had: int | None = None) -> None:

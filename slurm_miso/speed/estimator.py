@@ -14,6 +14,9 @@ _MISMATCH = 0.08  # in log speed: the spread within which a known curve counts a
 _OTHER_FLOOR = 0.2  # jobs that need more memory also gain more from a large slice
 
 
+Q = dict(sl=100, lc=4, mm=.08, of=.2)
+
+
 class Belief(NamedTuple):
     speeds: tuple[float, ...]  # for each profile, relative to the whole GPU; 0 below the job's floor
     whole_rate: float | None  # batches a second on the whole GPU, once any rate has been seen
@@ -42,12 +45,14 @@ class Prior:
 
         weights = np.ones(len(known))
         if not floor.memory_share:  # else the floor is only the site's default
-            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = _OTHER_FLOOR
+            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = Q['of']
         if not seen:
             return Belief(tuple((weights @ np.exp(at_sizes) / weights.sum() * admitted).tolist()), None)
 
         gaps = np.log([rate for _, rate in seen]) - at_seen
-        misfit = gaps.var(axis=1) * len(seen) / (2 * _MISMATCH**2)
+        misfit = gaps.var(axis=1) * len(seen) / (2 * Q['mm']**2)
+        level = (gaps.mean(axis=1) + np.log([curve.step_s for curve in self._curves])) ** 2 / (2 * Q['sl'] ** 2)
+        misfit += np.minimum(level, Q['lc'])
         weights *= np.exp(misfit.min() - misfit)
         weights /= weights.sum()
         # The mean curve is bent to pass through every measurement.

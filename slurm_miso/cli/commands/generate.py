@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from slurm_miso.cli.simulation_options import Number
+from slurm_miso.cli.options import Number
 from slurm_miso.traces.generator import generate
 from slurm_miso.traces.jobs import write_trace
 

@@ -47,7 +47,7 @@ class Search:
     def __init__(self, draft: Draft, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
         self._draft, self._worth, self._reserved = draft, worth, reserved
         self._jobs = draft.snapshot.jobs
-        self._held = np.zeros(len(self._jobs))  # each job's worth where the draft has it
+        self._held = worth.hope.copy()  # each job's worth where the draft has it
         self._may_leave = worth.free.copy()
         for gpu in draft.snapshot.gpus:
             if not gpu.open:
@@ -59,7 +59,7 @@ class Search:
         self._fleets = [_Fleet(gpus) for gpus in by_model.values()]
         self._columns = {gpu.id: (fleet, n) for fleet in self._fleets for n, gpu in enumerate(fleet.gpus)}
         self._places: dict[GpuModel, Values] = {fleet.model: self._worth_in_places(fleet) for fleet in self._fleets}
-        self._left_out = np.where(worth.overdue, NEVER, worth.evict)
+        self._left_out = np.where(worth.overdue, NEVER, worth.evict + worth.hope)
         self._eligible: dict[str, NDArray[np.bool_]] = {}
         for fleet in self._fleets:
             self._tabulate(fleet, range(len(fleet.gpus)))
@@ -163,12 +163,14 @@ class Search:
         rows, own_worths, _, within = self._own(gpu, grid)
         allowed = self._allowed_on(gpu)
         allowed[rows] = False
+        if P['nomig'] and rows:
+            allowed &= self._held == 0
         while True:
             callers = self._callers(fleet.model, allowed)
             worths = [*own_worths, *(self._places[fleet.model][callers] - self._held[callers, None] * (1 - P["vac"]))]
             left_out = [*self._left_out[rows], *[0.0] * len(callers)]
             total, chosen = grid.best(worths, left_out, within, _unused(fleet.model))
-            if total <= fleet.present[column] + _LEAST_GAIN:
+            if total <= fleet.present[column] * (1 + P['rel']) + _LEAST_GAIN:
                 return []
             steps = [
                 (self._jobs[row], None if number is None else grid.place(gpu.id, number))
@@ -183,7 +185,7 @@ class Search:
         touched = {gpu_id} | {place.gpu_id for job, _ in steps if (place := self._draft.place_of(job))}
         for job, place in steps:
             self._draft.put(job, place, "")
-            self._held[self._worth.rows[job.id]] = 0.0
+            self._held[self._worth.rows[job.id]] = self._worth.hope[self._worth.rows[job.id]]
         for fleet in self._fleets:
             if columns := [n for owner, n in map(self._columns.__getitem__, sorted(touched)) if owner is fleet]:
                 self._tabulate(fleet, columns)
