@@ -63,15 +63,19 @@ def never_requeued_because(tick: Tick, job: SlurmJob) -> str:
 
 
 def pinned_because(tick: Tick, job: SlurmJob) -> str:
-    """Empty if it is resizable."""
+    """Empty if it is resizable, the cap on restarts aside."""
     report = tick.report(job)
     if reason := never_requeued_because(tick, job):
         return reason
     if not (job.ticket.wrapped or tick.record(job).could_save or (report and report.can_save)):
         return "its program has declared no way to save" if report else "it does not run under `slurm-miso run`"
-    if job.run >= tick.config.max_restarts:
-        return f"it has had the {tick.config.max_restarts} restarts that the site allows"
     return ""
+
+
+def at_the_cap(tick: Tick, job: SlurmJob) -> str:
+    """Such a job is moved no more, but its last start is not held to its floor."""
+    cap = tick.config.max_restarts
+    return f"it has had the {cap} restarts that the site allows" if job.run >= cap else ""
 
 
 class Eligibility:

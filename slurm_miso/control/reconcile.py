@@ -57,7 +57,7 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
         job = tick.jobs[seen.id]
         if not seen.place:
             tick.reasons[job.id] = _unplaceable(tick, seen) or plan.waiting.get(job.id, "no slice is free for it")
-        elif pinned := needs.pinned_because(tick, job):
+        elif pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
         else:
             tick.reasons[job.id] = tick.record(job).why

@@ -35,7 +35,7 @@ def _verdict(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
     left_s, pace = needs.time_left_s(tick, job), job.ticket.budget.pace if job.ticket.budget else 1.0
     if left_s is not None and left_s / pace <= _WORTH_A_RUN_S:
         return Verb.STOP, "saved on a signal from outside, and its time is nearly up"
-    if pinned := needs.pinned_because(tick, job):
+    if pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
         return Verb.STAY, f"saved on a signal from outside, and stays since {pinned}"
     if left_s is not None and tick.record(job).interrupted_run == job.run - 1 and job.used_s < _WORTH_A_RUN_S:
         # A long --signal warning comes again at the start of every run.

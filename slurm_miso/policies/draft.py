@@ -1,7 +1,9 @@
 """A plan in the making: where each job stands so far, and what that leaves of CPUs, RAM and quotas."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.plan import Change
@@ -41,6 +43,20 @@ class Draft:
         for place in filter(None, map(self.place_of, self.residents[gpu.id] if by is None else by)):
             slots |= self.slots(place)
         return slots
+
+    def free_on(self, node: str) -> tuple[float, float]:
+        """CPUs, and MiB of RAM."""
+        return max(0, self._left.get(("CPUs", node), math.inf)), max(0, self._left.get(("RAM", node), math.inf))
+
+    def on_node(self, node: str) -> list[Job]:
+        return [job for gpu_id in self._gpus_of[node] for job in self.residents[gpu_id]]
+
+    @cached_property
+    def _gpus_of(self) -> dict[str, list[GpuId]]:
+        found = defaultdict(list)
+        for gpu_id in self.gpus:
+            found[gpu_id[0]].append(gpu_id)
+        return found
 
     def may_use(self, job: Job, gpu: Gpu) -> bool:
         return gpu.open and (job.nodes is None or gpu.node in job.nodes)

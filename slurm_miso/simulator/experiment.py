@@ -79,8 +79,7 @@ def _learnt(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
         for own in {job.workload for job in jobs}
     }
     prior_of = {job.id: priors[job.workload] for job in jobs}
-    anyone = Prior(miso_curves().values())
-    return lambda job, model: prior_of.get(job.id, anyone)(job, model)
+    return lambda job, model: prior_of[job.id](job, model)
 
 
 def _foreseen(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator | None) -> Speeds:

@@ -10,11 +10,10 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.snapshot import Floor, Job, Rate
 from slurm_miso.speed.curve import Curve
 
-_MISMATCH = 0.08  # in log speed: the spread within which a known curve counts as a match
-_OTHER_FLOOR = 0.2  # jobs that need more memory also gain more from a large slice
-
-
-Q = dict(sl=100, lc=4, mm=.08, of=.2)
+_MISMATCH = 0.06  # in log speed: the spread within which a known curve counts as a match
+_OTHER_FLOOR = 0.03  # jobs that need more memory also gain more from a large slice
+# Short steps leave a GPU waiting for the CPU, so curves with a like step time are a better guide.
+_OTHER_PACE, _MOST_FOR_PACE = 0.25, 6.0
 
 
 class Belief(NamedTuple):
@@ -45,14 +44,14 @@ class Prior:
 
         weights = np.ones(len(known))
         if not floor.memory_share:  # else the floor is only the site's default
-            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = Q['of']
+            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = _OTHER_FLOOR
         if not seen:
             return Belief(tuple((weights @ np.exp(at_sizes) / weights.sum() * admitted).tolist()), None)
 
         gaps = np.log([rate for _, rate in seen]) - at_seen
-        misfit = gaps.var(axis=1) * len(seen) / (2 * Q['mm']**2)
-        level = (gaps.mean(axis=1) + np.log([curve.step_s for curve in self._curves])) ** 2 / (2 * Q['sl'] ** 2)
-        misfit += np.minimum(level, Q['lc'])
+        misfit = gaps.var(axis=1) * len(seen) / (2 * _MISMATCH**2)
+        pace = gaps.mean(axis=1) + np.log([curve.step_s for curve in self._curves])
+        misfit += np.minimum(pace**2 / (2 * _OTHER_PACE**2), _MOST_FOR_PACE)
         weights *= np.exp(misfit.min() - misfit)
         weights /= weights.sum()
         # The mean curve is bent to pass through every measurement.

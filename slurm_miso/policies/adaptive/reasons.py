@@ -1,2 +1,93 @@
-def for_change(*a): return ""
-def Waiting(*a): return {}
+"""The planner's decisions, in words for a job's owner."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.snapshot import Gpu, Job
+from slurm_miso.policies.adaptive.worth import Worth
+from slurm_miso.policies.draft import Draft
+from slurm_miso.policies.packing import NEVER
+
+
+def why_changed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> str:
+    before, after = _speed(draft, worth, job, job.place), _speed(draft, worth, job, place)
+    if job.place and before and after > before * 1.01:
+        return f"it should run {after / before:.2f} times as fast there, which pays for a restart of {job.restart_cost_s:.0f} s"
+    if job.place:
+        return _making_room(draft, worth, job, job.place) + (f"; it should keep {after / before:.0%} of its speed" if before and after else "")
+    assert place
+    if worth.rows[job.id] in worth.rushed:
+        return "it has waited as long as the site allows"
+    if not job.resizable and (worth.entering[draft.gpus[place.gpu_id].model][worth.rows[job.id]] > NEVER).sum() == 1:
+        return "the smallest slice that meets its request, since it cannot be shrunk later"
+    if place.profile == draft.gpus[place.gpu_id].model.whole.name:
+        return "no other job gains more from this GPU"
+    return f"the best use of the room that there is; it should run at {after:.0%} of its speed on a whole GPU"
+
+
+def _speed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> float:
+    if not place:
+        return 0.0
+    model = draft.gpus[place.gpu_id].model
+    size = [profile.name for profile in model.profiles].index(place.profile)
+    return float(worth.speeds[model][worth.rows[job.id], size])
+
+
+def _making_room(draft: Draft, worth: Worth, job: Job, left: Place) -> str:
+    others = ((other, draft.place_of(other)) for other in draft.residents[left.gpu_id] if other is not job)
+    heirs = [other for other, place in others if place and draft.slots(place) & draft.slots(left)]
+    if not heirs:
+        return "the slice that it has no longer suits it"
+    if worth.rows[heirs[0].id] in worth.rushed:
+        return f"job {heirs[0].id} has waited as long as the site allows"
+    return f"job {heirs[0].id} gains more from the room, by its speed, work left and priority"
+
+
+class Waiting(Mapping[str, str]):
+    """Why each job is left without a place. It is worked out when it is asked for, which the simulator never does."""
+
+    def __init__(self, draft: Draft, worth: Worth, promised: Mapping[str, GpuId]) -> None:
+        self._draft, self._worth, self._promised = draft, worth, promised
+        self._known: dict[object, str] = {}
+
+    @cached_property
+    def _jobs(self) -> dict[str, Job]:
+        return {job.id: job for job in self._draft.snapshot.jobs if not self._draft.place_of(job)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._jobs)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __getitem__(self, job_id: str) -> str:
+        job, row = self._jobs[job_id], self._worth.rows[job_id]
+        if job_id in self._promised:
+            return "room is reserved for it on {} GPU {}, once jobs that cannot be moved end".format(*self._promised[job_id])
+        if row in self._worth.hopes:
+            return f"job {self._worth.hopes[row]} is about to end and leave it a slice"
+        kind = job.floor, job.resizable, job.nodes, job.cpus, job.ram_mib, job.quotas
+        if kind not in self._known:
+            self._known[kind] = self._obstacle(job, row)
+        return self._known[kind]
+
+    def _obstacle(self, job: Job, row: int) -> str:
+        draft = self._draft
+        gpus = [gpu for gpu in draft.snapshot.gpus if draft.may_use(job, gpu)]
+        if not gpus:
+            return "the GPUs that it may use are in the middle of a move, or out of service"
+        roomy = [gpu for gpu in gpus if job.cpus <= draft.free_on(gpu.node)[0] and job.ram_mib <= draft.free_on(gpu.node)[1]]
+        if not roomy:
+            return f"no node that it may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
+        if any(draft.snapshot.quotas.get(name, 1) <= 0 for name in job.quotas):
+            return "a limit on gres/mig has been reached"
+        if not any(self._could_clear(gpu, row) for gpu in roomy):
+            return "the room that it needs is held by jobs or slices that cannot be moved now"
+        return "other jobs gain more from the room, by their speed, work left and priority"
+
+    def _could_clear(self, gpu: Gpu, row: int) -> bool:
+        worth = self._worth
+        fixed = self._draft.taken(gpu, (it for it in self._draft.residents[gpu.id] if not worth.free[worth.rows[it.id]]))
+        offered = (it for it, value in zip(gpu.model.profiles, worth.entering[gpu.model][row], strict=True) if value > NEVER)
+        return any(not profile.mask(start) & fixed for profile in offered for start in profile.starts)

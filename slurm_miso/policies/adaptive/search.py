@@ -1,22 +1,23 @@
-"""Lays out one GPU at a time, always the one that gains most, until none gains.
+"""Lays out one GPU at a time, always the one that gains most, until none gains and no two jobs gain by swapping.
 
-A GPU's best layout draws on its own jobs, on those that wait, and on those that would be better off leaving another.
+A GPU's best layout draws on its own jobs and on callers: jobs that wait, or would be better off leaving another GPU.
+Each step raises the sum of all worths, so the search ends, and a plan that has been carried out asks for no more.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Gpu
-from slurm_miso.policies.adaptive.worth import P, Worth
+from slurm_miso.policies.adaptive.worth import Flags, Worth
 from slurm_miso.policies.draft import Draft, Step
-from slurm_miso.policies.packing import NEVER, Grid, Values, grid_of
+from slurm_miso.policies.packing import NEVER, Values, grid_of
 
 _LEAST_GAIN = 1e-6
-_TIDY = 1e-8  # for each compute slice that free slots could still hold: enough to break ties
+_TIDY = 1e-8  # for each compute slice that the free slots could still hold: enough to break ties
 _MAX_STEPS = 100  # bounds a tick when a large cluster starts cold; the next one goes on
 
 
@@ -28,164 +29,196 @@ def _unused(model: GpuModel) -> Values:
     table = grid.table()
     for _ in range(model.whole.compute):
         table = grid.added(table, computes + 0.01 * computes**2, 0.0)
-    largest = (grid.fits * computes[:, None]).max(axis=0) / model.whole.compute
-    return _TIDY * table[:-1] + P["free"] * largest ** P.get("fp", 0.5)
+    return _TIDY * table[:-1]
+
+
+class _Own(NamedTuple):
+    """A GPU's movable jobs."""
+
+    rows: list[int]
+    worths: Values  # of each, in each place
+    at: list[int]
+    within: int  # the slots that are open to them
 
 
 class _Fleet:
     """The open GPUs of one model, with a column of each array for each."""
 
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, gpus: Sequence[Gpu], worth: Worth) -> None:
         self.gpus, self.model, self.grid = gpus, gpus[0].model, grid_of(gpus[0].model)
+        self.entering, self.staying = worth.entering[self.model], worth.staying[self.model]
         self.own = np.zeros((self.grid.all + 1, len(gpus)))  # the most that its own jobs make of each set of slots
         self.present = np.zeros(len(gpus))
         self.within = np.zeros(len(gpus), int)
         self.spent = np.zeros(len(gpus), bool)  # it was solved, and the gain that it promised was not to be had
+        self.size_of = np.full(len(self.entering), -1)  # for each movable job that is on one of these GPUs
 
 
 class Search:
     def __init__(self, draft: Draft, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
         self._draft, self._worth, self._reserved = draft, worth, reserved
         self._jobs = draft.snapshot.jobs
-        self._held = worth.hope.copy()  # each job's worth where the draft has it
+        self._held = np.where(worth.outside == NEVER, 0.0, worth.outside)  # each job's worth where the draft has it
         self._may_leave = worth.free.copy()
-        for gpu in draft.snapshot.gpus:
-            if not gpu.open:
-                self._may_leave[[worth.rows[job.id] for job in draft.residents[gpu.id]]] = False
         by_model: dict[GpuModel, list[Gpu]] = {}
         for gpu in draft.snapshot.gpus:
             if gpu.open:
                 by_model.setdefault(gpu.model, []).append(gpu)
-        self._fleets = [_Fleet(gpus) for gpus in by_model.values()]
+            else:
+                self._may_leave[[worth.rows[job.id] for job in draft.residents[gpu.id]]] = False
+        self._fleets = [_Fleet(gpus, worth) for gpus in by_model.values()]
         self._columns = {gpu.id: (fleet, n) for fleet in self._fleets for n, gpu in enumerate(fleet.gpus)}
-        self._places: dict[GpuModel, Values] = {fleet.model: self._worth_in_places(fleet) for fleet in self._fleets}
-        self._left_out = np.where(worth.overdue, NEVER, worth.evict + worth.hope)
-        self._eligible: dict[str, NDArray[np.bool_]] = {}
         for fleet in self._fleets:
             self._tabulate(fleet, range(len(fleet.gpus)))
 
-    def _worth_in_places(self, fleet: _Fleet) -> Values:
-        return self._worth.entering[fleet.model][:, fleet.grid.sizes]
+    def improve(self) -> bool:
+        """False if it stopped early."""
+        for _ in range(_MAX_STEPS):
+            steps = self._best_layout() or self._best_swap()
+            if not steps:
+                return True
+            self._apply(steps)
+        return False
 
-    def _own(self, gpu: Gpu, grid: Grid) -> tuple[list[int], Values, list[int], int]:
-        """The rows of the GPU's movable jobs, their worth in each place, their places, and the slots open to them."""
-        draft, rows, at, fixed = self._draft, [], [], grid.compressed(gpu.blocked) if gpu.blocked else 0
-        homes = []
+    def _own(self, fleet: _Fleet, gpu: Gpu) -> _Own:
+        grid, rows, at, homes = fleet.grid, [], [], []
         reserved = grid.compressed(self._reserved[gpu.id]) if gpu.id in self._reserved else 0
-        for job in draft.residents[gpu.id]:
-            row, place = self._worth.rows[job.id], draft.place_of(job)
+        closed = reserved | (grid.compressed(gpu.blocked) if gpu.blocked else 0)
+        for job in self._draft.residents[gpu.id]:
+            row, place = self._worth.rows[job.id], self._draft.place_of(job)
             assert place
             number = grid.number(place)
-            if not self._may_leave[row] or grid.masks[number] & reserved:
-                fixed |= grid.masks[number]
+            if not self._may_leave[row] or grid.masks[number] & closed:
+                closed |= grid.masks[number]
                 self._may_leave[row] = False
                 continue
             if job.place and (job.place is place or job.place.gpu_id == gpu.id):
                 homes.append((len(rows), row, number if job.place is place else grid.number(job.place)))
             rows.append(row)
             at.append(number)
-        worths = self._places[gpu.model][rows]
-        staying = self._worth.staying[gpu.model]
+        worths = fleet.entering[rows][:, grid.sizes]
         for position, row, number in homes:
-            worths[position, number] = staying[row, grid.places[number][0]]
-        return rows, worths, at, grid.all & ~fixed & ~reserved
+            worths[position, number] = fleet.staying[row, grid.places[number][0]]
+        return _Own(rows, worths, at, grid.all & ~closed)
 
     def _tabulate(self, fleet: _Fleet, columns: Sequence[int]) -> None:
         grid, unused = fleet.grid, _unused(fleet.model)
-        owns = sorted(((n, *self._own(fleet.gpus[n], grid)) for n in columns), key=lambda it: -len(it[1]))
-        depth = len(owns[0][1])
-        worths = np.full((depth, len(grid.places), len(owns)), NEVER)
-        left_out = np.zeros((depth, len(owns)))
+        # The fullest first, so that each step of the tables works on a leading run of the GPUs.
+        owns = sorted(((n, self._own(fleet, fleet.gpus[n])) for n in columns), key=lambda it: -len(it[1].rows))
+        depth = len(owns[0][1].rows)
+        worths, left_out = np.full((depth, len(grid.places), len(owns)), NEVER), np.zeros((depth, len(owns)))
         counts = [0] * depth
-        for position, (n, rows, own_worths, at, within) in enumerate(owns):
-            free, present = within, 0.0
-            for level, (row, number) in enumerate(zip(rows, at, strict=True)):
-                self._held[row] = held = own_worths[level, number]
-                left_out[level, position] = self._left_out[row]
+        for position, (n, own) in enumerate(owns):
+            free, present = own.within, 0.0
+            for level, (row, number) in enumerate(zip(own.rows, own.at, strict=True)):
+                self._held[row] = held = own.worths[level, number]
+                fleet.size_of[row] = grid.places[number][0]
+                left_out[level, position] = self._worth.outside[row]
                 free, present = free & ~grid.masks[number], present + held
                 counts[level] += 1
-            worths[: len(rows), :, position] = own_worths
-            fleet.within[n], fleet.present[n], fleet.spent[n] = within, present + unused[free], False
+            worths[: len(own.rows), :, position] = own.worths
+            fleet.within[n], fleet.present[n], fleet.spent[n] = own.within, present + unused[free], False
         tables = np.repeat(grid.table()[:, None], len(owns), axis=1)
         for level, count in enumerate(counts):
             tables[:, :count] = grid.added(tables[:, :count], worths[level, :, :count], left_out[level, :count])
-        order = [n for n, *_ in owns]
-        inside = grid.sets[:, None] & ~fleet.within[order] == 0
-        fleet.own[:, order] = np.where(inside, tables[:-1], NEVER)
+        order = [n for n, _ in owns]
+        fleet.own[:, order] = np.where(grid.sets[:, None] & ~fleet.within[order] == 0, tables[:-1], NEVER)
 
-    def _callers(self, model: GpuModel, allowed: NDArray[np.bool_]) -> list[int]:
-        """For each size, as many of the jobs that would gain most from it as a GPU has such slices."""
-        gains = self._worth.entering[model] - (self._held * (1 - P["vac"]))[:, None]
-        gains[~allowed] = NEVER
-        rows: set[int] = set()
-        for size, profile in enumerate(model.profiles):
-            column = gains[:, size]
-            count = min(profile.max_count, len(column))
-            best = np.argpartition(-column, count - 1)[:count]
-            rows.update(best[column[best] > _LEAST_GAIN].tolist())
-        return sorted(rows)
+    def _callers(self, fleet: _Fleet, allowed: Flags) -> tuple[list[int], Values]:
+        """For each size, as many of the jobs that gain most from it as a GPU has such slices; and their gains."""
+        among = np.flatnonzero(allowed)
+        gains = fleet.entering[among].T - self._held[among]
+        chosen: set[int] = set()
+        for of_size, profile in zip(gains, fleet.model.profiles, strict=True):
+            gaining = np.flatnonzero(of_size > _LEAST_GAIN)
+            if len(gaining) > profile.max_count:
+                gaining = gaining[np.argpartition(-of_size[gaining], profile.max_count)[: profile.max_count]]
+            chosen.update(gaining.tolist())
+        return among[sorted(chosen)].tolist(), gains[:, sorted(chosen)][fleet.grid.sizes].T
 
-    def _most_promising(self) -> tuple[_Fleet, int] | None:
-        """By a gain that leaves out nodes, CPUs, RAM and quotas, and so may prove smaller."""
-        best, best_gain = None, _LEAST_GAIN
+    def _promised(self, fleet: _Fleet) -> Values:
+        """Each GPU's gain, leaving out nodes, CPUs, RAM and quotas. The true one may be smaller."""
+        grid, table = fleet.grid, fleet.grid.table(_unused(fleet.model))
+        for gains in self._callers(fleet, self._may_leave)[1]:
+            table = grid.added(table, gains, 0.0)
+        totals: Values = (fleet.own + table[fleet.within & ~grid.sets[:, None]]).max(axis=0)
+        return np.where(fleet.spent, NEVER, totals - fleet.present)
+
+    def _best_layout(self) -> list[Step]:
+        promising = []
         for fleet in self._fleets:
-            grid, table = fleet.grid, fleet.grid.table(_unused(fleet.model))
-            for row in self._callers(fleet.model, self._may_leave):
-                table = grid.added(table, self._places[fleet.model][row] - self._held[row] * (1 - P["vac"]), 0.0)
-            gains = (fleet.own + table[fleet.within & ~grid.sets[:, None]]).max(axis=0) - fleet.present
-            gains[fleet.spent] = NEVER
-            column = int(gains.argmax())
-            if gains[column] > best_gain:
-                best, best_gain = (fleet, column), gains[column]
-        return best
-
-    def improve(self) -> bool:
-        """False if it stopped early."""
-        steps = 0
-        while steps < _MAX_STEPS:
-            if not (found := self._most_promising()):
-                return True
-            fleet, column = found
-            if changes := self._solve(fleet, column):
-                self._apply(changes, fleet.gpus[column].id)
-                steps += 1
-            else:
-                fleet.spent[column] = True
-        return False
-
-    def _allowed_on(self, gpu: Gpu) -> NDArray[np.bool_]:
-        if gpu.node not in self._eligible:
-            self._eligible[gpu.node] = np.array([job.nodes is None or gpu.node in job.nodes for job in self._jobs])
-        return self._may_leave & self._eligible[gpu.node]
+            gains = self._promised(fleet)
+            promising += [(gains[n], fleet, n) for n in np.flatnonzero(gains > _LEAST_GAIN).tolist()]
+        for _, fleet, n in sorted(promising, key=lambda it: -it[0]):
+            if steps := self._solve(fleet, n):
+                return steps
+            fleet.spent[n] = True
+        return []
 
     def _solve(self, fleet: _Fleet, column: int) -> list[Step]:
         gpu, grid = fleet.gpus[column], fleet.grid
-        rows, own_worths, _, within = self._own(gpu, grid)
-        allowed = self._allowed_on(gpu)
-        allowed[rows] = False
-        if P['nomig'] and rows:
-            allowed &= self._held == 0
+        own = self._own(fleet, gpu)
+        allowed = self._may_leave & self._fit_on(gpu.node)
+        allowed[own.rows] = False
         while True:
-            callers = self._callers(fleet.model, allowed)
-            worths = [*own_worths, *(self._places[fleet.model][callers] - self._held[callers, None] * (1 - P["vac"]))]
-            left_out = [*self._left_out[rows], *[0.0] * len(callers)]
-            total, chosen = grid.best(worths, left_out, within, _unused(fleet.model))
-            if total <= fleet.present[column] * (1 + P['rel']) + _LEAST_GAIN:
+            callers, gains = self._callers(fleet, allowed)
+            left_out = [*self._worth.outside[own.rows], *[0.0] * len(callers)]
+            total, chosen = grid.best([*own.worths, *gains], left_out, own.within, _unused(fleet.model))
+            if total <= fleet.present[column] + _LEAST_GAIN:
                 return []
-            steps = [
-                (self._jobs[row], None if number is None else grid.place(gpu.id, number))
-                for position, (row, number) in enumerate(zip([*rows, *callers], chosen, strict=True))
-                if number is not None or position < len(rows)
-            ]
+            places = [None if number is None else grid.place(gpu.id, number) for number in chosen]
+            steps: list[Step] = [(self._jobs[row], place) for row, place in zip(own.rows, places, strict=False)]
+            coming = [(row, place) for row, place in zip(callers, places[len(own.rows) :], strict=True) if place]
+            steps += [(self._jobs[row], place) for row, place in coming]
             if not self._draft.lacks(steps):
                 return steps
-            return []
+            if not coming:
+                return []
+            allowed[min((fleet.entering[row].max() - self._held[row], row) for row, _ in coming)[1]] = False
 
-    def _apply(self, steps: Sequence[Step], gpu_id: GpuId) -> None:
-        touched = {gpu_id} | {place.gpu_id for job, _ in steps if (place := self._draft.place_of(job))}
+    @cached_property
+    def _needs(self) -> tuple[Values, Values, list[frozenset[str] | None], list[int]]:
+        """Each job's CPUs and RAM, the distinct sets of nodes, and each job's set."""
+        kinds: dict[frozenset[str] | None, int] = {}
+        kind_of = [kinds.setdefault(job.nodes, len(kinds)) for job in self._jobs]
+        cpus, ram_mib = np.array([(job.cpus, job.ram_mib) for job in self._jobs], float).T
+        return cpus, ram_mib, list(kinds), kind_of
+
+    def _fit_on(self, node: str) -> Flags:
+        cpus, ram_mib, kinds, kind_of = self._needs
+        free_cpus, free_ram_mib = self._draft.free_on(node)
+        has_room = (cpus <= free_cpus) & (ram_mib <= free_ram_mib)
+        has_room[self._worth.rushed] = True  # it may take the CPUs of the jobs that it puts out
+        if free_cpus < np.inf:
+            has_room[[self._worth.rows[job.id] for job in self._draft.on_node(node)]] = True
+        eligible: Flags = np.array([nodes is None or node in nodes for nodes in kinds])
+        return has_room & (eligible[kind_of] if len(kinds) > 1 else eligible[0])
+
+    def _best_swap(self) -> list[Step]:
+        """No one GPU sees the gain when two jobs on two of them trade places."""
+        for fleet in self._fleets:
+            rows = np.flatnonzero(self._may_leave & (fleet.size_of >= 0))
+            if len(rows) < 2:
+                continue
+            is_on = fleet.size_of[rows, None] == np.arange(fleet.entering.shape[1])
+            gains = np.where(is_on[:, :, None], (fleet.entering[rows] - self._held[rows, None])[:, None, :], NEVER)
+            best, who = gains.max(axis=0), rows[gains.argmax(axis=0)]  # by the size left and the size taken
+            for left, taken in np.argwhere(np.triu(best + best.T > _LEAST_GAIN, 1)):
+                one, other = self._jobs[who[left, taken]], self._jobs[who[taken, left]]
+                steps = [(one, self._draft.place_of(other)), (other, self._draft.place_of(one))]
+                may = all(place and self._draft.may_use(job, self._draft.gpus[place.gpu_id]) for job, place in steps)
+                if may and not self._draft.lacks(steps):
+                    return steps
+        return []
+
+    def _apply(self, steps: Sequence[Step]) -> None:
+        touched = {it.gpu_id for job, place in steps for it in (place, self._draft.place_of(job)) if it}
         for job, place in steps:
+            row = self._worth.rows[job.id]
             self._draft.put(job, place, "")
-            self._held[self._worth.rows[job.id]] = self._worth.hope[self._worth.rows[job.id]]
+            self._held[row] = self._worth.outside[row]
+            for fleet in self._fleets:
+                fleet.size_of[row] = -1
         for fleet in self._fleets:
             if columns := [n for owner, n in map(self._columns.__getitem__, sorted(touched)) if owner is fleet]:
                 self._tabulate(fleet, columns)

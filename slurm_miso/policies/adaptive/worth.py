@@ -1,4 +1,7 @@
-"""What each job is worth on each size: its weight, times its speed there, less what a restart would take."""
+"""What each job is worth on each size: its weight, times its speed there, less what a restart would take.
+
+The constants were chosen on generated traces, and the mean completion time is flat around each of them.
+"""
 
 import os
 
@@ -7,106 +10,140 @@ from numpy.typing import NDArray
 
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Rules
-from slurm_miso.model.snapshot import Snapshot
+from slurm_miso.model.snapshot import Job, Snapshot
 from slurm_miso.policies.packing import NEVER, Values
 from slurm_miso.speed.estimator import Speeds
 
-P = dict(la=0, lb=0, opt=0, hp=0, sk=0, noev=0, nomig=0, rel=0.0, cheat=0, mig=0.0, mwr=0, true=0, base=0.0, beta=1.0, mr=0.3, W=0.3, tau=2.0, ph=0.4, nph=8, k=3.0, lam=3.0, stall=1.0, alpha=0.3, new=1.0, H=1.0, margin=0.0, c=0.5, age=1.0, pin=3.0, free=0.0, vac=0.0, evict=0.5, wait=1.0, big=0.0, learn=0.0, pp=0.0, u0=1.0)
-P.update(sk=1,k=1,alpha=.5,c=0,margin=0,mr=0,evict=0,ph=0,rel=.02,cap=999,new=2,H=.7)
-P.update(margin=.15,rel=.01,alpha=.45)
-P.update(eval(os.environ.get("TUNE", "{}")))
-TRUE = {}
+_SHORT_FIRST = 0.36  # a job's weight is its work left to the minus this
+_UNKNOWN_LEFT = 2.5  # horizons of work that a job is taken to have left, besides as much as it has done
+_NEXT_MOVE = 1.7  # a move tends to bring another, so a restart is counted this many times
+_WEAR = 0.12  # and a little more for each one that the job has had, which keeps it clear of the cap
+_PATIENCE = 0.2  # of the horizon: how soon a slice must fall free for a job to wait for it
+_PINNED_PRICE = 0.5  # of its worth, for a whole GPU that can never be taken back
+_LEAST_LEFT = 0.005  # horizons; this also bounds what a job gains by lying about its total
+_HW=1;_MG=0;_HH=1;_HP=.5;_H0=.125;_SP=1
 _LIGHTEST = 1e-3
 _EARLIER = 1e-9
+_HOPEFULS = _RUSHED = 8
+_OVERDUE_BONUS = 1e4
+globals().update(eval(os.environ.get("TUNE", "{}")))
+
+Flags = NDArray[np.bool_]
 
 
 class Worth:
     """Each array has a row for each job of the snapshot."""
 
-    def __init__(self, snapshot: Snapshot, rules: Rules, speeds: Speeds, chances=()) -> None:
-        jobs, horizon_s = snapshot.jobs, rules.horizon_s
-        models = list(dict.fromkeys(gpu.model for gpu in snapshot.gpus))
-        beliefs = {model: [speeds(job, model) for job in jobs] for model in models}
+    def __init__(self, snapshot: Snapshot, rules: Rules, speeds: Speeds) -> None:
+        jobs = self._jobs = snapshot.jobs
+        self._models = {gpu.id: gpu.model for gpu in snapshot.gpus}
+        beliefs = {model: [speeds(job, model) for job in jobs] for model in dict.fromkeys(self._models.values())}
         self.rows = {job.id: row for row, job in enumerate(jobs)}
-        self.speeds = {model: np.array([belief[0] for belief in of_jobs]) for model, of_jobs in beliefs.items()}
-        facts = np.array(
-            [
-                (
-                    *(job.submitted_s, job.worked_s, job.restart_cost_s * job.started, job.restarts, job.priority),
-                    *(job.resizable, job.movable, job.place is None, len(job.rates)),
-                    max(job.total - job.batches, 0) / belief[1] if job.total and belief[1] else np.nan,
-                )
-                for job, belief in zip(jobs, beliefs[models[0]], strict=True)
-            ]
-        )
-        submitted_s, worked_s, stall_s, restarts, priority, resizable, movable, waits, seen, known_left_s = facts.T
+        self.speeds = {model: np.array([it[0] for it in of_jobs]) for model, of_jobs in beliefs.items()}
+        facts = [
+            (
+                *(job.submitted_s, job.worked_s, job.restart_cost_s * job.started, job.restarts, job.priority),
+                *(job.resizable, job.movable, job.place is None),
+                (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else np.nan,
+            )
+            for job, (_, rate) in zip(jobs, next(iter(beliefs.values())), strict=True)
+        ]
+        submitted_s, worked_s, stall_s, restarts, priority, *flags, self._known_left_s = np.array(facts).T
+        resizable, movable, waits = (flag == 1 for flag in flags)
+        self.free: Flags = waits | (movable & resizable & (restarts < rules.max_restarts))
 
-        self.pinned: NDArray[np.bool_] = (resizable == 0) | (restarts >= rules.max_restarts)
-        self.free: NDArray[np.bool_] = (waits == 1) | ((movable == 1) & ~self.pinned)
-        due_s = submitted_s + worked_s + rules.max_wait_s
-        self.overdue: NDArray[np.bool_] = due_s <= snapshot.now_s
-        coming_s = due_s[(waits == 1) & ~self.overdue]
-        self.next_overdue_s = float(coming_s.min()) if len(coming_s) else None
+        self._horizon_s = _horizon_s(snapshot, rules, submitted_s)
+        guess_s = _UNKNOWN_LEFT * rules.horizon_s + worked_s
+        left_s = np.where(np.isnan(self._known_left_s), guess_s, self._known_left_s)
+        weight = (left_s / rules.horizon_s + _LEAST_LEFT) ** -_SHORT_FIRST * np.sqrt(priority / priority.max())
+        weight = np.maximum(weight, _LIGHTEST) * (1 - _EARLIER * np.arange(len(jobs)))
 
-        guess_s = np.where(self.pinned, P["pin"] * horizon_s, horizon_s * np.where(seen > 0, P["u0"], P["new"])) + P["age"] * worked_s
-        self.left_s: Values = np.where(np.isnan(known_left_s), guess_s, known_left_s)
-        if P['cheat']:
-            self.left_s = np.array([TRUE.get(j.id, l) if not j.rates else l for j, l in zip(jobs, self.left_s)])
-        self.weight: Values = np.maximum(np.sqrt(priority / priority.max()), 1e-2) * (1 - _EARLIER * np.arange(len(jobs)))
-        self.weight[len(jobs) - len(chances):] *= np.array(chances)
-        H = P["H"] * horizon_s * (len(snapshot.gpus) / (1 + np.exp((submitted_s - snapshot.now_s) / 600).sum())) ** P["hp"]
-        left = self.left_s[:, None] / H + 1e-6
-        stall = stall_s[:, None] / H
-        al, c, k = P["alpha"], P["c"], P["k"]
-
-        def cost(x):
-            return k * (x + c) ** (1 - al) / (1 - al)
-
-        slope = k * (left + c) ** -al
         self.staying: dict[GpuModel, Values] = {}
         self.entering: dict[GpuModel, Values] = {}
         for model, speed in self.speeds.items():
-            fits = speed > 0
-            speed = speed ** P['beta']
-            shares = np.array([model.share(profile) for profile in model.profiles])
+            self.staying[model] = weight[:, None] * speed
+            kept = _kept(left_s, speed, stall_s, restarts, self._horizon_s)
+            offered = speed > 0
+            if rules.pinned_may_grow:
+                kept *= 1 - _PINNED_PRICE * np.outer(~resizable, [model.share(it) ** 2 for it in model.profiles])
+            else:
+                offered &= resizable[:, None] | (offered.cumsum(axis=1) == 1)
+            if snapshot.quotas:
+                offered &= np.array([it.compute for it in model.profiles]) <= self._most_compute(snapshot)[:, None]
+            self.entering[model] = np.where(offered, self.staying[model] * kept, NEVER)
 
-            def value(stall):
-                done = speed * (1 - stall)
-                spare = np.maximum(done - left, 0) / np.maximum(speed, 1e-6)
-                return cost(left) - cost(np.maximum(left - done, 0)) + spare * (1 + P["lam"] * shares)
+        waited_s = snapshot.now_s - submitted_s - worked_s
+        self.overdue: Flags = waited_s >= rules.max_wait_s - 1e-6
+        self.outside: Values = np.where(self.overdue & ~waits, NEVER, 0.0)  # its worth with no place
+        self.hopes: dict[int, str] = {}
+        self._hope_for_departures(waits & ~self.overdue & (waited_s < _HW * self._horizon_s))
+        self.rushed = self._rush(waits & self.overdue)
+        coming_s = (rules.max_wait_s - waited_s)[waits & ~self.overdue]
+        self.next_change_s = snapshot.now_s + float(coming_s.min()) if len(coming_s) else None
 
-            if P['sk']:
-                def value(stall):
-                    span = np.minimum(left / np.maximum(speed, 1e-6), 1)
-                    return slope * speed * span / (span + stall)
+    def _shape(self, job: Job) -> tuple[GpuModel, int]:
+        assert job.place
+        model = self._models[job.place.gpu_id]
+        return model, next(size for size, it in enumerate(model.profiles) if it.name == job.place.profile)
 
-            sunk = P["evict"] * stall * slope + P['base']
-            self.staying[model] = self.weight[:, None] * (value(0) + sunk)
-            if not rules.pinned_may_grow:
-                fits &= (resizable == 1)[:, None] | (fits.cumsum(axis=1) == 1)
-            entering = self.weight[:, None] * (value(stall * P["stall"]) + sunk - (P["margin"] + P["mr"] * restarts[:, None]) * stall)
-            entering *= np.where(self.pinned[:, None], 1 - P["pp"] * shares, 1)
-            self.entering[model] = np.where(fits, entering, NEVER)
-        self.evict = -P['noev'] * self.weight
-        self.hope = np.zeros(len(jobs))
-        model = models[0]
-        names = {p.name: n for n, p in enumerate(model.profiles)}
-        ending = []
-        for row in np.flatnonzero((known_left_s < H) & (waits == 0)):
-            size = names[jobs[row].place.profile]
-            ending.append((known_left_s[row] / self.speeds[model][row, size], size, row))
-        if P["la"]:
-            for row in np.flatnonzero(waits == 1)[np.argsort(-self.entering[model][waits == 1].max(axis=1))][:8]:
-                opts = [(self.entering[model][row, size] * (1 - t / H / P["la"]), n) for n, (t, size, _) in enumerate(ending) if t < H * P["la"]]
-                if opts and max(opts)[0] > 0:
-                    self.hope[row] = max(opts)[0]
-                    ending.pop(max(opts)[1])
-        if P["lb"]:
-            soon = {}
-            for t, size, row in ending:
-                soon[jobs[row].place.gpu] = min(t, soon.get(jobs[row].place.gpu, (1e9,))[0]), row
-            for row, job in enumerate(jobs):
-                if job.place and job.place.gpu in soon and soon[job.place.gpu][1] != row:
-                    self.entering[model][row] *= 1 - P["lb"] * max(0, 1 - soon[job.place.gpu][0] / H)
-        if P["opt"]:
-            self.entering[model] *= 1 + P["opt"] * ((seen == 1) * np.minimum(left[:, 0] / 3, 1))[:, None]
+    def _most_compute(self, snapshot: Snapshot) -> Values:
+        def most(job: Job) -> float:
+            model, size = self._shape(job) if job.place else (None, 0)
+            left = min((snapshot.quotas.get(name, np.inf) for name in job.quotas), default=np.inf)
+            return max(left, 0) + (model.profiles[size].compute if model else 0)
+
+        return np.array([most(job) for job in self._jobs])
+
+    def _hope_for_departures(self, hopeful: Flags) -> None:
+        """Waiting a moment for a slice that is about to fall free beats restarting a neighbour."""
+        if not hopeful.any():
+            return
+        patience_s = _PATIENCE * self._horizon_s
+        leaving = {}
+        for row in np.flatnonzero(self._known_left_s < patience_s):
+            if place := self._jobs[row].place:
+                model, size = self._shape(self._jobs[row])
+                in_s = self._known_left_s[row] / max(self.speeds[model][row, size], 1e-6)
+                leaving[self._jobs[row].id] = place.node, model, size, max(0.0, 1 - in_s / patience_s)
+        best = np.max([entering.max(axis=1) for entering in self.entering.values()], axis=0)
+        for row in sorted(np.flatnonzero(hopeful).tolist(), key=lambda row: -best[row])[:_HOPEFULS]:
+            nodes = self._jobs[row].nodes
+            options = (
+                (self.entering[model][row, size] * soon, job_id)
+                for job_id, (node, model, size, soon) in leaving.items()
+                if soon and (nodes is None or node in nodes)
+            )
+            value, job_id = max(options, default=(0.0, ""))
+            if value > 0:
+                self.outside[row], self.hopes[row] = value, job_id
+                del leaving[job_id]
+
+    def _rush(self, overdue: Flags) -> list[int]:
+        """The first few overdue jobs outweigh all others, and each outweighs those behind it."""
+        rushed: list[int] = []
+        hosts: dict[GpuModel, set[str]] = {}
+        for (node, _), model in self._models.items() if overdue.any() else ():
+            hosts.setdefault(model, set()).add(node)
+        for row in np.flatnonzero(overdue).tolist():
+            nodes = self._jobs[row].nodes
+            able = (on for model, on in hosts.items() if self.entering[model][row].max() > NEVER)
+            if any(nodes is None or not nodes.isdisjoint(on) for on in able):
+                self.outside[row] = -_OVERDUE_BONUS * 2 ** (_RUSHED - len(rushed))
+                rushed.append(row)
+                if len(rushed) == _RUSHED:
+                    break
+        return rushed
+
+
+def _horizon_s(snapshot: Snapshot, rules: Rules, submitted_s: Values) -> float:
+    """A layout lasts longer when few jobs have lately come for each GPU."""
+    lately = np.exp(np.minimum(submitted_s - snapshot.now_s, 0) / (2 * rules.horizon_s)).sum() / len(snapshot.gpus)
+    return float(_HH*rules.horizon_s / np.clip(lately + _H0, None, 4) ** _HP)
+
+
+def _kept(left_s: Values, speed: Values, stall_s: Values, restarts: Values, horizon_s: float) -> Values:
+    """The part of a new place's worth that is left after the restart."""
+    longest_s = np.maximum(horizon_s, 2 * stall_s)  # or a job that is slow to restart would never be worth resuming
+    span_s = np.minimum(left_s[:, None] / np.maximum(speed, 1e-6), longest_s[:, None]) + 1e-6
+    wear = np.maximum(1 - (_MG + _WEAR * restarts) * stall_s / longest_s / np.maximum(speed, 0.1).T**_SP, 0.2).T
+    return np.asarray(span_s / (span_s + _NEXT_MOVE * stall_s[:, None]) * wear)

@@ -1,0 +1,46 @@
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from slurm_miso.sandbox import control
+from slurm_miso.sandbox.layout import Shape
+from tests.helpers import Cluster
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def open_directory():
+    """Unlike tmp_path, other users can reach it."""
+    directory = Path(tempfile.mkdtemp(prefix="miso-test-", dir="/tmp"))
+    directory.chmod(0o1777)
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+def start_cluster(open_directory):
+    with ExitStack() as stack:
+
+        def start(**shape):
+            cluster = Cluster(stack.enter_context(control.running(Shape(**shape))), open_directory)
+            stack.callback(show, cluster)
+            return cluster
+
+        def show(cluster):
+            """pytest prints this if the test has failed."""
+            print(cluster.daemon_log()[-6000:], cluster.run("squeue", "-t", "all", check=False).stdout[-2000:])
+            for log in sorted(open_directory.glob("slurm-*.out"))[:8]:
+                print(f"--- {log.name}\n{log.read_text(errors='replace')[-2500:]}")
+
+        yield start
+
+
+@pytest.fixture
+def cluster(start_cluster):
+    return start_cluster()
