@@ -11,8 +11,11 @@ function slurm_cli_pre_submit(options, pack_offset)
         if size and (size == "" or size:find("^:")) then
             -- 1. The client refuses "MIG" before the gate sees it.
             asks_for_mig, entry = true, prefix .. "mig" .. size
-            -- 2. srun asks again for its step, where "20gb" would be read as a count. The last entry wins there.
-            if options["type"] == "srun" and size:find("g") then entry = entry .. "," .. prefix .. "mig:1" end
+            -- 2. srun asks again for its step, past the gate. There "20gb" would be read as a count, of which the
+            -- last one wins, and "3g.20gb" as a type, which only a count of 0 gets through.
+            if options["type"] == "srun" and size:find("g") then
+                entry = entry:gsub(":1$", "") .. (size:find("g%.") and ":0" or "," .. prefix .. "mig:1")
+            end
         end
         entries[#entries + 1] = entry
     end

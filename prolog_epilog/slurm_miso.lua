@@ -66,7 +66,7 @@ end
 
 -- The request as the ticket spells it, and a test of whether a size meets it.
 local function parse_ask(text)
-    text = text:gsub("^(.*[gb]):1$", "%1") -- "one of them", as other GRES are asked for
+    text = text:gsub("^(.*[gb]):[01]$", "%1") -- a 1 is how other GRES are asked for, and a 0 is cli_filter.lua's
     if text == "" then return "any", function() return true end end
     local count, gb = tonumber(text:match("^%d%d?$") or 0), tonumber(text:match("^(%d%d?%d?%d?)gb?$") or 0)
     if count > 0 then return ("%d"):format(count), function(size) return size.compute >= count end end

@@ -16,9 +16,10 @@ STEPPER = ROOT / "tests/programs/stepper.py"
 MISO = [sys.executable, "-m", "slurm_miso"]
 OVER = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 WHOLE = "7g.40gb"
+WAIT_S = float(os.environ.get("SLURM_MISO_TEST_WAIT_S", 90))
 
 
-def wait_for(condition, limit_s=90):
+def wait_for(condition, limit_s=WAIT_S):
     deadline = time.monotonic() + limit_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {limit_s} s"
@@ -91,7 +92,7 @@ class Cluster:
         listed = self.run("squeue", "-hr", "-t", "all", "-j", job, "-O", f"JobArrayID:|,{name}:").stdout
         return dict(line.split("|", 1) for line in listed.splitlines())[job]
 
-    def ended(self, job, limit_s=90):
+    def ended(self, job, limit_s=WAIT_S):
         return wait_for(lambda: (state := self.field(job, "State")) in OVER and state, limit_s)
 
     def log(self, job):

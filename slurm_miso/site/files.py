@@ -12,7 +12,7 @@ from slurm_miso import assets
 from slurm_miso.config import Config
 from slurm_miso.spool.files import replace_file
 
-_EXECUTABLES = ("prolog", "epilog", "task_prolog", "node_sync")
+_EXECUTABLES = ("prolog", "epilog", "task_prolog", "node_sync", "stand_in")
 _BESIDE_SLURM_CONF = ("job_submit.lua", "cli_filter.lua")
 _HOOK_SLACK_S = 100  # for the node's lock and a slow driver
 

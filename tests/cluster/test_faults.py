@@ -151,3 +151,27 @@ def test_f12_two_users_report_whatever_their_umask_and_see_only_their_own(cluste
     assert {cluster.ended(job) for job in jobs.values()} == {"COMPLETED"}
     cluster.assert_clean()
     assert {it.stat().st_uid for it in devices} == {0}
+
+
+def test_p1_a_run_whose_prolog_slurmd_skips_still_gets_its_slice(cluster):
+    """Steps keep slurmd's credential cache busy, which is when releases up to 23.02 skip a requeued job's prolog."""
+    cluster.submit("until [ -e busy.stop ]; do srun true; done", gres=None)
+    job = cluster.train("a")
+    cluster.shrink_and_grow("a")
+    cluster.release("a", "busy")
+    assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "2")
+    assert_each_step_ran_once(cluster.directory, "a")
+    cluster.assert_clean()
+
+
+def test_p3_a_job_with_no_prolog_at_all_goes_back_to_the_gate(cluster):
+    prolog = cluster.layout.directory / "hooks/prolog"
+    real = prolog.read_text()
+    prolog.write_text("#!/bin/sh\n")
+    job = cluster.submit("echo ran on $SLURM_MISO_PROFILE")
+    wait_for(lambda: cluster.field(job, "RestartCnt") != "0")
+    prolog.with_name("mended").write_text(real)
+    prolog.with_name("mended").chmod(0o755)
+    prolog.with_name("mended").replace(prolog)
+    assert cluster.ended(job) == "COMPLETED"
+    assert [line for line in cluster.log(job).splitlines() if "ran on" in line] == ["ran on 3g.20gb"]

@@ -1,0 +1,222 @@
+"""The planner, on small scenes and on random clusters."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from slurm_miso import catalogue
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.plan import Rules
+from slurm_miso.model.snapshot import Floor, Gpu, Job, Node, Rate, Snapshot
+from slurm_miso.policies import make_policy
+from slurm_miso.speed.estimator import Prior
+from slurm_miso.traces.profiles import miso_curves
+
+A100 = catalogue.gpu_model("A100-40GB")
+MODELS = [catalogue.gpu_model(name) for name in catalogue.listings()]
+PRIOR = Prior(miso_curves().values())
+NOW_S = 100_000.0
+WHOLE, HALF = Floor(compute=7), Floor(memory_share=0.5)
+
+
+def rates(*speeds):
+    return tuple(Rate(A100.name, it.name, A100.share(it), speed) for it, speed in zip(A100.profiles, speeds, strict=True))
+
+
+FLAT, STEEP = rates(10, 10, 10, 10, 10), rates(1, 2, 3, 4, 7)
+
+
+def waiting(name, **facts):
+    return Job(name, **{"submitted_s": NOW_S, **facts})
+
+
+def running(name, profile, start=0, gpu=0, **facts):
+    return waiting(name, place=Place("n", gpu, profile, start), started=True, **facts)
+
+
+def plan(*jobs, gpus=None, policy="adaptive", rules=None, **facts):
+    snapshot = Snapshot(NOW_S, tuple(gpus or [Gpu("n", 0, A100)]), jobs, **facts)
+    return make_policy(policy, rules or Rules(), PRIOR).plan(snapshot, {})
+
+
+def sizes(made):
+    return {change.job_id: change.place and change.place.profile[:2] for change in made.changes}
+
+
+@pytest.mark.parametrize(
+    ("jobs", "expected"),
+    [
+        pytest.param([waiting("a")], {"a": "7g"}, id="a lone job gets the whole GPU"),
+        pytest.param([waiting("a", resizable=False, floor=HALF)], {"a": "3g"}, id="a pinned job gets its floor"),
+        pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE)], {"a": "7g"}, id="the earlier goes first"),
+        pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE, priority=3)], {"b": "7g"}, id="or the higher"),
+        pytest.param([running("a", "7g.40gb", floor=HALF), waiting("b", floor=HALF)], {"a": "3g", "b": "4g"}, id="shrink"),
+        pytest.param([running("a", "3g.20gb", 4, rates=STEEP)], {"a": "7g"}, id="a job that gains grows"),
+        pytest.param([running("a", "1g.5gb", rates=FLAT)], {}, id="a job that gains nothing stays"),
+        pytest.param([running("a", "3g.20gb", rates=STEEP, total=60, batches=1)], {}, id="so does one that is nearly done"),
+        pytest.param([running("a", "4g.20gb", rates=STEEP, restart_cost_s=900)], {}, id="and one that is slow to restart"),
+        pytest.param([running("a", "1g.5gb", rates=STEEP, restarts=20)], {}, id="and one at the cap"),
+        pytest.param(
+            [running("a", "4g.20gb", rates=rates(3, 5, 8, 9, 10)), waiting("b")], {"b": "3g"}, id="free room is used first"
+        ),
+        pytest.param(
+            [running("a", "4g.20gb", rates=STEEP), running("b", "3g.20gb", 4, rates=FLAT, total=20), waiting("c")],
+            {},
+            id="a newcomer waits two seconds for a slice",
+        ),
+    ],
+)
+def test_scenes(jobs, expected):
+    assert sizes(plan(*jobs)) == expected
+
+
+def test_a_half_goes_where_it_strands_nothing():
+    assert plan(waiting("a", resizable=False, floor=HALF)).changes[0].place.start == 4
+
+
+def test_two_jobs_on_two_gpus_trade_places():
+    fixed = {"resizable": False, "movable": False}
+    made = plan(
+        running("flat", "4g.20gb", rates=FLAT),
+        running("steep", "2g.10gb", 4, gpu=1, rates=STEEP),
+        gpus=[Gpu("n", 0, A100, blocked=0xF0), Gpu("n", 1, A100, blocked=0xC0)],
+        *[running("pinned", "4g.20gb", gpu=1, **fixed)],
+    )
+    assert sizes(made)["steep"] == "4g" and sizes(made)["flat"]
+
+
+def test_the_reasons_name_the_cause():
+    made = plan(running("a", "7g.40gb", floor=HALF), waiting("b", floor=HALF))
+    assert "job b gains more" in next(change.reason for change in made.changes if change.job_id == "a")
+    assert "cannot be moved" in plan(running("a", "7g.40gb", movable=False), waiting("b")).waiting["b"]
+    assert "8 CPUs" in plan(waiting("b", cpus=8), nodes={"n": Node(4, 1000)}).waiting["b"]
+
+
+def test_a_limit_on_slices_caps_the_size():
+    assert sizes(plan(waiting("a", quotas=("lab",)), quotas={"lab": 2})) == {"a": "2g"}
+
+
+@pytest.mark.parametrize("small", [{"resizable": False}, {}], ids=["pinned", "resizable"])
+@pytest.mark.parametrize("big", [{"floor": WHOLE}, {"cpus": 7}], ids=["the whole GPU", "all CPUs"])
+def test_p7_a_large_job_starts_despite_an_endless_stream_of_small_ones(small, big):
+    policy = make_policy("adaptive", Rules(max_wait_s=1000), PRIOR)
+    jobs, ends_s = [], {}
+    for now_s in range(0, 2000, 10):
+        jobs = [job for job in jobs if ends_s.get(job.id, now_s + 1) > now_s]
+        jobs.append(Job(str(now_s), now_s, priority=100, cpus=1, **small) if now_s != 100 else Job("big", now_s, **big))
+        free = Node(7 - sum(job.cpus for job in jobs if job.place), 0)
+        snapshot = Snapshot(now_s, (Gpu("n", 0, A100),), tuple(jobs), {"n": free})
+        jobs = list(applied(snapshot, policy.plan(snapshot, {})).jobs)
+        for job in jobs:
+            if job.place:
+                ends_s.setdefault(job.id, now_s + 70)
+        if "big" in ends_s:
+            break
+    assert 1100 <= now_s <= 1100 + 80
+
+
+@st.composite
+def snapshots(draw):
+    gpus, jobs = [], []
+
+    def add_job(place=None, fits=None):
+        resizable = draw(st.booleans() | st.just(True))
+        floors = [Floor(), HALF, Floor(9000), Floor(30_000), Floor(compute=3), Floor(10**6)]
+        job = Job(
+            id=str(len(jobs)),
+            submitted_s=NOW_S - draw(st.sampled_from([0, 50, 5000, 90_000])),
+            floor=draw(st.sampled_from([floor for floor in floors if not fits or floor.admits(*fits)])),
+            place=place,
+            resizable=resizable,
+            movable=not place or (resizable and draw(st.booleans() | st.just(True))),
+            started=bool(place) or draw(st.booleans()),
+            restarts=draw(st.sampled_from([0, 0, 3, 20])),
+            restart_cost_s=draw(st.sampled_from([0.0, 30.0, 600.0])),
+            total=draw(st.sampled_from([None, 30, 1000, 10**6])),
+            rates=draw(st.sampled_from([(), FLAT, STEEP, STEEP[1:2]])),
+            priority=draw(st.sampled_from([1, 1, 1000])),
+            cpus=draw(st.integers(1, 4)),
+            ram_mib=draw(st.sampled_from([0, 1000])),
+            nodes=draw(st.sampled_from([None, None, frozenset({place.node if place else "n0"})])),
+        )
+        jobs.append(job)
+
+    for index in range(draw(st.integers(1, 4))):
+        model, taken, blocked = draw(st.sampled_from(MODELS[:1] + MODELS)), 0, 0
+        for _ in range(draw(st.integers(0, 5))):
+            profile = draw(st.sampled_from(model.profiles))
+            start = draw(st.sampled_from(profile.starts))
+            if not taken & profile.mask(start):
+                taken |= profile.mask(start)
+                if draw(st.integers(0, 7)):
+                    add_job(Place(f"n{index // 2}", index, profile.name, start), (model, profile))
+                else:
+                    blocked |= profile.mask(start)
+        gpus.append(Gpu(f"n{index // 2}", index, model, blocked, open=bool(draw(st.integers(0, 7)))))
+    for _ in range(draw(st.integers(0, 6))):
+        add_job()
+    nodes = {name: Node(draw(st.sampled_from([0, 3, 100])), draw(st.sampled_from([1000, 10**5]))) for name in ("n0", "n1")}
+    return Snapshot(NOW_S, tuple(gpus), tuple(jobs), nodes)
+
+
+def applied(snapshot, made):
+    places = {change.job_id: change.place for change in made.changes}
+    jobs, nodes = [], dict(snapshot.nodes)
+    for job in snapshot.jobs:
+        if job.id in places:
+            for sign, place in ((1, job.place), (-1, places[job.id])):
+                if place:
+                    node = nodes[place.node]
+                    nodes[place.node] = Node(node.free_cpus + sign * job.cpus, node.free_ram_mib + sign * job.ram_mib)
+            job = replace(job, place=places[job.id], started=True, movable=job.resizable or not places[job.id])
+        jobs.append(job)
+    return replace(snapshot, jobs=tuple(jobs), nodes=nodes)
+
+
+@pytest.mark.parametrize("name", ["adaptive", "miso", "static", "static-up", "whole"])
+@settings(max_examples=150)
+@given(snapshots())
+def test_every_plan_keeps_the_promises(name, snapshot):
+    made = make_policy(name, Rules(), PRIOR).plan(snapshot, {})
+    assert made == make_policy(name, Rules(), Prior(miso_curves().values())).plan(snapshot, {})
+    gpus, before, after = {gpu.id: gpu for gpu in snapshot.gpus}, {job.id: job for job in snapshot.jobs}, applied(snapshot, made)
+    assert max(Counter(change.job_id for change in made.changes).values(), default=1) == 1
+    for change in made.changes:
+        job = before[change.job_id]
+        assert change.reason and change.place != job.place
+        if job.place:
+            assert job.resizable and job.movable and gpus[job.place.gpu_id].open
+            assert name != "adaptive" or job.restarts < Rules().max_restarts
+        if change.place:
+            gpu = gpus[change.place.gpu_id]
+            profile = gpu.model.profile(change.place.profile)
+            assert gpu.open and change.place.start in profile.starts and job.floor.admits(gpu.model, profile)
+            assert job.nodes is None or gpu.node in job.nodes
+    taken = {gpu.id: gpu.blocked for gpu in snapshot.gpus}
+    for place in filter(None, (job.place for job in after.jobs)):
+        slots = gpus[place.gpu_id].model.profile(place.profile).mask(place.start)
+        assert not slots & taken[place.gpu_id]
+        taken[place.gpu_id] |= slots
+    assert all(node.free_cpus >= 0 and node.free_ram_mib >= 0 for node in after.nodes.values())
+
+
+@settings(max_examples=300)
+@given(snapshots())
+def test_a_settled_cluster_stays_settled(snapshot):
+    """Who is overdue, and who hopes for which slice, can change with a plan. So it may take a few."""
+    policy = make_policy("adaptive", Rules(), PRIOR)
+    for _ in range(4):
+        snapshot = applied(snapshot, policy.plan(snapshot, {}))
+    assert policy.plan(snapshot, {}).changes == ()
+
+
+@settings(max_examples=200)
+@given(snapshots())
+def test_otherwise_one_plan_settles_it(snapshot):
+    jobs = tuple(replace(job, total=job.total and 10**6) for job in snapshot.jobs)
+    snapshot = replace(snapshot, jobs=jobs, nodes=dict.fromkeys(snapshot.nodes, Node(100, 10**6)))
+    policy = make_policy("adaptive", Rules(max_wait_s=1e9), PRIOR)
+    assert policy.plan(applied(snapshot, policy.plan(snapshot, {})), {}).changes == ()

@@ -1,0 +1,63 @@
+import os
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.spool.layout import Spool
+from tests.helpers import MISO, text_of, wait_for
+
+
+class Stage:
+    """The real wrapper and spool, with the test in the daemon's role."""
+
+    def __init__(self, directory):
+        self.directory, self.spool, self.move, self.process = directory, Spool(directory / "spool"), 0, None
+        self.spool.root.mkdir()
+        self.spool.create()
+        self.spool.create_job_dir(os.getuid(), "7")
+        names = {"JOB": "7", "RUN": "0", "RUN_ID": "7-1", "SPOOL": str(self.spool.root), "POLL_S": "0.02"}
+        self.environment = os.environ | {f"SLURM_MISO_{name}": value for name, value in names.items()}
+
+    def run(self, *arguments, **options):
+        command = [*MISO, "run", *map(str, arguments)]
+        return subprocess.run(command, env=self.environment, cwd=self.directory, **{"capture_output": True, **options})
+
+    def start(self, *arguments):
+        with (self.directory / "log").open("ab") as log:
+            command = [*MISO, "run", *map(str, arguments)]
+            self.process = subprocess.Popen(command, env=self.environment, cwd=self.directory, stdout=log, stderr=log)
+        return self.process
+
+    @property
+    def log(self):
+        return text_of(self.directory / "log")
+
+    def report(self, holds=lambda _: True):
+        return wait_for(lambda: (report := self.spool.read_report(os.getuid(), "7")) and holds(report) and report)
+
+    def order(self, verb):
+        self.move += verb is Verb.SAVE
+        self.spool.write_order("7", Order(0, self.move, verb, "a test", wait_s=600))
+
+    def restart_in_place(self):
+        self.report(lambda report: report.can_save and report.phase is Phase.RUNNING)
+        self.order(Verb.SAVE)
+        saved = self.report(lambda report: report.phase is Phase.SAVED)
+        self.order(Verb.STAY)
+        self.report(lambda report: report.phase is not Phase.SAVED)
+        return saved
+
+
+@pytest.fixture
+def stage(tmp_path):
+    stage = Stage(tmp_path)
+    yield stage
+    print(stage.log[-3000:])
+    if stage.process and stage.process.poll() is None:
+        for process in [*psutil.Process(stage.process.pid).children(recursive=True), stage.process]:
+            with suppress(psutil.Error):
+                process.kill()
+        stage.process.wait()
