@@ -1,6 +1,6 @@
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -9,6 +9,7 @@ from hypothesis import settings
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
 from tests.helpers import Cluster
+from tests.stage import Stage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -44,3 +45,9 @@ def start_cluster(open_directory):
 @pytest.fixture
 def cluster(start_cluster):
     return start_cluster()
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with closing(Stage(tmp_path)) as stage:
+        yield stage

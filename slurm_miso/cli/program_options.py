@@ -30,13 +30,17 @@ program_options = together(
     ),
     click.option("--total", type=click.IntRange(1, 10**15), metavar="N", help="Its batches over all runs."),
     click.option(
-        "--preset", type=click.Choice(list(PRESETS), case_sensitive=False), help="All of the above, for a known program."
+        "--preset",
+        type=click.Choice(list(PRESETS), case_sensitive=False),
+        help="All of the above, for a known program.",
     ),
     command_argument,
 )
 
 
-def spec_from(program: tuple[str, ...], signal: str | None, progress: str | None, preset: str | None, **rest: Any) -> Spec:
+def spec_from(
+    program: tuple[str, ...], signal: str | None, progress: str | None, preset: str | None, **rest: Any
+) -> Spec:
     spec = Spec(
         program,
         signal=None if signal is None else parse_signal(signal),

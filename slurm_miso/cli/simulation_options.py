@@ -15,7 +15,6 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.profiles import miso_curves, read_profiles
 
-
 FILE = click.Path(dir_okay=False, path_type=Path)
 _SECONDS, _POSITIVE_SECONDS = Number(0, 1e9), Number(1e-3, 1e9)
 
@@ -34,12 +33,18 @@ setup_options = together(
     _seconds("--measure", 10.0, "The work after which a job's rate on a size is known."),
     _seconds("--horizon", Rules().horizon_s, "The time in which a restart must pay.", _POSITIVE_SECONDS),
     _seconds("--max-wait", Rules().max_wait_s, "The wait after which room is reserved.", _POSITIVE_SECONDS),
-    click.option("--max-restarts", type=click.IntRange(0), default=Rules().max_restarts, show_default=True, metavar="N"),
+    click.option(
+        "--max-restarts", type=click.IntRange(0), default=Rules().max_restarts, show_default=True, metavar="N"
+    ),
     click.option("--layout", metavar="3,2,2", help="How the static policies cut each GPU."),
-    click.option("--pinned", "pinned_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Jobs that cannot save."),
+    click.option(
+        "--pinned", "pinned_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Jobs that cannot save."
+    ),
     click.option("--pinned-may-grow", is_flag=True, help="A pinned job may start on more than its smallest slice."),
     click.option("--totals/--no-totals", default=True, help="Whether jobs say how many batches they have."),
-    click.option("--rate-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="On each rate that adaptive sees."),
+    click.option(
+        "--rate-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="On each rate that adaptive sees."
+    ),
     click.option("--prediction-noise", is_flag=True, help="Give miso's predictor the error of its paper."),
     click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the noise and the pinned jobs."),
 )

@@ -52,7 +52,9 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None) -> Budget | None:
     if not budget or job.limit_s is None:
         return None
     added_s = min(_whole_minutes(lost_s), max(0, (cap_s or 2**31) - job.limit_s))
-    return Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s) if added_s else None
+    return (
+        Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s) if added_s else None
+    )
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:

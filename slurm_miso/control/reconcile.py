@@ -41,7 +41,9 @@ def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> D
     _describe_moves(tick)
     gate.post_notes(tick)
     after = Ledger(tick.records, tuple(tick.moves), tick.last_move, tick.resting, plan.memory)
-    busy = bool(tick.moves or space.clearing) or any(job.state is State.PENDING and job.place for job in world.cluster.jobs)
+    busy = bool(tick.moves or space.clearing) or any(
+        job.state is State.PENDING and job.place for job in world.cluster.jobs
+    )
     return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy)
 
 

@@ -78,7 +78,8 @@ def _job(
         floor=needs.floor(tick, job),
         place=place,
         resizable=resizable,
-        movable=not place or (resizable and not in_move and not needs.at_the_cap(tick, job) and _can_save_now(tick, job)),
+        movable=not place
+        or (resizable and not in_move and not needs.at_the_cap(tick, job) and _can_save_now(tick, job)),
         started=record.could_save,
         restarts=job.run,
         restart_cost_s=needs.restart_s(tick, job),

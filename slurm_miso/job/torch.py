@@ -1,8 +1,8 @@
 """Plain PyTorch. Change the outer loop's line, and name all that has state:
 
-    for epoch, loader in epochs(10, loader, model, optimizer, scheduler):
-        for batch in loader:
-            ...
+for epoch, loader in epochs(10, loader, model, optimizer, scheduler):
+    for batch in loader:
+        ...
 """
 
 from __future__ import annotations

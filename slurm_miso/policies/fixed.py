@@ -21,7 +21,9 @@ def cut(model: GpuModel, sizes: tuple[int, ...]) -> tuple[tuple[Profile, int], .
     sizes = sizes or ((3, 2, 2) if model.whole.compute >= 7 else (2, 1, 1))
     grid = grid_of(model)
     computes = np.array([model.profiles[size].compute for size in grid.sizes])
-    total, chosen = grid.best([np.where(computes == size, 0.0, NEVER) for size in sizes], [NEVER] * len(sizes), grid.all)
+    total, chosen = grid.best(
+        [np.where(computes == size, 0.0, NEVER) for size in sizes], [NEVER] * len(sizes), grid.all
+    )
     if total == NEVER:
         valid = ", ".join(str(profile.compute) for profile in model.profiles)
         raise MisoError(f"the {model.name} cannot be cut {','.join(map(str, sizes))}. Its sizes are {valid}.")
@@ -45,7 +47,13 @@ class Static:
             found = next((it for it in idle if _takes(draft, job, *it)), None)
             if found:
                 idle.remove(found)
-                draft.put(job, _place(*found), "the largest idle slice of the fixed layout" if self.layout is not None else "a whole GPU, as every job gets")
+                draft.put(
+                    job,
+                    _place(*found),
+                    "the largest idle slice of the fixed layout"
+                    if self.layout is not None
+                    else "a whole GPU, as every job gets",
+                )
             elif not any(self._could_hold(job, model) for model in {gpu.model for gpu in snapshot.gpus}):
                 waiting[job.id] = "no slice of the fixed layout is large enough for it"
         for gpu in snapshot.gpus if self.moves_up else ():

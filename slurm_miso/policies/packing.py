@@ -22,9 +22,7 @@ class Grid:
 
     def __init__(self, model: GpuModel) -> None:
         self.model = model
-        self.places = [
-            (size, start) for size, it in enumerate(model.profiles) for start in it.starts[: it.max_count]
-        ]
+        self.places = [(size, start) for size, it in enumerate(model.profiles) for start in it.starts[: it.max_count]]
         self._unit = math.gcd(*(n for size, start in self.places for n in (start, model.profiles[size].slots)))
         self._numbers = {(model.profiles[size].name, start): n for n, (size, start) in enumerate(self.places)}
         self.sizes = np.array([size for size, _ in self.places])

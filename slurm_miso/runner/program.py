@@ -69,7 +69,12 @@ class Program:
         redirects = [(os.POSIX_SPAWN_DUP2, relay.inlet, target) for target, relay in self._relays.items()]
         try:
             return os.posix_spawnp(
-                spec.command[0], spec.command, environment, file_actions=redirects, setsigmask=(), setsigdef=PYTHON_IGNORES
+                spec.command[0],
+                spec.command,
+                environment,
+                file_actions=redirects,
+                setsigmask=(),
+                setsigdef=PYTHON_IGNORES,
             )
         except OSError as error:
             raise CannotStart.of(spec.command[0], error) from error

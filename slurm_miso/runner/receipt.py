@@ -16,7 +16,9 @@ def receipt(stints: Sequence[Stint]) -> list[str]:
     if peaks:
         needed_mib, peak_mib = max(peaks)
         ask = f"--gres=mig:{math.ceil(needed_mib / MIB_PER_GB)}gb"
-        lines.append(f"receipt: peak GPU memory {peak_mib:,} MiB. Next time, {ask} lets it start on the least it needs.")
+        lines.append(
+            f"receipt: peak GPU memory {peak_mib:,} MiB. Next time, {ask} lets it start on the least it needs."
+        )
     else:
         lines.append("receipt: no use of GPU memory was seen. Next time, --gres=mig:1 lets it start on any slice.")
     return lines
@@ -34,4 +36,10 @@ def _compute(profile: str) -> int:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )

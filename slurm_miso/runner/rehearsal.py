@@ -88,7 +88,9 @@ class _Director:
             self._first, self._order = program, Order(0, 1, Verb.SAVE, "", 2 * self._limit_s)
             self._next(self._await_save)
         elif self._is_late:
-            self._stop(f"after {self._limit_s:g} s, {self._why_not_ready(program)} If it is just slow, raise --timeout.")
+            self._stop(
+                f"after {self._limit_s:g} s, {self._why_not_ready(program)} If it is just slow, raise --timeout."
+            )
 
     def _why_over(self, report: Report, program: Program) -> str:
         if report.phase is Phase.OUT_OF_MEMORY:

@@ -138,7 +138,9 @@ class Supervisor:
             if number in _ENDING:
                 self._status = -number
             return
-        is_ours = number == signal.SIGUSR1 and (self.program.can_save() or not processes.catches(self.program.pid, number))
+        is_ours = number == signal.SIGUSR1 and (
+            self.program.can_save() or not processes.catches(self.program.pid, number)
+        )
         if is_ours:
             self._reached_program = number if reached_program else None
             self._state = protocol.on_interrupt(self._state)
@@ -162,7 +164,9 @@ class Supervisor:
             can_save=self._can_save(),
             pinned_because=self._link.pinned_because() or program.pinned_because,
             batches=before.batches if program.meter.first is None else offset + program.meter.latest,
-            total=program.total or (program.stop and offset + program.stop) or (None if program.meter.first is not None else before.total),
+            total=program.total
+            or (program.stop and offset + program.stop)
+            or (None if program.meter.first is not None else before.total),
             rate=min(rate, 1e9) if rate else before.rate,
             rate_s=rate_s if rate else before.rate_s,
             startup_s=program.startup_s or before.startup_s,

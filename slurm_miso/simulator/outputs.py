@@ -29,7 +29,9 @@ def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outco
         write_rows(file, _SEGMENT_COLUMNS, map(_segment_row, sorted(outcome.segments, key=lambda it: it.start_s)))
     with (directory / "jobs.csv").open("w", newline="", encoding="utf-8") as file:
         write_rows(file, _JOB_COLUMNS, (_job_row(job, of_job[job.id], outcome.restarts[job.id]) for job in jobs))
-    files = {"summary": summarise(jobs, outcome)} | _per_job(setup, jobs, of_job, outcome) | _series(setup, jobs, outcome)
+    files = (
+        {"summary": summarise(jobs, outcome)} | _per_job(setup, jobs, of_job, outcome) | _series(setup, jobs, outcome)
+    )
     for name, value in files.items():
         (directory / f"{name}.json").write_bytes(msgspec.json.encode(value) + b"\n")
 

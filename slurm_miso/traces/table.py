@@ -91,4 +91,6 @@ def write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[obj
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(columns)
     # A spreadsheet would take such text for a formula.
-    writer.writerows([f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@")) else c for c in row] for row in rows)
+    writer.writerows(
+        [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@")) else c for c in row] for row in rows
+    )

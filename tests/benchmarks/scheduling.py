@@ -49,7 +49,9 @@ def measure(scenario, traces, policies, **setup):
     cases = [(Setup(A100, SCENARIOS[scenario][1], **setup), policy, jobs) for policy in policies for jobs in traces]
     results = list(zip(cases, summaries(cases), strict=True))
     figures = "mean_jct_s", "p99_jct_s", "restarts_per_job"
-    return {name: [mean(getattr(it, f) for case, it in results if case[1] == name) for f in figures] for name in policies}
+    return {
+        name: [mean(getattr(it, f) for case, it in results if case[1] == name) for f in figures] for name in policies
+    }
 
 
 def row(*cells):
@@ -74,7 +76,14 @@ def main():
         (ours, our_p99, restarts), (theirs, their_p99, _) = found["adaptive"], found["miso"]
         against = [theirs, *[REFERENCE[name]["miso"]] * (not is_fresh)]
         means = (f"{found[policy][0]:.0f}" for policy in policies)
-        row(name, *means, *(f"{ours / it:.3f}" for it in against), f"{TARGETS[name]:.2f}", f"{our_p99 / their_p99:.2f}", f"{restarts:.2f}")
+        row(
+            name,
+            *means,
+            *(f"{ours / it:.3f}" for it in against),
+            f"{TARGETS[name]:.2f}",
+            f"{our_p99 / their_p99:.2f}",
+            f"{restarts:.2f}",
+        )
     if "--main-only" in sys.argv:
         return
     header("`static` / `miso` / `adaptive`", *SCENARIOS)

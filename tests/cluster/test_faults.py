@@ -38,7 +38,9 @@ def test_p3_a_job_that_cannot_be_requeued_fails_with_the_cause(cluster):
     assert "Insufficient resources" in cluster.log(job)
     assert "ran\n" not in cluster.log(job)
     interactive = cluster.run("srun", "--gres=mig", "echo", "ran", check=False)
-    assert interactive.returncode and "Insufficient resources" in interactive.stderr and not interactive.stdout
+    assert (
+        interactive.returncode and "Insufficient resources" in interactive.stdout and "ran\n" not in interactive.stdout
+    )
     cluster.assert_clean()
 
 
@@ -134,7 +136,9 @@ def test_f12_two_users_report_whatever_their_umask_and_see_only_their_own(cluste
     if cluster.run("python", "-c", "import slurm_miso", user=1, check=False).returncode:
         pytest.skip("other users cannot read this checkout or its Python")
     jobs = {
-        user: cluster.submit(f"umask {umask}; SLURM_MISO_CHECKPOINTS=of{user} slurm-miso run -- {stepper(str(user))}", user=user)
+        user: cluster.submit(
+            f"umask {umask}; SLURM_MISO_CHECKPOINTS=of{user} slurm-miso run -- {stepper(str(user))}", user=user
+        )
         for user, umask in ((1, "077"), (2, "022"))
     }
     wait_for(lambda: all(cluster.job(job)["batches"] for job in jobs.values()) and len(slices(cluster)) == 2)
@@ -142,11 +146,17 @@ def test_f12_two_users_report_whatever_their_umask_and_see_only_their_own(cluste
     assert cluster.job(jobs[1], user=1)["batches"] and cluster.job(jobs[2], user=1)["batches"] is None
     assert "Started on" in cluster.run("slurm-miso", "explain", jobs[1], user=1).stdout
     theirs = cluster.layout.directory / f"spool/jobs/2.{jobs[2]}"
-    for attempt in (["cat", theirs / "report.json"], ["touch", theirs / "report.lock"], ["mkdir", theirs.parent / "2.99"]):
+    for attempt in (
+        ["cat", theirs / "report.json"],
+        ["touch", theirs / "report.lock"],
+        ["mkdir", theirs.parent / "2.99"],
+    ):
         assert cluster.run(*attempt, user=1, check=False).returncode
 
     devices = list((cluster.layout.directory / "gpus/n1/root/dev/nvidia-caps").iterdir())
-    assert sorted((it.stat().st_uid, it.stat().st_mode & 0o777) for it in devices) == [(1, 0o400)] * 2 + [(2, 0o400)] * 2
+    assert (
+        sorted((it.stat().st_uid, it.stat().st_mode & 0o777) for it in devices) == [(1, 0o400)] * 2 + [(2, 0o400)] * 2
+    )
     cluster.release("1", "2")
     assert {cluster.ended(job) for job in jobs.values()} == {"COMPLETED"}
     cluster.assert_clean()

@@ -15,7 +15,13 @@ def test_every_form_of_request_gets_its_size(start_cluster):
     cluster = start_cluster(gpus=4)
     sizes = {
         **dict.fromkeys(["mig", "mig:20gb", "mig:20GB", "mig:20G", "MIG:3", "mig:3G.20GB", "mig:3g.20gb:1"], "3g.20gb"),
-        **{"mig:1": "1g.5gb", "mig:6gb": "2g.10gb", "mig:4g.20gb": "4g.20gb", "mig:5": "7g.40gb", "mig:40gb": "7g.40gb"},
+
+            "mig:1": "1g.5gb",
+            "mig:6gb": "2g.10gb",
+            "mig:4g.20gb": "4g.20gb",
+            "mig:5": "7g.40gb",
+            "mig:40gb": "7g.40gb"
+        ,
     }
     jobs = {gres: cluster.submit(SHOW, gres=gres) for gres in sizes}
     for gres, job in jobs.items():
@@ -30,7 +36,9 @@ def test_interactive_jobs_get_a_slice(cluster):
     assert cluster.run("srun", "--gres=mig:1g.5gb", "sh", "-c", SHOW).stdout.startswith("1g.5gb MIG-")
     assert cluster.run("salloc", "--gres=mig:20gb", "srun", "sh", "-c", SHOW).stdout.startswith("3g.20gb MIG-")
     leader, terminal = os.openpty()
-    shell = cluster.spawn("srun", "--gres=mig", "--pty", "bash", "--norc", stdin=terminal, stdout=terminal, stderr=terminal)
+    shell = cluster.spawn(
+        "srun", "--gres=mig", "--pty", "bash", "--norc", stdin=terminal, stdout=terminal, stderr=terminal
+    )
     os.write(leader, f"{SHOW} > seen; slurm-miso run -- {stepper('a')}; exit\n".encode())
     cluster.await_profile("a", "3g.20gb".__eq__)
     wait_for(lambda: any("interactive" in job["reason"] for job in cluster.status()["jobs"]))
@@ -43,7 +51,9 @@ def test_interactive_jobs_get_a_slice(cluster):
 def test_what_can_never_run_is_refused_with_the_choices(start_cluster):
     cluster = start_cluster(nodes=2, slurm_lines=("GresTypes=mig,gpu",))
     refusals = {
-        **dict.fromkeys(["mig:8", "mig:43gb", "mig:2g.20gb", "mig:0", "mig:big", "mig:%s%d"], "mig:1g.5gb, mig:2g.10gb"),
+        **dict.fromkeys(
+            ["mig:8", "mig:43gb", "mig:2g.20gb", "mig:0", "mig:big", "mig:%s%d"], "mig:1g.5gb, mig:2g.10gb"
+        ),
         **dict.fromkeys(["mig,gpu:1", "mig --gpus=1"], "not both"),
         **dict.fromkeys(["mig --nodes=2", "mig --nodelist=n[1-2]"], "one node"),
         "mig:2,mig:3": "name mig once",

@@ -19,7 +19,9 @@ def test_a_twice_resized_job_loses_nothing(start_cluster, policy):
     assert not (here / "after").exists()
     assert cluster.field(dependant, "Reason") == "Dependency"
     assert cluster.job(job).items() >= {"state": "RUNNING", "profile": WHOLE, "restarts": 2}.items()
-    assert [(it["profile"], it["start"], it["job_id"]) for it in cluster.status()["gpus"][0]["slices"]] == [(WHOLE, 0, job)]
+    assert [(it["profile"], it["start"], it["job_id"]) for it in cluster.status()["gpus"][0]["slices"]] == [
+        (WHOLE, 0, job)
+    ]
     assert re.search(rf"\[ +{job} {WHOLE} +\]", cluster.run("slurm-miso", "status").stdout)
 
     cluster.release("a")
@@ -39,7 +41,7 @@ def test_a_twice_resized_job_loses_nothing(start_cluster, policy):
     [
         pytest.param("srun slurm-miso run -- {}", id="srun outside"),
         pytest.param("slurm-miso run -- srun {}", id="srun inside"),
-        pytest.param("slurm-miso run -- bash -c \"{}; echo inner >> after\"", id="a shell inside"),
+        pytest.param('slurm-miso run -- bash -c "{}; echo inner >> after"', id="a shell inside"),
         pytest.param("trap 'echo term' TERM; slurm-miso run -- {}", id="a script that survives TERM"),
     ],
 )
@@ -76,7 +78,7 @@ def test_jobs_that_did_not_opt_in_are_never_disturbed(start_cluster):
 
 def test_f7_the_task_that_has_the_arrays_own_id_is_resized_alone(start_cluster):
     cluster = start_cluster(gpus=2)
-    script = f'[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && exec slurm-miso run -- {stepper("last")}\n{stepper("first")}'
+    script = f"[ $SLURM_JOB_ID = $SLURM_ARRAY_JOB_ID ] && exec slurm-miso run -- {stepper('last')}\n{stepper('first')}"
     array = cluster.submit(script, "--array=1-2")
     cluster.await_profile("first", bool)
     cluster.await_profile("last", WHOLE.__eq__)
@@ -130,7 +132,11 @@ def test_out_of_memory_restarts_one_size_up_and_fails_plainly_at_the_largest(sta
     hopeless = cluster.train("b", gres="mig:7", stepping=["--needs-mib", 99000])
     crashes = cluster.submit("slurm-miso run -- python -c 'import os; int(os.environ[\"CUDA_VISIBLE_DEVICES\"])'")
     for job in (hopeless, crashes):
-        assert (cluster.ended(job), cluster.field(job, "RestartCnt"), cluster.field(job, "exit_code")) == ("FAILED", "0", "256")
+        assert (cluster.ended(job), cluster.field(job, "RestartCnt"), cluster.field(job, "exit_code")) == (
+            "FAILED",
+            "0",
+            "256",
+        )
     assert "no slice has more" in cluster.log(hopeless)
     assert "GPU memory on" not in cluster.log(crashes)  # F5
 
@@ -163,7 +169,8 @@ def test_a_second_unnamed_run_is_pinned_and_has_its_own_checkpoints(cluster):
     assert_each_step_ran_once(cluster.directory, "two")
 
 
-def test_a_program_that_knows_nothing_of_us_is_resized_by_its_signal(cluster):
+def test_a_program_that_knows_nothing_of_us_is_resized_by_its_signal(start_cluster):
+    cluster = start_cluster(settings={"policy": "miso"})  # adaptive would let so short a job finish
     (cluster.directory / "count.sh").symlink_to(WRAPPERS / "count.sh")
     job = cluster.run("sbatch", "--parsable", WRAPPERS / "unmodified.sbatch", 250).stdout.strip()
     wait_for(lambda: cluster.job(job)["batches"])

@@ -23,7 +23,9 @@ WHOLE, HALF = Floor(compute=7), Floor(memory_share=0.5)
 
 
 def rates(*speeds):
-    return tuple(Rate(A100.name, it.name, A100.share(it), speed) for it, speed in zip(A100.profiles, speeds, strict=True))
+    return tuple(
+        Rate(A100.name, it.name, A100.share(it), speed) for it, speed in zip(A100.profiles, speeds, strict=True)
+    )
 
 
 FLAT, STEEP = rates(10, 10, 10, 10, 10), rates(1, 2, 3, 4, 7)
@@ -52,15 +54,25 @@ def sizes(made):
         pytest.param([waiting("a")], {"a": "7g"}, id="a lone job gets the whole GPU"),
         pytest.param([waiting("a", resizable=False, floor=HALF)], {"a": "3g"}, id="a pinned job gets its floor"),
         pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE)], {"a": "7g"}, id="the earlier goes first"),
-        pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE, priority=3)], {"b": "7g"}, id="or the higher"),
-        pytest.param([running("a", "7g.40gb", floor=HALF), waiting("b", floor=HALF)], {"a": "3g", "b": "4g"}, id="shrink"),
+        pytest.param(
+            [waiting("a", floor=WHOLE), waiting("b", floor=WHOLE, priority=3)], {"b": "7g"}, id="or the higher"
+        ),
+        pytest.param(
+            [running("a", "7g.40gb", floor=HALF), waiting("b", floor=HALF)], {"a": "3g", "b": "4g"}, id="shrink"
+        ),
         pytest.param([running("a", "3g.20gb", 4, rates=STEEP)], {"a": "7g"}, id="a job that gains grows"),
         pytest.param([running("a", "1g.5gb", rates=FLAT)], {}, id="a job that gains nothing stays"),
-        pytest.param([running("a", "3g.20gb", rates=STEEP, total=60, batches=1)], {}, id="so does one that is nearly done"),
-        pytest.param([running("a", "4g.20gb", rates=STEEP, restart_cost_s=900)], {}, id="and one that is slow to restart"),
+        pytest.param(
+            [running("a", "3g.20gb", rates=STEEP, total=60, batches=1)], {}, id="so does one that is nearly done"
+        ),
+        pytest.param(
+            [running("a", "4g.20gb", rates=STEEP, restart_cost_s=900)], {}, id="and one that is slow to restart"
+        ),
         pytest.param([running("a", "1g.5gb", rates=STEEP, restarts=20)], {}, id="and one at the cap"),
         pytest.param(
-            [running("a", "4g.20gb", rates=rates(3, 5, 8, 9, 10)), waiting("b")], {"b": "3g"}, id="free room is used first"
+            [running("a", "4g.20gb", rates=rates(3, 5, 8, 9, 10)), waiting("b")],
+            {"b": "3g"},
+            id="free room is used first",
         ),
         pytest.param(
             [running("a", "4g.20gb", rates=STEEP), running("b", "3g.20gb", 4, rates=FLAT, total=20), waiting("c")],
@@ -158,7 +170,9 @@ def snapshots(draw):
         gpus.append(Gpu(f"n{index // 2}", index, model, blocked, open=bool(draw(st.integers(0, 7)))))
     for _ in range(draw(st.integers(0, 6))):
         add_job()
-    nodes = {name: Node(draw(st.sampled_from([0, 3, 100])), draw(st.sampled_from([1000, 10**5]))) for name in ("n0", "n1")}
+    nodes = {
+        name: Node(draw(st.sampled_from([0, 3, 100])), draw(st.sampled_from([1000, 10**5]))) for name in ("n0", "n1")
+    }
     return Snapshot(NOW_S, tuple(gpus), tuple(jobs), nodes)
 
 
@@ -182,7 +196,11 @@ def applied(snapshot, made):
 def test_every_plan_keeps_the_promises(name, snapshot):
     made = make_policy(name, Rules(), PRIOR).plan(snapshot, {})
     assert made == make_policy(name, Rules(), Prior(miso_curves().values())).plan(snapshot, {})
-    gpus, before, after = {gpu.id: gpu for gpu in snapshot.gpus}, {job.id: job for job in snapshot.jobs}, applied(snapshot, made)
+    gpus, before, after = (
+        {gpu.id: gpu for gpu in snapshot.gpus},
+        {job.id: job for job in snapshot.jobs},
+        applied(snapshot, made),
+    )
     assert max(Counter(change.job_id for change in made.changes).values(), default=1) == 1
     for change in made.changes:
         job = before[change.job_id]

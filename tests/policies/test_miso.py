@@ -26,7 +26,11 @@ def speeds(names):
 
 def advertised(names):
     """The largest size that a newcomer may need."""
-    fits = (it.compute for n, it in enumerate(A100.profiles) if optimise(A100, (*speeds(names), (0.0,) * n + (1.0,) * (5 - n))))
+    fits = (
+        it.compute
+        for n, it in enumerate(A100.profiles)
+        if optimise(A100, (*speeds(names), (0.0,) * n + (1.0,) * (5 - n)))
+    )
     return max(fits, default=None)
 
 

@@ -39,7 +39,9 @@ SAVE, GO, STAY, STOP = ((verb, 5) for verb in Verb)
         pytest.param([SAVE, STAY], "ASK CANCEL", Phase.RUNNING, id="called off before it"),
         pytest.param([SAVE, STAY, Exit.SAVED], "ASK CANCEL RESTART", Phase.RUNNING, id="a late save"),
         pytest.param([SAVE, Exit.SAVED, 101, GO], "ASK RESTART", Phase.RUNNING, id="a go that comes too late"),
-        pytest.param([SAVE, Exit.SAVED, GO, 61, (Verb.STAY, 6)], "ASK PARK REQUEUE", Phase.PARKED, id="parked for good"),
+        pytest.param(
+            [SAVE, Exit.SAVED, GO, 61, (Verb.STAY, 6)], "ASK PARK REQUEUE", Phase.PARKED, id="parked for good"
+        ),
         pytest.param([SAVE, Exit.OTHER], "ASK FINISH", Phase.ENDED, id="it ends as it is asked"),
         pytest.param(["usr1", Exit.SAVED, STOP], "ASK FINISH", Phase.ENDED, id="the time limit"),
         pytest.param(["usr1", Exit.SAVED, 61], "ASK RESTART", Phase.RUNNING, id="a signal with no daemon"),

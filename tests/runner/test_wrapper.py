@@ -104,25 +104,14 @@ def test_f8_signals_at_200_random_instants_lose_nothing(stage):
     instants = random.Random(8)
     wrapper = stage.start(*STEP, "--step-s", 0.002)
     for _ in range(200):
-        report = stage.report()
-        if report.phase is Phase.SAVED and report.answered >= stage.move:
-            stage.move += 1
-            stage.order(Verb.STAY)
+        stage.resume_if_saved()
         evaluation = stage.directory / "a.evaluate"
         evaluation.touch() if instants.random() < 0.2 else evaluation.unlink(missing_ok=True)
         time.sleep(instants.expovariate(1 / 0.06))
         wrapper.send_signal(signal.SIGUSR1)
     evaluation.unlink(missing_ok=True)
     (stage.directory / "a.stop").touch()
-    stage.move += 1
-
-    def has_ended():
-        if stage.report().phase is Phase.SAVED:
-            stage.move += 1
-            stage.order(Verb.STAY)
-        return wrapper.poll() is not None
-
-    wait_for(has_ended)
+    stage.resume_until_it_ends()
     assert wrapper.returncode == 0 and stage.log.count("a from step") > 3
     assert_each_step_ran_once(stage.directory, "a")
 
@@ -231,7 +220,10 @@ def test_f11_a_file_system_without_locks_is_named_at_once(tmp_path, monkeypatch,
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.raises(MisoError, match=f"{tmp_path} gives no file locks") as raised, locked(tmp_path / "a", wait_s=600):
+    with (
+        pytest.raises(MisoError, match=f"{tmp_path} gives no file locks") as raised,
+        locked(tmp_path / "a", wait_s=600),
+    ):
         pass
     assert not isinstance(raised.value, LockBusy)
 
@@ -250,5 +242,7 @@ def test_a_python_without_our_package_imports_job_under_the_wrapper_and_from_a_c
     stage.start(*bare)
     assert stage.restart_in_place().batches
     assert miso("vendor", stage.directory).returncode == 0
-    imported = subprocess.check_output([*bare[:2], "-c", "from slurm_miso import job; print(job.__file__)"], cwd=stage.directory)
+    imported = subprocess.check_output(
+        [*bare[:2], "-c", "from slurm_miso import job; print(job.__file__)"], cwd=stage.directory
+    )
     assert imported.decode().startswith(str(stage.directory))

@@ -27,7 +27,9 @@ def speed(workload, share):
 
 
 def mean_jct(policy, traces, gpus=8, **setup):
-    return statistics.mean(summarise(jobs, simulate(Setup(A100, gpus, **setup), policy, jobs)).mean_jct_s for jobs in traces)
+    return statistics.mean(
+        summarise(jobs, simulate(Setup(A100, gpus, **setup), policy, jobs)).mean_jct_s for jobs in traces
+    )
 
 
 @pytest.fixture
@@ -48,7 +50,9 @@ def test_whole_is_first_come_first_served():
 
 
 def test_static_gives_the_largest_idle_slice():
-    assert ends("static") == pytest.approx({"a": 1000 / speed("bert_8", 3 / 7), "b": 100 + 500 / speed("resnet_512", 2 / 7)})
+    assert ends("static") == pytest.approx(
+        {"a": 1000 / speed("bert_8", 3 / 7), "b": 100 + 500 / speed("resnet_512", 2 / 7)}
+    )
 
 
 def test_the_papers_static_moves_a_job_up_and_pays_for_it():
@@ -66,7 +70,13 @@ def test_mps_shares_and_speeds_up_with_no_restart():
 def test_miso_profiles_for_30_s_and_restarts_a_resident_twice():
     outcome = simulate(Setup(A100, 1), "miso", TWO)
     own = [(it.start_s, it.place.shared, it.is_restart) for it in outcome.segments if it.job_id == "a"]
-    assert own[:5] == [(0, False, False), (100, True, True), (130, True, False), (160, False, True), (190, False, False)]
+    assert own[:5] == [
+        (0, False, False),
+        (100, True, True),
+        (130, True, False),
+        (160, False, True),
+        (190, False, False),
+    ]
     assert outcome.restarts == {"a": 3, "b": 1}
 
 
@@ -74,7 +84,10 @@ def test_adaptive_sees_no_rate_or_total_before_its_time(monkeypatch):
     seen, plan = [], Adaptive.plan
     monkeypatch.setattr(Adaptive, "plan", lambda *it: seen.append(it[1]) or plan(*it))
     ends("adaptive", TWO[:1])
-    assert [(it.now_s, bool(job.total), len(job.rates)) for it in seen for job in it.jobs] == [(0, False, 0), (10, True, 1)]
+    assert [(it.now_s, bool(job.total), len(job.rates)) for it in seen for job in it.jobs] == [
+        (0, False, 0),
+        (10, True, 1),
+    ]
 
 
 @needs_shared
@@ -89,7 +102,9 @@ def test_the_baselines_match_the_independent_reference(scenario):
 @needs_shared
 @pytest.mark.parametrize("policy", [name for name in NAMES if name != "oracle"])
 def test_every_schedule_passes_the_independent_audit(trace, tmp_path, policy):
-    summary = json.loads(miso("simulate", "--trace", trace, "--gpus", 2, "--policy", policy, "--out", tmp_path, "--json").stdout)
+    summary = json.loads(
+        miso("simulate", "--trace", trace, "--gpus", 2, "--policy", policy, "--out", tmp_path, "--json").stdout
+    )
     audit = [sys.executable, SHARED / "tools/audit-segments", trace, tmp_path / "segments.csv", "2"]
     audited = json.loads(subprocess.check_output(audit))
     assert audited == pytest.approx({key: summary[key] for key in audited})
@@ -105,7 +120,10 @@ def test_adaptive_is_ahead_of_static_and_miso(setup):
 def test_every_gpu_model_finishes_a_trace_with_all_its_work_done(model):
     jobs = generate(20, 30, 0)
     outcome = simulate(Setup(catalogue.gpu_model(model), 2, pinned_share=0.3), "adaptive", jobs)
-    work = {job.id: sum((it.end_s - it.start_s) * it.speed for it in outcome.segments if it.job_id == job.id) for job in jobs}
+    work = {
+        job.id: sum((it.end_s - it.start_s) * it.speed for it in outcome.segments if it.job_id == job.id)
+        for job in jobs
+    }
     assert work == pytest.approx({job.id: job.duration_s for job in jobs})
 
 
@@ -119,8 +137,12 @@ def test_the_outputs_agree_with_each_other(trace, tmp_path):
     assert statistics.mean(float(row["jct_s"]) for row in rows) == pytest.approx(mean_s)
     assert files["JCT"]["average"] == pytest.approx(files["QT"]["average"] + files["JRT"]["average"])
     assert files["migration"]["average"] == files["summary"]["restarts_per_job"]
-    assert (files["overall_rate"][-1], list(files["progress"].values())[-1]) == pytest.approx((files["summary"]["makespan_s"], 30))
-    assert 10 * sum(files["overall_rate"][:-1]) == pytest.approx(sum(float(row["duration_s"]) for row in rows), rel=0.02)
+    assert (files["overall_rate"][-1], list(files["progress"].values())[-1]) == pytest.approx(
+        (files["summary"]["makespan_s"], 30)
+    )
+    assert 10 * sum(files["overall_rate"][:-1]) == pytest.approx(
+        sum(float(row["duration_s"]) for row in rows), rel=0.02
+    )
     assert set(files["completion"].values()) == {1} and any(files["mps_spent_time"].values())
 
 
@@ -164,7 +186,11 @@ def test_a_trace_reads_alike_however_it_was_saved(tmp_path, saved):
         (CLEAN + "2,9,nan,bert_8\n", [], "line 4: duration_s is 'nan'"),
         (CLEAN + "1,9,10,bert_8\n", [], "line 4: the job_id '1' comes twice"),
         (HEADER, [], "has no jobs"),
-        (CLEAN, ["--profiles", "profiles.csv", "--gpu-model", "A30"], "line 2: job 0 (bert_8) fits no slice of the A30"),
+        (
+            CLEAN,
+            ["--profiles", "profiles.csv", "--gpu-model", "A30"],
+            "line 2: job 0 (bert_8) fits no slice of the A30",
+        ),
         (CLEAN, ["--policy", "static", "--layout", "2,2,2"], "job 0 (bert_8) fits no slice that this policy makes"),
         (CLEAN, ["--policy", "static", "--layout", "4,4"], "cannot be cut 4,4"),
         (CLEAN, ["--policy", "adaptiv"], "Did you mean 'adaptive'?"),

@@ -16,7 +16,11 @@ from slurm_miso.simulator.comparison import summaries
 from slurm_miso.simulator.experiment import Summary
 from slurm_miso.traces.jobs import read_trace
 
-_FIGURES = {"mean_jct_s": ("Mean JCT, s", ",.0f"), "p99_jct_s": ("p99 JCT, s", ",.0f"), "restarts_per_job": ("Restarts a job", ".2f")}
+_FIGURES = {
+    "mean_jct_s": ("Mean JCT, s", ",.0f"),
+    "p99_jct_s": ("p99 JCT, s", ",.0f"),
+    "restarts_per_job": ("Restarts a job", ".2f"),
+}
 
 
 @click.command("compare")

@@ -10,8 +10,24 @@ from slurm_miso.runner.rehearsal import as_lines, rehearse
 
 
 @click.command("rehearse", context_settings=PASS_THROUGH)
-@click.option("--after", "work_s", type=Number(0, 1e6), default=1.0, show_default=True, metavar="S", help="How long it works before it is interrupted.")
-@click.option("--timeout", "limit_s", type=Number(0.1, 1e6), default=120.0, show_default=True, metavar="S", help="How long it may take to start, or to save.")
+@click.option(
+    "--after",
+    "work_s",
+    type=Number(0, 1e6),
+    default=1.0,
+    show_default=True,
+    metavar="S",
+    help="How long it works before it is interrupted.",
+)
+@click.option(
+    "--timeout",
+    "limit_s",
+    type=Number(0.1, 1e6),
+    default=120.0,
+    show_default=True,
+    metavar="S",
+    help="How long it may take to start, or to save.",
+)
 @json_option
 @program_options
 def command(work_s: float, limit_s: float, as_json: bool, **options: Any) -> None:

@@ -15,7 +15,9 @@ def why_changed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> st
     if job.place and before and after > before * 1.01:
         return f"it should run {after / before:.2f} times as fast there, which pays for a restart of {job.restart_cost_s:.0f} s"
     if job.place:
-        return _making_room(draft, worth, job, job.place) + (f"; it should keep {after / before:.0%} of its speed" if before and after else "")
+        return _making_room(draft, worth, job, job.place) + (
+            f"; it should keep {after / before:.0%} of its speed" if before and after else ""
+        )
     assert place
     if worth.rows[job.id] in worth.rushed:
         return "it has waited as long as the site allows"
@@ -64,7 +66,9 @@ class Waiting(Mapping[str, str]):
     def __getitem__(self, job_id: str) -> str:
         job, row = self._jobs[job_id], self._worth.rows[job_id]
         if job_id in self._promised:
-            return "room is reserved for it on {} GPU {}, once jobs that cannot be moved end".format(*self._promised[job_id])
+            return "room is reserved for it on {} GPU {}, once jobs that cannot be moved end".format(
+                *self._promised[job_id]
+            )
         if row in self._worth.hopes:
             return f"job {self._worth.hopes[row]} is about to end and leave it a slice"
         kind = job.floor, job.resizable, job.nodes, job.cpus, job.ram_mib, job.quotas
@@ -77,7 +81,9 @@ class Waiting(Mapping[str, str]):
         gpus = [gpu for gpu in draft.snapshot.gpus if draft.may_use(job, gpu)]
         if not gpus:
             return "the GPUs that it may use are in the middle of a move, or out of service"
-        roomy = [gpu for gpu in gpus if job.cpus <= draft.free_on(gpu.node)[0] and job.ram_mib <= draft.free_on(gpu.node)[1]]
+        roomy = [
+            gpu for gpu in gpus if job.cpus <= draft.free_on(gpu.node)[0] and job.ram_mib <= draft.free_on(gpu.node)[1]
+        ]
         if not roomy:
             return f"no node that it may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
         if any(draft.snapshot.quotas.get(name, 1) <= 0 for name in job.quotas):
@@ -88,6 +94,10 @@ class Waiting(Mapping[str, str]):
 
     def _could_clear(self, gpu: Gpu, row: int) -> bool:
         worth = self._worth
-        fixed = self._draft.taken(gpu, (it for it in self._draft.residents[gpu.id] if not worth.free[worth.rows[it.id]]))
-        offered = (it for it, value in zip(gpu.model.profiles, worth.entering[gpu.model][row], strict=True) if value > NEVER)
+        fixed = self._draft.taken(
+            gpu, (it for it in self._draft.residents[gpu.id] if not worth.free[worth.rows[it.id]])
+        )
+        offered = (
+            it for it, value in zip(gpu.model.profiles, worth.entering[gpu.model][row], strict=True) if value > NEVER
+        )
         return any(not profile.mask(start) & fixed for profile in offered for start in profile.starts)

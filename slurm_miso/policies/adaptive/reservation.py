@@ -36,7 +36,8 @@ def _options(present: Draft, worth: Worth, job: Job, gpu: Gpu) -> Iterator[tuple
     if not offered.any():
         return
     if ours is not None and (
-        job.cpus > free_cpus + sum(it.cpus for it in ours) or job.ram_mib > free_ram_mib + sum(it.ram_mib for it in ours)
+        job.cpus > free_cpus + sum(it.cpus for it in ours)
+        or job.ram_mib > free_ram_mib + sum(it.ram_mib for it in ours)
     ):
         return  # jobs that are not ours hold them, so keeping the GPUs idle would not help
     rows = ((other, worth.rows[other.id]) for other in present.residents[gpu.id])

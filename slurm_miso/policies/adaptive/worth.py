@@ -3,8 +3,6 @@
 The constants were chosen on generated traces, and the mean completion time is flat around each of them.
 """
 
-import os
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,19 +12,18 @@ from slurm_miso.model.snapshot import Job, Snapshot
 from slurm_miso.policies.packing import NEVER, Values
 from slurm_miso.speed.estimator import Speeds
 
-_SHORT_FIRST = 0.36  # a job's weight is its work left to the minus this
-_UNKNOWN_LEFT = 2.5  # horizons of work that a job is taken to have left, besides as much as it has done
-_NEXT_MOVE = 1.7  # a move tends to bring another, so a restart is counted this many times
-_WEAR = 0.12  # and a little more for each one that the job has had, which keeps it clear of the cap
-_PATIENCE = 0.2  # of the horizon: how soon a slice must fall free for a job to wait for it
-_PINNED_PRICE = 0.5  # of its worth, for a whole GPU that can never be taken back
+_SHORT_FIRST = 0.33  # a job's weight is its work left to the minus this
+_UNKNOWN_LEFT = 2.7  # horizons of work that a job is taken to have left, besides as much as it has done
+_NEXT_MOVE = 1.6  # a move tends to bring another, so a restart is counted this many times
+_WEAR = 0.18  # and a little more for each one that the job has had, which keeps it clear of the cap
+_PATIENCE = 0.22  # of the horizon: how soon a slice must fall free for a job to wait for it
+_PINNED_PRICE = 0.4  # of its worth, for a whole GPU that can never be taken back
+_CROWDED = 0.75  # jobs for each GPU, from which that price sets in
 _LEAST_LEFT = 0.005  # horizons; this also bounds what a job gains by lying about its total
-_HW=1;_MG=0;_HH=1;_HP=.5;_H0=.125;_SP=1
 _LIGHTEST = 1e-3
 _EARLIER = 1e-9
 _HOPEFULS = _RUSHED = 8
 _OVERDUE_BONUS = 1e4
-globals().update(eval(os.environ.get("TUNE", "{}")))
 
 Flags = NDArray[np.bool_]
 
@@ -58,6 +55,7 @@ class Worth:
         weight = (left_s / rules.horizon_s + _LEAST_LEFT) ** -_SHORT_FIRST * np.sqrt(priority / priority.max())
         weight = np.maximum(weight, _LIGHTEST) * (1 - _EARLIER * np.arange(len(jobs)))
 
+        price = _PINNED_PRICE * np.clip(len(jobs) / len(snapshot.gpus) - _CROWDED, 0, 1)
         self.staying: dict[GpuModel, Values] = {}
         self.entering: dict[GpuModel, Values] = {}
         for model, speed in self.speeds.items():
@@ -65,7 +63,7 @@ class Worth:
             kept = _kept(left_s, speed, stall_s, restarts, self._horizon_s)
             offered = speed > 0
             if rules.pinned_may_grow:
-                kept *= 1 - _PINNED_PRICE * np.outer(~resizable, [model.share(it) ** 2 for it in model.profiles])
+                kept *= 1 - price * np.outer(~resizable, [model.share(it) ** 2 for it in model.profiles])
             else:
                 offered &= resizable[:, None] | (offered.cumsum(axis=1) == 1)
             if snapshot.quotas:
@@ -76,7 +74,7 @@ class Worth:
         self.overdue: Flags = waited_s >= rules.max_wait_s - 1e-6
         self.outside: Values = np.where(self.overdue & ~waits, NEVER, 0.0)  # its worth with no place
         self.hopes: dict[int, str] = {}
-        self._hope_for_departures(waits & ~self.overdue & (waited_s < _HW * self._horizon_s))
+        self._hope_for_departures(waits & ~self.overdue & (waited_s < self._horizon_s))
         self.rushed = self._rush(waits & self.overdue)
         coming_s = (rules.max_wait_s - waited_s)[waits & ~self.overdue]
         self.next_change_s = snapshot.now_s + float(coming_s.min()) if len(coming_s) else None
@@ -138,12 +136,12 @@ class Worth:
 def _horizon_s(snapshot: Snapshot, rules: Rules, submitted_s: Values) -> float:
     """A layout lasts longer when few jobs have lately come for each GPU."""
     lately = np.exp(np.minimum(submitted_s - snapshot.now_s, 0) / (2 * rules.horizon_s)).sum() / len(snapshot.gpus)
-    return float(_HH*rules.horizon_s / np.clip(lately + _H0, None, 4) ** _HP)
+    return float(rules.horizon_s / np.sqrt(min(lately + 0.125, 4)))
 
 
 def _kept(left_s: Values, speed: Values, stall_s: Values, restarts: Values, horizon_s: float) -> Values:
     """The part of a new place's worth that is left after the restart."""
     longest_s = np.maximum(horizon_s, 2 * stall_s)  # or a job that is slow to restart would never be worth resuming
     span_s = np.minimum(left_s[:, None] / np.maximum(speed, 1e-6), longest_s[:, None]) + 1e-6
-    wear = np.maximum(1 - (_MG + _WEAR * restarts) * stall_s / longest_s / np.maximum(speed, 0.1).T**_SP, 0.2).T
+    wear = np.maximum(1 - (_WEAR * restarts * stall_s / longest_s)[:, None] / np.maximum(speed, 0.1), 0.2)
     return np.asarray(span_s / (span_s + _NEXT_MOVE * stall_s[:, None]) * wear)

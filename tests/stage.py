@@ -3,7 +3,6 @@ import subprocess
 from contextlib import suppress
 
 import psutil
-import pytest
 
 from slurm_miso.model.messages import Order, Phase, Verb
 from slurm_miso.spool.layout import Spool
@@ -50,14 +49,25 @@ class Stage:
         self.report(lambda report: report.phase is not Phase.SAVED)
         return saved
 
+    def resume_until_it_ends(self):
+        """Answers each save that the program makes by itself."""
 
-@pytest.fixture
-def stage(tmp_path):
-    stage = Stage(tmp_path)
-    yield stage
-    print(stage.log[-3000:])
-    if stage.process and stage.process.poll() is None:
-        for process in [*psutil.Process(stage.process.pid).children(recursive=True), stage.process]:
-            with suppress(psutil.Error):
-                process.kill()
-        stage.process.wait()
+        def has_ended():
+            self.resume_if_saved()
+            return self.process.poll() is not None
+
+        wait_for(has_ended, 200)
+
+    def resume_if_saved(self):
+        report = self.report()
+        if report.phase is Phase.SAVED and report.answered >= self.move:
+            self.move += 1
+            self.order(Verb.STAY)
+
+    def close(self):
+        print(self.log[-3000:])
+        if self.process and self.process.poll() is None:
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                with suppress(psutil.Error):
+                    process.kill()
+            self.process.wait()

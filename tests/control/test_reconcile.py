@@ -1,0 +1,249 @@
+"""The daemon's decisions, tick by tick, on facts that are written out."""
+
+from dataclasses import replace
+
+import pytest
+
+from slurm_miso import catalogue
+from slurm_miso.config import Config
+from slurm_miso.control.needs import satisfies
+from slurm_miso.control.reconcile import reconcile
+from slurm_miso.control.tick import World
+from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
+from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.ledger import Ledger
+from slurm_miso.model.messages import GpuReport, NodeReport, Phase, Report, SliceReport, SliceState, Verb
+from slurm_miso.model.plan import Change, Plan
+from slurm_miso.model.ticket import Assignment, Budget, Ticket
+
+A100 = catalogue.gpu_model("A100-40GB")
+CONFIG = Config("/spool", {"n": [0]})
+WHOLE, LEFT, RIGHT = Place("n", 0, "7g.40gb", 0), Place("n", 0, "4g.20gb", 0), Place("n", 0, "3g.20gb", 4)
+NODE = SlurmNode("n", cpus=64, free_cpus=32, free_ram_mib=10**5, partitions=frozenset({"p"}))
+
+
+class Scene:
+    """Also the policy: it asks for whatever the test says, and keeps the snapshot that it was shown."""
+
+    def __init__(self):
+        self.now_s, self.ledger, self.gate_until_s, self.max_time_s = 1000.5, Ledger(), 10**9, {}
+        self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
+
+    def plan(self, snapshot, memory):
+        self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
+        return Plan(tuple(Change(job_id, place, "why") for job_id, place in self.wanted))
+
+    def add(self, job_id, place=None, ask="any", timed=False, **facts):
+        ticket = Ticket(ask, 900, wrapped=True, timed=timed, assignment=place and Assignment(0, place))
+        state = State.RUNNING if place else State.PENDING
+        self.jobs[job_id] = SlurmJob(job_id, ticket, state, **{"eligible_s": 900, "partitions": ("p",), **facts})
+        if place:
+            self.reports[job_id] = Report(0, 1, can_save=True)
+            self.slices[job_id] = SliceReport(
+                place.profile, place.start, A100.profile(place.profile).slots, SliceState.READY, job_id, 0
+            )
+
+    def edit(self, job_id, **facts):
+        self.jobs[job_id] = replace(self.jobs[job_id], **facts)
+
+    def says(self, job_id, phase, **facts):
+        move = self.orders[job_id].move if job_id in self.orders else 0
+        self.reports[job_id] = replace(self.reports[job_id], **{"phase": phase, "move": move, **facts})
+
+    def requeued(self, job_id):
+        at_s = int(self.now_s)
+        self.edit(job_id, state=State.PENDING, run=1, submitted_s=at_s, eligible_s=at_s + 121, stopped_by="BeginTime")
+
+    def tick(self, *wanted, after_s=0.1):
+        self.wanted, self.now_s = wanted, self.now_s + after_s
+        cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": NODE}, self.max_time_s, self.gate_until_s)
+        node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),))
+        decision = reconcile(
+            World(cluster, {"n": node}, dict(self.reports), dict(self.orders)), self.ledger, CONFIG, self
+        )
+        self.ledger, self.actions, done = decision.ledger, decision.actions, []
+        for action in decision.actions:
+            match action:
+                case SendOrder():
+                    self.orders[action.job.id] = action.order
+                    done.append(f"{action.order.verb} {action.job.id}")
+                case Update() if action.verb != "waits":
+                    done.append(f"{action.verb.split()[0]} {action.job.id}")
+                case Requeue():
+                    done.append(f"requeue {action.job.id}")
+                case ShutGate():
+                    done.append("shut")
+        return done
+
+    def update(self):
+        return next(action for action in self.actions if isinstance(action, Update) and action.verb != "waits")
+
+
+@pytest.fixture
+def scene():
+    return Scene()
+
+
+@pytest.fixture
+def swap(scene):
+    """Two jobs have been asked to save."""
+    scene.add("1", LEFT)
+    scene.add("2", RIGHT)
+    assert scene.tick(("1", RIGHT), ("2", LEFT)) == ["save 1", "save 2"]
+    return scene
+
+
+def test_each_step_of_a_move_waits_for_the_one_before(swap):
+    swap.says("1", Phase.SAVED)
+    assert swap.tick() == []
+    assert not swap.snapshot.gpus[0].open
+    swap.says("2", Phase.SAVED)
+    assert swap.tick() == ["go 1", "go 2"]
+    assert swap.tick() == []
+    swap.says("1", Phase.PARKED)
+    swap.says("2", Phase.PARKED)
+    swap.edit("2", gated=False)
+    assert swap.tick() == ["gate 2", "requeue 1"]
+    swap.edit("2", gated=True)
+    assert swap.tick() == ["requeue 1", "requeue 2"]  # the first call's outcome is unknown, so it looks again
+    swap.now_s = 1010.0
+    swap.requeued("1")
+    swap.requeued("2")
+    del swap.slices["2"]
+    assert swap.tick() == []  # still the second in which they were killed
+    assert swap.tick(after_s=1) == ["admit 1"]  # the node still reports the slice that job 2 is to replace
+    assert (swap.update().start_now, swap.update().ticket.assignment) == (True, Assignment(1, RIGHT))
+    swap.edit("1", gated=False, ticket=swap.update().ticket)
+    del swap.slices["1"]
+    assert swap.tick() == ["admit 2"]
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        pytest.param(lambda scene: scene.jobs.pop("2"), id="cancelled"),
+        pytest.param(lambda scene: scene.requeued("2"), id="requeued by its owner"),
+        pytest.param(lambda scene: scene.edit("2", state=State.PAUSED), id="suspended"),
+        pytest.param(lambda scene: scene.says("2", Phase.RUNNING), id="gave up"),
+        pytest.param(lambda scene: scene.says("2", Phase.ENDED), id="finished"),
+        pytest.param(lambda scene: setattr(scene, "now_s", 2000), id="silent"),
+    ],
+)
+def test_a_move_is_called_off_unless_every_job_saves(swap, mishap):
+    swap.says("1", Phase.SAVED)
+    mishap(swap)
+    assert "stay 1" in swap.tick()
+    assert not swap.ledger.moves and all(order.verb is not Verb.GO for order in swap.orders.values())
+
+
+def test_a_save_of_another_run_or_move_does_not_count(swap):
+    swap.says("1", Phase.SAVED, run=3)
+    swap.says("2", Phase.SAVED)
+    assert swap.tick() == []
+    swap.says("1", Phase.SAVED, run=0, move=17)
+    assert swap.tick() == []
+
+
+def test_with_the_ledger_lost_a_saved_job_resumes_and_a_parked_one_is_requeued(swap):
+    swap.says("1", Phase.SAVED)
+    swap.says("2", Phase.PARKED)
+    asked, swap.ledger = swap.orders["1"].move, Ledger()
+    assert swap.tick() == ["requeue 2", "stay 1"]
+    assert swap.orders["1"].move > asked
+
+
+def test_an_order_that_did_not_reach_the_spool_is_sent_again(swap):
+    swap.orders.pop("2")
+    assert swap.tick() == ["save 2"]
+
+
+@pytest.mark.parametrize("facts", [{"batch": False}, {"requeue": False}], ids=str)
+def test_p2_no_report_gets_a_pinned_job_requeued(scene, facts):
+    scene.add("1", WHOLE, **facts)
+    assert scene.tick() == [] and not scene.seen["1"].movable
+    scene.says("1", Phase.PARKED)
+    assert scene.tick() == []
+
+
+def test_an_admission_that_does_not_start_is_withdrawn_and_its_node_avoided(scene):
+    scene.add("1")
+    assert scene.tick(("1", WHOLE)) == ["admit 1"]
+    scene.edit("1", gated=False, ticket=scene.update().ticket, reason="Resources")
+    assert scene.tick(after_s=50) == []
+    assert scene.tick(after_s=20) == ["withdraw 1"]
+    scene.edit("1", gated=True)
+    scene.tick()
+    assert scene.seen["1"].nodes == frozenset()
+
+
+@pytest.mark.parametrize(("until_s", "done"), [(None, ["shut"]), (5000, ["shut"]), (10**9, [])])
+def test_the_gate_is_renewed(scene, until_s, done):
+    scene.gate_until_s = until_s
+    assert scene.tick() == done
+
+
+@pytest.mark.parametrize(
+    ("ask", "report", "smallest"),
+    [
+        ("any", {}, "3g.20gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 2}, "3g.20gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 20}, "1g.5gb"),
+        ("any", {"peak_mib": 4000, "rate_s": 20, "peak_is_exact": True}, "2g.10gb"),
+        ("any", {"peak_mib": 30_000}, "7g.40gb"),
+        ("10gb", {"peak_mib": 100, "rate_s": 20}, "2g.10gb"),
+        ("4", {}, "4g.20gb"),
+        ("2g.10gb", {}, "2g.10gb"),
+    ],
+)
+def test_the_floor_drops_only_for_a_measured_peak_and_never_below_the_request(scene, ask, report, smallest):
+    scene.add("1", WHOLE, ask)
+    scene.says("1", Phase.RUNNING, **report)
+    scene.tick()
+    assert next(it.name for it in A100.profiles if scene.seen["1"].floor.admits(A100, it)) == smallest
+
+
+def test_p6_a_requeue_does_not_refill_the_budget_and_an_edit_of_the_limit_counts(scene):
+    scene.add("1", WHOLE, timed=True, limit_s=6000, used_s=3000)
+    scene.edit("1", ticket=replace(scene.jobs["1"].ticket, budget=Budget(6000, 1.0, 6000)))
+    scene.tick()
+    scene.requeued("1")
+    scene.slices.clear()
+    scene.tick(("1", RIGHT), after_s=1)
+    assert scene.update().limit_s == 8820  # 3000 s x 7/3 x 1.25, and 30 s to restart, in whole minutes
+    scene.edit("1", limit_s=6600)
+    scene.tick(("1", WHOLE))
+    assert scene.update().limit_s == 3660
+
+
+def test_p6_a_size_that_would_break_the_partitions_limit_is_not_offered(scene):
+    scene.max_time_s = {"p": 3 * 3600}
+    scene.add("1", timed=True, limit_s=3600)
+    scene.add("2", timed=True, limit_s=3 * 3600)
+    scene.add("3", ask="5gb", timed=True, limit_s=3 * 3600)
+    scene.tick()
+    smallest = [next(it.compute for it in A100.profiles if job.floor.admits(A100, it)) for job in scene.snapshot.jobs]
+    assert smallest == [3, 7, 1]
+
+
+def test_p6_a_restart_in_place_is_refunded(swap):
+    swap.edit("1", limit_s=6000, ticket=replace(swap.jobs["1"].ticket, budget=Budget(6000, 1.0, 6000)))
+    swap.says("1", Phase.SAVED)
+    assert "extend 1" in swap.tick(after_s=301)
+    assert swap.update().limit_s == 6360
+
+
+@pytest.mark.parametrize(
+    ("constraint", "expected"),
+    [
+        ("", True),
+        ("a&b", True),
+        ("a&c", False),
+        ("c|b", True),
+        ("[c|d]", False),
+        ("c&(a|b)", False),
+        ("(a&c)|b*1", True),
+    ],
+)
+def test_constraints(constraint, expected):
+    assert satisfies({"a", "b"}, constraint) is expected
