@@ -42,10 +42,10 @@ def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
     return job.ticket.since, int(number), job.run == 0, int(task or 0)
 
 
-def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str | None, int]) -> str:
+def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
     if reason := gate.stopped_by(tick, job):
         return f"Slurm keeps it waiting ({reason})"
-    if job.array_limit and active[job.array] >= job.array_limit:
+    if job.array and job.array_limit and active[job.array] >= job.array_limit:
         return f"its array runs at most {job.array_limit} at a time"
     return ""
 

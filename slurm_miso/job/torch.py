@@ -32,7 +32,8 @@ def epochs(count: int, loader: Iterable[Any], *parts: Any, **named_parts: Any) -
 def steps(count: int, *parts: Any, **named_parts: Any) -> Iterator[int]:
     """As `range(count)`, for a loop that has no loader."""
     _, loader = next(epochs(1, range(count), *parts, **named_parts))
-    return iter(loader)
+    numbers: Iterator[int] = iter(loader)
+    return numbers
 
 
 def _checked(parts: list[Any]) -> list[Any]:

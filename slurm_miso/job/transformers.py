@@ -47,10 +47,11 @@ class _Resizing(TrainerCallback):
         job.advance()
         if args.save_only_model:
             job.pin("save_only_model leaves the optimizer out of its checkpoints")
-        elif not control.should_training_stop and _adapter.on_any_rank(job.save_requested()):
-            # An epoch's own evaluation and save follow its last step, and must not be skipped.
-            if state.epoch % 1 or state.max_steps <= state.num_train_epochs:
-                self._redirect_save(args, control)
+            return
+        # An epoch's own evaluation and save follow its last step, and must not be skipped.
+        is_inside_epoch = state.epoch % 1 or state.max_steps <= state.num_train_epochs
+        if is_inside_epoch and not control.should_training_stop and _adapter.on_any_rank(job.save_requested()):
+            self._redirect_save(args, control)
 
     def _redirect_save(self, args: Any, control: Any) -> None:
         """A save that was due anyway stays the user's. Ours is private, rotates nothing and uploads nothing."""

@@ -14,7 +14,8 @@ _LINE_BYTES = 4096
 _OUT_OF_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|torch\.(cuda\.)?OutOfMemoryError"
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"
-    r"|(?<!StatusCode\.)(?<!429 )RESOURCE_EXHAUSTED|ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    r"|(?<!StatusCode\.)(?<!429 )RESOURCE_EXHAUSTED|ResourceExhaustedError"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
 )
 _TRACEBACK = "Traceback (most recent call last)"
 OnProgress = Callable[[float, int, int | None], None]

@@ -39,7 +39,7 @@ class _Director:
         self._spec, self._work_s, self._limit_s = spec, work_s, limit_s
         self._order: Order | None = None
         self._first: Program | None = None
-        self._step = self._await_work
+        self._step: Callable[[Report, Program], None] = self._await_work
         self._since_s = time.monotonic()
         self._ready_s: float | None = None
 

@@ -80,7 +80,7 @@ def require_program(command: tuple[str, ...]) -> None:
 
 
 def _gromacs(spec: Spec) -> Spec:
-    """On TERM, mdrun writes its checkpoint at the next neighbour search and exits 1. With -cpi it resumes, if it can."""
+    """On TERM, mdrun writes its checkpoint at the next neighbour search and exits 1. With -cpi it resumes."""
     words = spec.command
     if "mdrun" not in words:
         raise MisoError("the gromacs preset is for a command such as: gmx mdrun -deffnm md")

@@ -23,13 +23,24 @@ from slurm_miso.site.files import File, Site, write_files
 from slurm_miso.spool.layout import Spool
 
 _PACKAGES = {
-    "slurmctld": "slurmctld", "slurmd": "slurmd", "sbatch": "slurm-client",
-    "munged": "munge", "mungekey": "munge", "gcc": "gcc libc6-dev",
+    "slurmctld": "slurmctld",
+    "slurmd": "slurmd",
+    "sbatch": "slurm-client",
+    "munged": "munge",
+    "mungekey": "munge",
+    "gcc": "gcc libc6-dev",
 }
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _SHORT_TIMERS = {
-    "tick_s": 0.3, "poll_s": 0.2, "measure_s": 1.5, "restart_cost_s": 3, "save_timeout_s": 20,
-    "start_timeout_s": 15, "destroy_timeout_s": 2, "retry_s": 3, "horizon_s": 30,
+    "tick_s": 0.3,
+    "poll_s": 0.2,
+    "measure_s": 1.5,
+    "restart_cost_s": 3,
+    "save_timeout_s": 20,
+    "start_timeout_s": 15,
+    "destroy_timeout_s": 2,
+    "retry_s": 3,
+    "horizon_s": 30,
 }
 
 

@@ -37,7 +37,7 @@ def account(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Account:
         raise MisoError(f"no MIG job {job_id} is in the queue, or has run lately. An array's task is named as 1234_5.")
     status = gather(config, [job] if job else [])
     events = story.events if story and (not job or story.since == job.ticket.since) else ()
-    asked = job and f"--gres=mig:{job.ticket.ask}".removesuffix(":any")
+    asked = f"--gres=mig:{job.ticket.ask}".removesuffix(":any") if job else None
     return Account(job_id, asked, status.jobs[0] if job else None, events, status.warnings)
 
 

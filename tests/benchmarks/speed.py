@@ -61,7 +61,7 @@ def decide_s(gpus):
     )
     nodes = {name: SlurmNode(name, cpus=64, free_cpus=44, partitions=frozenset("p")) for name in names}
     reported = {name: NodeReport(name, 1, tuple(GpuReport(gpu, model) for gpu in range(4))) for name in names}
-    config, ledger, times_s = Config("/", dict.fromkeys(names, [0, 1, 2, 3])), Ledger(), []
+    config, ledger, times_s = Config("/", {",".join(names): [0, 1, 2, 3]}), Ledger(), []
     policy = make_policy("adaptive", config.rules, Prior(miso_curves().values()))
     for tick in range(5):
         reports = {

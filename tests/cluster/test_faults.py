@@ -124,7 +124,8 @@ def test_f4_after_a_reboot_the_hardware_wins(cluster):
 
 
 def test_f6_a_job_that_cannot_reach_the_spool_still_runs(cluster):
-    script = f"test $NVIDIA_VISIBLE_DEVICES = $CUDA_VISIBLE_DEVICES && SLURM_MISO_SPOOL=/gone slurm-miso run -- {stepper('a', '--steps', 3)}"
+    script = f"""test $NVIDIA_VISIBLE_DEVICES = $CUDA_VISIBLE_DEVICES &&
+        SLURM_MISO_SPOOL=/gone slurm-miso run -- {stepper("a", "--steps", 3)}"""
     job = cluster.submit(script)
     assert cluster.ended(job) == "COMPLETED"
     assert cluster.log(job).count("cannot use the spool") == 1

@@ -15,13 +15,11 @@ def test_every_form_of_request_gets_its_size(start_cluster):
     cluster = start_cluster(gpus=4)
     sizes = {
         **dict.fromkeys(["mig", "mig:20gb", "mig:20GB", "mig:20G", "MIG:3", "mig:3G.20GB", "mig:3g.20gb:1"], "3g.20gb"),
-
-            "mig:1": "1g.5gb",
-            "mig:6gb": "2g.10gb",
-            "mig:4g.20gb": "4g.20gb",
-            "mig:5": "7g.40gb",
-            "mig:40gb": "7g.40gb"
-        ,
+        "mig:1": "1g.5gb",
+        "mig:6gb": "2g.10gb",
+        "mig:4g.20gb": "4g.20gb",
+        "mig:5": "7g.40gb",
+        "mig:40gb": "7g.40gb",
     }
     jobs = {gres: cluster.submit(SHOW, gres=gres) for gres in sizes}
     for gres, job in jobs.items():

@@ -21,7 +21,9 @@ def processes_of(directory):
 
 
 def test_run_returns_the_status_and_leaves_nothing_behind(tmp_path):
-    script = f"{RUN_A_JOB}; python -c 'import pynvml as n; n.nvmlInit(); print(n.nvmlDeviceGetCount())'; echo $SLURM_MISO_SANDBOX; exit 7"
+    script = f"""{RUN_A_JOB}
+        python -c 'import pynvml as n; n.nvmlInit(); print(n.nvmlDeviceGetCount())'
+        echo $SLURM_MISO_SANDBOX; exit 7"""
     done = miso("sandbox", "run", "--gpus", 2, "--gpu-model", "a30", "--", "sh", "-c", script, cwd=tmp_path)
     count, directory = done.stdout.split()
     assert (done.returncode, count) == (7, "2")
@@ -41,7 +43,8 @@ def test_it_cleans_up_after(tmp_path, number):
 
 def test_up_and_down(tmp_path):
     slurm_miso = " ".join(MISO)
-    script = f'eval "$({slurm_miso} sandbox up)"; trap "slurm-miso sandbox down" EXIT; echo $SLURM_MISO_SANDBOX; srun --gres=mig:1 printenv SLURM_MISO_PROFILE'
+    script = f"""eval "$({slurm_miso} sandbox up)"; trap "slurm-miso sandbox down" EXIT
+        echo $SLURM_MISO_SANDBOX; srun --gres=mig:1 printenv SLURM_MISO_PROFILE"""
     directory, profile = subprocess.run(
         ["bash", "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, text=True
     ).stdout.split()

@@ -93,7 +93,8 @@ def test_a_bad_assignment_cuts_nothing(node, arguments, message):
 
 
 def test_a_prolog_that_is_killed_half_way_is_cleaned_up_by_the_epilog(node):
-    die = "import os, sys, slurm_miso.nvidia.driver as d, slurm_miso.node.__main__ as m\nd.Gpu.fill = lambda *_: os._exit(9)\nm.main(*sys.argv[1:])"
+    die = "import os, sys, slurm_miso.nvidia.driver as d, slurm_miso.node.__main__ as m\n"
+    die += "d.Gpu.fill = lambda *_: os._exit(9)\nm.main(*sys.argv[1:])"
     ticket = write_ticket(Ticket("any", 1, assignment=Assignment(0, Place("n", 0, "7g.40gb", 0))))
     assert node.python("-c", die, "prolog", f"1|1|0|{ticket}").returncode == 9
     assert "7g.40gb" in node.driver("print(gpu.instances())").stdout

@@ -90,14 +90,12 @@ def test_a_half_goes_where_it_strands_nothing():
 
 
 def test_two_jobs_on_two_gpus_trade_places():
-    fixed = {"resizable": False, "movable": False}
     made = plan(
         running("flat", "4g.20gb", rates=FLAT),
         running("steep", "2g.10gb", 4, gpu=1, rates=STEEP),
-        gpus=[Gpu("n", 0, A100, blocked=0xF0), Gpu("n", 1, A100, blocked=0xC0)],
-        *[running("pinned", "4g.20gb", gpu=1, **fixed)],
+        gpus=[Gpu("n", 0, A100, blocked=0xF0), Gpu("n", 1, A100, blocked=0xCF)],
     )
-    assert sizes(made)["steep"] == "4g" and sizes(made)["flat"]
+    assert sizes(made) == {"steep": "4g", "flat": "2g"}
 
 
 def test_the_reasons_name_the_cause():

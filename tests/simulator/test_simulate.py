@@ -3,6 +3,7 @@ import json
 import statistics
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -156,7 +157,7 @@ def test_compare_gives_what_simulate_gives(trace):
 
 def test_the_generator_follows_the_paper():
     jobs = generate(3000, 60, 0)
-    gaps = [after.submit_s - before.submit_s for before, after in zip(jobs, jobs[1:], strict=False)]
+    gaps = [after.submit_s - before.submit_s for before, after in pairwise(jobs)]
     assert (statistics.mean(gaps[:1000]), statistics.mean(gaps[1000:])) == pytest.approx((30, 60), rel=0.03)
     assert statistics.variance(gaps[1000:]) == pytest.approx(60, rel=0.15)  # Poisson, not exponential
     assert round(statistics.mean(job.duration_s for job in jobs)) == 770

@@ -13,7 +13,8 @@ from slurm_miso.policies.packing import NEVER
 def why_changed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> str:
     before, after = _speed(draft, worth, job, job.place), _speed(draft, worth, job, place)
     if job.place and before and after > before * 1.01:
-        return f"it should run {after / before:.2f} times as fast there, which pays for a restart of {job.restart_cost_s:.0f} s"
+        gain = f"it should run {after / before:.2f} times as fast there"
+        return f"{gain}, which pays for a restart of {job.restart_cost_s:.0f} s"
     if job.place:
         return _making_room(draft, worth, job, job.place) + (
             f"; it should keep {after / before:.0%} of its speed" if before and after else ""

@@ -81,7 +81,8 @@ class Search:
         return False
 
     def _own(self, fleet: _Fleet, gpu: Gpu) -> _Own:
-        grid, rows, at, homes = fleet.grid, [], [], []
+        rows: list[int] = []
+        grid, at, homes = fleet.grid, [], []
         reserved = grid.compressed(self._reserved[gpu.id]) if gpu.id in self._reserved else 0
         closed = reserved | (grid.compressed(gpu.blocked) if gpu.blocked else 0)
         for job in self._draft.residents[gpu.id]:

@@ -98,7 +98,7 @@ class Worth:
             return
         patience_s = _PATIENCE * self._horizon_s
         leaving = {}
-        for row in np.flatnonzero(self._known_left_s < patience_s):
+        for row in np.flatnonzero(self._known_left_s < patience_s).tolist():
             if place := self._jobs[row].place:
                 model, size = self._shape(self._jobs[row])
                 in_s = self._known_left_s[row] / max(self.speeds[model][row, size], 1e-6)
