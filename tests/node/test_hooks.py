@@ -12,6 +12,7 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.ticket import Assignment, Ticket, write_ticket
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.spool.layout import Spool
+from tests.helpers import miso
 
 MODELS = list(catalogue.listings())
 
@@ -135,3 +136,14 @@ def test_f5_memory_is_read_by_any_name_and_from_the_slice_itself(node):
 def test_the_stand_in_refuses_an_overlap(node):
     overlap = node.driver("[gpu.create_instance(gpu.model.profile(name), 0) for name in ('3g.20gb', '1g.5gb')]")
     assert "Insufficient resources" in overlap.stderr
+
+
+def test_the_hooks_are_written_for_a_site_but_never_over_its_own(node, tmp_path):
+    def write(directory):
+        return miso("hooks", "--config", node.directory / "conf", directory)
+
+    assert f"Prolog={tmp_path}/hooks/prolog\n" in write(tmp_path / "hooks").stdout == write(tmp_path / "hooks").stdout
+    assert os.access(tmp_path / "hooks/prolog", os.X_OK)
+    (tmp_path / "epilog").write_text("the site's")
+    assert "is not ours" in write(tmp_path).stderr
+    assert (tmp_path / "epilog").read_text() == "the site's" and not (tmp_path / "prolog").exists()

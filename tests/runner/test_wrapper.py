@@ -247,3 +247,14 @@ def test_a_python_without_our_package_imports_job_under_the_wrapper_and_from_a_c
         [*bare[:2], "-c", "from slurm_miso import job; print(job.__file__)"], cwd=stage.directory
     )
     assert imported.decode().startswith(str(stage.directory))
+
+
+def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(stage):
+    contained = "unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"
+    if subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("this machine allows no namespaces")
+    stage.start(*contained, "sh", "-c", 'mount -t tmpfs none spool && "$@"; echo over', "sh", *STEP)
+    saved = stage.restart_in_place()
+    stage.report(lambda report: report.batches > saved.batches)
+    assert "over" not in stage.log
+    assert_each_step_ran_once(stage.directory, "a")
