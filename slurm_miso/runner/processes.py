@@ -29,8 +29,13 @@ def catches(pid: int, number: int) -> bool:
 
 
 def _name(pid: int) -> str:
+    """Of the executable: a script's process is named after the script."""
     with suppress(psutil.Error):
-        return psutil.Process(pid).name()
+        process = psutil.Process(pid)
+        with suppress(psutil.AccessDenied):
+            if Path(process.exe()).name in _SHELLS:
+                return Path(process.exe()).name
+        return process.name()
     return ""
 
 
@@ -92,9 +97,9 @@ def end_after_save(savers: Iterable[int], launchers: set[psutil.Process]) -> Non
         with suppress(psutil.Error):
             family |= set(launcher.children(recursive=True))
     _signal_all(family, signal.SIGTERM)
-    _signal_all(launchers, signal.SIGCONT)
-    # A shell that traps TERM would go on to its next line.
+    # A shell that traps TERM, or is a container's first process, would go on to its next line.
     _signal_all({process for process in launchers if _name(process.pid) in _SHELLS}, signal.SIGKILL)
+    _signal_all(launchers, signal.SIGCONT)
     _await_or_kill(family, _EXIT_GRACE_S)
 
 
@@ -103,7 +108,7 @@ def end_batch_script(marks: Mapping[str, str]) -> None:
     script = set()
     for process in _marked(marks):
         with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.name() in _SHELLS:
+            if _name(process.pid) in _SHELLS:
                 script.add(process)
     with suppress(psutil.Error):
         parents = psutil.Process().parents()

@@ -87,7 +87,7 @@ def _series(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome) -> dict[st
     edges_s = edges_s[order]
 
     def level_after_edges(weights: ArrayLike) -> Vector:
-        return np.abs(np.concatenate([weights, np.negative(weights)])[order].cumsum().round(9), dtype=float)
+        return np.asarray(np.concatenate([weights, np.negative(weights)])[order].cumsum().round(9) + 0.0)  # no -0
 
     def times(step_s: float) -> Vector:
         step_s *= np.ceil(span_s / step_s / _MAX_SAMPLES)
