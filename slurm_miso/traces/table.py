@@ -64,7 +64,8 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
             row = Row(path, start + 1 + reader.line_num, dict(zip(columns, cells, strict=False)), delimiter == ";")
             if any(cells[len(columns) :]):
                 raise row.problem(f"it has {len(cells)} values, but the header has {len(columns)}.")
-            if any(cells) and not cells[0].startswith("#"):
+            is_comment = len(cells) < len(columns) and "".join(cells).startswith("#")  # an id may begin with # too
+            if any(cells) and not is_comment:
                 yield row
     except csv.Error as error:
         raise MisoError(f"{path}, line {start + 1 + reader.line_num}: {error}.") from error
