@@ -88,7 +88,6 @@ def _job(
         total=known.total,
         rates=known.rates,
         priority=max(1, job.priority),
-        user=job.uid,
         cpus=space.cpus(job),
         ram_mib=job.ram_mib,
         nodes=eligibility.nodes(job),

@@ -52,9 +52,21 @@ class _Resizing:
         if self._bookmarks:
             checkpoint[_KEY] = self._bookmarks
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        load_states = trainer.fit_loop._load_combined_loader_states
+
+        # No hook comes after Lightning has made a loader and before it starts to iterate over it.
+        def load_states_and_wrap() -> None:
+            load_states()
+            self._make_replayable(trainer)
+
+        trainer.fit_loop._load_combined_loader_states = load_states_and_wrap
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        vars(trainer.fit_loop).pop("_load_combined_loader_states", None)
+        vars(trainer.fit_loop.epoch_loop).pop("advance", None)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        bookmarks, self._bookmarks = self._bookmarks, None
-        self._make_replayable(trainer, bookmarks[_adapter.rank()] if bookmarks else None)
         total = (trainer.max_epochs or -1) * trainer.num_training_batches
         limits = [n for n in (total, trainer.max_steps * trainer.accumulate_grad_batches) if 0 < n < math.inf]
         loop = trainer.fit_loop.epoch_loop
@@ -68,24 +80,18 @@ class _Resizing:
 
         loop.advance = advance_or_save
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        del trainer.fit_loop.epoch_loop.advance
-
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self._make_replayable(trainer, None)  # the loader may be a new one
-
     def on_train_batch_end(self, *_: Any) -> None:
         self._has_worked = True
         job.advance()
 
-    def _make_replayable(self, trainer: Any, bookmark: dict[str, Any] | None) -> None:
+    def _make_replayable(self, trainer: Any) -> None:
         """Left to itself, Lightning resumes an epoch with the loader's first batches again."""
         combined = trainer.fit_loop._combined_loader
         loader, *others = combined.flattened
-        if not others and not isinstance(loader, _adapter.Replayed) and not hasattr(loader, "load_state_dict"):
+        bookmarks, self._bookmarks = self._bookmarks, None
+        if not others and not hasattr(loader, "load_state_dict"):
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
-            combined.flattened = [_adapter.Replayed(loader, bookmark)]
-            iter(trainer.fit_loop._data_fetcher)
+            combined.flattened = [_adapter.Replayed(loader, bookmarks[_adapter.rank()] if bookmarks else None)]
 
     def _save_if_asked(self, trainer: Any) -> None:
         used = trainer.fit_loop.epoch_loop.batch_progress.current.completed

@@ -56,7 +56,6 @@ class Job(Struct, frozen=True):
     total: float | None = None
     rates: tuple[Rate, ...] = ()
     priority: int = 1  # Slurm's: higher goes first, and only ratios mean anything
-    user: int = 0
     cpus: int = 0
     ram_mib: int = 0
     nodes: frozenset[str] | None = None  # where it may run; None is anywhere

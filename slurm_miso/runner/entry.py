@@ -115,6 +115,7 @@ def _finish(marker: Path | None, status: int) -> int:
 
 
 def _call(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
@@ -125,6 +126,7 @@ def _call(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def _become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     for number in PYTHON_IGNORES:
         signal.signal(number, signal.SIG_DFL)
     try:

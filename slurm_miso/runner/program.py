@@ -206,6 +206,12 @@ class Program:
         return self._spec.saved_exit in (self.status, 128 - self.status if self.status < 0 else None)
 
     @property
+    def was_warned_too_early(self) -> bool:
+        """Slurm signals every process of a step, also one that is still starting and has no handler."""
+        has_begun = self.has_declared_a_save or self.meter.first is not None
+        return self.status in (-signal.SIGUSR1, 128 + signal.SIGUSR1) and not has_begun
+
+    @property
     def broke_its_promise(self) -> bool:
         """It had our signal and failed, with no sign of a checkpoint."""
         return self._files_when_asked is not None and bool(self.status) and self.how_it_ended() is Exit.OTHER

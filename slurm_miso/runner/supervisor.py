@@ -120,6 +120,8 @@ class Supervisor:
 
     def _on_exit(self) -> None:
         self._exit = self.program.how_it_ended()
+        if self._earlier_batches and self.program.was_warned_too_early:
+            self._exit = Exit.SAVED  # its last checkpoint holds all that it has done
         if self._exit is Exit.SAVED and self._asked_s:
             self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
         self._asked_s = self._order = None

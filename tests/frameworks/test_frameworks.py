@@ -99,7 +99,7 @@ def test_a_second_model_in_one_program_does_not_load_the_firsts_checkpoint(stage
 def test_submitit(cluster):
     with cluster.spawn("python", WRAPPERS / "submitit_launch.py", 600, stdout=subprocess.PIPE) as launcher:
         resize_twice(cluster, launcher.stdout.readline().strip())
-        assert int(launcher.stdout.readline()) == sum(range(600))
+        assert launcher.stdout.read().splitlines()[-1] == str(sum(range(600)))
 
 
 def test_gromacs(cluster):
@@ -118,3 +118,25 @@ def test_gromacs(cluster):
         float(line.split()[0]) for line in (here / "energy.xvg").read_text().splitlines() if line[0] not in "#@"
     ]
     assert [at for at in times_ps if at.is_integer()] == list(range(31))
+
+
+@pytest.mark.parametrize("script", ["lightning_train.py", "trainer_train.py"])
+def test_a_save_at_the_edge_of_an_epoch_resumes_exactly(stage, script):
+    """The signal comes near the end of an epoch, in its last batch, and in the first batch of another."""
+    signalling = f"""
+import os, runpy, signal, sys
+from slurm_miso import job
+advance, sys.argv[:] = job.advance, ["train", "--epochs=3", "--step-s=0", "--workers=1"]
+def advance_and_signal():
+    advance()
+    if job._session.batches in (38, 40, 81):
+        os.kill(os.getpid(), signal.SIGUSR1)
+job.advance = advance_and_signal
+sys.path.insert(0, {str(WRAPPERS)!r})
+runpy.run_path({str(WRAPPERS / script)!r})"""
+    wrapper = stage.start(sys.executable, "-c", signalling)
+    stage.resume_until_it_ends()
+    plain = [sys.executable, WRAPPERS / script, "--epochs=3", "--step-s=0", "--workers=1"]
+    alone = subprocess.check_output(plain, text=True, cwd=stage.directory).splitlines()[-1]
+    assert wrapper.returncode == 0 and alone.startswith("finished") and alone in stage.log
+    assert stage.log.count("resuming on the same slice") == 3

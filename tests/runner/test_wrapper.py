@@ -258,3 +258,23 @@ def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(st
     stage.report(lambda report: report.batches > saved.batches)
     assert "over" not in stage.log
     assert_each_step_ran_once(stage.directory, "a")
+
+
+def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_nothing(stage):
+    starting = 'if [ -e slow ]; then rm slow; kill -USR1 $$; fi; exec "$@"'
+    wrapper = stage.start("sh", "-c", starting, "sh", *STEP)
+    stage.report(lambda report: report.batches)
+    (stage.directory / "slow").touch()
+    stage.order(Verb.SAVE)
+    stage.report(lambda report: report.phase is Phase.SAVED)
+    stage.order(Verb.STAY)
+    stage.report(lambda report: report.phase is Phase.SAVED and report.move == 0)
+    (stage.directory / "a.stop").touch()
+    stage.resume_until_it_ends()
+    assert wrapper.returncode == 0
+    assert_each_step_ran_once(stage.directory, "a")
+
+
+def test_outside_slurm_the_program_has_no_signal_blocked_or_ignored_by_us():
+    show = "grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"
+    assert miso("run", *show).stdout == subprocess.check_output(show, text=True)
