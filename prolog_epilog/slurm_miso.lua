@@ -60,7 +60,7 @@ local function choices(sizes)
         if not seen[size.name] then names[#names + 1] = "mig:" .. size.name end
         seen[size.name], compute, mib = true, math.max(compute, size.compute), math.max(mib, size.mib)
     end
-    return ("mig (any size), mig:1gb to mig:%dgb (memory), mig:1 to mig:%d (compute slices), or a profile: %s"):format(
+    return ("mig (any size), mig:1gb to mig:%dgb (memory, in decimal GB), mig:1 to mig:%d (compute slices), or a profile: %s"):format(
         math.floor(mib / MIB_PER_GB), compute, table.concat(names, ", "))
 end
 
@@ -93,6 +93,7 @@ local function never_runs(job, asks)
     if #named("gpu", job.tres_per_node) > 0 or in_other_tres("gpu", job) then
         return "a job has either a slice (mig) or whole GPUs (gpu), not both."
     end
+    if is_set(job.het_job_offset or job.pack_job_offset) then return "a heterogeneous job cannot have a slice." end
     if is_set(job.min_nodes) and job.min_nodes > 1 or (job.req_nodes or ""):find("[,%[]") then
         return "a slice is on one node: ask for --nodes=1, and name at most one in --nodelist."
     end
@@ -133,7 +134,7 @@ function gate.submit(job)
     local ask, meets = parse_ask(asks[1].rest)
     local compute = ask and least_compute(meets, sizes)
     if not compute then
-        local verdict = ask and "no GPU here has a slice as mig:%s." or "mig:%s is not a size."
+        local verdict = ask and "no GPU here offers mig:%s." or "mig:%s is not a size."
         return refuse(verdict:format(asks[1].rest:sub(1, 40)) .. " The choices are " .. choices(sizes) .. ".")
     end
 

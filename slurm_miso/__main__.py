@@ -8,7 +8,7 @@ def main() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
     from slurm_miso import cli
 
-    cli.main()
+    cli.main(prog_name="slurm-miso")
 
 
 if __name__ == "__main__":

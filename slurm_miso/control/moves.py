@@ -100,13 +100,9 @@ def _obstacle(tick: Tick, move: Move) -> str:
             return f"job {job.id} cannot save now"
         elif late and not _has_saved(tick, job, move):
             return f"job {job.id} did not save within {tick.config.save_timeout_s:g} s"
-        if leg.target and not (tick.shape(leg.target) and _usable(tick, leg.target.node)):
+        if leg.target and not tick.is_in_service(leg.target.gpu_id):
             return f"GPU {leg.target.gpu} of {leg.target.node} is out of service"
     return ""
-
-
-def _usable(tick: Tick, node: str) -> bool:
-    return node in tick.world.cluster.nodes and tick.world.cluster.nodes[node].usable
 
 
 def _call_off(tick: Tick, move: Move, why: str) -> None:

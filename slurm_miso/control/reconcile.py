@@ -50,26 +50,31 @@ def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> D
 def _send_orders(tick: Tick) -> None:
     for job_id, record in tick.records.items():
         job, order = tick.jobs[job_id], record.order
-        if order and order.run == job.run and order != tick.world.orders.get(job_id):
+        if order and order.run == job.run and job.state is State.RUNNING and order != tick.world.orders.get(job_id):
             tick.actions.append(SendOrder(job, order))
 
 
 def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
+    serving = {gpu_id[0] for gpu_id in tick.gpus if tick.is_in_service(gpu_id)}
     for seen in snapshot.jobs:
         job = tick.jobs[seen.id]
         if not seen.place:
-            tick.reasons[job.id] = _unplaceable(tick, seen) or plan.waiting.get(job.id, "no slice is free for it")
+            tick.reasons[job.id] = _unplaceable(tick, seen, serving) or plan.waiting.get(
+                job.id, "no slice is free for it"
+            )
         elif pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
         else:
             tick.reasons[job.id] = tick.record(job).why
 
 
-def _unplaceable(tick: Tick, job: Job) -> str:
+def _unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
     if not tick.models:
         return "no node has reported a usable GPU"
     if job.nodes is not None and not job.nodes:
         return "no node with managed GPUs can take it now: see its partition, --nodelist, --exclude and --constraint"
+    if not serving or (job.nodes and job.nodes.isdisjoint(serving)):
+        return "the GPUs that it may use are out of service"
     if not any(job.floor.admits(model, model.whole) for model in tick.models):
         return "no GPU in service has a slice that large"
     return ""

@@ -79,6 +79,10 @@ class Tick:
     def models(self) -> frozenset[GpuModel]:
         return frozenset().union(*self.models_on.values())
 
+    def is_in_service(self, gpu_id: GpuId) -> bool:
+        node, gpu = self.world.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
+        return bool(node and node.usable and gpu and gpu.model and gpu_key(gpu_id) not in self.resting)
+
     def shape(self, place: Place | None) -> tuple[GpuModel, Profile] | None:
         """None if there is no such place on a usable GPU."""
         gpu = self.gpus.get(place.gpu_id) if place else None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from slurm_miso.control import gate, needs
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.space import Space
-from slurm_miso.control.tick import Tick, gpu_key
+from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.messages import Phase
@@ -51,17 +51,8 @@ def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
 
 
 def _gpus(tick: Tick, space: Space, closed: set[GpuId]) -> tuple[Gpu, ...]:
-    nodes = tick.world.cluster.nodes
     return tuple(
-        Gpu(
-            *gpu_id,
-            gpu.model,
-            space.blocked[gpu_id],
-            open=gpu_id[0] in nodes
-            and nodes[gpu_id[0]].usable
-            and gpu_id not in closed
-            and gpu_key(gpu_id) not in tick.resting,
-        )
+        Gpu(*gpu_id, gpu.model, space.blocked[gpu_id], open=tick.is_in_service(gpu_id) and gpu_id not in closed)
         for gpu_id, gpu in tick.gpus.items()
         if gpu.model
     )

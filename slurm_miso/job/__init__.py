@@ -51,6 +51,8 @@ def steps(
     """
     if save is not None and not callable(save):
         raise TypeError(f"save must be the function that saves, not what it returns: got {save!r}")
+    if save is not None:
+        _given(save, 0)  # a wrong signature shows now, and not at the first resize
     return _steps(items, save, total, done) if _wrapper() else iter(items)
 
 
@@ -78,6 +80,10 @@ def _given(save: Callable[..., object], done: int) -> Callable[[], object]:
     try:
         inspect.signature(save).bind()
     except TypeError:
+        try:
+            inspect.signature(save).bind(done)
+        except TypeError:
+            raise TypeError("save must take no argument, or one: the number of batches done") from None
         return lambda: save(done)
     except ValueError:  # a built-in with no signature
         pass

@@ -7,7 +7,9 @@ for epoch, loader in epochs(10, loader, model, optimizer, scheduler):
 
 from __future__ import annotations
 
+import builtins
 import operator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
@@ -83,10 +85,15 @@ class _Training:
         self._done = resumed["done"] if resumed else 0
         job.begin(self._done, count * self._length if self._length > 0 else None, ranks=_adapter.ranks())
         for epoch in range(resumed["epoch"] if resumed else 0, count):
-            yield epoch, _Pass(self._loader, self._batches(epoch, resumed))
+            with ExitStack() as until_first_batch:
+                batches = _Pass(self._loader, self._batches(epoch, resumed, until_first_batch))
+                if resumed and resumed["used"]:
+                    until_first_batch.enter_context(_enumerating_from(resumed["used"], batches))
+                yield epoch, batches
             resumed = None
 
-    def _batches(self, epoch: int, resumed: dict[str, Any] | None) -> Iterator[Any]:
+    def _batches(self, epoch: int, resumed: dict[str, Any] | None, until_first_batch: ExitStack) -> Iterator[Any]:
+        until_first_batch.close()
         if resumed:
             self._load()  # again, since the lines between the two loops have now run twice for this epoch
         replayed = _adapter.Replayed(self._loader, resumed)
@@ -113,3 +120,22 @@ class _Pass(_adapter.Replayed):
 
     def __iter__(self) -> Iterator[Any]:
         return self._passes.pop() if self._passes else iter(self._loader)
+
+
+@contextmanager
+def _enumerating_from(used: int, batches: _Pass) -> Iterator[None]:
+    """Loops step the optimizer by `i` of `enumerate(loader)`, which must go on from where it was, and not from 0.
+
+    An iterable cannot tell `enumerate` that, so for the moment in which the resumed loop is entered, it is replaced.
+    """
+    plain = builtins.enumerate
+
+    def resumed(iterable: Iterable[Any], start: int = 0) -> Any:
+        is_ours = iterable is batches or getattr(iterable, "iterable", None) is batches  # the second is tqdm's
+        return plain(iterable, start + used * is_ours)
+
+    vars(builtins)["enumerate"] = resumed
+    try:
+        yield
+    finally:
+        vars(builtins)["enumerate"] = plain

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +18,7 @@ from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.link import SpoolLink, say
 from slurm_miso.runner.program import PYTHON_IGNORES, environment_for
 from slurm_miso.runner.receipt import receipt
+from slurm_miso.runner.redirects import TOO_MUCH, Piped, Redirects
 from slurm_miso.runner.spec import CannotStart, Spec
 from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
 from slurm_miso.spool.lock import LockBusy, locked
@@ -26,43 +27,71 @@ _UNNAMED = "a requeue would repeat an earlier `slurm-miso run` of its script (gi
 _CROWDED = "it has several `slurm-miso run` at once"
 
 
+@dataclass(frozen=True)
+class _Line:
+    """A line of the batch script, which a requeue comes to again."""
+
+    journal: Journal
+    marker: Path
+    output: Redirects | Piped
+
+    def skip_if_finished(self, name: str) -> None:
+        self.output.restore()
+        if self.marker.exists():
+            say(f"skipping {name}, which an earlier run finished")
+            sys.exit(0)
+
+    def finish(self) -> None:
+        try:
+            if self.output.is_too_much():
+                self.journal.pin(TOO_MUCH)
+            else:
+                self.output.keep()
+                self.marker.touch()
+        except OSError as error:
+            say(f"cannot note that this is finished, so a requeue would repeat it: {error}")
+
+
 def run(spec: Spec) -> NoReturn:
     journal = Journal.of_this_job()
     if not journal or os.isatty(1) or "SLURM_MISO_SOCKET" in os.environ:
         _become(spec.command, environment_for(spec))
+    is_named = bool(spec.stage)
     with ExitStack() as stack:
         try:
             earlier, marker = journal.reach("stage", spec.stage)
-            finished = marker if spec.stage else None
             if earlier:  # so that it does not resume from another's checkpoint
                 spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
-            if finished and finished.exists():
-                say(f"skipping the stage {spec.stage}, which an earlier run finished")
-                sys.exit(0)
-            if not _is_alone(journal, stack):
-                _end_with(_finish(finished, _call(spec.command, environment_for(spec))))
-            first = _first_report(journal, spec)
-        except CannotStart:
-            raise
+            line = _Line(journal, marker, redirects := Redirects(marker))
+            line.skip_if_finished(f"the stage {spec.stage}")
+            first = _first_report(journal, spec) if _is_alone(journal, stack) else None
         except (OSError, MisoError) as error:
             say(f"cannot use the spool, so the job will not be resized, but it runs: {error}")
             _become(spec.command, environment_for(spec))
-        _end_with(_finish(finished, _supervise(spec, journal, first, is_skipped_later=bool(finished))))
+        status = _supervise(spec, journal, first, redirects) if first else _call(spec.command, environment_for(spec))
+        if is_named and status == 0:
+            line.finish()
+        elif not is_named:
+            with suppress(OSError):  # the link has already said if the spool is gone
+                journal.pin(_UNNAMED)
+    _end_with(status)
 
 
 def once(command: Sequence[str]) -> NoReturn:
     journal = Journal.of_this_job()
+    if not journal:
+        _become(command, os.environ)
     try:
-        finished = journal.reach("once", *command)[1] if journal else None
+        _, marker = journal.reach("once", *command)
+        line = _Line(journal, marker, Piped(marker) if Piped.applies() else Redirects(marker))
+        line.skip_if_finished(command[0])
     except OSError as error:
         say(f"cannot use the spool, so a requeue would repeat this command: {error}")
-        finished = None
-    if not finished:
         _become(command, os.environ)
-    if finished.exists():
-        say(f"skipping {command[0]}, which an earlier run finished")
-        sys.exit(0)
-    _end_with(_finish(finished, _call(command, os.environ)))
+    status = _call(command, os.environ, line.output if isinstance(line.output, Piped) else None)
+    if status == 0:
+        line.finish()
+    _end_with(status)
 
 
 def _is_alone(journal: Journal, stack: ExitStack) -> bool:
@@ -70,15 +99,12 @@ def _is_alone(journal: Journal, stack: ExitStack) -> bool:
         stack.enter_context(locked(journal.directory / "report.lock", wait_s=0))
     except LockBusy:
         journal.pin(_CROWDED)
-    else:
-        return True
-    say(f"the job will not be resized: {_CROWDED}")
-    return False
+        say(f"the job will not be resized: {_CROWDED}")
+        return False
+    return True
 
 
 def _first_report(journal: Journal, spec: Spec) -> Report:
-    if reason := journal.pinned_because():
-        say(f"the job will not be resized: {reason}")
     earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage]
     first = Report(journal.run, 0, stage=spec.stage, batches=earlier[-1] if earlier else 0, total=spec.total)
     last = journal.spool.read_report(os.getuid(), journal.job_id)
@@ -87,41 +113,36 @@ def _first_report(journal: Journal, spec: Spec) -> Report:
     return first
 
 
-def _supervise(spec: Spec, journal: Journal, first: Report, *, is_skipped_later: bool) -> int:
+def _supervise(spec: Spec, journal: Journal, first: Report, redirects: Redirects) -> int:
+    if not journal.run and not first.sequence and processes.has_exit_trap(os.getppid()):
+        say("note: the script's EXIT trap will also run at each resize")
     signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-    link = SpoolLink(journal)
+    link = SpoolLink(journal, redirects)
     supervisor = Supervisor(spec, link, first)
     status = supervisor.run()
     link.close()
     if supervisor.report.phase is Phase.PARKED:
         processes.end_batch_script({name: os.environ[name] for name in ("SLURM_MISO_RUN_ID", "SLURM_MISO_SPOOL")})
-        return status
+        _end_with(status)
     with suppress(OSError, MisoError):  # the link has already said if the spool is gone
-        if not is_skipped_later:
-            journal.pin(_UNNAMED)
         journal.add_stint(link.stint(supervisor.report))
-        for line in receipt([stint for stint in journal.stints() if stint.stage == spec.stage]):
-            say(line)
+        stints = [stint for stint in journal.stints() if stint.stage == spec.stage]
+        for text in receipt(stints, supervisor.exit, os.environ["SLURM_MISO_RUN_ID"]):
+            say(text)
     return status
 
 
-def _finish(marker: Path | None, status: int) -> int:
-    if marker and status == 0:
-        try:
-            marker.touch()
-        except OSError as error:
-            say(f"cannot note that this is finished, so a requeue would repeat it: {error}")
-    return status
-
-
-def _call(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def _call(command: Sequence[str], environment: Mapping[str, str], piped: Piped | None = None) -> int:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        child = subprocess.Popen(command, env=environment, close_fds=False, stdout=subprocess.PIPE if piped else None)
     except OSError as error:
         raise CannotStart.of(command[0], error) from error
     for number in PASSED_ON:
         signal.signal(number, lambda received, _: child.send_signal(received))
+    if piped and child.stdout:
+        with child.stdout, suppress(BrokenPipeError):
+            piped.pass_on(child.stdout.fileno())
     return child.wait()
 
 

@@ -17,6 +17,7 @@ class Stint:
 
     stage: str
     profile: str
+    memory_mib: int
     seconds: float
     batches: int
     rate: float | None
@@ -52,8 +53,8 @@ class Journal:
         raise AssertionError
 
     def pin(self, reason: str) -> None:
-        """For the rest of this run, whichever wrapper reports."""
-        replace_file(self.directory / f"pinned.{self.run}", reason.encode(), mode=0o600)
+        """For the rest of this run, whichever wrapper reports. The first reason stands."""
+        replace_file(self.directory / f"pinned.{self.run}", (self.pinned_because() or reason).encode(), mode=0o600)
 
     def pinned_because(self) -> str:
         with suppress(FileNotFoundError):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Order, Phase, Report
 from slurm_miso.runner.journal import Journal, Stint
+from slurm_miso.runner.redirects import TOO_MUCH, Redirects
 from slurm_miso.spool.files import write_message
 from slurm_miso.spool.layout import REPORT_NAME
 
@@ -25,8 +26,8 @@ def say(text: str) -> None:
 
 
 class SpoolLink:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, redirects: Redirects) -> None:
+        self._journal, self._redirects = journal, redirects
         self._poll_s = float(os.environ.get("SLURM_MISO_POLL_S", "1"))
         self._began_s = time.monotonic()
         self._report: Report | None = None
@@ -62,8 +63,9 @@ class SpoolLink:
         self._stint = self.stint(report)
 
     def stint(self, report: Report) -> Stint:
-        profile, seconds = os.environ.get("SLURM_MISO_PROFILE", "?"), time.monotonic() - self._began_s
-        return Stint(report.stage, profile, seconds, report.batches, report.rate, report.peak_mib, report.peak_is_exact)
+        size = os.environ.get("SLURM_MISO_PROFILE", "?"), int(os.environ.get("SLURM_MISO_MEMORY_MIB", "0"))
+        seconds = time.monotonic() - self._began_s
+        return Stint(report.stage, *size, seconds, report.batches, report.rate, report.peak_mib, report.peak_is_exact)
 
     def requeue(self) -> None:
         say("the daemon has not requeued the job, so it requeues itself")
@@ -100,6 +102,7 @@ class SpoolLink:
         report = self._report  # read first: a stint is always set before the report that says "parked"
         if self._stint:
             stint, self._stint = self._stint, None
+            self._redirects.keep()
             self._journal.add_stint(stint)
         if report and report is not self._written:
             write_message(self._journal.directory / REPORT_NAME, report, mode=0o640)
@@ -107,7 +110,7 @@ class SpoolLink:
 
     def _read(self) -> None:
         order = self._journal.spool.read_order(self._journal.job_id)
-        self._pinned_because = self._journal.pinned_because()
+        self._pinned_because = self._journal.pinned_because() or TOO_MUCH * self._redirects.is_too_much()
         self._order = order if order and order.run == self._journal.run else None
 
     def _sample_memory(self) -> None:

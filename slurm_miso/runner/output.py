@@ -25,7 +25,7 @@ def ran_out_of_memory(errors: str) -> bool:
     """Only the last failure counts: programs catch and log such errors, and later die of something else."""
     *_, last = [part for part in errors.split(_TRACEBACK) if "ChildFailedError" not in part] or [""]  # torchrun's own
     if _TRACEBACK not in errors:
-        last = "\n".join(last.splitlines()[-20:])
+        last = "\n".join(line for line in last.splitlines()[-20:] if "warn" not in line.lower())
     return bool(_OUT_OF_MEMORY.search(last))
 
 

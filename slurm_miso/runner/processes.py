@@ -49,6 +49,11 @@ def _marked(variables: Mapping[str, str]) -> list[psutil.Process]:
     return [process for *_, process in sorted(found)]
 
 
+def has_exit_trap(pid: int) -> bool:
+    """To run such a trap, bash catches every signal, even one that nobody sends."""
+    return _name(pid) in _SHELLS and catches(pid, signal.SIGVTALRM)
+
+
 def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
     """The one process that has installed a handler. Its workers inherit that, so the oldest is meant."""
 

@@ -6,22 +6,32 @@ from collections.abc import Sequence
 from slurm_miso.model.geometry import MIB_PER_GB
 from slurm_miso.model.messages import memory_needed_mib
 from slurm_miso.runner.journal import Stint
+from slurm_miso.runner.protocol import Exit
 
 
-def receipt(stints: Sequence[Stint]) -> list[str]:
+def receipt(stints: Sequence[Stint], ending: Exit | None, run_id: str) -> list[str]:
     sizes = "; ".join(map(_describe, stints))
     slice_s = sum(stint.seconds * _compute(stint.profile) for stint in stints)
-    lines = [f"receipt: {sizes}. In all, {_duration(slice_s)} of one compute slice."]
+    lines = [f"{sizes}. In all, {_duration(slice_s)} of one compute slice.", _advice(stints, ending)]
+    if ending is Exit.SAVED:
+        lines.append(f"to go on from its checkpoint in a new job, put this first: export SLURM_MISO_RUN_ID={run_id}")
+    return [f"receipt: {line}" for line in lines]
+
+
+def _advice(stints: Sequence[Stint], ending: Exit | None) -> str:
+    if ending is Exit.OUT_OF_MEMORY:
+        return f"it needs more GPU memory than {stints[-1].profile} has."
     peaks = [(memory_needed_mib(it.peak_mib, it.peak_is_exact), it.peak_mib) for it in stints if it.peak_mib]
-    if peaks:
-        needed_mib, peak_mib = max(peaks)
-        ask = f"--gres=mig:{math.ceil(needed_mib / MIB_PER_GB)}gb"
-        lines.append(
-            f"receipt: peak GPU memory {peak_mib:,} MiB. Next time, {ask} lets it start on the least it needs."
-        )
-    else:
-        lines.append("receipt: no use of GPU memory was seen. Next time, --gres=mig:1 lets it start on any slice.")
-    return lines
+    if not peaks:
+        return "no use of GPU memory was seen. If it has none, --gres=mig:1 lets it start on any slice."
+    needed_mib, peak_mib = max(peaks)
+    ask = f"--gres=mig:{math.ceil(min(needed_mib / MIB_PER_GB, _largest_gb(stints)))}gb"
+    return f"peak GPU memory {peak_mib:,} MiB. Next time, {ask} lets it start on the least it needs."
+
+
+def _largest_gb(stints: Sequence[Stint]) -> float:
+    """The margin must not make the advice larger than a slice that was enough, or than any that exists."""
+    return max(stint.memory_mib for stint in stints) // MIB_PER_GB or math.inf
 
 
 def _describe(stint: Stint) -> str:

@@ -103,7 +103,9 @@ class _Director:
 
     def _why_not_ready(self, program: Program) -> str:
         if self._spec.progress and program.meter.first is None:
-            return "no line of its output had matched --progress. Check the pattern, and that it flushes its output."
+            return (
+                "no line of its output had matched --progress. Is its first group the number, and is the line flushed?"
+            )
         if program.has_declared_a_save:
             return "it had not finished a batch."
         if self._spec.signal:
@@ -111,7 +113,9 @@ class _Director:
         return "it had declared no way to save. Use job.steps(..., save=...), an adapter, or --signal."
 
     def _await_save(self, report: Report, program: Program) -> None:
-        if report.phase is Phase.SAVED:
+        if report.phase is Phase.SAVED and program.status == 0 and not self._spec.signal:
+            self._stop("it saved, but caught the SystemExit that ends it, and ran on as though training were over.")
+        elif report.phase is Phase.SAVED:
             self.findings.saved, self.findings.save_s, self.findings.batches_per_s = True, report.save_s, report.rate
             self.findings.saved_at = report.batches if program.meter.first is not None else None
             say("rehearsal: it has saved; starting it again")
@@ -156,7 +160,7 @@ class _Director:
             found.resumed_at = None
             found.notes.append("It counts from 0 in each run, so where it resumed is unknown. Give job.steps done=.")
         elif found.resumed_at <= first.meter.first < found.saved_at:
-            return f"it saved at batch {found.saved_at}, but began again at {found.resumed_at}. Load the checkpoint."
+            return f"it saved at batch {found.saved_at}, but began again at {found.resumed_at}: it must resume."
         elif found.resumed_at != found.saved_at and (not self._spec.progress or found.resumed_at < found.saved_at):
             slip = "repeats" if found.resumed_at < found.saved_at else "skips"
             return f"it saved after {found.saved_at} batches and resumed after {found.resumed_at}, so it {slip} work."

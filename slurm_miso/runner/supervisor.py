@@ -48,7 +48,7 @@ class Supervisor:
         self._order: Order | None = None
         self._reached_program: int | None = None
         self._ending_signal: int | None = None
-        self._exit: Exit | None = None
+        self.exit: Exit | None = None
         self._status: int | None = None
         self.program = Program(spec, self._calls.put, self._on_exit)
 
@@ -93,7 +93,7 @@ class Supervisor:
             case Effect.RESTART:
                 self._restart(why if before.phase is Phase.SAVED else "it saved after its move was called off")
             case Effect.PARK:
-                self._link.say(why if self._exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
+                self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
                 self._link.park(self.report)
             case Effect.REQUEUE:
                 self._link.requeue()
@@ -108,25 +108,25 @@ class Supervisor:
 
     def _restart(self, why: str) -> None:
         self._link.say(f"resuming on the same slice: {why}")
-        self._earlier_batches, self._exit, self._reached_program = self.report.batches, None, None
+        self._earlier_batches, self.exit, self._reached_program = self.report.batches, None, None
         self.program = Program(self._spec, self._calls.put, self._on_exit)
 
     def _finish(self, why: str) -> None:
         if why:
-            self._link.say(why if self._exit is Exit.SAVED or self._order else f"out of GPU memory, and {why}")
+            self._link.say(why if self.exit is Exit.SAVED or self._order else f"out of GPU memory, and {why}")
         elif self.program.broke_its_promise:
             self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
-        self._status = SAVED_EXIT if self._exit is Exit.SAVED else self.program.status
+        self._status = SAVED_EXIT if self.exit is Exit.SAVED else self.program.status
 
     def _on_exit(self) -> None:
-        self._exit = self.program.how_it_ended()
+        self.exit = self.program.how_it_ended()
         if self._earlier_batches and self.program.was_warned_too_early:
-            self._exit = Exit.SAVED  # its last checkpoint holds all that it has done
-        if self._exit is Exit.SAVED and self._asked_s:
+            self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
+        if self.exit is Exit.SAVED and self._asked_s:
             self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
         self._asked_s = self._order = None
         self._publish()
-        how = Exit.OTHER if self._ending_signal else self._exit
+        how = Exit.OTHER if self._ending_signal else self.exit
         self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
 
     def _await_signals(self) -> None:
@@ -136,7 +136,7 @@ class Supervisor:
             self._calls.put(lambda n=received.si_signo, r=reached_program: self._on_signal(n, r))  # type: ignore[misc]
 
     def _on_signal(self, number: int, reached_program: bool) -> None:
-        if self._exit:
+        if self.exit:
             if number in _ENDING:
                 self._status = -number
             return
@@ -175,4 +175,6 @@ class Supervisor:
             peak_mib=program.peak_mib or self._link.used_mib() or before.peak_mib,
             peak_is_exact=bool(program.peak_mib) or (before.peak_is_exact and not self._link.used_mib()),
         )
+        if self.report.pinned_because and not before.pinned_because:
+            self._link.say(f"the job will not be resized: {self.report.pinned_because}")
         self._link.publish(self.report)

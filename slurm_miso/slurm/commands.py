@@ -87,7 +87,7 @@ class SlurmCommands:
 
     def _squeue(self, *filters: str) -> str:
         fields = listings.format_of(listings.JOB_FIELDS)
-        return self._run("squeue", "--noheader", "--all", "--array", f"--Format={fields}", *filters)
+        return self._run("squeue", "--noheader", "--all", "--array", "--noconvert", f"--Format={fields}", *filters)
 
     def _run(self, *command: str) -> str:
         try:

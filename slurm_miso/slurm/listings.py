@@ -14,7 +14,7 @@ SEPARATOR = "\x1f"
 JOB_FIELDS = (
     *("JobArrayID", "UserID", "State", "Reason", "PriorityLong", "Nice", "Partition", "RestartCnt", "BatchFlag"),
     *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
-    *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "admin_comment"),
+    *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
 )
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
@@ -69,7 +69,7 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
     jobs = []
     for row in _rows(listing, JOB_FIELDS):
         ticket = read_ticket(row["admin_comment"])
-        if not ticket:
+        if not ticket or "+" in row["JobArrayID"]:  # the gate refuses heterogeneous jobs
             continue
         state = _STATES.get(row["State"], State.PENDING)
         licences = [name for name in row["Licenses"].split(",") if name]
@@ -77,6 +77,10 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
         gres = (name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(","))
         stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
         base_id = row["JobArrayID"].partition("_")[0]
+        # Slurm shows an array's limit only while several of its tasks have yet to start.
+        stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and base_id not in array_limits)
+        # The reason is set only by the scheduler's next pass.
+        stopped_by = row["Reason"] if stopped else "Dependency" if row["Dependency"] else ""
         job = SlurmJob(
             id=row["JobArrayID"],
             ticket=ticket,
@@ -85,7 +89,7 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
             gated=len(own) < len(licences),
             own_licences=own,
             other_gres=tuple(name for name in gres if name and name.partition(":")[0] != "mig"),
-            stopped_by=row["Reason"] if stopped and state is State.PENDING else "",
+            stopped_by=stopped_by if state is State.PENDING else "",
             reason=row["Reason"],
             comment=row["admin_comment"],
             priority=int(row["PriorityLong"]),

@@ -42,7 +42,7 @@ def account(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Account:
 
 
 def as_lines(found: Account) -> list[str]:
-    now, lines = found.now, [f"Job {found.job_id} has left the queue."]
+    now, lines = found.now, [f"Job {found.job_id} has left the queue. Its log, or sacct, says how it ended."]
     if now:
         where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""
         lines = [f"Job {now.job_id} ({found.asked}) is {now.state}{where}. Restarts so far: {now.restarts}."]

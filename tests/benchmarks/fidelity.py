@@ -80,7 +80,7 @@ def main(seed="9000"):
     jobs = [replace(job, submit_s=n * 7.0, duration_s=job.duration_s / SCALE) for n, job in enumerate(drawn[:16])]
     first_s, restart_s = costs_s()
     print(
-        f"{len(jobs)} jobs, {GPUS} GPUs; a start takes {first_s:.1f} s and a restart {restart_s:.1f} s",
+        f"{len(jobs)} jobs, {GPUS} GPUs; a start takes {first_s:.1f} s, a restart {restart_s:.1f} s",
         flush=True,
     )
     policies = "adaptive", "whole"

@@ -55,6 +55,7 @@ def test_what_can_never_run_is_refused_with_the_choices(start_cluster):
         **dict.fromkeys(["mig,gpu:1", "mig --gpus=1"], "not both"),
         **dict.fromkeys(["mig --nodes=2", "mig --nodelist=n[1-2]"], "one node"),
         "mig:2,mig:3": "name mig once",
+        **dict.fromkeys(["mig : --ntasks=1", "none : --gres=mig"], "heterogeneous"),
     }
     for request, message in refusals.items():
         refused = cluster.run("sbatch", *f"--gres={request}".split(), "--wrap", "true", check=False)

@@ -137,15 +137,18 @@ def test_out_of_memory_restarts_one_size_up_and_fails_plainly_at_the_largest(sta
             "0",
             "256",
         )
-    assert "no slice has more" in cluster.log(hopeless)
+    assert "no slice has more" in cluster.log(hopeless) and "mig:1" not in cluster.log(hopeless)
     assert "GPU memory on" not in cluster.log(crashes)  # F5
 
 
 def test_finished_parts_of_a_script_are_not_repeated(cluster):
     script = f"""set -e
         slurm-miso once -- sh -c 'echo x >> prepared'
-        slurm-miso run --stage one -- {stepper("one", "--steps", 3)}
-        slurm-miso run --stage two -- {stepper("two")}
+        slurm-miso once -- seq 2 > listed
+        made=$(slurm-miso once -- mktemp -p .)
+        slurm-miso run --stage one -- {stepper("one", "--steps", 3)} > one.log
+        slurm-miso run --stage two -- {stepper("two")} > two.log 2>&1
+        rm "$made"
         slurm-miso once -- sh -c 'echo x >> prepared'"""
     job = cluster.submit(script)
     cluster.shrink_and_grow("two")
@@ -153,6 +156,9 @@ def test_finished_parts_of_a_script_are_not_repeated(cluster):
     assert cluster.ended(job) == "COMPLETED"
     assert text_of(cluster.directory / "prepared") == "x\nx\n"
     assert len(steps_of(cluster.directory, "one")) == 3
+    assert text_of(cluster.directory / "listed") + text_of(cluster.directory / "one.log") == "1\n2\none from step 0\n"
+    assert text_of(cluster.directory / "two.log").count("two from step") == 3
+    assert not list(cluster.directory.glob("tmp.*"))
     assert_each_step_ran_once(cluster.directory, "two")
 
 
@@ -204,9 +210,13 @@ def test_usr1_from_outside_moves_a_job_that_has_time_and_ends_one_that_has_not(s
     assert (cluster.ended(tight), cluster.field(tight, "exit_code")) == ("FAILED", str(75 << 8))
     (checkpoint,) = cluster.directory.glob(f"checkpoints/{tight}-*/done")
     assert int(checkpoint.read_text()) == len(steps_of(cluster.directory, "tight"))
-    wait_for(lambda: cluster.log(roomy).count("roomy from step") == 2)
+    advice = re.search("export SLURM_MISO_RUN_ID=.*", cluster.log(tight))[0]
+    cluster.release("tight")
+    assert cluster.ended(cluster.submit(f"{advice}\nslurm-miso run -- {stepper('tight')}")) == "COMPLETED"
+    assert_each_step_ran_once(cluster.directory, "tight")
+    wait_for(lambda: cluster.log(roomy).count("roomy from step") >= 2)
     cluster.release("roomy")
-    assert (cluster.ended(roomy), cluster.field(roomy, "RestartCnt")) == ("COMPLETED", "1")
+    assert cluster.ended(roomy) == "COMPLETED" and "requeued with the time that it has left" in cluster.log(roomy)
     assert_each_step_ran_once(cluster.directory, "roomy")
 
 

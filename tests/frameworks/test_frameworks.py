@@ -62,6 +62,7 @@ def test_rehearsal(tmp_path, script):
 
 EVERY_STEP = """
 import os, signal, sys, torch
+from tqdm import tqdm
 from slurm_miso.job.torch import epochs
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(1, 1))
@@ -70,8 +71,8 @@ schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 loader = torch.utils.data.DataLoader(torch.rand(6, 1), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
 for epoch, loader in epochs(2, loader, model, optimizer, schedule, counts):
     schedule.step()
-    for batch in loader:
-        model(batch).square().sum().backward()
+    for number, batch in enumerate(tqdm(loader, disable=True) if epoch else loader, 1):
+        (number * model(batch)).square().sum().backward()
         counts["seen"] += 1
         if counts["seen"] % 2 == 0:
             optimizer.step(), optimizer.zero_grad()

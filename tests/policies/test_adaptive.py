@@ -60,6 +60,11 @@ def sizes(made):
         pytest.param(
             [running("a", "7g.40gb", floor=HALF), waiting("b", floor=HALF)], {"a": "3g", "b": "4g"}, id="shrink"
         ),
+        pytest.param(
+            [running("a", "7g.40gb", floor=HALF, rates=STEEP, total=7 * 36_000), waiting("b", floor=HALF)],
+            {"a": "4g", "b": "3g"},
+            id="a ten-hour job is not put out for a newcomer",
+        ),
         pytest.param([running("a", "3g.20gb", 4, rates=STEEP)], {"a": "7g"}, id="a job that gains grows"),
         pytest.param([running("a", "1g.5gb", rates=FLAT)], {}, id="a job that gains nothing stays"),
         pytest.param(

@@ -36,6 +36,7 @@ def test_a_sound_program_with_a_signal(tmp_path):
         (["-c", LOOP.format(SAVED_AT, ", save=lambda n: open('at', 'w').write(str(n - 1))")], "repeats work"),
         (["-c", LOOP.format(0, ", save=lambda: 1 / 0")], "its save failed (ZeroDivisionError)"),
         (["-c", "raise SystemExit(4)"], "failed with status 4"),
+        (["-c", f"try: exec({LOOP.format(0, ', save=print')!r})\nexcept: pass"], "caught the SystemExit"),
         (["-c", "pass"], "declared no way to save"),
     ],
 )

@@ -28,6 +28,7 @@ TORCH = f"{TRACEBACK}torch.OutOfMemoryError: CUDA out of memory. Tried to alloca
         (f"{TRACEBACK}ValueError: invalid literal for int() with base 10: 'MIG-4f1c'\n", False),
         (f"{TRACEBACK}grpc.RpcError: status = StatusCode.RESOURCE_EXHAUSTED, quota exceeded\n", False),
         (f"{TRACEBACK}MemoryError\n", False),
+        ("WARNING: CUDA out of memory; halving the batch\nloss is NaN, giving up\n", False),
         ("", False),
     ],
 )

@@ -11,11 +11,12 @@ import time
 
 import pytest
 
+from slurm_miso import job
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.spool.lock import LockBusy, locked
-from tests.helpers import STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
+from tests.helpers import MISO, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
 LOOP = """
@@ -278,3 +279,15 @@ def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_noth
 def test_outside_slurm_the_program_has_no_signal_blocked_or_ignored_by_us():
     show = "grep", "-E", "Sig(Blk|Ign)", "/proc/self/status"
     assert miso("run", *show).stdout == subprocess.check_output(show, text=True)
+
+
+def test_a_save_that_could_never_be_called_is_refused_at_once():
+    with pytest.raises(TypeError, match="no argument, or one"):
+        job.steps(range(3), save=lambda model, optimizer: None)
+
+
+def test_an_exit_trap_is_pointed_out(stage):
+    for trap, notes in (("trap true EXIT", 1), ("true", 0)):
+        (stage.spool.job_dir(os.getuid(), "7") / "report.json").unlink(missing_ok=True)
+        command = ["bash", "-c", f'{trap}; "$@" run true; true', "bash", *MISO]
+        assert subprocess.run(command, env=stage.environment, capture_output=True).stderr.count(b"EXIT trap") == notes

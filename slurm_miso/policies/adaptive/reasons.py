@@ -81,7 +81,7 @@ class Waiting(Mapping[str, str]):
         draft = self._draft
         gpus = [gpu for gpu in draft.snapshot.gpus if draft.may_use(job, gpu)]
         if not gpus:
-            return "the GPUs that it may use are in the middle of a move, or out of service"
+            return "slices are being changed on the GPUs that it may use"
         roomy = [
             gpu for gpu in gpus if job.cpus <= draft.free_on(gpu.node)[0] and job.ram_mib <= draft.free_on(gpu.node)[1]
         ]

@@ -13,7 +13,7 @@ from slurm_miso.policies.packing import NEVER, Values
 from slurm_miso.speed.estimator import Speeds
 
 _SHORT_FIRST = 0.33  # a job's weight is its work left to the minus this
-_UNKNOWN_LEFT = 2.7  # horizons of work that a job is taken to have left, besides as much as it has done
+_UNKNOWN_LEFT = 2.7  # horizons of work that a job is taken to have left at least, besides as much as it has done
 _NEXT_MOVE = 1.6  # a move tends to bring another, so a restart is counted this many times
 _WEAR = 0.18  # and a little more for each one that the job has had, which keeps it clear of the cap
 _PATIENCE = 0.22  # of the horizon: how soon a slice must fall free for a job to wait for it
@@ -50,7 +50,7 @@ class Worth:
         self.free: Flags = waits | (movable & resizable & (restarts < rules.max_restarts))
 
         self._horizon_s = _horizon_s(snapshot, rules, submitted_s)
-        guess_s = _UNKNOWN_LEFT * rules.horizon_s + worked_s
+        guess_s = _usual_left_s(rules, self._known_left_s) + worked_s
         left_s = np.where(np.isnan(self._known_left_s), guess_s, self._known_left_s)
         weight = (left_s / rules.horizon_s + _LEAST_LEFT) ** -_SHORT_FIRST * np.sqrt(priority / priority.max())
         weight = np.maximum(weight, _LIGHTEST) * (1 - _EARLIER * np.arange(len(jobs)))
@@ -137,6 +137,12 @@ def _horizon_s(snapshot: Snapshot, rules: Rules, submitted_s: Values) -> float:
     """A layout lasts longer when few jobs have lately come for each GPU."""
     lately = np.exp(np.minimum(submitted_s - snapshot.now_s, 0) / (2 * rules.horizon_s)).sum() / len(snapshot.gpus)
     return float(rules.horizon_s / np.sqrt(min(lately + 0.125, 4)))
+
+
+def _usual_left_s(rules: Rules, known_left_s: Values) -> float:
+    """Where jobs run for hours, a newcomer that is taken for a short one would put a neighbour out for nothing."""
+    least_s, known_s = _UNKNOWN_LEFT * rules.horizon_s, known_left_s[~np.isnan(known_left_s)]
+    return max(least_s, float(least_s**0.25 * np.median(known_s) ** 0.75)) if len(known_s) else least_s
 
 
 def _kept(left_s: Values, speed: Values, stall_s: Values, restarts: Values, horizon_s: float) -> Values:
