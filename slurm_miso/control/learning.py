@@ -10,6 +10,7 @@ from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
 
+_SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
@@ -56,7 +57,8 @@ def _known(before: Knowledge, report: Report, model: GpuModel, profile: Profile,
     measured = report.rate_s >= measure_s
     if measured and report.rate:
         others = tuple(rate for rate in rates if (rate.model, rate.profile) != (model.name, profile.name))
-        rates = (*others, Rate(model.name, profile.name, model.share(profile), report.rate))
+        if not any(math.isclose(it.batches_per_s, report.rate, rel_tol=_SAME_RATE) for it in set(rates) - set(others)):
+            rates = (*others, Rate(model.name, profile.name, model.share(profile), report.rate))
     if report.peak_mib:
         # It is running here, so however tight the fit, it needs no more than this slice.
         needed = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)

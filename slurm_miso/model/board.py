@@ -1,23 +1,21 @@
 """What the daemon publishes for `status` and `explain`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class Board:
+class Board(Struct, frozen=True):
     written_s: float
     policy: str
     reasons: Mapping[str, str]  # why each job waits, or has its size
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Event(Struct, frozen=True):
     at_s: float
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Story:
+class Story(Struct, frozen=True):
     since: int
     events: tuple[Event, ...] = ()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from slurm_miso.model.geometry import GpuModel, slot_mask
 
@@ -73,8 +73,7 @@ class SliceState(StrEnum):
     FOREIGN = "foreign"  # we did not make it
 
 
-@dataclass(frozen=True, slots=True)
-class SliceReport:
+class SliceReport(Struct, frozen=True):
     profile: str
     start: int
     slots: int
@@ -88,24 +87,21 @@ class SliceReport:
         return slot_mask(self.start, self.slots)
 
 
-@dataclass(frozen=True, slots=True)
-class GpuReport:
+class GpuReport(Struct, frozen=True):
     index: int
     model: GpuModel | None  # None if the GPU cannot be used, and `problem` says why
     slices: tuple[SliceReport, ...] = ()
     problem: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class SliceFailure:
+class SliceFailure(Struct, frozen=True):
     job_id: str
     run: int
     gpu: int | None
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class NodeReport:
+class NodeReport(Struct, frozen=True):
     """From a node's hooks, and from `node sync`, to the daemon."""
 
     node: str

@@ -1,8 +1,10 @@
 """What a policy answers, and the site's settings that it obeys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct, field
 
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.snapshot import Snapshot
@@ -19,15 +21,13 @@ class Rules:
     static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty is 3,2,2 or 2,1,1
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(Struct, frozen=True):
     job_id: str
     place: Place | None  # None sends a running job back to wait
     reason: str  # for the job's owner to read
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # at most one for a job; all other jobs stay as they are
     waiting: Mapping[str, str] = field(default_factory=dict)  # why a job is left without a place, where it is known
     wake_at_s: float | None = None  # when to plan again even if nothing has happened

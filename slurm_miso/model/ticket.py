@@ -8,20 +8,20 @@
 import re
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from slurm_miso.model.geometry import Place
 
 VERSION = 1
 _TICKET = re.compile(r"(?:slurm-miso: (?P<note>[^\[\]]*?) )?miso\[v=1,(?P<fields>[\w.,=+-]*)\]")
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(Struct, frozen=True):
     run: int  # the job's restart count in Slurm; an assignment is good for that run alone
     place: Place
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
+class Budget(Struct, frozen=True):
     """What the job's time limit stood for when we last set it."""
 
     left_s: int  # on the size that `--time` refers to, at the start of the assignment's run

@@ -1,8 +1,11 @@
 """The hooks' way in, which loads no more than they need: `python -m slurm_miso.node prolog|epilog|sync`."""
 
+import gc
 import os
 import sys
 from pathlib import Path
+
+gc.disable()  # it would only slow the imports of so short a process
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
@@ -41,3 +44,5 @@ def main(hook: str, *arguments: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # an orderly shutdown of Python would add a sixth to a hook's time

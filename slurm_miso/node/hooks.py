@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
@@ -19,8 +20,7 @@ _FAILURES_KEPT = 16
 _DESTROY_RETRY_S = 0.25
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     job_id: str
     slurm_id: str
     number: int

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from slurm_miso.model.messages import SliceFailure
 from slurm_miso.nvidia.driver import Device, Instance
@@ -14,8 +15,7 @@ from slurm_miso.spool.lock import locked
 _LOCK_WAIT_S = 60.0  # a driver under load has taken 10 s for one call
 
 
-@dataclass
-class Record:
+class Record(Struct):
     job_id: str
     run: int
     slurm_id: str  # SLURM_JOB_ID, which is all that an epilog is told
@@ -35,8 +35,7 @@ class Record:
         return alike and self.instance_id in (None, instance.id)
 
 
-@dataclass
-class Contents:
+class Contents(Struct):
     sequence: int = 0
     slices: list[Record] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint
-from dataclasses import dataclass
 from typing import Any
 
 import pynvml as nvml
+from msgspec import Struct
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel, Profile
@@ -28,8 +28,7 @@ class InUse(DriverError):
     """Some client of the driver still holds the slice."""
 
 
-@dataclass(frozen=True, slots=True)
-class Instance:
+class Instance(Struct, frozen=True):
     """A GPU instance, with or without the compute instance that makes it a usable slice."""
 
     id: int
@@ -38,8 +37,7 @@ class Instance:
     slots: int
 
 
-@dataclass(frozen=True, slots=True)
-class Device:
+class Device(Struct, frozen=True):
     """What a job needs in order to use a slice."""
 
     uuid: str

@@ -8,7 +8,7 @@ import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.snapshot import Floor, Job, Rate
-from slurm_miso.speed.curve import Curve
+from slurm_miso.speed.curve import Curve, Vector
 
 _MISMATCH = 0.06  # in log speed: the spread within which a known curve counts as a match
 _OTHER_FLOOR = 0.03  # jobs that need more memory also gain more from a large slice
@@ -28,29 +28,34 @@ class Prior:
     def __init__(self, curves: Iterable[Curve]) -> None:
         self._curves = tuple(curves)
         self._believed = lru_cache(maxsize=1 << 14)(self._believe)
+        self._log_speeds = lru_cache(maxsize=1024)(self._log_speeds_at)
+        self._weights = lru_cache(maxsize=1024)(self._weights_by_floor)
+        self._log_steps = np.log([curve.step_s for curve in self._curves])
 
     def __call__(self, job: Job, model: GpuModel) -> Belief:
         return self._believed(job.rates, job.floor, model)
+
+    def _log_speeds_at(self, shares: tuple[float, ...]) -> Vector:
+        return np.log([curve.at(shares) for curve in self._curves])
+
+    def _weights_by_floor(self, floor: Floor, model: GpuModel) -> Vector:
+        is_alike = [_admitted(curve.floor, model) == _admitted(floor, model) for curve in self._curves]
+        # A floor that is a share of the GPU is only the site's default, and says nothing of the job.
+        return np.where(np.array(is_alike) | bool(floor.memory_share), 1.0, _OTHER_FLOOR)
 
     def _believe(self, rates: tuple[Rate, ...], floor: Floor, model: GpuModel) -> Belief:
         # Rates from two models differ by more than size, so one model's are used: this one's, or the latest.
         source = model.name if not rates or any(rate.model == model.name for rate in rates) else rates[-1].model
         seen = sorted((rate.sm_share, rate.batches_per_s) for rate in rates if rate.model == source)
-        shares = [model.share(profile) for profile in model.profiles]
-        admitted = [floor.admits(model, profile) for profile in model.profiles]
-        seen_shares = [share for share, _ in seen]
-        known = np.log([curve.at([*shares, *seen_shares]) for curve in self._curves])
-        at_sizes, at_seen = known[:, : len(shares)], known[:, len(shares) :]
-
-        weights = np.ones(len(known))
-        if not floor.memory_share:  # else the floor is only the site's default
-            weights[[_admitted(curve.floor, model) != admitted for curve in self._curves]] = _OTHER_FLOOR
+        shares, seen_shares = tuple(map(model.share, model.profiles)), tuple(share for share, _ in seen)
+        at_sizes, at_seen = self._log_speeds(shares), self._log_speeds(seen_shares)
+        admitted, weights = _admitted(floor, model), self._weights(floor, model).copy()
         if not seen:
             return Belief(tuple((weights @ np.exp(at_sizes) / weights.sum() * admitted).tolist()), None)
 
         gaps = np.log([rate for _, rate in seen]) - at_seen
         misfit = gaps.var(axis=1) * len(seen) / (2 * _MISMATCH**2)
-        pace = gaps.mean(axis=1) + np.log([curve.step_s for curve in self._curves])
+        pace = gaps.mean(axis=1) + self._log_steps
         misfit += np.minimum(pace**2 / (2 * _OTHER_PACE**2), _MOST_FOR_PACE)
         weights *= np.exp(misfit.min() - misfit)
         weights /= weights.sum()

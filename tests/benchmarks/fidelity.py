@@ -90,9 +90,7 @@ def main(seed="9000"):
             simulated_s = summarise(
                 jobs, simulate(Setup(A100, GPUS, rules=config.rules, **costs), policy, jobs)
             ).mean_jct_s
-            print(
-                f"{policy}: mean JCT {real_s:.1f} s real, {simulated_s:.1f} s simulated, {real_s / simulated_s - 1:+.0%}"
-            )
+            print(f"{policy}: JCT {real_s:.1f} s real, {simulated_s:.1f} s simulated, {real_s / simulated_s - 1:+.0%}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Gpu
@@ -35,10 +36,9 @@ def _unused(model: GpuModel) -> Values:
 class _Own(NamedTuple):
     """A GPU's movable jobs."""
 
-    rows: list[int]
-    worths: Values  # of each, in each place
-    at: list[int]
+    seats: list[tuple[int, int, int]]  # each one's row, its place in the draft, and its place before, or -1
     within: int  # the slots that are open to them
+    free: int
 
 
 class _Fleet:
@@ -52,6 +52,13 @@ class _Fleet:
         self.within = np.zeros(len(gpus), int)
         self.spent = np.zeros(len(gpus), bool)  # it was solved, and the gain that it promised was not to be had
         self.size_of = np.full(len(self.entering), -1)  # for each movable job that is on one of these GPUs
+
+    def worths(self, rows: NDArray[np.int_], homes: NDArray[np.int_]) -> Values:
+        """Of each job, in each place. Only in its home does it need no restart."""
+        worths = self.entering[rows][:, self.grid.sizes]
+        housed = np.flatnonzero(homes >= 0)
+        worths[housed, homes[housed]] = self.staying[rows[housed], self.grid.sizes[homes[housed]]]
+        return worths
 
 
 class Search:
@@ -81,48 +88,42 @@ class Search:
         return False
 
     def _own(self, fleet: _Fleet, gpu: Gpu) -> _Own:
-        rows: list[int] = []
-        grid, at, homes = fleet.grid, [], []
-        reserved = grid.compressed(self._reserved[gpu.id]) if gpu.id in self._reserved else 0
-        closed = reserved | (grid.compressed(gpu.blocked) if gpu.blocked else 0)
+        grid, seats = fleet.grid, []
+        closed = gpu.blocked | self._reserved.get(gpu.id, 0)
+        closed = held = closed and grid.compressed(closed)
         for job in self._draft.residents[gpu.id]:
             row, place = self._worth.rows[job.id], self._draft.place_of(job)
             assert place
             number = grid.number(place)
+            held |= grid.masks[number]
             if not self._may_leave[row] or grid.masks[number] & closed:
                 closed |= grid.masks[number]
                 self._may_leave[row] = False
-                continue
-            if job.place and (job.place is place or job.place.gpu_id == gpu.id):
-                homes.append((len(rows), row, number if job.place is place else grid.number(job.place)))
-            rows.append(row)
-            at.append(number)
-        worths = fleet.entering[rows][:, grid.sizes]
-        for position, row, number in homes:
-            worths[position, number] = fleet.staying[row, grid.places[number][0]]
-        return _Own(rows, worths, at, grid.all & ~closed)
+            elif job.place is place:
+                seats.append((row, number, number))
+            else:
+                seats.append((row, number, grid.number(job.place) if job.place and job.place.gpu_id == gpu.id else -1))
+        return _Own(seats, grid.all & ~closed, grid.all & ~held)
 
     def _tabulate(self, fleet: _Fleet, columns: Sequence[int]) -> None:
-        grid, unused = fleet.grid, _unused(fleet.model)
+        grid = fleet.grid
         # The fullest first, so that each step of the tables works on a leading run of the GPUs.
-        owns = sorted(((n, self._own(fleet, fleet.gpus[n])) for n in columns), key=lambda it: -len(it[1].rows))
-        depth = len(owns[0][1].rows)
-        worths, left_out = np.full((depth, len(grid.places), len(owns)), NEVER), np.zeros((depth, len(owns)))
-        counts = [0] * depth
-        for position, (n, own) in enumerate(owns):
-            free, present = own.within, 0.0
-            for level, (row, number) in enumerate(zip(own.rows, own.at, strict=True)):
-                self._held[row] = held = own.worths[level, number]
-                fleet.size_of[row] = grid.places[number][0]
-                left_out[level, position] = self._worth.outside[row]
-                free, present = free & ~grid.masks[number], present + held
-                counts[level] += 1
-            worths[: len(own.rows), :, position] = own.worths
-            fleet.within[n], fleet.present[n], fleet.spent[n] = own.within, present + unused[free], False
-        tables = np.repeat(grid.table()[:, None], len(owns), axis=1)
-        for level, count in enumerate(counts):
-            tables[:, :count] = grid.added(tables[:, :count], worths[level, :, :count], left_out[level, :count])
+        owns = sorted(((n, self._own(fleet, fleet.gpus[n])) for n in columns), key=lambda it: -len(it[1].seats))
         order = [n for n, _ in owns]
+        seats = [(gpu, level, *seat) for gpu, (_, own) in enumerate(owns) for level, seat in enumerate(own.seats)]
+        gpus, levels, rows, at, homes = np.array(seats, int).reshape(-1, 5).T
+        worths = fleet.worths(rows, homes)
+        self._held[rows] = worths[np.arange(len(rows)), at]
+        fleet.size_of[rows] = grid.sizes[at]
+        unused = _unused(fleet.model)[[own.free for _, own in owns]]
+        fleet.present[order] = unused + np.bincount(gpus, self._held[rows], len(owns))
+        fleet.within[order], fleet.spent[order] = [own.within for _, own in owns], False
+        tables = np.repeat(grid.table()[:, None], len(owns), axis=1)
+        for level in range(len(owns[0][1].seats)):
+            here = np.flatnonzero(levels == level)
+            tables[:, : len(here)] = grid.added(
+                tables[:, : len(here)].copy(), worths[here].T, self._worth.outside[rows[here]]
+            )
         fleet.own[:, order] = np.where(grid.sets[:, None] & ~fleet.within[order] == 0, tables[:-1], NEVER)
 
     def _callers(self, fleet: _Fleet, allowed: Flags) -> tuple[list[int], Values]:
@@ -159,17 +160,18 @@ class Search:
     def _solve(self, fleet: _Fleet, column: int) -> list[Step]:
         gpu, grid = fleet.gpus[column], fleet.grid
         own = self._own(fleet, gpu)
+        rows, _, homes = np.array(own.seats, int).reshape(-1, 3).T
         allowed = self._may_leave & self._fit_on(gpu.node)
-        allowed[own.rows] = False
+        allowed[rows] = False
         while True:
             callers, gains = self._callers(fleet, allowed)
-            left_out = [*self._worth.outside[own.rows], *[0.0] * len(callers)]
-            total, chosen = grid.best([*own.worths, *gains], left_out, own.within, _unused(fleet.model))
+            left_out = [*self._worth.outside[rows], *[0.0] * len(callers)]
+            total, chosen = grid.best([*fleet.worths(rows, homes), *gains], left_out, own.within, _unused(fleet.model))
             if total <= fleet.present[column] + _LEAST_GAIN:
                 return []
             places = [None if number is None else grid.place(gpu.id, number) for number in chosen]
-            steps: list[Step] = [(self._jobs[row], place) for row, place in zip(own.rows, places, strict=False)]
-            coming = [(row, place) for row, place in zip(callers, places[len(own.rows) :], strict=True) if place]
+            steps: list[Step] = [(self._jobs[row], place) for row, place in zip(rows, places, strict=False)]
+            coming = [(row, place) for row, place in zip(callers, places[len(rows) :], strict=True) if place]
             steps += [(self._jobs[row], place) for row, place in coming]
             if not self._draft.lacks(steps):
                 return steps
