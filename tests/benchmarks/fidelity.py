@@ -1,6 +1,7 @@
 """The simulator against real jobs in the sandbox: `python -m tests.benchmarks.fidelity [SEED]`.
 
-A generated trace gives 16 jobs of up to 1,500 s, which are shortened 20 times and come 7 s apart.
+A generated trace gives 16 jobs of up to 1,500 s. They are shortened 10 times, as the sandbox's restarts and timers
+are, and come evenly, at the load of the `paper` scenario.
 The simulator's two costs are measured first, on an idle sandbox.
 """
 
@@ -24,7 +25,8 @@ from slurm_miso.traces.jobs import TraceJob
 from slurm_miso.traces.profiles import miso_curves
 from tests.helpers import ROOT, Cluster, text_of, wait_for
 
-A100, GPUS, SCALE = catalogue.gpu_model("A100-40GB"), 2, 20
+A100, GPUS, SCALE = catalogue.gpu_model("A100-40GB"), 2, 10
+LOAD = 770 / 60 / 8  # whole GPUs' worth of work that comes for each GPU
 
 
 @contextmanager
@@ -76,8 +78,10 @@ def real_jct_s(policy, jobs):
 
 
 def main(seed="9000"):
-    drawn = [job for job in generate(100, 60, int(seed)) if job.duration_s <= 1500]
-    jobs = [replace(job, submit_s=n * 7.0, duration_s=job.duration_s / SCALE) for n, job in enumerate(drawn[:16])]
+    sys.stdout.reconfigure(line_buffering=True)
+    drawn = [job for job in generate(100, 60, int(seed)) if job.duration_s <= 1500][:16]
+    gap_s = statistics.mean(job.duration_s for job in drawn) / SCALE / GPUS / LOAD
+    jobs = [replace(job, submit_s=n * gap_s, duration_s=job.duration_s / SCALE) for n, job in enumerate(drawn)]
     first_s, restart_s = costs_s()
     print(
         f"{len(jobs)} jobs, {GPUS} GPUs; a start takes {first_s:.1f} s, a restart {restart_s:.1f} s",
@@ -90,7 +94,7 @@ def main(seed="9000"):
             simulated_s = summarise(
                 jobs, simulate(Setup(A100, GPUS, rules=config.rules, **costs), policy, jobs)
             ).mean_jct_s
-            print(f"{policy}: JCT {real_s:.1f} s real, {simulated_s:.1f} s simulated, {real_s / simulated_s - 1:+.0%}")
+            print(f"{policy}: JCT {real_s:.1f} s real, {simulated_s:.1f} s simulated, {real_s / simulated_s - 1:+.1%}")
 
 
 if __name__ == "__main__":
