@@ -83,9 +83,9 @@ def main():
         for title, arrivals in (("the paper's arrivals", []), ("flat arrivals", ["--flat"])):
             seconds, megabytes, plan_ms = simulate(stage.directory, 1000, *arrivals)
             print(f"simulate, 1,000 jobs, {title}: {seconds:.1f} s, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
-            if "--short" not in sys.argv:
-                longer_s, megabytes, _ = simulate(stage.directory, 10_000, *arrivals)
-                print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB", flush=True)
+        # Only flat arrivals keep the load the same: the paper's opening burst overloads the GPUs while it lasts.
+        longer_s, megabytes, _ = simulate(stage.directory, 10_000, "--flat")
+        print(f"10,000 jobs, flat arrivals: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

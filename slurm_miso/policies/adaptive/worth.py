@@ -56,11 +56,12 @@ class Worth:
         weight = np.maximum(weight, _LIGHTEST) * (1 - _EARLIER * np.arange(len(jobs)))
 
         price = _PINNED_PRICE * np.clip(len(jobs) / len(snapshot.gpus) - _CROWDED, 0, 1)
+        wear_s = _WEAR * restarts * np.maximum(stall_s, rules.horizon_s / 10)  # cheap restarts reach the cap too
         self.staying: dict[GpuModel, Values] = {}
         self.entering: dict[GpuModel, Values] = {}
         for model, speed in self.speeds.items():
             self.staying[model] = weight[:, None] * speed
-            kept = _kept(left_s, speed, stall_s, restarts, self._horizon_s)
+            kept = _kept(left_s, speed, stall_s, wear_s, self._horizon_s)
             offered = speed > 0
             if rules.pinned_may_grow:
                 kept *= 1 - price * np.outer(~resizable, [model.share(it) ** 2 for it in model.profiles])
@@ -145,9 +146,9 @@ def _usual_left_s(rules: Rules, known_left_s: Values) -> float:
     return max(least_s, float(least_s**0.25 * np.median(known_s) ** 0.75)) if len(known_s) else least_s
 
 
-def _kept(left_s: Values, speed: Values, stall_s: Values, restarts: Values, horizon_s: float) -> Values:
+def _kept(left_s: Values, speed: Values, stall_s: Values, wear_s: Values, horizon_s: float) -> Values:
     """The part of a new place's worth that is left after the restart."""
     longest_s = np.maximum(horizon_s, 2 * stall_s)  # or a job that is slow to restart would never be worth resuming
     span_s = np.minimum(left_s[:, None] / np.maximum(speed, 1e-6), longest_s[:, None]) + 1e-6
-    wear = np.maximum(1 - (_WEAR * restarts * stall_s / longest_s)[:, None] / np.maximum(speed, 0.1), 0.2)
+    wear = np.maximum(1 - (wear_s / longest_s)[:, None] / np.maximum(speed, 0.1), 0.2)
     return np.asarray(span_s / (span_s + _NEXT_MOVE * stall_s[:, None]) * wear)
