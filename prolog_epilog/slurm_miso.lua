@@ -105,9 +105,11 @@ local function write_ticket(job, ask)
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
     if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end
+    local at_once = (job.array_inx or ""):match("%%(%d+)$")
     local extras = {
         -- Only a hint, for the first size: the wrapper's own report decides whether the job may be resized.
         script:find("slurm[-_]miso[\"']?%s+run") and "wrapped=1" or "",
+        at_once and "at_once=" .. at_once or "",
         is_set(job.time_limit) and "timed=1" or "",
         ({ a = "log=append", t = "log=truncate" })[log:sub(1, 1):lower()] or "",
         (job.req_nodes or "") ~= "" and "nodelist=" .. job.req_nodes or "",

@@ -17,12 +17,11 @@ _NOTES_PER_TICK = 5
 
 def stopped_by(tick: Tick, job: SlurmJob) -> str:
     """What keeps a pending job waiting, other than we. The delay after a requeue is ours to lift."""
-    if _delayed_by_requeue(job) and job.stopped_by in ("", "BeginTime"):
-        return ""
-    if job.eligible_s is None or job.eligible_s > tick.now_s + 1:
-        # A task over its array's limit has no eligible time yet, and we count those ourselves.
-        return job.stopped_by or ("" if job.array else job.reason)
-    return "" if job.stopped_by == "BeginTime" else job.stopped_by
+    if job.stopped_by not in ("", "BeginTime"):
+        return job.stopped_by
+    if job.eligible_s is not None and job.eligible_s > tick.now_s + 1 and not _delayed_by_requeue(job):
+        return "BeginTime"
+    return tick.record(job).limited_by
 
 
 def _delayed_by_requeue(job: SlurmJob) -> bool:

@@ -11,6 +11,7 @@ from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
 
 _SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
+_SEEN_WITHOUT_A_REASON = ("JobH", "Dependency", "BeginTime")
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
@@ -18,6 +19,10 @@ def learn(tick: Tick) -> None:
     for job in tick.jobs.values():
         if job.state is State.RUNNING and job.place:
             tick.records[job.id] = _learnt(tick, job)
+        if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
+            limit = "" if job.stopped_by.startswith(_SEEN_WITHOUT_A_REASON) else job.stopped_by
+            if limit != tick.record(job).limited_by:
+                tick.amend(job, limited_by=limit)
     for node in tick.world.nodes.values():
         for failure in node.failures:
             failed = tick.jobs.get(failure.job_id)

@@ -35,6 +35,7 @@ class JobRecord:
     order: Order | None = None  # the latest for its wrapper
     admitted_s: float | None = None  # while an admission has not started
     avoid: Mapping[str, float] = field(default_factory=dict)  # nodes where it failed to start, and until when
+    limited_by: str = ""  # the limit that Slurm last named, which any edit of the job hides for a moment
     refusals: int = 0
     rest_until_s: float = 0.0  # it did not answer, so it is not asked again before this
     interrupted_run: int | None = None  # the latest run that a signal from outside ended

@@ -35,6 +35,7 @@ class Ticket:
     since: int  # the first submission, which Slurm forgets at a requeue
     wrapped: bool = False  # its script mentions `slurm-miso run`
     timed: bool = False  # its owner gave --time
+    at_once: int = 0  # its array's % limit when it was submitted
     log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
     assignment: Assignment | None = None
@@ -63,6 +64,7 @@ def read_ticket(comment: str) -> Ticket | None:
             since=int(fields["since"]),
             wrapped="wrapped" in fields,
             timed="timed" in fields,
+            at_once=int(fields.get("at_once", 0)),
             log=fields.get("log", ""),
             nodelist=fields.get("nodelist", ""),
             assignment=assignment,
@@ -80,6 +82,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
     options = {
         "wrapped": int(ticket.wrapped),
         "timed": int(ticket.timed),
+        "at_once": ticket.at_once,
         "log": ticket.log,
         "nodelist": ticket.nodelist,
     }

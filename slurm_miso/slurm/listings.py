@@ -77,8 +77,9 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
         gres = (name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(","))
         stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
         base_id = row["JobArrayID"].partition("_")[0]
-        # Slurm shows an array's limit only while several of its tasks have yet to start.
-        stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and base_id not in array_limits)
+        # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
+        array_limit = array_limits.get(base_id) or ticket.at_once or None
+        stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and not array_limit)
         # The reason is set only by the scheduler's next pass.
         stopped_by = row["Reason"] if stopped else "Dependency" if row["Dependency"] else ""
         job = SlurmJob(
@@ -108,7 +109,7 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
             excluded=excluded.get(base_id, ()),
             constraint=row["Feature"],
             reservation=row["Reservation"],
-            array_limit=array_limits.get(base_id),
+            array_limit=array_limit,
         )
         jobs.append(job)
     return jobs

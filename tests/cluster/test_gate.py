@@ -91,6 +91,7 @@ def test_holds_dependencies_begin_times_and_array_limits_still_apply(cluster):
         assert reason in cluster.field(job, "admin_comment")
         assert f"job {job}: admit" not in cluster.daemon_log()
     assert cluster.field(held, "Comment") == "mine"
+    assert "withdraw" not in cluster.daemon_log()
     cluster.release("first")
     cluster.run("scontrol", "release", held)
     assert (cluster.ended(held), cluster.ended(after)) == ("COMPLETED", "COMPLETED")

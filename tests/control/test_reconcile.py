@@ -177,6 +177,21 @@ def test_an_admission_that_does_not_start_is_withdrawn_and_its_node_avoided(scen
     assert scene.seen["1"].nodes == frozenset()
 
 
+@pytest.mark.parametrize(
+    ("facts", "shown"),
+    [({"stopped_by": "AssocMaxJobsLimit"}, "AssocMaxJobsLimit"), ({"eligible_s": 5000}, "BeginTime")],
+)
+def test_a_reason_that_an_edit_hides_for_a_moment_still_counts(scene, facts, shown):
+    scene.add("1", reason=shown, **facts)
+    scene.tick()
+    scene.edit("1", reason="None", stopped_by="")
+    scene.tick()
+    assert not scene.seen and shown in scene.actions[0].reason
+    scene.edit("1", reason="Licenses", eligible_s=900)
+    scene.tick()
+    assert "1" in scene.seen
+
+
 @pytest.mark.parametrize(("until_s", "done"), [(None, ["shut"]), (5000, ["shut"]), (10**9, [])])
 def test_the_gate_is_renewed(scene, until_s, done):
     scene.gate_until_s = until_s
