@@ -27,6 +27,9 @@ class Config:
     node_dir: str = "/var/lib/slurm-miso-node"
     driver_root: str = "/"
     fence: bool = True
+    slurm_backend: str = "auto"
+    mps_control: str = "nvidia-cuda-mps-control"
+    metrics_address: str = "127.0.0.1:9877"
 
     policy: str = "adaptive"
     default_memory: str = "50%"

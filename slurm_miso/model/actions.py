@@ -29,6 +29,7 @@ class Update:
     limit_s: int | None = None
     nice: int | None = None
     start_now: bool = False
+    rebill_on: str | None = None  # the node that it runs on, named again so that Slurm bills its present size
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.verb}: {self.reason}"

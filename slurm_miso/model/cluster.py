@@ -46,6 +46,9 @@ class SlurmJob:
     constraint: str = ""
     reservation: str = ""
     array_limit: int | None = None
+    quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that its `mig` count is charged to
+    most_compute: int | None = None  # the largest `mig` count that its QOS and association allow one job
+    max_wall_s: int | None = None  # the longest time limit that they allow
 
     @property
     def array(self) -> str | None:
@@ -84,3 +87,5 @@ class Cluster:
     max_time_s: Mapping[str, int] = field(default_factory=dict)  # of the partitions that have a limit
     gate_until_s: float | None = None  # when the gate's reservation ends; None if the gate is open
     logs_append: bool = True
+    quotas: Mapping[str, int] = field(default_factory=dict)  # each limit on the sum of gres/mig over running jobs
+    bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig

@@ -15,6 +15,7 @@ _INSTANCE_IDS = 15
 class Emulator:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self.mps_control = directory / "nvidia-cuda-mps-control"
 
     @property
     def driver_root(self) -> str:

@@ -128,6 +128,8 @@ class Layout:
             "state_dir": str(self.directory / "state"),
             "node_dir": str(self.directory / "node/%n"),
             "driver_root": self.emulator.driver_root,
+            "mps_control": str(self.emulator.mps_control),
+            "metrics_address": "",
         }
         settings = {**paths, **_SHORT_TIMERS, **shape.settings}
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
