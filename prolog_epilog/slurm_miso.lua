@@ -7,6 +7,7 @@ local settings = dofile(directory .. "/settings.lua")
 local LICENCE = "mig_slice"
 local UNSET = 4294967294
 local MIB_PER_GB = 1e9 / 2 ^ 20
+local DIGEST_BYTES = 32768 -- the controller answers nobody while this runs
 local INVALID_GRES, ACCESS_DENIED = 2072, 2002 -- Slurm's error numbers, which not every release names in Lua
 local OTHER_TRES = { "tres_per_job", "tres_per_task", "tres_per_socket" }
 
@@ -100,8 +101,28 @@ local function never_runs(job, asks)
     if (job.req_nodes or ""):find("[^%w_.-]") then return "--nodelist must be the name of one node." end
 end
 
+-- It only has to tell one user's jobs apart. Lua 5.1 has no integers, and these products stay exact as doubles.
+local function digest(text)
+    local high, low = 0, 0
+    for position = 1, #text do
+        local byte = text:byte(position)
+        high, low = (high * 257 + byte) % 16777213, (low * 263 + byte) % 16777199
+    end
+    return ("%06x%06x"):format(high, low)
+end
+
+-- What the job's history is found by.
+local function likeness(job)
+    local words = { job.name or "", job.work_dir or "" }
+    for _, word in pairs(job.argv or {}) do words[#words + 1] = word end
+    words[#words + 1] = job.script or ""
+    local text = table.concat(words, "\n"):sub(1, DIGEST_BYTES)
+    local name = (job.name or ""):sub(1, 24):gsub("[^A-Za-z0-9_.-]", "_")
+    return ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), digest(text))
+end
+
 local function write_ticket(job, ask)
-    local fields = { "v=1", "ask=" .. ask, "since=" .. os.time() }
+    local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), likeness(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
     if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end

@@ -4,7 +4,7 @@ import re
 import tomllib
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta
@@ -12,10 +12,16 @@ from msgspec import Meta
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model import hostlist
 from slurm_miso.model.geometry import GpuId
-from slurm_miso.model.plan import Rules
+from slurm_miso.model.plan import LIVE_POLICIES, QueueOrder, Rules
 
 _YEAR_S = 365 * 86400
 Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
+_EXAMPLES = {
+    "spool": '"/shared/slurm-miso"',
+    "gpus": '{ "gpu[01-04]" = [0, 1] }',
+    **dict.fromkeys(("before_destroy", "after_create"), '["/path/to/program", "argument"]'),
+    **dict.fromkeys(("static_layout", "kept_sizes"), "[3, 2, 2]"),
+}
 _PATH_KEYS = ("spool", "state_dir", "node_dir", "driver_root")
 
 
@@ -31,6 +37,9 @@ class Config:
     mps_control: str = "nvidia-cuda-mps-control"
     metrics_address: str = "127.0.0.1:9877"
 
+    before_destroy: tuple[str, ...] = ()
+    after_create: tuple[str, ...] = ()
+
     policy: str = "adaptive"
     default_memory: str = "50%"
     pinned_may_grow: bool = Rules().pinned_may_grow
@@ -39,6 +48,13 @@ class Config:
     restart_cost_s: Duration = 30.0
     horizon_s: Duration = Rules().horizon_s
     static_layout: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = ()
+    order: QueueOrder = Rules().order
+    las_limits_s: Annotated[tuple[Duration, ...], Meta(min_length=1, max_length=5)] = Rules().las_limits_s
+    max_load: Annotated[float, Meta(ge=0, le=1000)] = Rules().max_load
+    kept_sizes: tuple[Annotated[int, Meta(ge=1, le=8)], ...] = ()
+    urgent_partitions: tuple[str, ...] = ()
+    prior: str = ""
+    history_per_user: Annotated[int, Meta(ge=0, le=500)] = 100
 
     tick_s: Duration = 1.0
     poll_s: Duration = 1.0
@@ -48,6 +64,7 @@ class Config:
     destroy_timeout_s: Duration = 10.0
     retry_s: Duration = 60.0
     keep_s: Duration = 7 * 86400.0
+    history_s: Duration = 90 * 86400.0
 
     @property
     def rules(self) -> Rules:
@@ -100,7 +117,9 @@ def _checked(table: dict[str, Any]) -> Config:
     except msgspec.ValidationError as error:
         problem, _, where = str(error).replace("`", "").partition(" - at $.")
         key = re.split(r"\W", where)[0]
-        raise MisoError(f"{key} = {table[key]!r}: {problem[0].lower()}{problem[1:]}.") from error
+        if key == "order":
+            raise unknown_choice(key, str(table[key]), get_args(QueueOrder)) from error
+        raise MisoError(f"{key} = {table[key]!r}: {problem[0].lower()}{problem[1:]}.{_hint(key)}") from error
     except ValueError as error:
         raise MisoError(f"gpus: {error}.") from error
     for key in _PATH_KEYS:
@@ -108,4 +127,20 @@ def _checked(table: dict[str, Any]) -> Config:
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
     if not re.fullmatch(r"(100|[1-9]?\d)%|\d{1,4}gb?", config.default_memory, re.IGNORECASE):
         raise MisoError(f'default_memory = {config.default_memory!r}: expected a share ("50%") or a size ("20gb").')
-    return config
+    for key, choices in (("policy", LIVE_POLICIES), ("slurm_backend", ("auto", "commands", "pyslurm"))):
+        if getattr(config, key).lower() not in choices:
+            raise unknown_choice(key, getattr(config, key), choices)
+    address = re.fullmatch(r"(?:\S+:(\d{1,5}))?", config.metrics_address)
+    if not address or int(address[1] or 0) >= 1 << 16:
+        raise MisoError(f"metrics_address = {config.metrics_address!r}: expected HOST:PORT.{_hint('metrics_address')}")
+    for key in ("before_destroy", "after_create", "prior"):
+        path = config.prior if key == "prior" else "".join(getattr(config, key)[:1])
+        if path and not Path(path).is_absolute():
+            raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
+    return replace(config, policy=config.policy.lower(), slurm_backend=config.slurm_backend.lower())
+
+
+def _hint(key: str) -> str:
+    if key in _EXAMPLES:
+        return f" For example: {key} = {_EXAMPLES[key]}"
+    return f" The default is: {key} = {msgspec.json.encode(getattr(Config(''), key)).decode()}"

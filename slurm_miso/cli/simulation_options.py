@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 from rich.console import Console
@@ -11,7 +11,7 @@ from rich.progress import Progress
 from slurm_miso import catalogue
 from slurm_miso.cli.options import Number, together
 from slurm_miso.errors import MisoError
-from slurm_miso.model.plan import Rules
+from slurm_miso.model.plan import QueueOrder, Rules
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.profiles import miso_curves, read_profiles
 
@@ -41,6 +41,20 @@ setup_options = together(
         "--pinned", "pinned_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Jobs that cannot save."
     ),
     click.option("--pinned-may-grow", is_flag=True, help="A pinned job may start on more than its smallest slice."),
+    click.option(
+        "--default-memory",
+        "default_memory_share",
+        type=Number(0, 1),
+        default=0.0,
+        metavar="SHARE",
+        help="Of a GPU: adaptive's floor for pinned jobs, as if they had stated no size. A site's default is 0.5.",
+    ),
+    click.option("--history", is_flag=True, help="Jobs of one workload count as one user's like jobs."),
+    click.option("--prior", type=FILE, help="Profiles that join adaptive's prior, each job's own left out."),
+    click.option("--order", type=click.Choice(get_args(QueueOrder)), default=Rules().order, show_default=True),
+    click.option("--max-load", type=Number(0, 1000), default=0.0, metavar="F", help="Hold new jobs above this load."),
+    click.option("--urgent", "urgent_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Interactive jobs."),
+    click.option("--keep", metavar="3,1", help="Slices that adaptive keeps for them, and lends meanwhile."),
     click.option("--totals/--no-totals", default=True, help="Whether jobs say how many batches they have."),
     click.option(
         "--rate-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="On each rate that adaptive sees."
@@ -50,13 +64,21 @@ setup_options = together(
 )
 
 
-def setup_from(gpu_model: str, profiles: Path | None, layout: str | None, **rest: Any) -> Setup:
-    if layout is not None and not re.fullmatch(r"\s*[1-8]g?(\s*[,+]\s*[1-8]g?){0,7}\s*", layout):
-        raise MisoError(f"--layout {layout!r}: expected compute sizes, as in 4,2,1.")
+def setup_from(
+    gpu_model: str, profiles: Path | None, layout: str | None, prior: Path | None, keep: str | None, **rest: Any
+) -> Setup:
     model = catalogue.gpu_model(gpu_model)
-    keys = {key: rest.pop(key) for key in ("horizon_s", "max_wait_s", "max_restarts", "pinned_may_grow")}
-    rules = Rules(static_layout=tuple(map(int, re.findall(r"\d", layout or ""))), **keys)
-    return Setup(model, curves=read_profiles(profiles, model) if profiles else miso_curves(), rules=rules, **rest)
+    names = "horizon_s", "max_wait_s", "max_restarts", "pinned_may_grow", "order", "max_load"
+    keys = {key: rest.pop(key) for key in names}
+    rules = Rules(static_layout=_sizes("--layout", layout), kept_sizes=_sizes("--keep", keep), **keys)
+    curves = read_profiles(profiles, model) if profiles else miso_curves()
+    return Setup(model, curves=curves, rules=rules, prior=read_profiles(prior, model) if prior else {}, **rest)
+
+
+def _sizes(flag: str, typed: str | None) -> tuple[int, ...]:
+    if typed is not None and not re.fullmatch(r"\s*[1-8]g?(\s*[,+]\s*[1-8]g?)*\s*", typed):
+        raise MisoError(f"{flag} {typed!r}: expected compute sizes, as in 4,2,1.")
+    return tuple(map(int, re.findall(r"\d", typed or "")))
 
 
 def progress_bar() -> Progress:

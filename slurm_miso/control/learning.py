@@ -1,11 +1,12 @@
 """Takes what running jobs and nodes report into the ledger."""
 
 import math
-from dataclasses import replace
 
-from slurm_miso.control.tick import Tick, gpu_key
+from msgspec.structs import replace
+
+from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuModel, Profile
+from slurm_miso.model.geometry import GpuModel, Place, Profile, gpu_key
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
@@ -17,8 +18,8 @@ _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 def learn(tick: Tick) -> None:
     for job in tick.jobs.values():
-        if job.state is State.RUNNING and job.place:
-            tick.records[job.id] = _learnt(tick, job)
+        if job.state is State.RUNNING and (place := job.place):
+            tick.records[job.id] = _learnt(tick, job, place)
         if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
             limit = "" if job.stopped_by.startswith(_SEEN_WITHOUT_A_REASON) else job.stopped_by
             if limit != tick.record(job).limited_by:
@@ -38,47 +39,63 @@ def _was_assigned(job: SlurmJob, run: int) -> bool:
     return bool(job.ticket.assignment and job.ticket.assignment.run == run)
 
 
-def _learnt(tick: Tick, job: SlurmJob) -> JobRecord:
-    record, report, shape = tick.record(job), tick.report(job), tick.shape(job.place)
+def _learnt(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
+    record, report, shape = tick.record(job), tick.report(job), tick.shape(place)
     if record.run != job.run:
-        tick.tell(job, f"{'Resumed' if record.could_save else 'Started'} on {job.place}: {record.why or 'admitted'}")
+        tick.tell(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
         record = replace(record, run=job.run, elapsed_s=0, earlier_s=record.earlier_s + record.elapsed_s)
-    working = not report or report.phase in (Phase.RUNNING, Phase.ENDED)
+    elapsed_s = job.used_s if not report or report.phase in (Phase.RUNNING, Phase.ENDED) else record.elapsed_s
+    known, share = record.knowledge, 0.0
+    if shape:
+        model, profile = shape
+        share = model.share(model.profile(place.part) or profile)
+        known = _known(known, report, model, profile, place.shared, tick.config.measure_s) if report else known
     return replace(
         record,
         admitted_s=None,
-        elapsed_s=job.used_s if working else record.elapsed_s,
+        elapsed_s=elapsed_s,
+        served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
         could_save=record.could_save or bool(report and report.can_save),
-        knowledge=_known(record.knowledge, report, *shape, tick.config.measure_s)
-        if report and shape
-        else record.knowledge,
+        died_sharing=record.died_sharing or bool(place.shared and report and report.phase is Phase.OUT_OF_MEMORY),
+        knowledge=known,
     )
 
 
-def _known(before: Knowledge, report: Report, model: GpuModel, profile: Profile, measure_s: float) -> Knowledge:
+def _known(
+    before: Knowledge, report: Report, model: GpuModel, profile: Profile, is_shared: bool, measure_s: float
+) -> Knowledge:
     if report.stage != before.stage:
-        before = Knowledge(report.stage, failed_mib=before.failed_mib)
+        follows = bool(before.follows or before.stage or before.batches)
+        before = Knowledge(report.stage, failed_mib=before.failed_mib, follows=follows)
     rates, needs_mib = before.rates, before.needs_mib
     measured = report.rate_s >= measure_s
-    if measured and report.rate:
-        others = tuple(rate for rate in rates if (rate.model, rate.profile) != (model.name, profile.name))
-        if not any(math.isclose(it.batches_per_s, report.rate, rel_tol=_SAME_RATE) for it in set(rates) - set(others)):
-            rates = (*others, Rate(model.name, profile.name, model.share(profile), report.rate))
-    if report.peak_mib:
+    if measured and report.rate and not is_shared:
+        rates = _with_rate(rates, Rate(model.name, profile.name, model.share(profile), report.rate))
+    if report.peak_mib and (report.peak_is_exact or not is_shared):  # the driver's figure is the whole slice's
         # It is running here, so however tight the fit, it needs no more than this slice.
         needed = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
         if measured or needed > (needs_mib or math.inf) or needed * 2 > model.whole.memory_mib:
             needs_mib = max(needed, needs_mib or 0)
+    ran_out = report.phase is Phase.OUT_OF_MEMORY and not is_shared
     return replace(
         before,
         batches=report.batches,
         total=report.total,
         rates=rates,
         needs_mib=needs_mib,
-        failed_mib=max(before.failed_mib, profile.memory_mib * (report.phase is Phase.OUT_OF_MEMORY)),
+        failed_mib=max(before.failed_mib, profile.memory_mib * ran_out),
         save_s=before.save_s if report.save_s is None else report.save_s,
         startup_s=before.startup_s if report.startup_s is None else report.startup_s,
+        profiled=before.profiled or is_shared,
     )
+
+
+def _with_rate(rates: tuple[Rate, ...], new: Rate) -> tuple[Rate, ...]:
+    for old in rates:
+        if (old.model, old.profile) == (new.model, new.profile):
+            is_same = math.isclose(old.batches_per_s, new.batches_per_s, rel_tol=_SAME_RATE)
+            return rates if is_same else (*(rate for rate in rates if rate is not old), new)
+    return (*rates, new)
 
 
 def restart_cost_s(known: Knowledge, default_s: float) -> float:

@@ -1,26 +1,49 @@
 """What a job may be given: its floor, its nodes, and whether it may be resized."""
 
-import math
 import re
 from collections.abc import Collection, Iterator
-from functools import lru_cache
 
 from msgspec.structs import replace
 
-from slurm_miso.control import budget
+from slurm_miso.control import budget, history
 from slurm_miso.control.learning import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
-from slurm_miso.model.geometry import MIB_PER_GB, GpuModel
+from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Floor
+from slurm_miso.model.ticket import CALIBRATION
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
-    record = tick.record(job)
-    known = record.knowledge
-    unknown = job.ticket.ask == "any" and known.needs_mib is None
-    asked = _asked(tick.config.default_memory.lower() if unknown else job.ticket.ask, tick.models)
-    memory_mib = max(asked.memory_mib, known.needs_mib or 0, known.failed_mib + 1 if known.failed_mib else 0)
+    least = _least(tick, job)
+    hold = tick.world.controls.hold_on(job)
+    exact = least.compute if job.ticket.name == CALIBRATION else hold and hold.compute
+    if not exact:
+        return least
+    # The operator's word overrules the site's default, but not the job's request or what it has shown to need.
+    held = replace(least, compute=max(exact, least.compute), memory_share=0.0)
+    sizes = (profile.compute for model in tick.models if (profile := held.smallest(model)))
+    return replace(held, most_compute=min(sizes, default=held.most_compute))
+
+
+def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:
+    """What it needs, and the largest slice that was too small."""
+    known, earlier = tick.record(job).knowledge, history.footprint(tick, job)
+    needs_mib, failed_mib = known.needs_mib, known.failed_mib
+    if earlier.needs_mib or earlier.failed_mib:
+        most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
+        # A guess is only for a job that can be given more if it runs out.
+        if not needs_mib and earlier.needs_mib and not never_requeued_because(tick, job):
+            needs_mib = min(earlier.needs_mib, most_mib)
+        failed_mib = max(failed_mib, min(earlier.failed_mib, most_mib - 1))
+    return needs_mib, failed_mib
+
+
+def _least(tick: Tick, job: SlurmJob) -> Floor:
+    needs_mib, failed_mib = _memory_mib(tick, job)
+    unknown = job.ticket.ask == "any" and needs_mib is None
+    asked = floor_of(tick.config.default_memory.lower() if unknown else job.ticket.ask, tick.models)
+    memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0)
     cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
     sm_share = budget.least_sm_share(job, time_left_s(tick, job), cap_s) if cap_s else 0.0
     if (memory_mib, sm_share) == (asked.memory_mib, 0.0):
@@ -28,22 +51,9 @@ def floor(tick: Tick, job: SlurmJob) -> Floor:
     return replace(asked, memory_mib=memory_mib, sm_share=sm_share)
 
 
-@lru_cache(maxsize=1024)
-def _asked(ask: str, models: frozenset[GpuModel]) -> Floor:
-    if ask.isdecimal():
-        return Floor(compute=int(ask))
-    if size := re.fullmatch(r"(\d+)(%|gb?)", ask):
-        number = int(size[1])
-        return Floor(memory_share=number / 100) if size[2] == "%" else Floor(math.ceil(number * MIB_PER_GB))
-    if name := re.fullmatch(r"(\d+)g\.(\d+)gb", ask):
-        # Names overstate memory, so the profile itself says how much was meant.
-        named = [profile.memory_mib for model in models for profile in model.profiles if profile.name == ask]
-        return Floor(min(named, default=math.ceil(int(name[2]) * MIB_PER_GB)), int(name[1]))
-    return Floor()
-
-
 def restart_s(tick: Tick, job: SlurmJob) -> float:
-    return restart_cost_s(tick.record(job).knowledge, tick.config.restart_cost_s)
+    known, earlier = tick.record(job).knowledge, history.of(tick, job)
+    return restart_cost_s(known, (earlier and earlier.restart_s) or tick.config.restart_cost_s)
 
 
 def time_left_s(tick: Tick, job: SlurmJob) -> float | None:
@@ -67,6 +77,8 @@ def pinned_because(tick: Tick, job: SlurmJob) -> str:
     report = tick.report(job)
     if reason := never_requeued_because(tick, job):
         return reason
+    if (hold := tick.world.controls.hold_on(job)) and not hold.compute:
+        return "an operator has pinned it"
     if not (job.ticket.wrapped or tick.record(job).could_save or (report and report.can_save)):
         return "its program has declared no way to save" if report else "it does not run under `slurm-miso run`"
     return ""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slurm_miso.config import Config
-from slurm_miso.control import gate, learning, moves, needs, stopped, view
+from slurm_miso.control import evictions, gate, history, learning, moves, needs, profiling, stopped, view
 from slurm_miso.control.space import Space
 from slurm_miso.control.tick import Tick, World
 from slurm_miso.model.actions import Action, SendOrder
@@ -28,6 +28,8 @@ def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> D
     tick = Tick(world, ledger, config)
     space = Space(tick)
     learning.learn(tick)
+    profiling.sample(tick)
+    history.update(tick, ledger.jobs)
     gate.keep_shut(tick)
     moves.advance(tick, space)
     stopped.answer(tick)
@@ -35,12 +37,13 @@ def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> D
     snapshot = view.snapshot(tick, space)
     plan = policy.plan(snapshot, ledger.memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, plan.changes, space)
+    moves.begin(tick, [*plan.changes, *evictions.besides(tick, snapshot, plan.changes)], space)
 
     _send_orders(tick)
     _describe_moves(tick)
     gate.post_notes(tick)
-    after = Ledger(tick.records, tuple(tick.moves), tick.last_move, tick.resting, plan.memory)
+    kept = tick.last_move, tick.resting, plan.memory, tick.history, tick.lengths_s
+    after = Ledger(tick.records, tuple(tick.moves), *kept)
     busy = bool(tick.moves or space.clearing) or any(
         job.state is State.PENDING and job.place for job in world.cluster.jobs
     )
@@ -74,8 +77,8 @@ def _unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
     if job.nodes is not None and not job.nodes:
         return "no node with managed GPUs can take it now: see its partition, --nodelist, --exclude and --constraint"
     if not serving or (job.nodes and job.nodes.isdisjoint(serving)):
-        return "the GPUs that it may use are out of service"
-    if not any(job.floor.admits(model, model.whole) for model in tick.models):
+        return "the GPUs that it may use are drained or out of service"
+    if not any(job.floor.smallest(model) for model in tick.models):
         return "no GPU in service has a slice that large"
     return ""
 

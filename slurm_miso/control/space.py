@@ -19,12 +19,13 @@ class Space:
         self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
         self.clearing: set[GpuId] = set()  # an epilog is at work there
         self.admitted: dict[str, Place] = {}  # in this tick
+        self.shared: dict[GpuId, tuple[str, int, int]] = {}  # the profile, start and user of its slice under MPS
 
         for job in tick.jobs.values():
-            if job.place:
-                self.held[job.place.gpu_id] |= tick.slots(job.place)
+            if place := job.place:
+                self._hold(job, place)
                 if job.state is State.PENDING:
-                    self.charge(job, job.place.node)
+                    self.charge(job, place.node)
             elif job.state is State.COMPLETING and job.ticket.assignment:
                 place = job.ticket.assignment.place
                 self.clearing.add(place.gpu_id)
@@ -34,6 +35,11 @@ class Space:
                 owner = tick.jobs.get(found.job_id or "")
                 if not (owner and owner.place and owner.run == found.run):
                     self.blocked[gpu_id] |= found.mask
+
+    def _hold(self, job: SlurmJob, place: Place) -> None:
+        self.held[place.gpu_id] |= self._tick.slots(place)
+        if place.shared:
+            self.shared[place.gpu_id] = place.profile, place.start, job.uid
 
     def cpus(self, job: SlurmJob) -> int:
         """Slurm hands out whole cores."""
@@ -46,11 +52,12 @@ class Space:
     def claim(self, job: SlurmJob, place: Place) -> bool:
         """Take the place for the job, if it and the CPUs and RAM that go with it are free now."""
         slots = self._tick.slots(place)
-        taken = self.held[place.gpu_id] | self.blocked[place.gpu_id]
+        joins = place.shared and self.shared.get(place.gpu_id) == (place.profile, place.start, job.uid)
+        taken = (0 if joins else self.held[place.gpu_id]) | self.blocked[place.gpu_id]
         fits = self.cpus(job) <= self.free_cpus[place.node] and job.ram_mib <= self.free_ram_mib[place.node]
         if not slots or slots & taken or not fits:
             return False
-        self.held[place.gpu_id] |= slots
+        self._hold(job, place)
         self.charge(job, place.node)
         self.admitted[job.id] = place
         return True

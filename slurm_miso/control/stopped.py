@@ -46,10 +46,15 @@ def _verdict(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
 
 def _after_running_out(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
     ran_out = f"ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
+    if job.place and job.place.shared:
+        died = "died of a GPU error while it shared a slice under MPS"
+        if pinned := needs.never_requeued_because(tick, job):
+            return Verb.STOP, f"{died}, and is not restarted since {pinned}"
+        return Verb.GO, f"{died}, to restart from its checkpoint on a slice of its own"
     if pinned := needs.never_requeued_because(tick, job):
         return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more, as in --gres=mig:40gb"
     floor, nodes = needs.floor(tick, job), needs.Eligibility(tick).nodes(job)
     models = (model for node, models in tick.models_on.items() if nodes is None or node in nodes for model in models)
-    if not tick.record(job).knowledge.failed_mib or not any(floor.admits(model, model.whole) for model in models):
+    if not tick.record(job).knowledge.failed_mib or not any(floor.smallest(model) for model in models):
         return Verb.STOP, f"{ran_out}, and no slice has more. Use a smaller batch or model"
     return Verb.GO, f"{ran_out}, to restart on a larger slice"

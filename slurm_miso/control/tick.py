@@ -1,16 +1,22 @@
 """One tick's facts, and the decisions made from them so far."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
-from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
+from slurm_miso.model.controls import Controls
+from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile, gpu_key
+from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report, Verb
+
+_LENGTHS_KEPT = 500
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class World:
     nodes: Mapping[str, NodeReport] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)
     orders: Mapping[str, Order] = field(default_factory=dict)  # as they stand in the spool
+    controls: Controls = field(default_factory=Controls)
+    forgotten: Mapping[int, Forgotten] = field(default_factory=dict)  # by user
 
 
 class Tick:
@@ -32,6 +40,9 @@ class Tick:
             for job_id, record in ledger.jobs.items()
             if job_id in self.jobs and self.jobs[job_id].ticket.since == record.since
         }
+        self.history = dict(ledger.history)
+        ended_s = (it.served_s for job_id, it in ledger.jobs.items() if job_id not in self.records and it.served_s)
+        self.lengths_s = (*ledger.lengths_s, *ended_s)[-_LENGTHS_KEPT:]
         self.moves = list(ledger.moves)
         self.last_move = ledger.last_move
         self.resting = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
@@ -81,7 +92,8 @@ class Tick:
 
     def is_in_service(self, gpu_id: GpuId) -> bool:
         node, gpu = self.world.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
-        return bool(node and node.usable and gpu and gpu.model and gpu_key(gpu_id) not in self.resting)
+        is_set_aside = gpu_key(gpu_id) in self.resting or gpu_key(gpu_id) in self.world.controls.drained
+        return bool(node and node.usable and gpu and gpu.model and not is_set_aside)
 
     def shape(self, place: Place | None) -> tuple[GpuModel, Profile] | None:
         """None if there is no such place on a usable GPU."""
@@ -92,7 +104,3 @@ class Tick:
     def slots(self, place: Place) -> int:
         shape = self.shape(place)
         return shape[1].mask(place.start) if shape else 0
-
-
-def gpu_key(gpu_id: GpuId) -> str:
-    return "{}/{}".format(*gpu_id)

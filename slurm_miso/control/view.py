@@ -3,20 +3,24 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.control import gate, needs
+from slurm_miso.control import gate, history, needs, profiling
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.space import Space
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.messages import Phase
+from slurm_miso.model.plan import MPS_POLICIES
 from slurm_miso.model.snapshot import Gpu, Job, Node, Snapshot
+from slurm_miso.speed import likeness
 
 
 def snapshot(tick: Tick, space: Space) -> Snapshot:
     """Also notes, in `tick.reasons`, why each job that is left out waits."""
     legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
     eligibility, closed = needs.Eligibility(tick), gpus_of(list(legs.values())) | space.clearing
+    if tick.config.policy not in MPS_POLICIES:
+        closed |= space.shared.keys()
     active = Counter(job.array for job in tick.jobs.values() if job.array and (not job.waiting or job.id in legs))
     jobs = []
     for job in sorted(tick.jobs.values(), key=_queue_order):
@@ -33,7 +37,7 @@ def snapshot(tick: Tick, space: Space) -> Snapshot:
             jobs.append(_job(tick, space, job, None, eligibility, in_move=False))
             active[job.array or ""] += 1
     nodes = {name: Node(space.free_cpus[name], space.free_ram_mib[name]) for name in tick.models_on}
-    return Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes)
+    return Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes, lengths_s=tick.lengths_s)
 
 
 def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
@@ -63,6 +67,11 @@ def _job(
 ) -> Job:
     record = tick.record(job)
     known, resizable = record.knowledge, not needs.pinned_because(tick, job)
+    earlier = history.of(tick, job)
+    if earlier and not likeness.agree(known.rates, earlier.rates):
+        earlier = None
+    usual_total = earlier.total if earlier and earlier.total and earlier.total > known.batches else None
+    predicted = known.predicted or (earlier.predicted if earlier else ())
     return Job(
         id=job.id,
         submitted_s=job.ticket.since,
@@ -76,12 +85,20 @@ def _job(
         restart_cost_s=needs.restart_s(tick, job),
         worked_s=record.earlier_s + record.elapsed_s,
         batches=known.batches,
-        total=known.total,
+        total=known.total or usual_total,
         rates=known.rates,
         priority=max(1, job.priority),
         cpus=space.cpus(job),
         ram_mib=job.ram_mib,
         nodes=eligibility.nodes(job),
+        like_rates=earlier.rates if earlier else (),
+        predicted=predicted,
+        user=job.uid,
+        may_share=not record.died_sharing,
+        profiled=known.profiled or bool(predicted),
+        sampled=bool(known.samples) and profiling.is_sampled(tick, job),
+        served_s=record.served_s,
+        urgent=not job.batch or any(name in tick.config.urgent_partitions for name in job.partitions),
     )
 
 
@@ -90,4 +107,4 @@ def _can_save_now(tick: Tick, job: SlurmJob) -> bool:
     if not (report and report.can_save and report.phase is Phase.RUNNING and job.state is State.RUNNING):
         return False
     near_its_limit = job.limit_s is not None and job.limit_s - job.used_s < tick.config.save_timeout_s
-    return not near_its_limit and tick.now_s >= tick.record(job).rest_until_s
+    return not near_its_limit and not tick.world.controls.paused and tick.now_s >= tick.record(job).rest_until_s

@@ -11,18 +11,21 @@ from typing import TypeVar
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import Decision, reconcile
 from slurm_miso.control.tick import World
+from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.daemon.publisher import Publisher
+from slurm_miso.daemon.settings import Settings
 from slurm_miso.daemon.store import Store
 from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import Action, Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import State
-from slurm_miso.model.plan import Policy
+from slurm_miso.model.controls import Controls
 from slurm_miso.slurm import Slurm
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.lock import LockBusy, locked
 
 _BUSY_TICK_S = 0.2
 _REPEAT_WARNING_S = 300
+K = TypeVar("K")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -44,13 +47,20 @@ def sole_instance(config: Config) -> Iterator[None]:
 
 
 class Daemon:
-    def __init__(self, config: Config, slurm: Slurm, policy: Policy) -> None:
-        self._config, self._slurm, self._policy = config, slurm, policy
+    def __init__(self, settings: Settings, slurm: Slurm) -> None:
+        self._settings, self._slurm, config = settings, slurm, settings.config
+        self.metrics, self.must_reload = Metrics(), threading.Event()
+        self._controls: Controls | None = None
+        self._notices: tuple[str, ...] = ()
         self._spool = Spool(Path(config.spool))
         self._store = Store(Path(config.state_dir) / "ledger.sqlite")
         self._ledger = self._store.load()
         self._publisher = Publisher(config, self._spool)
         self._warned_s: dict[str, float] = {}
+
+    @property
+    def _config(self) -> Config:
+        return self._settings.config
 
     def run(self, tick: Callable[[], Decision], stopping: threading.Event) -> None:
         while not stopping.is_set():
@@ -58,14 +68,16 @@ class Daemon:
             try:
                 busy = tick().busy
             except MisoError as error:
+                self.metrics.failed_ticks.inc()
                 self._warn(f"tick failed: {error}")
             except Exception:  # the daemon's one broad catch
+                self.metrics.failed_ticks.inc()
                 log.exception("tick failed")
             stopping.wait(min(self._config.tick_s, _BUSY_TICK_S) if busy else self._config.tick_s)
 
     def dry_tick(self) -> Decision:
         """Changes nothing, in Slurm, the spool or the ledger."""
-        decision = reconcile(self._observe(), self._store.load(), self._config, self._policy)
+        decision = reconcile(self._observe(), self._store.load(), self._config, self._settings.policy)
         for action in decision.actions:
             log.info("would: %s", action)
         if not decision.actions:
@@ -74,9 +86,9 @@ class Daemon:
 
     def tick(self) -> Decision:
         world = self._observe()
-        decision = reconcile(world, self._ledger, self._config, self._policy)
+        decision = reconcile(world, self._ledger, self._config, self._settings.policy)
         self._store.save(decision.ledger)
-        self._ledger = decision.ledger
+        before, self._ledger = self._ledger, decision.ledger
         for action in decision.actions:
             try:
                 self._apply(action)
@@ -84,14 +96,30 @@ class Daemon:
             except (MisoError, OSError) as error:
                 self._warn(f"{action}: not done: {error}")
         try:
-            problems = self._publisher.publish(world, decision)
+            problems = self._publisher.publish(world, decision, self._notices)
         except OSError as error:
             problems = [f"cannot publish to {error.filename}: {error.strerror}"]
         for problem in problems:
             self._warn(problem)
+        self.metrics.note(world, before, decision, self._config.restart_cost_s)
         return decision
 
+    def _heed_operator(self) -> Controls:
+        """Orders that cannot be read stop the tick, rather than let jobs onto a GPU that may have been drained."""
+        before, self._controls = self._controls, self._spool.read_controls()
+        if self.must_reload.is_set() or (before and before.reloads != self._controls.reloads):
+            self.must_reload.clear()
+            try:
+                self._settings, self._notices = self._settings.reloaded(), ()
+                self._publisher = Publisher(self._config, self._spool)
+                log.info("reloaded the configuration, with the policy %s", self._config.policy)
+            except MisoError as error:
+                self._notices = (f"the last good configuration stays in force: {error}",)
+                log.error("%s", *self._notices)
+        return self._controls
+
     def _observe(self) -> World:
+        controls = self._heed_operator()
         cluster = self._slurm.cluster()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
         nodes = {node for node, _ in self._config.managed_gpus()}
@@ -102,9 +130,11 @@ class Daemon:
                 nodes=self._read_each(nodes, self._spool.read_node),
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
+                controls=controls,
+                forgotten=self._read_each({it.uid for it in self._ledger.history.values()}, self._spool.read_forgotten),
             )
 
-    def _read_each(self, names: Iterable[str], read: Callable[[str], T | None]) -> dict[str, T]:
+    def _read_each(self, names: Iterable[K], read: Callable[[K], T | None]) -> dict[K, T]:
         found = {}
         for name in names:
             try:

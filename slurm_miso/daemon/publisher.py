@@ -1,13 +1,16 @@
-"""What the daemon writes for others to read: the board, the stories, and the gate's list of sizes."""
+"""What the daemon writes for others to read: the board, the stories, the histories, and the gate's sizes."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import World
 from slurm_miso.model.board import Board, Event, Story
 from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.history import History, Likeness
 from slurm_miso.model.messages import NodeReport, SliceState
 from slurm_miso.spool.files import BadMessage, replace_file
 from slurm_miso.spool.layout import Spool
@@ -22,20 +25,36 @@ class Publisher:
         self._config, self._spool = config, spool
         self._board = Board(0.0, "", {})
         self._swept_s = 0.0
+        self._history: dict[int, list[Likeness]] = {}
 
-    def publish(self, world: World, decision: Decision) -> list[str]:
+    def publish(self, world: World, decision: Decision, notices: tuple[str, ...]) -> list[str]:
         """Returns what the operator should hear of."""
         now_s = world.cluster.now_s
         publish_sizes(self._config, world.nodes.values())
         for job, text in decision.events:
             self._add_to_story(job, Event(now_s, text))
-        if decision.reasons != self._board.reasons or now_s > self._board.written_s + _HEARTBEAT_S:
-            self._board = Board(now_s, self._config.policy, decision.reasons)
+        problems = [*_problems(self._config, world), *self._publish_history(decision.ledger.history)]
+        board = Board(self._board.written_s, self._config.policy, decision.reasons, notices, world.controls.reloads)
+        if board != self._board or now_s > board.written_s + _HEARTBEAT_S:
+            self._board = replace(board, written_s=now_s)
             self._spool.write_board(self._board)
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
             self._spool.sweep({job.id for job in world.cluster.jobs}, stories_before_s=now_s - self._config.keep_s)
-        return list(_problems(self._config, world))
+        return problems
+
+    def _publish_history(self, history: History) -> Iterator[str]:
+        """A user can spoil their own folder, which must cost nobody else anything."""
+        of_user: dict[int, list[Likeness]] = {uid: [] for uid in self._history}
+        for entry in history.values():
+            of_user.setdefault(entry.uid, []).append(entry)
+        for uid, entries in of_user.items():
+            try:
+                if entries != self._history.get(uid):
+                    self._spool.write_history(uid, entries)
+            except OSError as error:
+                yield f"cannot publish the history of user {uid}: {error.strerror}"
+        self._history = {uid: entries for uid, entries in of_user.items() if entries}
 
     def _add_to_story(self, job: SlurmJob, event: Event) -> None:
         story = None

@@ -1,22 +1,27 @@
-"""The ledger in SQLite: a row of JSON for each job, and one for all else."""
+"""The ledger in SQLite: a row of JSON for each job and each entry of the history, and one for all else."""
 
 import logging
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.history import Likeness
 from slurm_miso.model.ledger import JobRecord, Ledger
 
-VERSION = 1
+VERSION = 2  # format 1 has no history
 _SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS jobs (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS history (id TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS daemon (id INTEGER PRIMARY KEY CHECK (id = 1), state TEXT NOT NULL);
     PRAGMA user_version = {VERSION};
 """
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -43,10 +48,10 @@ class Store:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise MisoError(f"the ledger {self._path} has format {version}, from a newer slurm-miso. Upgrade.")
-            rows = database.execute("SELECT id, record FROM jobs")
-            jobs = {job_id: msgspec.json.decode(record, type=JobRecord) for job_id, record in rows}
+            jobs = _rows(database, "jobs", JobRecord)
+            history = _rows(database, "history", Likeness) if version > 1 else {}
             (state,) = database.execute("SELECT state FROM daemon").fetchone() or ("{}",)
-            return replace(msgspec.json.decode(state, type=Ledger), jobs=jobs)
+            return replace(msgspec.json.decode(state, type=Ledger), jobs=jobs, history=history)
 
     def save(self, ledger: Ledger) -> None:
         try:
@@ -65,15 +70,26 @@ class Store:
         is_new = not self._path.exists()
         if not is_new and ledger == self._stored:
             return
-        before = {} if is_new else self._stored.jobs
+        before = Ledger() if is_new else self._stored
         self._path.touch(0o600)
         with closing(sqlite3.connect(self._path)) as database, database:
-            if not before:
-                database.executescript(f"{_SCHEMA} BEGIN; DELETE FROM jobs;")
-            changed = ((job_id, _json(it)) for job_id, it in ledger.jobs.items() if it != before.get(job_id))
-            database.executemany("REPLACE INTO jobs VALUES (?, ?)", changed)
-            database.executemany("DELETE FROM jobs WHERE id = ?", zip(before.keys() - ledger.jobs.keys()))
-            database.execute("REPLACE INTO daemon VALUES (1, ?)", (_json(replace(ledger, jobs={})),))
+            if database.execute("PRAGMA user_version").fetchone() != (VERSION,):
+                database.executescript(_SCHEMA)
+            _write_rows(database, "jobs", before.jobs, ledger.jobs)
+            _write_rows(database, "history", before.history, ledger.history)
+            database.execute("REPLACE INTO daemon VALUES (1, ?)", (_json(replace(ledger, jobs={}, history={})),))
+
+
+def _rows(database: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
+    return {key: msgspec.json.decode(record, type=kind) for key, record in database.execute(f"SELECT * FROM {table}")}
+
+
+def _write_rows(database: sqlite3.Connection, table: str, before: Mapping[str, T], after: Mapping[str, T]) -> None:
+    if not before:
+        database.execute(f"DELETE FROM {table}")
+    changed = ((key, _json(it)) for key, it in after.items() if it != before.get(key))
+    database.executemany(f"REPLACE INTO {table} VALUES (?, ?)", changed)
+    database.executemany(f"DELETE FROM {table} WHERE id = ?", zip(before.keys() - after.keys()))
 
 
 def _json(value: object) -> str:

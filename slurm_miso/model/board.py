@@ -9,6 +9,8 @@ class Board(Struct, frozen=True):
     written_s: float
     policy: str
     reasons: Mapping[str, str]  # why each job waits, or has its size
+    notices: tuple[str, ...] = ()  # for the operator
+    reloads: int = 0  # the latest `Controls.reloads` that the daemon has acted on
 
 
 class Event(Struct, frozen=True):

@@ -6,6 +6,11 @@ GpuId = tuple[str, int]  # node name, NVML index
 MIB_PER_GB = 10**9 / 2**20  # requests are in decimal GB, as the names of profiles are
 
 
+def gpu_key(gpu_id: GpuId) -> str:
+    """For where only text can be a key."""
+    return "{}/{}".format(*gpu_id)
+
+
 def slot_mask(start: int, slots: int) -> int:
     return ((1 << slots) - 1) << start
 
@@ -36,6 +41,10 @@ class GpuModel(Struct, frozen=True, cache_hash=True):
     def profile(self, name: str) -> Profile | None:
         return next((profile for profile in self.profiles if profile.name == name), None)
 
+    def size_of(self, name: str) -> int:
+        """The profile's position among `profiles`."""
+        return [profile.name for profile in self.profiles].index(name)
+
     def share(self, profile: Profile) -> float:
         """The part of the GPU's multiprocessors that a slice has."""
         return profile.sms / self.whole.sms
@@ -48,11 +57,14 @@ class Place(Struct, frozen=True, order=True):
     gpu: int
     profile: str
     start: int
-    shared: bool = False  # under MPS, with the other jobs that have this place
+    shared: bool = False  # under MPS, with the other jobs that have this slice
+    cap: int = 100  # of a shared slice's threads, in percent
+    part: str = ""  # the profile whose memory and `mig` count it has of a shared slice
 
     @property
     def gpu_id(self) -> GpuId:
         return self.node, self.gpu
 
     def __str__(self) -> str:
-        return f"{self.profile} on {self.node} GPU {self.gpu} at slot {self.start}"
+        sharing = f", under MPS at {self.cap}%" if self.shared else ""
+        return f"{self.profile} on {self.node} GPU {self.gpu} at slot {self.start}{sharing}"

@@ -3,14 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+from msgspec import field as struct_field
+
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.history import History
 from slurm_miso.model.messages import Order
 from slurm_miso.model.plan import Memory
 from slurm_miso.model.snapshot import Rate
 
 
-@dataclass(frozen=True, slots=True)
-class Knowledge:
+class Sample(Struct, frozen=True):
+    """A rate under MPS."""
+
+    run: int
+    cap: int
+    mix: tuple[str, ...]  # the jobs that shared the slice
+    batches_per_s: float
+
+
+class Knowledge(Struct, frozen=True):
     """What one stage of a job has shown about itself."""
 
     stage: str = ""
@@ -21,10 +33,13 @@ class Knowledge:
     failed_mib: int = 0  # the largest slice on which it ran out of memory
     save_s: float | None = None
     startup_s: float | None = None
+    follows: bool = False  # another stage came before it
+    samples: tuple[Sample, ...] = ()
+    predicted: tuple[float, ...] = ()
+    profiled: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class JobRecord:
+class JobRecord(Struct, frozen=True):
     since: int  # with the id, this tells the job from an older one that had the same id
     knowledge: Knowledge = Knowledge()
     could_save: bool = False
@@ -34,12 +49,15 @@ class JobRecord:
     why: str = ""  # why it has its size
     order: Order | None = None  # the latest for its wrapper
     admitted_s: float | None = None  # while an admission has not started
-    avoid: Mapping[str, float] = field(default_factory=dict)  # nodes where it failed to start, and until when
+    avoid: Mapping[str, float] = struct_field(default_factory=dict)  # nodes where it did not start, and until when
     limited_by: str = ""  # the limit that Slurm last named, which any edit of the job hides for a moment
     refusals: int = 0
     rest_until_s: float = 0.0  # it did not answer, so it is not asked again before this
     interrupted_run: int | None = None  # the latest run that a signal from outside ended
     failed_run: int | None = None  # the latest run whose slice could not be made
+    served_s: float = 0.0
+    died_sharing: bool = False
+    likeness: str = ""  # its key in the history, once it has added to that
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,3 +86,5 @@ class Ledger:
     last_move: int = 0
     resting: Mapping[str, float] = field(default_factory=dict)  # "node/gpu" that failed to cut a slice, and until when
     memory: Memory = field(default_factory=dict)
+    history: History = field(default_factory=dict)
+    lengths_s: tuple[float, ...] = ()

@@ -20,7 +20,7 @@ class Phase(StrEnum):
     RUNNING = "running"
     SAVING = "saving"  # the program has been asked
     SAVED = "saved"  # it confirmed its checkpoint and exited; the wrapper waits for an order
-    OUT_OF_MEMORY = "out_of_memory"  # it died for lack of GPU memory; the wrapper waits for an order
+    OUT_OF_MEMORY = "out_of_memory"  # or it died of a GPU fault under MPS; the wrapper waits for an order
     PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
 
@@ -47,6 +47,7 @@ class Report:
     save_s: Seconds | None = None  # from the signal to the program's exit
     peak_mib: Count | None = None
     peak_is_exact: bool = False  # from the framework's allocator; the driver's figure overstates the need
+    under_mps: bool = False  # the MPS server lists the program; a client that cannot reach it runs on in silence
 
 
 class Verb(StrEnum):
@@ -81,6 +82,7 @@ class SliceReport(Struct, frozen=True):
     job_id: str | None = None
     run: int | None = None
     note: str = ""
+    sharers: tuple[str, ...] = ()  # the other jobs on it, under MPS
 
     @property
     def mask(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
@@ -10,6 +10,9 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.snapshot import Snapshot
 
 Memory = Mapping[str, Any]  # what a policy carries from one plan to the next; plain JSON, and safe to lose
+LIVE_POLICIES = ("adaptive", "miso", "mps", "static", "static-up", "whole", "full")
+MPS_POLICIES = ("miso", "mps")
+QueueOrder = Literal["worth", "fifo", "shortest", "las", "gittins"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,12 @@ class Rules:
     pinned_may_grow: bool = False  # whether a pinned job may start on more than its floor
     horizon_s: float = 300.0  # how long a layout is expected to last, and so the time in which a restart must pay
     static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty is 3,2,2 or 2,1,1
+    order: QueueOrder = "worth"  # whose turn comes first under `adaptive`
+    las_limits_s: tuple[float, ...] = (3250.0, 7200.0)  # GPU-seconds at which a job drops a queue, as in Tiresias
+    max_load: float = (
+        0.0  # new jobs are held while the others' floors add up to more GPUs than this times all; 0 is off
+    )
+    kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent meanwhile
 
 
 class Change(Struct, frozen=True):

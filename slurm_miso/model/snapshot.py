@@ -11,26 +11,30 @@ from msgspec import Struct, field
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
 
 
-class Floor(Struct, frozen=True):
-    """The least that a job may be given."""
+class Floor(Struct, frozen=True, cache_hash=True):
+    """The least that a job may be given, and in rare cases the most."""
 
     memory_mib: int = 0
     compute: int = 1
     memory_share: float = 0.0  # of the GPU's memory, for a job whose need is unknown
     sm_share: float = 0.0  # of the GPU's multiprocessors, below which its stretched time would break a limit
+    most_compute: int = 99  # for a job that is held to one size
 
     def admits(self, model: GpuModel, profile: Profile) -> bool:
         # "Half a GPU" has to admit a 3g slice, which the driver's overhead leaves just short of half.
         memory_share = profile.slots / model.whole.slots
         return (
             profile.memory_mib >= self.memory_mib
-            and profile.compute >= self.compute
+            and self.compute <= profile.compute <= self.most_compute
             and memory_share >= self.memory_share
             and model.share(profile) >= self.sm_share
         )
 
+    def smallest(self, model: GpuModel) -> Profile | None:
+        return next((profile for profile in model.profiles if self.admits(model, profile)), None)
 
-class Rate(Struct, frozen=True):
+
+class Rate(Struct, frozen=True, cache_hash=True):
     """A job's steady speed on a size that it has really run on."""
 
     model: str
@@ -39,7 +43,7 @@ class Rate(Struct, frozen=True):
     batches_per_s: float
 
 
-class Job(Struct, frozen=True):
+class Job(Struct, frozen=True, cache_hash=True):
     """A job that has a place, or that only we are keeping from one."""
 
     id: str  # as Slurm's commands take it: "12", or "12_3" for an array task
@@ -60,6 +64,14 @@ class Job(Struct, frozen=True):
     ram_mib: int = 0
     nodes: frozenset[str] | None = None  # where it may run; None is anywhere
     quotas: tuple[str, ...] = ()  # the keys of `Snapshot.quotas` that its compute slices count against
+    like_rates: tuple[Rate, ...] = ()  # of its owner's earlier jobs that were like it
+    predicted: tuple[float, ...] = ()  # step times on `predictor.SIZES`, from a run under MPS
+    user: int = 0
+    may_share: bool = True  # false once it has died under MPS
+    profiled: bool = False  # it has been under MPS, or a like job has
+    sampled: bool = False  # its rate at the cap that it now has is known
+    served_s: float = 0.0  # its time so far, weighted by its share of a GPU
+    urgent: bool = False  # interactive or inference work, for which a site may keep room
 
 
 class Gpu(Struct, frozen=True):
@@ -87,3 +99,4 @@ class Snapshot(Struct, frozen=True):
     jobs: tuple[Job, ...]  # in order of first submission; every place is on one of `gpus`
     nodes: Mapping[str, Node] = field(default_factory=dict)  # a node that is missing has no limits
     quotas: Mapping[str, int] = field(default_factory=dict)  # compute slices left under each limit on gres/mig
+    lengths_s: tuple[float, ...] = ()  # the `served_s` with which the latest jobs ended

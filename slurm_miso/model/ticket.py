@@ -13,6 +13,7 @@ from msgspec import Struct
 from slurm_miso.model.geometry import Place
 
 VERSION = 1
+CALIBRATION = "slurm-miso-calibrate"  # a job of this name gets the very size that it asks for
 _TICKET = re.compile(r"(?:slurm-miso: (?P<note>[^\[\]]*?) )?miso\[v=1,(?P<fields>[\w.,=+-]*)\]")
 
 
@@ -38,6 +39,9 @@ class Ticket:
     at_once: int = 0  # its array's % limit when it was submitted
     log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
+    name: str = ""  # the start of its name, in harmless characters
+    like: str = ""  # a digest of its name, directory and script with their numbers left out
+    same: str = ""  # and one with the numbers in
     assignment: Assignment | None = None
     budget: Budget | None = None
     own_nice: int | None = None  # set while ours stands in for the job's own
@@ -56,7 +60,8 @@ def read_ticket(comment: str) -> Ticket | None:
         fields = dict(field.split("=") for field in match["fields"].split(","))
         assignment = None
         if "run" in fields:
-            place = Place(fields["node"], int(fields["gpu"]), fields["profile"], int(fields["start"]))
+            where = fields["node"], int(fields["gpu"]), fields["profile"], int(fields["start"])
+            place = Place(*where, "mps" in fields, int(fields.get("mps", 100)), fields.get("part", ""))
             assignment = Assignment(int(fields["run"]), place)
         budget = Budget(int(fields["left"]), float(fields["pace"]), int(fields["limit"])) if "left" in fields else None
         return Ticket(
@@ -67,6 +72,9 @@ def read_ticket(comment: str) -> Ticket | None:
             at_once=int(fields.get("at_once", 0)),
             log=fields.get("log", ""),
             nodelist=fields.get("nodelist", ""),
+            name=fields.get("name", ""),
+            like=fields.get("like", ""),
+            same=fields.get("same", ""),
             assignment=assignment,
             budget=budget,
             own_nice=int(fields["nice"]) if "nice" in fields else None,
@@ -85,12 +93,16 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "at_once": ticket.at_once,
         "log": ticket.log,
         "nodelist": ticket.nodelist,
+        "name": ticket.name,
+        "like": ticket.like,
+        "same": ticket.same,
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:
         place = ticket.assignment.place
         fields |= {"run": ticket.assignment.run, "node": place.node, "gpu": place.gpu}
         fields |= {"profile": place.profile, "start": place.start}
+        fields |= {"mps": place.cap, "part": place.part} if place.shared else {}
     if ticket.budget:
         fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.pace, "limit": ticket.budget.limit_s}
     if ticket.own_nice is not None:

@@ -50,13 +50,21 @@ def prolog(config: Config, node: str, run: Run) -> None:
 
 def _environment(config: Config, slices: Slices, run: Run, place: Place, uuid: str) -> dict[str, object]:
     model = slices.gpus[place.gpu].model
-    profile = next(profile for profile in model.profiles if profile.name == place.profile)
+    profile = model.profiles[model.size_of(place.profile)]
+    memory_mib = (model.profile(place.part) or profile).memory_mib
+    sharing = {
+        "CUDA_MPS_PIPE_DIRECTORY": slices.mps_directory(place.gpu, place.start),
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": place.cap,
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={memory_mib}M",
+        "SLURM_MISO_MPS_CONTROL": config.mps_control,
+    }
     return {
+        **(sharing if place.shared else {}),
         "CUDA_VISIBLE_DEVICES": uuid,
         "NVIDIA_VISIBLE_DEVICES": uuid,  # what container runtimes read
         "SLURM_MISO_PROFILE": profile.name,
-        "SLURM_MISO_MEMORY_MIB": profile.memory_mib,
-        "SLURM_MISO_SM_SHARE": round(model.share(profile), 4),
+        "SLURM_MISO_MEMORY_MIB": memory_mib,
+        "SLURM_MISO_SM_SHARE": round(model.share(profile) * place.cap / 100, 4),
         "SLURM_MISO_JOB": run.job_id,
         "SLURM_MISO_RUN": run.number,
         "SLURM_MISO_RUN_ID": f"{run.job_id}-{run.ticket.since}",

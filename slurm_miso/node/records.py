@@ -28,6 +28,10 @@ class Record(Struct):
     device: Device | None = None
     ended: bool = False  # its job is over, so it is to be destroyed
     note: str = ""
+    shared_by: int | None = None  # the user whose jobs share it under MPS, each with a record
+
+    def is_the_slice_of(self, other: "Record") -> bool:
+        return (self.gpu, self.profile, self.start) == (other.gpu, other.profile, other.start)
 
     def describes(self, instance: Instance) -> bool:
         """Ids and UUIDs are reused, so neither is enough alone."""

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
@@ -10,6 +14,9 @@ from slurm_miso.model.messages import GpuReport, NodeReport, SliceReport, SliceS
 from slurm_miso.node.records import Contents, Record, Records, boot_id
 from slurm_miso.nvidia import driver, fence
 from slurm_miso.nvidia.driver import Device, DriverError, Instance
+
+if TYPE_CHECKING:
+    from slurm_miso.nvidia.mps import Mps
 
 _HOLDERS = "A monitoring agent such as DCGM, an MPS server or a process left by the job is likely holding it."
 
@@ -35,9 +42,30 @@ class Slices:
         return next(filter(record.describes, gpu.instances()), None) if gpu.uuid == record.gpu_uuid else None
 
     def _forget(self, record: Record) -> None:
+        if record.shared_by is not None:
+            self._mps(record, record.shared_by).stop()
         if record.device and self._config.fence:
             fence.take_back(record.device, self._config.driver_root_of(self._node))
         self.contents.slices.remove(record)
+
+    def mps_directory(self, gpu: int, start: int) -> Path:
+        return self._config.node_dir_of(self._node) / "mps" / f"{gpu}.{start}"
+
+    def _mps(self, record: Record, uid: int) -> "Mps":
+        from slurm_miso.nvidia.mps import Mps  # most hooks never need it, and each import delays the node
+
+        return Mps(self._config.mps_control, self.mps_directory(record.gpu, record.start), uid)
+
+    def _tell_the_site(self, command: tuple[str, ...], record: Record) -> None:
+        if command:
+            from slurm_miso.node import site_commands  # as above
+
+            site_commands.run(command, record)
+
+    def _sharers(self, record: Record) -> list[Record]:
+        """The live records of other jobs on the same shared slice."""
+        shared = (it for it in self.contents.slices if it.shared_by is not None and it.shared_by == record.shared_by)
+        return [it for it in shared if it is not record and it.is_the_slice_of(record) and it.device and not it.ended]
 
     def create(self, job_id: str, run: int, slurm_id: str, uid: int, place: Place) -> Device:
         if (self._node, place.gpu) not in self._config.managed_gpus():
@@ -53,12 +81,17 @@ class Slices:
                 return record.device
             record.ended |= record.job_id == job_id  # an earlier run's, or half made
         self.destroy_ended()
+        record = Record(job_id, run, slurm_id, boot_id(), place.gpu, gpu.uuid, place.profile, place.start)
+        record.shared_by = uid if place.shared else None
+        for host in self._sharers(record):
+            self.contents.slices.append(replace(host, job_id=job_id, run=run, slurm_id=slurm_id))
+            assert host.device
+            return host.device
         for other in gpu.instances():
             # Checked before the intent is written, or a foreign slice of this shape would pass for ours.
             if slot_mask(other.start, other.slots) & profile.mask(place.start):
                 raise MisoError(f"a {other.profile} slice at slot {other.start} of GPU {place.gpu} is in the way")
 
-        record = Record(job_id, run, slurm_id, boot_id(), place.gpu, gpu.uuid, place.profile, place.start)
         self.contents.slices.append(record)
         self._records.write(self.contents)
         try:
@@ -72,14 +105,27 @@ class Slices:
             record.ended = True
             self.destroy_ended()
             raise
+        self._tell_the_site(self._config.after_create, record)
+        if place.shared:
+            try:
+                self._mps(record, uid).start(record.device.uuid)
+            except MisoError as error:
+                print(f"{error}; the jobs share the slice without it, and no rate of theirs is believed")
         return record.device
 
     def destroy_ended(self) -> None:
         """One try each. A slice that will not go stays on record, and is reported as stuck."""
         for record in [record for record in self.contents.slices if record.ended and record.gpu in self.gpus]:
             self._records.write(self.contents)
+            if self._sharers(record):
+                self.contents.slices.remove(record)
+                continue
             try:
                 if instance := self._instance_of(record):
+                    if record.shared_by is not None:
+                        self._mps(record, record.shared_by).stop()
+                    if not record.note:  # a stuck slice is tried four times a second
+                        self._tell_the_site(self._config.before_destroy, record)
                     self.gpus[record.gpu].destroy(instance)
                 self._forget(record)
             except MisoError as error:
@@ -105,7 +151,8 @@ class Slices:
         for record in self.contents.slices:
             if record.gpu == gpu and record.describes(instance):
                 state = SliceState.STUCK if record.ended else SliceState.READY
-                return SliceReport(*shape, state, record.job_id, record.run, record.note)
+                sharers = tuple(other.job_id for other in self._sharers(record))
+                return SliceReport(*shape, state, record.job_id, record.run, record.note, sharers)
         return SliceReport(*shape, SliceState.FOREIGN)
 
 

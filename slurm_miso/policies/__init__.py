@@ -5,19 +5,23 @@ from collections.abc import Callable
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.policies.adaptive import Adaptive
-from slurm_miso.policies.fixed import Mps, Static
+from slurm_miso.policies.admission import ByLoad
+from slurm_miso.policies.fixed import Static
 from slurm_miso.policies.miso import Miso
+from slurm_miso.policies.mps import Mps
+from slurm_miso.policies.profiled import Profiled
 from slurm_miso.speed.estimator import Speeds
 
 _LIVE: dict[str, Callable[[Rules, Speeds], Policy]] = {
     "adaptive": Adaptive,
-    "miso": Miso,
+    "miso": lambda rules, speeds: Profiled(Miso(rules, speeds)),
+    "mps": lambda *_: Mps(),
     "static": lambda rules, _: Static(rules.static_layout),
     "static-up": lambda rules, _: Static(rules.static_layout, moves_up=True),
     "whole": lambda *_: Static(None),
     "full": lambda *_: Static(None),
 }
-_SIMULATED_ONLY: dict[str, Callable[[Rules, Speeds], Policy]] = {"oracle": Miso, "mps": lambda *_: Mps()}
+_SIMULATED_ONLY: dict[str, Callable[[Rules, Speeds], Policy]] = {"oracle": Miso}
 NAMES = (*_LIVE, *_SIMULATED_ONLY)
 
 
@@ -36,4 +40,8 @@ def require_live(typed: str) -> str:
 
 
 def make_policy(name: str, rules: Rules, speeds: Speeds) -> Policy:
-    return (_LIVE | _SIMULATED_ONLY)[require_known(name)](rules, speeds)
+    return behind_admission((_LIVE | _SIMULATED_ONLY)[require_known(name)](rules, speeds), rules)
+
+
+def behind_admission(policy: Policy, rules: Rules) -> Policy:
+    return ByLoad(rules, policy) if rules.max_load else policy

@@ -61,18 +61,16 @@ class Draft:
     def may_use(self, job: Job, gpu: Gpu) -> bool:
         return gpu.open and (job.nodes is None or gpu.node in job.nodes)
 
-    def lacks(self, steps: Sequence[Step]) -> str:
-        """What these steps, taken together, would overdraw: "CPUs", "RAM", "quota" or nothing."""
-        if not self._left:
-            return ""
-        return next((key[0] for key, more in self._demand(steps).items() if more > max(0, self._left[key])), "")
+    def lacks(self, steps: Sequence[Step]) -> bool:
+        """Whether these steps, taken together, would overdraw CPUs, RAM or a quota."""
+        return bool(self._left) and any(more > max(0, self._left[key]) for key, more in self._demand(steps).items())
 
     def _demand(self, steps: Sequence[Step]) -> dict[_Key, int]:
         demand: defaultdict[_Key, int] = defaultdict(int)
         for job, target in steps:
             for sign, place in ((-1, self.place_of(job)), (1, target)):
                 if place:
-                    profile = self.gpus[place.gpu_id].model.profile(place.profile)
+                    profile = self.gpus[place.gpu_id].model.profile(place.part or place.profile)
                     demand["CPUs", place.node] += sign * job.cpus
                     demand["RAM", place.node] += sign * job.ram_mib
                     for name in job.quotas:

@@ -1,4 +1,4 @@
-"""The baselines whose slices are settled in advance: `whole`, `static` and `mps`."""
+"""The baselines whose slices are settled in advance: `whole` and `static`."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,8 +11,6 @@ from slurm_miso.model.plan import Memory, Plan
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.draft import Draft
 from slurm_miso.policies.packing import NEVER, grid_of
-
-_MPS_JOBS = 3
 
 
 @lru_cache(maxsize=256)
@@ -89,16 +87,3 @@ def _place(gpu: Gpu, profile: Profile, start: int) -> Place:
 def _takes(draft: Draft, job: Job, gpu: Gpu, profile: Profile, start: int) -> bool:
     fits = draft.may_use(job, gpu) and job.floor.admits(gpu.model, profile)
     return fits and not draft.lacks([(job, _place(gpu, profile, start))])
-
-
-class Mps:
-    """Packs three jobs on a GPU before it uses the next. As in MISO, it does not ask whether their memory fits."""
-
-    def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
-        draft = Draft(snapshot)
-        for job in draft.queue():
-            gpu = next((gpu for gpu in snapshot.gpus if len(draft.residents[gpu.id]) < _MPS_JOBS), None)
-            if not gpu:
-                break
-            draft.put(job, Place(gpu.node, gpu.index, gpu.model.whole.name, 0, shared=True), "a share of a GPU")
-        return Plan(draft.changes())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slurm_miso.model.geometry import GpuModel, Place
+from slurm_miso.model.geometry import GpuModel, Place, gpu_key
 from slurm_miso.model.plan import Memory, Plan, Rules
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.draft import Draft
@@ -45,12 +45,12 @@ class Miso:
         draft = Draft(snapshot)
         phases = dict(memory.get("profiling", {}))
         for gpu in snapshot.gpus if phases else ():
-            if _key(gpu) in phases and phases[_key(gpu)]["until_s"] <= snapshot.now_s:
-                self._end_profiling(draft, gpu, phases.pop(_key(gpu)))
+            if gpu_key(gpu.id) in phases and phases[gpu_key(gpu.id)]["until_s"] <= snapshot.now_s:
+                self._end_profiling(draft, gpu, phases.pop(gpu_key(gpu.id)))
         waiting = self._serve_queue(draft, phases)
         if not waiting:
             for gpu in snapshot.gpus:
-                if gpu.open and _key(gpu) not in phases:
+                if gpu.open and gpu_key(gpu.id) not in phases:
                     self._rearrange(draft, gpu)
         wake_at_s = min((phase["until_s"] for phase in phases.values()), default=None)
         return Plan(draft.changes(), waiting, wake_at_s, {"profiling": phases} if phases else {})
@@ -59,9 +59,9 @@ class Miso:
         queue = draft.queue()
         for position, job in enumerate(queue):
             able = [gpu for gpu in draft.snapshot.gpus if _could_ever_hold(job, gpu)]
-            gpus = [gpu for gpu in able if gpu.open and _key(gpu) not in phases]
+            gpus = [gpu for gpu in able if gpu.open and gpu_key(gpu.id) not in phases]
             for gpu in sorted(gpus, key=lambda gpu: len(draft.residents[gpu.id])):
-                if layout := self._layout(draft, gpu, [job]):
+                if layout := self.layout(draft, gpu, [job]):
                     self._admit(draft, gpu, job, layout[1], phases)
                     break
             else:
@@ -70,7 +70,7 @@ class Miso:
                     return behind | {job.id: "no GPU has room for it, even with its jobs on their smallest slices"}
         return {}
 
-    def _layout(self, draft: Draft, gpu: Gpu, newcomers: Sequence[Job]) -> tuple[float, list[tuple[Job, Place]]] | None:
+    def layout(self, draft: Draft, gpu: Gpu, newcomers: Sequence[Job]) -> tuple[float, list[tuple[Job, Place]]] | None:
         grid, residents = grid_of(gpu.model), draft.residents[gpu.id]
         jobs = [*(job for job in residents if _is_free(job)), *newcomers]
         taken = draft.taken(gpu, (job for job in residents if not _is_free(job)))
@@ -92,7 +92,7 @@ class Miso:
             # The phase can begin only when the residents have restarted.
             until_s = draft.snapshot.now_s + self.profiling_s + max(other.restart_cost_s for other in everyone)
             places = {other.id: [place.profile, place.start] for other, place in steps}
-            phases[_key(gpu)] = {"until_s": until_s, "places": places}
+            phases[gpu_key(gpu.id)] = {"until_s": until_s, "places": places}
             for other in everyone:
                 draft.put(other, Place(*gpu.id, gpu.model.whole.name, 0, shared=True), f"profiling with job {job.id}")
             return
@@ -105,7 +105,7 @@ class Miso:
             draft.put(job, Place(*gpu.id, *phase["places"][job.id]), "the layout that its profile calls for")
 
     def _rearrange(self, draft: Draft, gpu: Gpu) -> None:
-        layout, grid = self._layout(draft, gpu, []), grid_of(gpu.model)
+        layout, grid = self.layout(draft, gpu, []), grid_of(gpu.model)
         if not layout or all(draft.place_of(job) == place for job, place in layout[1]):
             return
         places = [(job, draft.place_of(job) or place) for job, place in layout[1]]
@@ -117,14 +117,10 @@ class Miso:
                 draft.put(job, place, "another layout now slows its GPU's jobs less")
 
 
-def _key(gpu: Gpu) -> str:
-    return f"{gpu.node}/{gpu.index}"
-
-
 def _is_free(job: Job) -> bool:
     return job.movable or not job.place
 
 
 def _could_ever_hold(job: Job, gpu: Gpu) -> bool:
     """A job that none could would block the queue for good."""
-    return (job.nodes is None or gpu.node in job.nodes) and job.floor.admits(gpu.model, gpu.model.whole)
+    return (job.nodes is None or gpu.node in job.nodes) and bool(job.floor.smallest(gpu.model))

@@ -7,16 +7,18 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Order, Phase, Report
+from slurm_miso.runner import sharing
 from slurm_miso.runner.journal import Journal, Stint
 from slurm_miso.runner.redirects import TOO_MUCH, Redirects
 from slurm_miso.spool.files import write_message
 from slurm_miso.spool.layout import REPORT_NAME
 
 _WAITING_POLL_S = 0.05
-_MEMORY_POLL_S = 2.0
+_MEMORY_POLL_S, _MPS_POLL_S = 2.0, 1.0
 _FLUSH_S = 5.0
 
 
@@ -36,14 +38,16 @@ class SpoolLink:
         self._order: Order | None = None
         self._pinned_because = journal.pinned_because()
         self._used_mib = 0
-        self._warned = False
+        self._warned = self._under_mps = False
         self._wake, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
         threading.Thread(target=self._sample_memory, daemon=True).start()
+        if sharing.is_shared():
+            threading.Thread(target=self._await_mps, daemon=True).start()
 
     def publish(self, report: Report) -> None:
-        before, self._report = self._report, report
+        before, self._report = self._report, replace(report, under_mps=self._under_mps)
         if not before or (before.phase, before.move, before.can_save) != (report.phase, report.move, report.can_save):
             self._wake.set()
 
@@ -112,6 +116,10 @@ class SpoolLink:
         order = self._journal.spool.read_order(self._journal.job_id)
         self._pinned_because = self._journal.pinned_because() or TOO_MUCH * self._redirects.is_too_much()
         self._order = order if order and order.run == self._journal.run else None
+
+    def _await_mps(self) -> None:
+        while not self._under_mps and not self._closing.wait(_MPS_POLL_S):
+            self._under_mps = bool(self._report and self._report.rate and sharing.own_clients())
 
     def _sample_memory(self) -> None:
         while not self._closing.wait(_MEMORY_POLL_S):

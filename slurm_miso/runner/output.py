@@ -22,11 +22,20 @@ OnProgress = Callable[[float, int, int | None], None]
 
 
 def ran_out_of_memory(errors: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(_last_failure(errors)))
+
+
+def had_gpu_fault(errors: str) -> bool:
+    """Under MPS one client's fault ends them all, and none is told whose it was."""
+    return bool(re.search(r"CUDA error|CUDA_ERROR_|cudaError", _last_failure(errors)))
+
+
+def _last_failure(errors: str) -> str:
     """Only the last failure counts: programs catch and log such errors, and later die of something else."""
     *_, last = [part for part in errors.split(_TRACEBACK) if "ChildFailedError" not in part] or [""]  # torchrun's own
     if _TRACEBACK not in errors:
         last = "\n".join(line for line in last.splitlines()[-20:] if "warn" not in line.lower())
-    return bool(_OUT_OF_MEMORY.search(last))
+    return last
 
 
 def read_progress(pattern: re.Pattern[str], line: str) -> tuple[int, int | None] | None:

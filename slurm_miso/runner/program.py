@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from slurm_miso.runner import processes
+from slurm_miso.runner import processes, sharing
 from slurm_miso.runner.channel import Channel, Member, Packet
 from slurm_miso.runner.meter import Meter
-from slurm_miso.runner.output import Relay, ran_out_of_memory
+from slurm_miso.runner.output import Relay, had_gpu_fault, ran_out_of_memory
 from slurm_miso.runner.protocol import Exit
 from slurm_miso.runner.spec import CannotStart, Spec
 
@@ -199,7 +199,8 @@ class Program:
             if written or not self._spec.saved_file:
                 return Exit.SAVED
         errors = self._relays[2].tail.decode(errors="replace")
-        return Exit.OUT_OF_MEMORY if self.status and ran_out_of_memory(errors) else Exit.OTHER
+        needs_another_slice = ran_out_of_memory(errors) or (sharing.is_shared() and had_gpu_fault(errors))
+        return Exit.OUT_OF_MEMORY if self.status and needs_another_slice else Exit.OTHER
 
     def _has_saved_status(self) -> bool:
         assert self.status is not None

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
 from slurm_miso.model.messages import Order, Phase, Report, Verb
-from slurm_miso.runner import processes, protocol
+from slurm_miso.runner import processes, protocol, sharing
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, State, Step
 from slurm_miso.runner.spec import Spec
@@ -113,7 +113,8 @@ class Supervisor:
 
     def _finish(self, why: str) -> None:
         if why:
-            self._link.say(why if self.exit is Exit.SAVED or self._order else f"out of GPU memory, and {why}")
+            lack = "a GPU error under MPS" if sharing.is_shared() else "out of GPU memory"
+            self._link.say(why if self.exit is Exit.SAVED or self._order else f"{lack}, and {why}")
         elif self.program.broke_its_promise:
             self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
         self._status = SAVED_EXIT if self.exit is Exit.SAVED else self.program.status
@@ -150,6 +151,8 @@ class Supervisor:
         if number == signal.SIGTERM or (number in _ENDING and not processes.catches(self.program.pid, number)):
             self._ending_signal = number
         if not reached_program:
+            if sharing.is_shared() and number in _ENDING and not processes.catches(self.program.pid, number):
+                sharing.disconnect()
             processes.send(self.program.pid, number)
 
     def _publish(self) -> None:

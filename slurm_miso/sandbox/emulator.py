@@ -1,6 +1,8 @@
 """Builds the stand-in for NVIDIA's library, and writes the files that are its hardware. See `nvml.c`."""
 
+import shlex
 import subprocess
+import sys
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +34,8 @@ class Emulator:
         built = subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True)
         if built.returncode:
             raise MisoError(f"cannot build the emulated driver. Is libc6-dev installed?\n{built.stderr}")
+        self.mps_control.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m {__package__}.mps "$@"\n')
+        self.mps_control.chmod(0o755)
         for node, models in models_of.items():
             self._create_node(self.directory / node, models)
         (self.directory / "default").symlink_to(next(iter(models_of)))

@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Policy
-from slurm_miso.model.snapshot import Gpu, Job, Rate, Snapshot
+from slurm_miso.model.snapshot import Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.speed import likeness
 from slurm_miso.speed.curve import Curve
 from slurm_miso.traces.jobs import TraceJob
 
 NODE = "sim"
 _EPSILON = 1e-7
+_LENGTHS_KEPT = 500
 
 
 class Segment(NamedTuple):
@@ -42,6 +46,9 @@ class World:
     moves_while_restarting: bool = False  # MISO's rules allow it; a real job cannot save until it has begun
     pinned: frozenset[str] = frozenset()
     misread: Callable[[], float] = lambda: 1.0  # a factor on each rate that is seen
+    history: bool = False  # whether a job's rates and length are known to later jobs of its workload
+    pinned_share_of_gpu: float = 0.0  # the least memory that a pinned job is given, since nobody measures its peak
+    urgent: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -55,12 +62,15 @@ class Outcome:
 class _Run:
     job: TraceJob
     curve: Curve
+    floor: Floor
     place: Place | None = None
     speed: float = 0.0
     since_s: float = 0.0  # `work_s` and `worked_s` are as of this time
     ready_s: float = 0.0  # when its restart ends
     work_s: float = 0.0
     worked_s: float = 0.0
+    served_s: float = 0.0
+    share: float = 0.0
     starts: int = 0
     rates: tuple[Rate, ...] = ()
     version: int = 0  # events of an earlier version are void
@@ -77,14 +87,20 @@ class Engine:
         self._order = count()
         self._now_s = 0.0
         self._outcome = Outcome()
+        self._lengths_s: tuple[float, ...] = ()
+        self._like_rates: dict[str, tuple[Rate, ...]] = {}
+        self._usual_totals: dict[str, float] = {}
 
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> Outcome:
         for job in sorted(jobs, key=lambda job: job.submit_s):
-            self._at(job.submit_s, self._arrive, _Run(job, self._world.curves[job.workload]))
+            curve = self._world.curves[job.workload]
+            least = self._world.pinned_share_of_gpu if job.id in self._world.pinned else 0.0
+            self._at(job.submit_s, self._arrive, _Run(job, curve, replace(curve.floor, memory_share=least)))
         memory: Memory = {}
         wake_at_s: float | None = None
         while self._advance(wake_at_s, on_finish):
-            snapshot = Snapshot(self._now_s, self._gpus, tuple(map(self._view, self._active.values())))
+            seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
+            snapshot = Snapshot(self._now_s, self._gpus, seen, lengths_s=self._lengths_s)
             began_s = time.perf_counter()
             plan = self._policy.plan(snapshot, memory)
             self._outcome.plan_s.append(time.perf_counter() - began_s)
@@ -123,6 +139,13 @@ class Engine:
         self._leave(run)
         self._outcome.restarts[run.job.id] = run.starts - 1
         del self._active[run.job.id]
+        self._lengths_s = (*self._lengths_s[1 - _LENGTHS_KEPT :], run.served_s)
+        if self._remembers(run):
+            batches, workload = run.job.duration_s / run.curve.step_s, run.job.workload
+            self._usual_totals[workload] = likeness.usual_total(self._usual_totals.get(workload), batches)
+
+    def _remembers(self, run: _Run) -> bool:
+        return self._world.history and run.job.id not in self._world.pinned
 
     def _become_ready(self, run: _Run) -> None:
         """Nothing changes but that it may be moved again."""
@@ -133,6 +156,10 @@ class Engine:
         assert profile
         rate = run.speed / run.curve.step_s * self._world.misread()
         run.rates = (*run.rates, Rate(model.name, profile.name, model.share(profile), rate))
+        if self._remembers(run):
+            self._like_rates[run.job.workload] = likeness.merged(run.rates, self._like_rates.get(run.job.workload, ()))
+            for other in self._active.values():
+                other.waiting_view = None if other.job.workload == run.job.workload else other.waiting_view
 
     def _move(self, change: Change) -> None:
         run, world = self._active[change.job_id], self._world
@@ -167,7 +194,7 @@ class Engine:
             self._go(run, 1 / len(self._sharers[gpu_id]))
 
     def _go(self, run: _Run, share: float) -> None:
-        run.speed = float(run.curve.at(share))
+        run.share, run.speed = share, float(run.curve.at(share))
         self._at(max(self._now_s, run.ready_s) + (run.job.duration_s - run.work_s) / run.speed, self._finish, run)
 
     def _settle(self, run: _Run) -> None:
@@ -181,20 +208,22 @@ class Engine:
                 self._outcome.segments.append(Segment(run.job.id, start_s, end_s, run.place, not speed, speed))
         run.work_s += (self._now_s - working_s) * run.speed
         run.worked_s += self._now_s - working_s
+        run.served_s += (self._now_s - working_s) * run.share
         run.since_s = self._now_s
 
     def _view(self, run: _Run) -> Job:
-        if run.waiting_view:
-            return run.waiting_view
         world, job = self._world, run.job
         ready_s = run.ready_s if run.ready_s > run.since_s else run.since_s
         lately_s = self._now_s - ready_s if run.place and self._now_s > ready_s else 0.0
         resizable = job.id not in world.pinned
         can_save = world.moves_while_restarting or self._now_s + _EPSILON >= run.ready_s
+        batches = (run.work_s + lately_s * run.speed) / run.curve.step_s if resizable else 0
+        total = job.duration_s / run.curve.step_s if world.totals and run.starts and resizable else None
+        remembers = world.history and resizable
         view = Job(
             id=job.id,
             submitted_s=job.submit_s,
-            floor=run.curve.floor,
+            floor=run.floor,
             place=run.place,
             resizable=resizable,
             movable=not run.place or (resizable and can_save),
@@ -202,9 +231,12 @@ class Engine:
             restarts=run.starts and run.starts - 1,
             restart_cost_s=world.restart_cost_s,
             worked_s=run.worked_s + lately_s,
-            batches=(run.work_s + lately_s * run.speed) / run.curve.step_s if resizable else 0,
-            total=job.duration_s / run.curve.step_s if world.totals and run.starts and resizable else None,
+            batches=batches,
+            total=total or (self._usual_totals.get(job.workload) if remembers else None),
             rates=run.rates if resizable else (),
+            like_rates=self._like_rates.get(job.workload, ()) if remembers else (),
+            served_s=run.served_s + lately_s * run.share,
+            urgent=job.id in world.urgent,
         )
         run.waiting_view = None if run.place else view
         return view

@@ -8,8 +8,9 @@ import numpy as np
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies import make_policy
+from slurm_miso.policies import behind_admission, make_policy
 from slurm_miso.policies.miso import Miso
+from slurm_miso.policies.mps import Mps
 from slurm_miso.simulator.engine import Engine, Outcome, World
 from slurm_miso.speed.curve import Curve
 from slurm_miso.speed.estimator import Belief, Prior, Speeds
@@ -34,6 +35,10 @@ class Setup:
     rate_noise: float = 0.0
     prediction_noise: bool = False
     seed: int = 0
+    history: bool = False
+    default_memory_share: float = 0.0  # the floor of pinned jobs under `adaptive`, as if they had stated no size
+    urgent_share: float = 0.0
+    prior: Mapping[str, Curve] = field(default_factory=dict)  # besides the shipped curves
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def simulate(
     setup: Setup, policy: str, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None
 ) -> Outcome:
     random = np.random.default_rng(setup.seed)
-    pinned = random.permutation(len(jobs))[: round(setup.pinned_share * len(jobs))]
+    pinned, urgent = _pinned_and_urgent(setup, jobs, random)
     world = World(
         setup.model,
         setup.gpus,
@@ -60,22 +65,38 @@ def simulate(
         measure_s=setup.measure_s if policy == "adaptive" else None,
         totals=setup.totals,
         moves_while_restarting=policy != "adaptive",
-        pinned=frozenset(jobs[position].id for position in pinned),
+        pinned=pinned,
         misread=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
+        history=setup.history,
+        pinned_share_of_gpu=setup.default_memory_share if policy == "adaptive" else 0.0,
+        urgent=urgent,
     )
     return Engine(world, _policy(setup, policy, jobs, random)).run(jobs, on_finish)
 
 
+def _pinned_and_urgent(
+    setup: Setup, jobs: Sequence[TraceJob], random: np.random.Generator
+) -> tuple[frozenset[str], frozenset[str]]:
+    """Urgent jobs are pinned too."""
+    drawn = [jobs[position].id for position in random.permutation(len(jobs))]
+    pinned, urgent = round(setup.pinned_share * len(jobs)), round(setup.urgent_share * len(jobs))
+    return frozenset(drawn[: max(pinned, urgent)]), frozenset(drawn[:urgent])
+
+
 def _policy(setup: Setup, name: str, jobs: Sequence[TraceJob], random: np.random.Generator) -> Policy:
     if name == "miso":
-        return Miso(setup.rules, _foreseen(setup, jobs, random if setup.prediction_noise else None), _PROFILING_S)
+        speeds = _foreseen(setup, jobs, random if setup.prediction_noise else None)
+        return behind_admission(Miso(setup.rules, speeds, _PROFILING_S), setup.rules)
+    if name == "mps":
+        return behind_admission(Mps(minds_memory=False), setup.rules)
     return make_policy(name, setup.rules, _foreseen(setup, jobs, None) if name == "oracle" else _learnt(setup, jobs))
 
 
 def _learnt(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
     """The daemon's estimator, with the job's own workload taken out of its prior."""
+    known = {**miso_curves(), **setup.prior}
     priors = {
-        own: Prior(curve for name, curve in miso_curves().items() if name != own and curve != setup.curves[own])
+        own: Prior(curve for name, curve in known.items() if name != own and curve != setup.curves[own])
         for own in {job.workload for job in jobs}
     }
     prior_of = {job.id: priors[job.workload] for job in jobs}

@@ -2,21 +2,26 @@
 
 import os
 import shutil
-from collections.abc import Container
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.board import Board, Story
-from slurm_miso.model.messages import NodeReport, Order, Report
+from slurm_miso.model.controls import Controls
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.history import Forgotten, Likeness
+from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
+from slurm_miso.spool.lock import locked
 
 REPORT_NAME = "report.json"
 _MAX_MESSAGE_BYTES = 4096
+_MAX_FORGET_BYTES = 1 << 16
 _MAX_NODE_BYTES = 1 << 20
 _MAX_BOARD_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
-_FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771}
+_FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771, "users": 0o2771}
 
 
 class Spool:
@@ -44,11 +49,16 @@ class Spool:
         return self.root / "jobs" / f"{uid}.{job_id}"
 
     def create_job_dir(self, uid: int, job_id: str) -> None:
-        """Made as the user, with the service's group, since a squashed root cannot give a directory away."""
+        with self._as_user(uid):
+            self.job_dir(uid, job_id).mkdir(exist_ok=True)
+
+    @contextmanager
+    def _as_user(self, uid: int) -> Iterator[None]:
+        """With the service's group. A squashed root cannot give a file away, so it is made as its owner."""
         umask = os.umask(0o007)
         try:
             with acting_as(uid, self._status().st_gid):
-                self.job_dir(uid, job_id).mkdir(exist_ok=True)
+                yield
         finally:
             os.umask(umask)
 
@@ -69,6 +79,12 @@ class Spool:
 
     def read_node(self, node: str) -> NodeReport | None:
         return read_message(self._node_path(node), NodeReport, max_bytes=_MAX_NODE_BYTES)
+
+    def read_gpus(self, managed: Sequence[GpuId]) -> dict[GpuId, GpuReport]:
+        """Those of them that their nodes have reported."""
+        nodes = filter(None, map(self.read_node, {node for node, _ in managed}))
+        reported = {(node.node, gpu.index): gpu for node in nodes for gpu in node.gpus}
+        return {gpu_id: reported[gpu_id] for gpu_id in managed if gpu_id in reported}
 
     def write_node(self, report: NodeReport) -> None:
         with self.as_service():
@@ -93,6 +109,38 @@ class Spool:
 
     def _story_path(self, job_id: str) -> Path:
         return self.root / "stories" / f"{job_id}.json"
+
+    def read_controls(self) -> Controls:
+        return read_message(self.root / "controls.json", Controls, max_bytes=_MAX_NODE_BYTES) or Controls()
+
+    def edit_controls(self, edit: Callable[[Controls], Controls]) -> Controls:
+        if os.geteuid() not in (0, self._status().st_uid):
+            raise MisoError("that is for an operator. Run it as root, or as the account that owns the spool.")
+        with self.as_service(), locked(self.root / "controls.lock", wait_s=10):
+            edited = edit(self.read_controls())
+            write_message(self.root / "controls.json", edited)
+        return edited
+
+    def _user_dir(self, uid: int) -> Path:
+        return self.root / "users" / str(uid)
+
+    def read_history(self, uid: int) -> list[Likeness]:
+        with self._as_user(uid):
+            return read_message(self._user_dir(uid) / "history.json", list[Likeness], max_bytes=_MAX_BOARD_BYTES) or []
+
+    def write_history(self, uid: int, entries: list[Likeness]) -> None:
+        with self._as_user(uid):
+            self._user_dir(uid).mkdir(exist_ok=True)
+            write_message(self._user_dir(uid) / "history.json", entries, mode=0o600)
+
+    def read_forgotten(self, uid: int) -> Forgotten:
+        with self.as_service():
+            path = self._user_dir(uid) / "forget.json"
+            return read_message(path, Forgotten, max_bytes=_MAX_FORGET_BYTES, owner=uid) or frozenset()
+
+    def write_forgotten(self, uid: int, forgotten: Forgotten) -> None:
+        with self._as_user(uid):
+            write_message(self._user_dir(uid) / "forget.json", forgotten, mode=0o640)
 
     def sweep(self, kept: Container[str], *, stories_before_s: float) -> None:
         """Remove the files of jobs that have left the queue."""

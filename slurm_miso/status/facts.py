@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.model.board import Board
 from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.controls import Controls
+from slurm_miso.model.geometry import gpu_key
 from slurm_miso.model.messages import GpuReport, Phase
 from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
@@ -26,6 +28,7 @@ class SliceStatus:
     job_id: str | None
     state: str
     note: str
+    sharers: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class GpuStatus:
     slots: int
     slices: list[SliceStatus]
     problem: str
+    drained: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,17 +62,26 @@ class Status:
     gpus: list[GpuStatus]
     jobs: list[JobStatus]
     warnings: list[str]
+    paused: bool = False
 
 
 def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
     spool = Spool(Path(config.spool))
     with spool.as_service():
-        board = spool.read_board()
-        nodes = {node: spool.read_node(node) for node in {node for node, _ in config.managed_gpus()}}
-        reported = {(name, gpu.index): gpu for name, node in nodes.items() if node for gpu in node.gpus}
+        board, controls = spool.read_board(), spool.read_controls()
+        reported = spool.read_gpus(config.managed_gpus())
         gpus = [_gpu(*gpu_id, reported.get(gpu_id)) for gpu_id in config.managed_gpus()]
+        gpus = [replace(gpu, drained=gpu_key((gpu.node, gpu.index)) in controls.drained) for gpu in gpus]
+        warnings = [*_warnings(config, board), *(board.notices if board else ()), *_orders(controls)]
         ordered = sorted(jobs, key=lambda job: [int(number) for number in job.id.split("_")])
-        return Status(gpus, [_job(job, spool, board) for job in ordered], _warnings(config, board))
+        return Status(gpus, [_job(job, spool, board) for job in ordered], warnings, controls.paused)
+
+
+def _orders(controls: Controls) -> Iterator[str]:
+    if controls.paused:
+        yield "an operator has paused moves: jobs start where there is room, and none is resized"
+    for key, drain in controls.drained.items():
+        yield f"an operator has drained {key.replace('/', ':')}{f': {drain.reason}' if drain.reason else ''}"
 
 
 def _warnings(config: Config, board: Board | None) -> list[str]:
@@ -82,7 +95,9 @@ def _warnings(config: Config, board: Board | None) -> list[str]:
 def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
     if not report or not report.model:
         return GpuStatus(node, index, None, 0, [], report.problem if report else "its node has not reported it")
-    slices = [SliceStatus(it.profile, it.start, it.slots, it.job_id, it.state, it.note) for it in report.slices]
+    slices = [
+        SliceStatus(it.profile, it.start, it.slots, it.job_id, it.state, it.note, it.sharers) for it in report.slices
+    ]
     return GpuStatus(node, index, report.model.name, report.model.whole.slots, slices, "")
 
 

@@ -63,6 +63,7 @@ def _bar(gpu: GpuStatus) -> Text:
 
 def _label(found: SliceStatus, room: int) -> str:
     name = found.job_id if found.state == "ready" and found.job_id else found.state
+    name = "+".join([name, *found.sharers])
     choices = f"{name} {found.profile}", f"{name} {found.profile.partition('.')[0]}", name
     return next((text for text in choices if len(text) <= room), name[-room:] if name == found.job_id else name[:room])
 

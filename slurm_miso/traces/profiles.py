@@ -1,6 +1,8 @@
 """`profiles.csv`: each workload's seconds for a step on each size. An empty cell means that it does not fit."""
 
+import io
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.speed.curve import Curve
-from slurm_miso.traces.table import Row, read_rows
+from slurm_miso.traces.table import Row, read_rows, write_rows
 
 
 @cache
@@ -18,19 +20,39 @@ def miso_curves() -> dict[str, Curve]:
 
 
 def read_profiles(path: Path, model: GpuModel) -> dict[str, Curve]:
-    """The file is taken as measured on `model` if it has that model's sizes, and otherwise on an A100-40GB."""
+    """The file counts as measured on `model` if it has that model's sizes, and else on an A100-40GB or an A30."""
     curves: dict[str, Curve] = {}
     rows = list(read_rows(path, ["workload"]))
     if not rows:
         raise MisoError(f"{path} has no workloads.")
     sizes = {int(size[1]) for row in rows for name in row.cells if (size := re.fullmatch(r"step_s_(\d)g", name))}
-    if not sizes <= {profile.compute for profile in model.profiles}:
+    if sizes == {1, 2, 4} and model.whole.compute != 4:
+        model = catalogue.gpu_model("A30")
+    elif not sizes <= {profile.compute for profile in model.profiles}:
         model = catalogue.gpu_model(catalogue.DEFAULT_MODEL)
     for row in read_rows(path, ["workload", *(f"step_s_{profile.compute}g" for profile in model.profiles)]):
         if row.text("workload") in curves:
             raise row.problem(f"the workload {row.text('workload')!r} comes twice.")
         curves[row.text("workload")] = _curve(row, model)
     return curves
+
+
+def with_workload(path: Path, name: str, cells: Mapping[str, str]) -> str:
+    """The file's text, or a new one's, with this row in place of any of the same name."""
+    rows = list(read_rows(path, ["workload"])) if path.exists() and path.stat().st_size else []
+    sizes = [{column for column in it if column.startswith("step_s_")} for it in (cells, *(row.cells for row in rows))]
+    if any(not found <= sizes[0] for found in sizes):
+        raise MisoError(f"{path} has the sizes of another GPU model. Name another file.")
+    table = {row.text("workload"): _with_decimal_points(row) for row in rows} | {name: {"workload": name, **cells}}
+    columns = [column for column in dict.fromkeys(column for row in table.values() for column in row) if column]
+    text = io.StringIO()
+    write_rows(text, columns, ([row.get(column, "") for column in columns] for row in table.values()))
+    return text.getvalue()
+
+
+def _with_decimal_points(row: Row) -> dict[str, str]:
+    numbers = (column for column, typed in row.cells.items() if row.decimal_comma and re.fullmatch(r"\d+,\d+", typed))
+    return row.cells | {column: str(row.number(column)) for column in numbers}
 
 
 def _curve(row: Row, model: GpuModel) -> Curve:

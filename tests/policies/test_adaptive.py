@@ -1,6 +1,6 @@
 """The planner, on small scenes and on random clusters."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import given, settings
@@ -193,12 +193,21 @@ def applied(snapshot, made):
     return replace(snapshot, jobs=tuple(jobs), nodes=nodes)
 
 
-@pytest.mark.parametrize("name", ["adaptive", "miso", "static", "static-up", "whole"])
+@pytest.mark.parametrize(
+    ("name", "rules"),
+    [
+        *((name, Rules()) for name in ("adaptive", "miso", "mps", "static", "static-up", "whole")),
+        ("adaptive", Rules(order="fifo", max_load=0.5)),
+        ("adaptive", Rules(order="las", kept_sizes=(2, 1))),
+    ],
+)
 @settings(max_examples=150)
 @given(snapshots())
-def test_every_plan_keeps_the_promises(name, snapshot):
-    made = make_policy(name, Rules(), PRIOR).plan(snapshot, {})
-    assert made == make_policy(name, Rules(), Prior(miso_curves().values())).plan(snapshot, {})
+def test_every_plan_keeps_the_promises(name, rules, snapshot):
+    jobs = (replace(job, user=int(row > 3), urgent=row % 3 == 1) for row, job in enumerate(snapshot.jobs))
+    snapshot = replace(snapshot, jobs=tuple(jobs))
+    made = make_policy(name, rules, PRIOR).plan(snapshot, {})
+    assert made == make_policy(name, rules, Prior(miso_curves().values())).plan(snapshot, {})
     gpus, before, after = (
         {gpu.id: gpu for gpu in snapshot.gpus},
         {job.id: job for job in snapshot.jobs},
@@ -217,7 +226,18 @@ def test_every_plan_keeps_the_promises(name, snapshot):
             assert gpu.open and change.place.start in profile.starts and job.floor.admits(gpu.model, profile)
             assert job.nodes is None or gpu.node in job.nodes
     taken = {gpu.id: gpu.blocked for gpu in snapshot.gpus}
-    for place in filter(None, (job.place for job in after.jobs)):
+    sharers = defaultdict(list)
+    for job in (job for job in after.jobs if job.place and job.place.shared):
+        sharers[replace(job.place, part="")].append(job)
+    for place, jobs in sharers.items():
+        model = gpus[place.gpu_id].model
+        parts = [model.profile(job.place.part) for job in jobs]
+        assert len({job.user for job in jobs}) == 1 and all(
+            map(Floor.admits, (job.floor for job in jobs), [model] * 7, parts)
+        )
+        assert sum(it.memory_mib for it in parts) <= model.whole.memory_mib
+        assert sum(it.compute for it in parts) <= model.whole.compute
+    for place in [*sharers, *(job.place for job in after.jobs if job.place and not job.place.shared)]:
         slots = gpus[place.gpu_id].model.profile(place.profile).mask(place.start)
         assert not slots & taken[place.gpu_id]
         taken[place.gpu_id] |= slots

@@ -14,6 +14,7 @@ parser.add_argument("--steps", type=int, default=20_000)
 parser.add_argument("--step-s", type=float, default=0.02)
 parser.add_argument("--peak-mib", type=int, default=0)
 parser.add_argument("--needs-mib", type=int, default=0, help="dies as PyTorch does on a smaller slice")
+parser.add_argument("--flat", action="store_true", help="as fast on any slice")
 options = parser.parse_args()
 
 if int(os.environ.get("SLURM_MISO_MEMORY_MIB", options.needs_mib)) < options.needs_mib:
@@ -36,7 +37,9 @@ def save(done):
 print(f"{options.name} from step {start}", flush=True)
 with Path(f"{options.name}.steps").open("a", buffering=1) as record:
     for step in job.steps(range(start, options.steps), save=save):
-        time.sleep(options.step_s / float(os.environ.get("SLURM_MISO_SM_SHARE", 1)))
+        time.sleep(options.step_s / (1 if options.flat else float(os.environ.get("SLURM_MISO_SM_SHARE", 1))))
+        if "CUDA_MPS_PIPE_DIRECTORY" in os.environ and Path(f"{options.name}.fault").exists():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         print(step, os.environ.get("SLURM_MISO_PROFILE", "none"), file=record)
         while evaluating.exists():
             Path(f"{options.name}.evaluating").touch()

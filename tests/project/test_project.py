@@ -17,7 +17,7 @@ LAYERS = (
     "catalogue config speed",
     "policies control",
     "slurm nvidia spool traces",
-    "daemon node runner simulator site status",
+    "calibration daemon node runner simulator site status training",
     "sandbox",
     "cli",
     "__main__",

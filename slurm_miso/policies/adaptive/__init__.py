@@ -3,10 +3,9 @@
 docs/planner.md explains it.
 """
 
-from dataclasses import dataclass
-
 from slurm_miso.model.plan import Change, Memory, Plan, Rules
 from slurm_miso.model.snapshot import Snapshot
+from slurm_miso.policies.adaptive.facts import Facts
 from slurm_miso.policies.adaptive.reasons import Waiting, why_changed
 from slurm_miso.policies.adaptive.reservation import reserve
 from slurm_miso.policies.adaptive.search import Search
@@ -15,15 +14,14 @@ from slurm_miso.policies.draft import Draft
 from slurm_miso.speed.estimator import Speeds
 
 
-@dataclass(frozen=True)
 class Adaptive:
-    rules: Rules
-    speeds: Speeds
+    def __init__(self, rules: Rules, speeds: Speeds) -> None:
+        self.rules, self._facts = rules, Facts(speeds)
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         if not snapshot.jobs or not snapshot.gpus:
             return Plan()
-        worth, draft = Worth(snapshot, self.rules, self.speeds), Draft(snapshot)
+        worth, draft = Worth(snapshot, self.rules, self._facts), Draft(snapshot)
         is_settled = Search(draft, worth, {}).improve()
         reserved, promised = reserve(draft, worth)
         if reserved:

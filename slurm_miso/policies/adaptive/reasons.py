@@ -9,32 +9,46 @@ from slurm_miso.policies.adaptive.worth import Worth
 from slurm_miso.policies.draft import Draft
 from slurm_miso.policies.packing import NEVER
 
+_WORTH_SAYING = 0.05
+
 
 def why_changed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> str:
     before, after = _speed(draft, worth, job, job.place), _speed(draft, worth, job, place)
-    if job.place and before and after > before * 1.01:
-        gain = f"it should run {after / before:.2f} times as fast there"
+    if job.floor.compute == job.floor.most_compute and place:
+        return "it is held to this size"
+    if place and job.place and before and after > before * 1.01:
+        gain = f"it should run {after / before:.2f} times as fast there{_doubt(draft, worth, job, place)}"
         return f"{gain}, which pays for a restart of {job.restart_cost_s:.0f} s"
     if job.place:
         return _making_room(draft, worth, job, job.place) + (
             f"; it should keep {after / before:.0%} of its speed" if before and after else ""
         )
     assert place
+    if worth.rows[job.id] in worth.claimants:
+        return "the site keeps room for interactive and inference jobs"
     if worth.rows[job.id] in worth.rushed:
         return "it has waited as long as the site allows"
     if not job.resizable and (worth.entering[draft.gpus[place.gpu_id].model][worth.rows[job.id]] > NEVER).sum() == 1:
         return "the smallest slice that meets its request, since it cannot be shrunk later"
     if place.profile == draft.gpus[place.gpu_id].model.whole.name:
         return "no other job gains more from this GPU"
-    return f"the best use of the room that there is; it should run at {after:.0%} of its speed on a whole GPU"
+    source = "going by its owner's like jobs, " if job.like_rates and not job.rates else ""
+    speed = f"{after:.0%} of its speed on a whole GPU{_doubt(draft, worth, job, place)}"
+    return f"the best use of the room that there is; {source}it should run at {speed}"
 
 
 def _speed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> float:
     if not place:
         return 0.0
     model = draft.gpus[place.gpu_id].model
-    size = [profile.name for profile in model.profiles].index(place.profile)
-    return float(worth.speeds[model][worth.rows[job.id], size])
+    return float(worth.speeds[model][worth.rows[job.id], model.size_of(place.profile)])
+
+
+def _doubt(draft: Draft, worth: Worth, job: Job, place: Place) -> str:
+    model = draft.gpus[place.gpu_id].model
+    spread = worth.believe(job, model).spread
+    doubt = max(spread[model.size_of(place.profile)], spread[-1]) if spread else 0.0
+    return f" (give or take {doubt:.0%})" if doubt >= _WORTH_SAYING else ""
 
 
 def _making_room(draft: Draft, worth: Worth, job: Job, left: Place) -> str:
@@ -42,6 +56,8 @@ def _making_room(draft: Draft, worth: Worth, job: Job, left: Place) -> str:
     heirs = [other for other, place in others if place and draft.slots(place) & draft.slots(left)]
     if not heirs:
         return "the slice that it has no longer suits it"
+    if worth.rows[heirs[0].id] in worth.claimants:
+        return f"its room was lent, and job {heirs[0].id} needs it"
     if worth.rows[heirs[0].id] in worth.rushed:
         return f"job {heirs[0].id} has waited as long as the site allows"
     return f"job {heirs[0].id} gains more from the room, by its speed, work left and priority"
@@ -89,6 +105,8 @@ class Waiting(Mapping[str, str]):
             return f"no node that it may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
         if any(draft.snapshot.quotas.get(name, 1) <= 0 for name in job.quotas):
             return "a limit on gres/mig has been reached"
+        if row in self._worth.barred:
+            return "the room that it needs is taken, or is kept for interactive and inference jobs"
         if not any(self._could_clear(gpu, row) for gpu in roomy):
             return "the room that it needs is held by jobs or slices that cannot be moved now"
         return "other jobs gain more from the room, by their speed, work left and priority"

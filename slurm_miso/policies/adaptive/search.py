@@ -65,7 +65,7 @@ class Search:
     def __init__(self, draft: Draft, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
         self._draft, self._worth, self._reserved = draft, worth, reserved
         self._jobs = draft.snapshot.jobs
-        self._held = np.where(worth.outside == NEVER, 0.0, worth.outside)  # each job's worth where the draft has it
+        self._held = np.where(worth.waits, worth.outside, 0.0)  # each job's worth where the draft has it
         self._may_leave = worth.free.copy()
         by_model: dict[GpuModel, list[Gpu]] = {}
         for gpu in draft.snapshot.gpus:
@@ -165,6 +165,9 @@ class Search:
         allowed[rows] = False
         while True:
             callers, gains = self._callers(fleet, allowed)
+            if kept := self._worth.kept.get(gpu.id):
+                barred = np.array([row in self._worth.barred for row in callers], bool)
+                gains[np.ix_(barred, np.array(grid.masks) & grid.compressed(kept) > 0)] = NEVER
             left_out = [*self._worth.outside[rows], *[0.0] * len(callers)]
             total, chosen = grid.best([*fleet.worths(rows, homes), *gains], left_out, own.within, _unused(fleet.model))
             if total <= fleet.present[column] + _LEAST_GAIN:

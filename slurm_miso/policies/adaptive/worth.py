@@ -9,21 +9,20 @@ from numpy.typing import NDArray
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.adaptive import lending, orders
+from slurm_miso.policies.adaptive.facts import Facts
 from slurm_miso.policies.packing import NEVER, Values
-from slurm_miso.speed.estimator import Speeds
 
-_SHORT_FIRST = 0.33  # a job's weight is its work left to the minus this
 _UNKNOWN_LEFT = 2.7  # horizons of work that a job is taken to have left at least, besides as much as it has done
 _NEXT_MOVE = 1.6  # a move tends to bring another, so a restart is counted this many times
 _WEAR = 0.18  # and a little more for each one that the job has had, which keeps it clear of the cap
 _PATIENCE = 0.22  # of the horizon: how soon a slice must fall free for a job to wait for it
 _PINNED_PRICE = 0.4  # of its worth, for a whole GPU that can never be taken back
 _CROWDED = 0.75  # jobs for each GPU, from which that price sets in
-_LEAST_LEFT = 0.005  # horizons; this also bounds what a job gains by lying about its total
 _LIGHTEST = 1e-3
 _EARLIER = 1e-9
 _HOPEFULS = _RUSHED = 8
-_OVERDUE_BONUS = 1e4
+_FIRST_COME, _OVERDUE_BONUS = 1e2, 1e4
 
 Flags = NDArray[np.bool_]
 
@@ -31,28 +30,23 @@ Flags = NDArray[np.bool_]
 class Worth:
     """Each array has a row for each job of the snapshot."""
 
-    def __init__(self, snapshot: Snapshot, rules: Rules, speeds: Speeds) -> None:
+    def __init__(self, snapshot: Snapshot, rules: Rules, facts: Facts) -> None:
         jobs = self._jobs = snapshot.jobs
         self._models = {gpu.id: gpu.model for gpu in snapshot.gpus}
-        beliefs = {model: [speeds(job, model) for job in jobs] for model in dict.fromkeys(self._models.values())}
+        self.believe = facts.speeds
         self.rows = {job.id: row for row, job in enumerate(jobs)}
-        self.speeds = {model: np.array([it[0] for it in of_jobs]) for model, of_jobs in beliefs.items()}
-        facts = [
-            (
-                *(job.submitted_s, job.worked_s, job.restart_cost_s * job.started, job.restarts, job.priority),
-                *(job.resizable, job.movable, job.place is None),
-                (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else np.nan,
-            )
-            for job, (_, rate) in zip(jobs, next(iter(beliefs.values())), strict=True)
-        ]
-        submitted_s, worked_s, stall_s, restarts, priority, *flags, self._known_left_s = np.array(facts).T
+        tables = {model: facts.table(jobs, model) for model in dict.fromkeys(self._models.values())}
+        self.speeds = {model: speeds for model, (_, speeds) in tables.items()}
+        columns = next(iter(tables.values()))[0]
+        submitted_s, worked_s, served_s, stall_s, restarts, priority, *flags, self._known_left_s = columns
         resizable, movable, waits = (flag == 1 for flag in flags)
+        self.waits: Flags = waits
         self.free: Flags = waits | (movable & resizable & (restarts < rules.max_restarts))
 
         self._horizon_s = _horizon_s(snapshot, rules, submitted_s)
         guess_s = _usual_left_s(rules, self._known_left_s) + worked_s
         left_s = np.where(np.isnan(self._known_left_s), guess_s, self._known_left_s)
-        weight = (left_s / rules.horizon_s + _LEAST_LEFT) ** -_SHORT_FIRST * np.sqrt(priority / priority.max())
+        weight = orders.weights(snapshot, rules, left_s, served_s) * np.sqrt(priority / priority.max())
         weight = np.maximum(weight, _LIGHTEST) * (1 - _EARLIER * np.arange(len(jobs)))
 
         price = _PINNED_PRICE * np.clip(len(jobs) / len(snapshot.gpus) - _CROWDED, 0, 1)
@@ -73,7 +67,17 @@ class Worth:
 
         waited_s = snapshot.now_s - submitted_s - worked_s
         self.overdue: Flags = waited_s >= rules.max_wait_s - 1e-6
-        self.outside: Values = np.where(self.overdue & ~waits, NEVER, 0.0)  # its worth with no place
+        self.kept = lending.kept_slots(tuple(self._models.items()), rules.kept_sizes) if rules.kept_sizes else {}
+        self.barred = (
+            {row for row, job in enumerate(jobs) if not lending.may_borrow(job, rules)} if self.kept else set()
+        )
+        self.claimants = lending.claimants(snapshot, rules) if self.kept else []
+        self.overdue[self.claimants] = True
+        self.barred -= set(np.flatnonzero(self.overdue).tolist())  # or a large pinned job could starve
+        # An overdue job that runs is not put back, unless the room may be a loan.
+        self.outside: Values = np.where(self.overdue & ~waits, -_OVERDUE_BONUS if self.claimants else NEVER, 0.0)
+        if rules.order == "fifo":
+            self.outside[~waits] = -_FIRST_COME
         self.hopes: dict[int, str] = {}
         self._hope_for_departures(waits & ~self.overdue & (waited_s < self._horizon_s))
         self.rushed = self._rush(waits & self.overdue)
@@ -83,7 +87,7 @@ class Worth:
     def _shape(self, job: Job) -> tuple[GpuModel, int]:
         assert job.place
         model = self._models[job.place.gpu_id]
-        return model, next(size for size, it in enumerate(model.profiles) if it.name == job.place.profile)
+        return model, model.size_of(job.place.profile)
 
     def _most_compute(self, snapshot: Snapshot) -> Values:
         def most(job: Job) -> float:
@@ -123,7 +127,7 @@ class Worth:
         hosts: dict[GpuModel, set[str]] = {}
         for (node, _), model in self._models.items() if overdue.any() else ():
             hosts.setdefault(model, set()).add(node)
-        for row in np.flatnonzero(overdue).tolist():
+        for row in dict.fromkeys([*self.claimants, *np.flatnonzero(overdue).tolist()]):
             nodes = self._jobs[row].nodes
             able = (on for model, on in hosts.items() if self.entering[model][row].max() > NEVER)
             if any(nodes is None or not nodes.isdisjoint(on) for on in able):

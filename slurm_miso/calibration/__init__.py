@@ -1,0 +1,1 @@
+"""`slurm-miso calibrate`: one program on each size in turn."""

@@ -1,0 +1,68 @@
+"""Submits the trials. They run one at a time, since a program may keep its files in one place."""
+
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from slurm_miso.config import Config
+from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import GpuModel, Profile
+from slurm_miso.model.ticket import CALIBRATION
+from slurm_miso.model.trial import Trial
+from slurm_miso.spool.layout import Spool
+
+_LINES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Bench:
+    model: GpuModel
+    other_nodes: tuple[str, ...]  # those that have another model
+
+    @classmethod
+    def of(cls, config: Config, typed: str | None) -> "Bench":
+        """The commonest model whose name holds `typed`."""
+        gpus = Spool(Path(config.spool)).read_gpus(config.managed_gpus())
+        models = Counter(gpu.model for gpu in gpus.values() if gpu.model)
+        for model, _ in models.most_common():
+            if (typed or "").lower() in model.name.lower():
+                own = {node for (node, _), gpu in gpus.items() if gpu.model == model}
+                others = {node for (node, _), gpu in gpus.items() if gpu.model not in (model, None)}
+                return cls(model, tuple(sorted(others if own - others else others - own)))
+        there = ", ".join(model.name for model in models)
+        raise MisoError(
+            f"no GPU here is named {typed!r}. There are: {there}." if there else "no node has a usable GPU."
+        )
+
+    def run(self, profile: Profile, command: Sequence[str], slurm_options: Sequence[str]) -> Trial:
+        """`command` prints a trial. Under srun a job is pinned, and ends when we do."""
+        excluded = [f"--exclude={','.join(self.other_nodes)}"] if self.other_nodes else []
+        ours = f"--gres=mig:{profile.compute}", f"--job-name={CALIBRATION}", "--ntasks=1", "--quiet"
+        # Inside a job, srun would make a step on that job's slice.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_JOB", "SLURM_STEP"))}
+        try:
+            done = subprocess.run(
+                ["srun", *excluded, *slurm_options, *ours, *command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+            )
+            trial = msgspec.json.decode(done.stdout.strip().rpartition("\n")[2], type=Trial)
+        except FileNotFoundError as error:
+            raise MisoError("srun is not on the PATH. Run this where Slurm's commands work.") from error
+        except msgspec.DecodeError:
+            trial = Trial(profile.name, problem="the job did not run")
+        if trial.problem:
+            last_words = "".join(f"\n  {line}" for line in (done.stderr or "").splitlines()[-_LINES_SHOWN:])
+            raise MisoError(f"on {profile.name}, {trial.problem}.{last_words}")
+        if trial.profile != profile.name:
+            raise MisoError(
+                f"the job got {trial.profile} for {profile.name}. Choose a node with --slurm=--nodelist=NAME."
+            )
+        return trial

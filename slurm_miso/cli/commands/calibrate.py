@@ -1,0 +1,98 @@
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from slurm_miso.calibration.curve import Measured, as_cells
+from slurm_miso.calibration.trials import Bench
+from slurm_miso.cli.options import Number, config_option, echo_json, json_option
+from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
+from slurm_miso.config import load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.runner.spec import Spec
+from slurm_miso.runner.trial import try_here
+from slurm_miso.spool.files import replace_file
+from slurm_miso.traces.profiles import with_workload
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command("calibrate", context_settings=PASS_THROUGH)
+@config_option
+@click.option("--name", help="The workload's name.  [default: its script's]")
+@click.option("--out", type=_FILE, default="profiles.csv", show_default=True, help="Its row is added, or replaced.")
+@click.option("--plot", type=_FILE, help="Also draw the curve, as .png, .pdf or .svg.")
+@click.option("--seconds", type=Number(0.1, 1e6), help="Steady work on each size.  [default: the site's measure_s]")
+@click.option("--timeout", "limit_s", type=Number(0.1, 1e6), default=600.0, show_default=True, help="To get going.")
+@click.option("--gpu-model", help="Part of its name.  [default: the commonest]")
+@click.option("--slurm", "slurm_options", multiple=True, metavar="OPTION", help="For srun, as in --slurm=--mem=32G.")
+@click.option("--here", is_flag=True, hidden=True)
+@json_option
+@program_options
+def command(
+    config_path: Path,
+    name: str | None,
+    out: Path,
+    plot: Path | None,
+    seconds: float | None,
+    limit_s: float,
+    gpu_model: str | None,
+    slurm_options: tuple[str, ...],
+    here: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run PROGRAM briefly on each size, print its speed curve and the best size, and add it to profiles.csv."""
+    spec = spec_from(**options)
+    if here and seconds:
+        _print_trial(spec, seconds, limit_s)
+        return
+    config, name = load_config(config_path), (name or _name_of(spec)).strip()
+    bench = Bench.of(config, gpu_model)
+    _check_outputs(bench, name, out, plot)
+    flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]
+    flags += [f"--progress={spec.progress.pattern}"] if spec.progress else []
+    on_the_node = [sys.executable, "-P", "-m", "slurm_miso", "calibrate", "--here", *flags, "--", *spec.command]
+    trials = {}
+    for profile in reversed(bench.model.profiles):
+        click.echo(f"slurm-miso: trying {profile.name}, as soon as there is room", err=True)
+        trial = bench.run(profile, on_the_node, slurm_options)
+        if not trial.step_s:
+            break
+        trials[profile.name] = trial
+    if not trials:
+        raise MisoError(f"the program ran out of GPU memory even on {bench.model.whole.name}.")
+    measured = Measured(bench.model, trials)
+    if as_json:
+        echo_json({"workload": name, "recommended": measured.recommended(), "trials": list(trials.values())})
+    else:
+        click.echo("\n".join(measured.lines()))
+    replace_file(out.resolve(), with_workload(out, name, as_cells(bench.model, trials)).encode())
+    click.echo(f"slurm-miso: {out} has it as the workload {name}", err=True)
+    if plot:
+        measured.plot(plot, name)
+
+
+def _print_trial(spec: Spec, seconds: float, limit_s: float) -> None:
+    own_output = os.dup(1)
+    os.dup2(2, 1)  # the program's output
+    os.write(own_output, b"\n" + msgspec.json.encode(try_here(spec, seconds, limit_s)) + b"\n")
+
+
+def _name_of(spec: Spec) -> str:
+    return Path(next((word for word in spec.command[1:] if word.endswith((".py", ".sh"))), spec.command[0])).stem
+
+
+def _check_outputs(bench: Bench, name: str, out: Path, plot: Path | None) -> None:
+    """Before any GPU time is spent."""
+    if not name[:1].isalnum():
+        raise MisoError(f"the name {name!r} must begin with a letter or a digit. Give another with --name.")
+    if plot and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise MisoError(f"--plot {plot}: the name must end in .png, .pdf or .svg.")
+    for path in filter(None, (out, plot)):
+        if not os.access(path.resolve().parent, os.W_OK) or (path.exists() and not path.is_file()):
+            raise MisoError(f"cannot write the file {path}.")
+    with_workload(out, name, as_cells(bench.model, {}))

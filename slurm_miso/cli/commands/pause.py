@@ -1,0 +1,15 @@
+from pathlib import Path
+
+import click
+
+from slurm_miso.cli.options import config_option
+from slurm_miso.config import load_config
+from slurm_miso.daemon.operator import Operator
+
+
+@click.command("pause")
+@config_option
+def command(config_path: Path) -> None:
+    """Begin no more moves. Jobs still start where there is room."""
+    Operator(load_config(config_path)).set_paused(True)
+    click.echo("Paused. Moves that are under way will finish. `slurm-miso resume` undoes this.")

@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import click
+
+from slurm_miso.cli.options import config_option
+from slurm_miso.config import load_config
+from slurm_miso.daemon.operator import Operator
+from slurm_miso.slurm.commands import SlurmCommands
+
+
+@click.command("pin")
+@config_option
+@click.argument("job")
+def command(config_path: Path, job: str) -> None:
+    """Leave JOB on the slice that it has, or first gets."""
+    Operator(load_config(config_path)).hold(SlurmCommands().jobs(), job)
+    click.echo(f"Job {job} is pinned. `slurm-miso unpin {job}` undoes this.")

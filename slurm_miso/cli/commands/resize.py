@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import click
+
+from slurm_miso.cli.options import config_option
+from slurm_miso.config import load_config
+from slurm_miso.daemon.operator import Operator
+from slurm_miso.slurm.commands import SlurmCommands
+
+
+@click.command("resize")
+@config_option
+@click.argument("job")
+@click.argument("size")
+def command(config_path: Path, job: str, size: str) -> None:
+    """Hold JOB to SIZE, such as 3g. It gets more only if it has shown that it needs more memory."""
+    Operator(load_config(config_path)).hold(SlurmCommands().jobs(), job, size)
+    click.echo(f"Job {job} is held to {size}, until `slurm-miso unpin {job}`. It waits if there is no room for that.")

@@ -1,0 +1,37 @@
+import importlib.util
+from pathlib import Path
+
+import click
+import numpy as np
+
+from slurm_miso.cli.simulation_options import FILE
+from slurm_miso.errors import MisoError
+from slurm_miso.traces.mixes import MEASURED, read_mixes
+from slurm_miso.traces.profiles import miso_curves
+from slurm_miso.training.examples import Examples
+
+_LEAST_MIXES = 10
+
+
+@click.command("retrain")
+@click.argument("mixes", type=FILE, default=MEASURED)
+@click.option("--out", type=FILE, required=True, help="Where the weights go, as a .npz file of plain arrays.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--epochs", type=click.IntRange(20), default=400, show_default=True)
+def command(mixes: Path, out: Path, seed: int, epochs: int) -> None:
+    """Fit the predictor to MIXES, by default MISO's, and test it on every tenth mix, which is left out."""
+    if not importlib.util.find_spec("torch"):
+        raise MisoError("training needs PyTorch: pip install 'slurm-miso[training]'")
+    from slurm_miso.training.fit import fit
+
+    read = read_mixes(mixes)
+    if len(read) < _LEAST_MIXES:
+        raise MisoError(f"{mixes} has {len(read)} mixes, and training needs at least {_LEAST_MIXES}.")
+    out.touch()  # a path that cannot be written fails now, and not after minutes
+    training, test = Examples.of(read).split()
+    predictor = fit(training, miso_curves().values(), seed, epochs)
+    with out.open("wb") as file:
+        np.savez_compressed(file, allow_pickle=False, **predictor.weights)
+    click.echo(
+        f"Mean absolute error on the real jobs of unseen mixes: {test.error_of(test.predicted_by(predictor)):.4f}"
+    )

@@ -1,0 +1,126 @@
+"""Prometheus metrics. docs/operating.md lists them."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
+from prometheus_client.core import GaugeMetricFamily
+
+from slurm_miso.control.learning import restart_cost_s
+from slurm_miso.control.reconcile import Decision
+from slurm_miso.control.tick import World
+from slurm_miso.errors import MisoError
+from slurm_miso.model.actions import SendOrder
+from slurm_miso.model.cluster import State
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.ledger import Ledger
+from slurm_miso.model.messages import GpuReport, SliceState, Verb
+
+_PREFIX = "slurm_miso"
+_WAIT_BUCKETS_S = (2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
+_TICK_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
+
+
+class Metrics:
+    """The state of the cluster is worked out from the last tick's facts when it is scraped."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._world: World | None = None
+        self._waits = self._histogram("wait_seconds", "From submission to the first start.", _WAIT_BUCKETS_S)
+        self._ticks = self._histogram("tick_seconds", "The time that a tick takes.", _TICK_BUCKETS_S)
+        self.failed_ticks = self._counter("failed_ticks", "Ticks that did not finish.")
+        self._moves = self._counter("moves", "Moves that asked a running job to save.")
+        self._called_off = self._counter("saves_called_off", "Jobs that were asked to save, and stayed.")
+        self._restarts = self._counter("restarts", "Runs that followed an earlier one.")
+        self._restart_s = self._counter("restart_seconds", "What those restarts cost, by each job's last measured one.")
+        self._last_tick = Gauge(
+            f"{_PREFIX}_last_tick_timestamp_seconds", "When one last ended.", registry=self.registry
+        )
+        self.registry.register(self)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return Counter(f"{_PREFIX}_{name}", text, registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"{_PREFIX}_{name}", text, buckets=buckets, registry=self.registry)
+
+    def serve(self, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        try:
+            start_http_server(int(port), host.strip("[]"), self.registry)
+        except OSError as error:
+            raise MisoError(f"no metrics: cannot listen on {address}: {error.strerror}.") from error
+
+    def note(self, world: World, before: Ledger, decision: Decision, default_restart_s: float) -> None:
+        self._world = world
+        self._ticks.observe(time.time() - world.cluster.now_s)
+        self._last_tick.set_to_current_time()
+        orders = [action.order for action in decision.actions if isinstance(action, SendOrder)]
+        self._moves.inc(len({order.move for order in orders if order.verb is Verb.SAVE}))
+        self._called_off.inc(sum(order.verb is Verb.STAY for order in orders))
+        for job_id, record in decision.ledger.jobs.items():
+            earlier = before.jobs.get(job_id)
+            if earlier and earlier.run is None and record.run is not None:
+                self._waits.observe(world.cluster.now_s - record.since)
+            elif earlier and earlier.run != record.run:
+                self._restarts.inc()
+                self._restart_s.inc(restart_cost_s(record.knowledge, default_restart_s))
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        if world := self._world:
+            yield from _of_jobs(world)
+            yield from _of_gpus([(node.node, gpu) for node in world.nodes.values() for gpu in node.gpus])
+
+
+def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"{_PREFIX}_{name}", text, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric(list(map(str, key)), value)
+    return family
+
+
+def _of_jobs(world: World) -> Iterator[GaugeMetricFamily]:
+    jobs = world.cluster.jobs
+    states = Tally("gated" if job.waiting else "starting" if job.state is State.PENDING else job.state for job in jobs)
+    names = "gated", "starting", State.RUNNING, State.PAUSED, State.COMPLETING
+    yield _gauge("jobs", "MIG jobs in each state.", "state", {(name,): states[name] for name in names})
+    places = ((job, place) for job in jobs if (place := job.place))
+    yield _gauge(
+        "job_slice",
+        "1 for the slice that each job has.",
+        "job_id uid node gpu profile start",
+        {(job.id, job.uid, place.node, place.gpu, place.profile, place.start): 1 for job, place in places},
+    )
+    since_s = (max(job.submitted_s, job.ticket.since) for job in jobs if job.waiting and not job.stopped_by)
+    longest_s = world.cluster.now_s - min(since_s, default=world.cluster.now_s)
+    yield _gauge("longest_wait_seconds", "Of a job that only we keep waiting.", "", {(): longest_s})
+    yield _gauge("paused", "1 while an operator has stopped moves.", "", {(): world.controls.paused})
+
+
+def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
+    slices = Tally((node, gpu.index, it.profile, it.state) for node, gpu in gpus for it in gpu.slices)
+    yield _gauge("slices", "Slices that exist.", "node gpu profile state", slices)
+    stuck = sum(it.state is SliceState.STUCK for _, gpu in gpus for it in gpu.slices)
+    yield _gauge("stuck_slices", "Slices that the driver will not let go of.", "", {(): stuck})
+    yield _gauge(
+        "gpu_usable", "0 if its node cannot use it.", "node gpu", {(n, g.index): bool(g.model) for n, g in gpus}
+    )
+    room = {(node, gpu.index): _room(gpu, gpu.model) for node, gpu in gpus if gpu.model}
+    yield _gauge("free_compute", "Compute slices in no slice.", "node gpu", {k: free for k, (free, _) in room.items()})
+    yield _gauge(
+        "fragmentation",
+        "The part of the free compute slices that the largest slice which fits would leave out.",
+        "node gpu",
+        {key: 1 - largest / free if free else 0.0 for key, (free, largest) in room.items()},
+    )
+
+
+def _room(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:
+    """The free compute slices, and those of the largest profile that fits."""
+    taken = sum(found.mask for found in gpu.slices)
+    used = sum(int(found.profile.partition("g")[0]) for found in gpu.slices)
+    fitting = (it.compute for it in model.profiles if any(not it.mask(start) & taken for start in it.starts))
+    return model.whole.compute - used, max(fitting, default=0)

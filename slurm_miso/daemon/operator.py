@@ -1,0 +1,103 @@
+"""The operator's orders, which the daemon reads from the spool at its next tick."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slurm_miso.config import Config
+from slurm_miso.errors import MisoError, unknown_choice
+from slurm_miso.model import hostlist
+from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.controls import Controls, Drain, Hold
+from slurm_miso.model.geometry import GpuId, Profile, gpu_key
+from slurm_miso.model.sizes import floor_of
+from slurm_miso.spool.layout import Spool
+
+_ANSWER_S = 15
+
+
+class Operator:
+    def __init__(self, config: Config) -> None:
+        self._config, self._spool = config, Spool(Path(config.spool))
+        self._edit = self._spool.edit_controls
+
+    def set_paused(self, paused: bool) -> None:
+        self._edit(lambda controls: replace(controls, paused=paused))
+
+    def set_drained(self, targets: Sequence[str], drain: Drain | None) -> list[GpuId]:
+        gpus = [gpu_id for target in targets for gpu_id in self._gpus(target)]
+        keys = set(map(gpu_key, gpus))
+
+        def edited(controls: Controls) -> Controls:
+            others = {key: it for key, it in controls.drained.items() if key not in keys}
+            return replace(controls, drained=others | (dict.fromkeys(sorted(keys), drain) if drain else {}))
+
+        self._edit(edited)
+        return gpus
+
+    def _gpus(self, target: str) -> list[GpuId]:
+        nodes, _, index = target.replace("/", ":").partition(":")
+        managed = self._config.managed_gpus()
+        try:
+            names = hostlist.expand(nodes) or (nodes,)
+        except ValueError as error:
+            raise MisoError(f"{error}.") from error
+        found = []
+        for name in names:
+            own = [gpu_id for gpu_id in managed if gpu_id[0] == name]
+            if not own:
+                raise unknown_choice("managed node", name, dict.fromkeys(node for node, _ in managed))
+            if index and index not in (str(gpu) for _, gpu in own):
+                raise unknown_choice(f"managed GPU of {name}", index, (str(gpu) for _, gpu in own))
+            found += [gpu_id for gpu_id in own if index in ("", str(gpu_id[1]))]
+        return found
+
+    def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
+        """Pins the job, or with `size` holds it to that."""
+        job = _find(jobs, job_id)
+        if size and job.place and not (job.batch and job.requeue and job.ticket.wrapped):
+            raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has.")
+        self._set_hold(jobs, job, Hold(job.ticket.since, self._compute(job, size) if size else None))
+
+    def release(self, jobs: Sequence[SlurmJob], job_id: str) -> None:
+        self._set_hold(jobs, _find(jobs, job_id), None)
+
+    def _set_hold(self, jobs: Sequence[SlurmJob], job: SlurmJob, hold: Hold | None) -> None:
+        def edited(controls: Controls) -> Controls:
+            others = {it.id: held for it in jobs if it is not job and (held := controls.hold_on(it))}
+            return replace(controls, holds=others | ({job.id: hold} if hold else {}))
+
+        self._edit(edited)
+
+    def _compute(self, job: SlurmJob, size: str) -> int:
+        models = frozenset(
+            gpu.model for gpu in self._spool.read_gpus(self._config.managed_gpus()).values() if gpu.model
+        )
+        sizes: list[Profile] = [profile for model in models for profile in model.profiles]
+        named = [it for it in sizes if size.lower() in (it.name, f"{it.compute}g", str(it.compute))]
+        if not named:
+            raise unknown_choice("size", size, sorted({it.name for it in sizes}))
+        asked = floor_of(job.ticket.ask, models)
+        if not any(it in model.profiles and asked.admits(model, it) for it in named for model in models):
+            raise MisoError(f"job {job.id} asked for mig:{job.ticket.ask}, and is never given less.")
+        return named[0].compute
+
+    def reload(self) -> None:
+        """Returns once the daemon has the new configuration in force."""
+        asked = self._edit(lambda controls: replace(controls, reloads=controls.reloads + 1)).reloads
+        deadline = time.monotonic() + _ANSWER_S + self._config.tick_s
+        while not ((board := self._spool.read_board()) and board.reloads >= asked):
+            if time.monotonic() > deadline:
+                raise MisoError("the configuration is good, but the daemon has not answered. Is it running?")
+            time.sleep(0.1)
+        if board.notices:
+            raise MisoError(" ".join(board.notices))
+
+
+def _find(jobs: Sequence[SlurmJob], job_id: str) -> SlurmJob:
+    for job in jobs:
+        if job.id == job_id:
+            return job
+    raise MisoError(f"no MIG job {job_id!r} is in the queue. An array's task is named as 1234_5.")

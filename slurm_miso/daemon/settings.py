@@ -1,0 +1,42 @@
+"""The configuration in force, and the policy that it names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_miso import catalogue
+from slurm_miso.config import Config, load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.model.plan import Policy
+from slurm_miso.policies import make_policy, require_live
+from slurm_miso.speed.estimator import Prior
+from slurm_miso.traces.profiles import miso_curves, read_profiles
+
+_NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address")
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path
+    policy_flag: str | None
+    config: Config
+    policy: Policy
+
+    @classmethod
+    def load(cls, path: Path, policy_flag: str | None = None) -> "Settings":
+        config = load_config(path)
+        config = config.with_policy(require_live(policy_flag or config.policy))
+        try:
+            own = (
+                read_profiles(Path(config.prior), catalogue.gpu_model(catalogue.DEFAULT_MODEL)) if config.prior else {}
+            )
+        except OSError as error:
+            raise MisoError(f"{path}: prior = {config.prior!r}: {error.strerror}.") from error
+        prior = Prior({**miso_curves(), **own}.values())
+        return cls(path, policy_flag, config, make_policy(config.policy, config.rules, prior))
+
+    def reloaded(self) -> "Settings":
+        new = self.load(self.path, self.policy_flag)
+        for key in _NEED_A_RESTART:
+            if getattr(new.config, key) != getattr(self.config, key):
+                raise MisoError(f"{self.path}: a change of {key} needs a restart of the daemon.")
+        return new

@@ -1,0 +1,28 @@
+"""What the operator has ordered by hand."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct, field
+
+from slurm_miso.model.cluster import SlurmJob
+
+
+class Drain(Struct, frozen=True):
+    reason: str = ""
+    moves_jobs: bool = False
+
+
+class Hold(Struct, frozen=True):
+    since: int  # of the job's ticket, since Slurm reuses ids
+    compute: int | None = None  # the size that it is held to; None pins it where it is
+
+
+class Controls(Struct, frozen=True):
+    paused: bool = False
+    drained: Mapping[str, Drain] = field(default_factory=dict)  # by `gpu_key`
+    holds: Mapping[str, Hold] = field(default_factory=dict)  # by job id
+    reloads: int = 0  # the daemon reads its configuration again when this changes
+
+    def hold_on(self, job: SlurmJob) -> Hold | None:
+        hold = self.holds.get(job.id)
+        return hold if hold and hold.since == job.ticket.since else None

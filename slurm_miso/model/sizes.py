@@ -1,0 +1,22 @@
+"""What a request such as `mig:20gb` stands for."""
+
+import math
+import re
+from functools import lru_cache
+
+from slurm_miso.model.geometry import MIB_PER_GB, GpuModel
+from slurm_miso.model.snapshot import Floor
+
+
+@lru_cache(maxsize=1024)
+def floor_of(ask: str, models: frozenset[GpuModel]) -> Floor:
+    if ask.isdecimal():
+        return Floor(compute=int(ask))
+    if size := re.fullmatch(r"(\d+)(%|gb?)", ask):
+        number = int(size[1])
+        return Floor(memory_share=number / 100) if size[2] == "%" else Floor(math.ceil(number * MIB_PER_GB))
+    if name := re.fullmatch(r"(\d+)g\.(\d+)gb", ask):
+        # Names overstate memory, so the profile itself says how much was meant.
+        named = [profile.memory_mib for model in models for profile in model.profiles if profile.name == ask]
+        return Floor(min(named, default=math.ceil(int(name[2]) * MIB_PER_GB)), int(name[1]))
+    return Floor()

@@ -1,0 +1,35 @@
+"""Blox's admission by load (Agarwal et al., EuroSys 2024): a policy sees a new job only when the load allows."""
+
+from collections import ChainMap
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.plan import Memory, Plan, Policy, Rules
+from slurm_miso.model.snapshot import Job, Snapshot
+
+
+@dataclass(frozen=True)
+class ByLoad:
+    rules: Rules
+    policy: Policy
+
+    def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
+        models = {gpu.model for gpu in snapshot.gpus}
+        load = sum(_demand(job, models) for job in snapshot.jobs if job.place or job.started)
+        held = {}
+        for job in (job for job in snapshot.jobs if not (job.place or job.started)):
+            is_exempt = job.urgent or snapshot.now_s - job.submitted_s >= self.rules.max_wait_s
+            if is_exempt or load <= self.rules.max_load * len(snapshot.gpus):
+                load += _demand(job, models)
+            else:
+                held[job.id] = "the site holds new jobs back while the GPUs are this loaded"
+        made = self.policy.plan(replace(snapshot, jobs=tuple(j for j in snapshot.jobs if j.id not in held)), memory)
+        return replace(made, waiting=ChainMap(held, made.waiting))  # type: ignore[arg-type]
+
+
+def _demand(job: Job, models: set[GpuModel]) -> float:
+    """The part of a GPU that its smallest slice takes."""
+    shares = (least.slots / model.whole.slots for model in models if (least := job.floor.smallest(model)))
+    return min(shares, default=0.0)

@@ -1,0 +1,31 @@
+"""When the rates of earlier jobs may stand for a job's own."""
+
+from collections.abc import Sequence
+
+from slurm_miso.model.snapshot import Rate
+
+_UNLIKE = 1.3  # the factor beyond which two rates are not of the same work
+_STEEPEST = 1.25  # a slice can be this much slower than its share of the multiprocessors suggests
+_NEW_LENGTH = 0.3
+
+
+def agree(own: Sequence[Rate], earlier: Sequence[Rate]) -> bool:
+    """Whether one speed curve could pass through both."""
+    for pair in ((one, other) for one in own for other in earlier if one.model == other.model):
+        small, large = sorted(pair, key=lambda rate: rate.sm_share)
+        most = large.sm_share / small.sm_share * _STEEPEST if large.sm_share > small.sm_share else 1.0
+        if not 1 / _UNLIKE <= large.batches_per_s / small.batches_per_s <= most * _UNLIKE:
+            return False
+    return True
+
+
+def merged(own: Sequence[Rate], earlier: Sequence[Rate]) -> tuple[Rate, ...]:
+    """The job's own rates last, and before them the earlier ones on other sizes, unless it is unlike them."""
+    sizes = {(rate.model, rate.profile) for rate in own}
+    kept = (rate for rate in earlier if (rate.model, rate.profile) not in sizes) if agree(own, earlier) else ()
+    return (*kept, *own)
+
+
+def usual_total(before: float | None, batches: float) -> float:
+    """A running geometric mean, so that one long job does not outweigh many short ones."""
+    return float(batches if before is None else before ** (1 - _NEW_LENGTH) * batches**_NEW_LENGTH)

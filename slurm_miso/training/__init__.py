@@ -1,0 +1,1 @@
+"""Fits the predictor, with PyTorch. Nothing else in the package needs this."""
