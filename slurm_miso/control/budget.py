@@ -22,6 +22,11 @@ def pace(job: SlurmJob, known: Knowledge, model: GpuModel, profile: Profile) -> 
     return max(round(measured if measured < assumed else assumed, 4), 0.01)
 
 
+def shared_pace(model: GpuModel) -> float:
+    """Under MPS a job has at worst what the smallest slice has, whatever it asked for."""
+    return round(model.share(model.profiles[0]) / _SLOWDOWN_MARGIN, 4)
+
+
 def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
     """What is left of the budget; None if there is no limit. Restarts are not charged."""
     budget, assignment = job.ticket.budget, job.ticket.assignment

@@ -37,9 +37,10 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
     shape = tick.shape(place)
     if not shape:
         return
+    model, profile = shape
     left_s, allowed = needs.time_left_s(tick, job), None
     if left_s is not None:
-        pace = budget.pace(job, tick.record(job).knowledge, *shape)
+        pace = budget.shared_pace(model) if place.shared else budget.pace(job, tick.record(job).knowledge, *shape)
         cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
         allowed = budget.for_run(left_s, pace, needs.restart_s(tick, job) * bool(job.run), cap_s)
     # Slurm passes over a requeued task for as long as a gated sibling comes before it.
@@ -53,7 +54,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         ticket=replace(job.ticket, assignment=assignment, budget=allowed, own_nice=own_nice, note=place.profile),
         gated=False,
         node=place.node,
-        compute=shape[1].compute,
+        compute=(model.profile(place.part) or profile).compute,
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=own_nice - _AHEAD_OF_SIBLINGS if own_nice is not None else None,
         start_now=_delayed_by_requeue(job),

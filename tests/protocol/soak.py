@@ -1,0 +1,48 @@
+"""Many schedules, on all cores: `python -m tests.protocol.soak [COUNT]`. `--replay SEED` prints one, step by step."""
+
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tests.protocol.schedule import Schedule
+
+BATCH = 500
+
+
+def run(seeds, log=None):
+    """The resizes, and each failing seed with its error."""
+    resizes, failures = 0, []
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        for seed in seeds:
+            try:
+                resizes += Schedule(seed, Path(directory) / "ledger.sqlite", log).run().site.resizes
+            except Exception as error:
+                failures.append((seed, error))
+    return resizes, failures
+
+
+def main(arguments):
+    if arguments[:1] == ["--replay"]:
+        log = []
+        _, failures = run([int(arguments[1])], log)
+        print(*log, sep="\n")
+        for _, error in failures:
+            raise error
+        return
+    count, began_s, resizes, failed = int(*arguments or [100_000]), time.monotonic(), 0, 0
+    batches = [range(first, min(first + BATCH, count)) for first in range(0, count, BATCH)]
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for batch, (more, failures) in zip(batches, pool.map(run, batches), strict=True):
+            resizes, failed = resizes + more, failed + len(failures)
+            for seed, error in failures:
+                print(f"seed {seed}: {error!r}")
+            spent_s = time.monotonic() - began_s
+            print(f"{batch.stop:,} schedules, {resizes:,} resizes, {failed} failed, {spent_s:.0f} s", flush=True)
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

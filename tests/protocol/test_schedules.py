@@ -1,0 +1,76 @@
+"""A quick batch of schedules, and proof that they can fail."""
+
+import inspect
+import textwrap
+
+import pytest
+
+from slurm_miso.control import budget, gate, moves, needs, stopped
+from slurm_miso.control.space import Space
+from slurm_miso.control.tick import Tick
+from slurm_miso.runner import protocol
+from tests.protocol.site import Broken
+from tests.protocol.soak import run
+
+# The function that holds each rule, the rule's text, what stands in its place, and the promise that then breaks.
+RULES = {
+    "go waits for every save": (moves._advanced, "if not all(", "if not any(", "P1"),
+    "only a parked job is requeued": (stopped.answer, "is Phase.PARKED", "in (Phase.PARKED, Phase.SAVED)", "P1"),
+    "only a gated job is requeued": (stopped.answer, "and job.gated", "", "P3"),
+    "a report is of one run": (Tick.report, "and report.run == job.run", "", "P1"),
+    "a later second": (gate.may_start, "job.run == 0", "True", "P1"),
+    "an old assignment is not honoured": (
+        gate.keep_shut,
+        "elif not job.place:",
+        "elif not job.place: pass\n        elif 0:",
+        "P3",
+    ),
+    "a place must be free": (Space.claim, "or slots & taken", "", "P4"),
+    "the request is a floor": (needs._least, "else job.ticket.ask,", "else '1',", "P4"),
+    "--no-requeue pins": (needs.never_requeued_because, "if not job.requeue:", "if False:", "P2"),
+    "a small slice stretches the limit": (budget.pace, "or not job.batch", "or True", "P6"),
+    "a requeue does not refill it": (budget.left_s, "edited_s - charged_s", "edited_s + 60", "P6"),
+    "a parked wrapper never restarts": (
+        protocol.on_tick,
+        "if state.phase is Phase.PARKED:",
+        "if state.phase is Phase.PARKED:\n        return _carry_on(replace(state, phase=Phase.SAVED))\n    if 0:",
+        "P1",
+    ),
+    "a wrapper does not wait for ever": (protocol.on_tick, "state.deadline_s is None", "True", "P5"),
+    "only a wrapper that waits parks": (
+        protocol.on_order,
+        "state.phase in _WAITING and order.verb is Verb.GO",
+        "order.verb is Verb.GO",
+        "P1",
+    ),
+    "running jobs are gated again": (
+        gate.keep_shut,
+        "if job.gated or",
+        "if job.state is State.RUNNING or job.gated or",
+        "P3",
+    ),
+}
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_every_promise_holds_under_faults(first):
+    resizes, failures = run(range(first, first + 100))
+    assert failures == [] and resizes > 100
+
+
+def test_a_seed_replays_exactly():
+    logs = [], []
+    for log in logs:
+        run(range(10), log)
+    assert logs[0] == logs[1] and len(logs[0]) > 100
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_without_a_rule_its_promise_is_seen_to_break(rule, monkeypatch):
+    function, text, instead, promise = RULES[rule]
+    source, scope = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(text) == 1
+    exec(source.replace(text, instead), function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    errors = (error for seed in range(1500) for _, error in run([seed])[1])
+    assert any(isinstance(error, Broken) and str(error).startswith(promise) for error in errors)
