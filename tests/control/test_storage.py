@@ -45,7 +45,7 @@ def test_a_damaged_ledger_is_set_aside(tmp_path):
 
 
 def test_a_ledger_from_a_newer_release_is_refused(tmp_path):
-    sqlite3.connect(tmp_path / "ledger").execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(tmp_path / "ledger").execute("PRAGMA user_version = 3").connection.close()
     with pytest.raises(MisoError, match="newer slurm-miso"):
         Store(tmp_path / "ledger").load()
 

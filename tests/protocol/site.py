@@ -65,7 +65,7 @@ class Wrapper:
     def __init__(self, site, job, place):
         self.site, self.job, self.profile = site, job, A100.profile(place.profile)
         self.state, self.sequence, self.has_saved = protocol.State(), 0, False
-        self.waiting_since_s = None
+        self.waiting_since_s, self.has_parked = None, False
         self._start()
 
     def _start(self):
@@ -120,7 +120,10 @@ class Wrapper:
             self.is_asked = False
         elif effect is Effect.RESTART:
             promise(not self.is_alive, f"P1: job {job.record.id} runs twice at once")
+            promise(not self.has_parked, f"P1: job {job.record.id} began again after it had parked")
             self._start()
+        elif effect is Effect.PARK:
+            self.has_parked = True
         elif effect is Effect.REQUEUE:
             self.site.requeue_by_us(job)
         elif effect is Effect.FINISH:

@@ -96,7 +96,8 @@ class Search:
             assert place
             number = grid.number(place)
             held |= grid.masks[number]
-            if not self._may_leave[row] or grid.masks[number] & closed:
+            could_stray = row in self._worth.barred and gpu.id in self._worth.kept  # into the kept room
+            if not self._may_leave[row] or grid.masks[number] & closed or could_stray:
                 closed |= grid.masks[number]
                 self._may_leave[row] = False
             elif job.place is place:
@@ -213,7 +214,11 @@ class Search:
                 one, other = self._jobs[who[left, taken]], self._jobs[who[taken, left]]
                 steps = [(one, self._draft.place_of(other)), (other, self._draft.place_of(one))]
                 may = all(place and self._draft.may_use(job, self._draft.gpus[place.gpu_id]) for job, place in steps)
-                if may and not self._draft.lacks(steps):
+                if (
+                    may
+                    and not self._worth.barred & {who[left, taken], who[taken, left]}
+                    and not self._draft.lacks(steps)
+                ):
                     return steps
         return []
 

@@ -1,0 +1,110 @@
+"""What is remembered of a job, and for whom."""
+
+from dataclasses import replace
+
+import pytest
+
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.messages import Phase
+from tests.control.scene import A100, RIGHT, WHOLE, Scene
+
+SHARED = Place("n", 0, WHOLE.profile, 0, shared=True, part="1g.5gb")
+
+
+def submit(scene, job_id, place=None, like="kind", same="script", **facts):
+    scene.add(job_id, place, **facts)
+    scene.edit(job_id, ticket=replace(scene.jobs[job_id].ticket, like=like, same=same))
+
+
+def run_to_its_end(scene, job_id, place=RIGHT, phase=Phase.RUNNING, like="kind", **report):
+    submit(scene, job_id, place, like)
+    scene.says(job_id, phase, **{"rate": 5.0, "rate_s": 60, "batches": 700, "peak_mib": 3000, **report})
+    scene.tick()
+    del scene.jobs[job_id], scene.slices[job_id]
+    scene.tick()
+
+
+def seen(scene, job_id, **facts):
+    submit(scene, job_id, **facts)
+    scene.tick()
+    return scene.seen[job_id]
+
+
+def smallest(job):
+    return job.floor.smallest(A100).compute
+
+
+@pytest.fixture
+def scene():
+    return Scene()
+
+
+def test_the_same_job_starts_with_its_speed_memory_restart_cost_and_length(scene):
+    run_to_its_end(scene, "1", save_s=50, startup_s=40)
+    again = seen(scene, "2")
+    assert [rate.batches_per_s for rate in again.like_rates] == [5.0]
+    assert (smallest(again), again.restart_cost_s, again.total) == (1, 93, 700)
+
+
+def test_other_users_and_other_kinds_get_nothing(scene):
+    run_to_its_end(scene, "1")
+    for job in (seen(scene, "2", uid=7), seen(scene, "3", like="other")):
+        assert (job.like_rates, smallest(job), job.total) == ((), 3, None)
+
+
+def test_siblings_share_speed_but_not_memory(scene):
+    run_to_its_end(scene, "1_0")
+    for sibling in (seen(scene, "1_1"), seen(scene, "2", same="another batch size")):
+        assert sibling.like_rates and smallest(sibling) == 3
+    assert smallest(seen(scene, "3_0")) == 1
+
+
+def test_no_guess_lowers_the_floor_of_a_job_that_could_not_be_given_more(scene):
+    run_to_its_end(scene, "1")
+    assert smallest(seen(scene, "2", requeue=False)) == 3
+
+
+def test_running_out_of_memory_is_remembered_but_never_bars_a_job(scene):
+    run_to_its_end(scene, "1", phase=Phase.OUT_OF_MEMORY, peak_mib=None)
+    assert smallest(seen(scene, "2")) == 7
+    run_to_its_end(scene, "3", WHOLE, phase=Phase.OUT_OF_MEMORY, peak_mib=None)
+    assert smallest(seen(scene, "4")) == 7
+
+
+def test_an_unlike_job_replaces_its_history(scene):
+    run_to_its_end(scene, "1")
+    run_to_its_end(scene, "2", WHOLE, rate=1.0)
+    assert [(rate.profile, rate.batches_per_s) for rate in seen(scene, "3").like_rates] == [(WHOLE.profile, 1.0)]
+
+
+def test_history_is_bounded_in_size_and_age(scene):
+    for number in range(120):
+        run_to_its_end(scene, str(number), like=f"kind{number}")
+    assert {it.id for it in scene.ledger.history.values()} == {f"kind{number}" for number in range(20, 120)}
+    scene.tick(after_s=91 * 86400)
+    assert not scene.ledger.history
+
+
+def test_a_rate_under_mps_counts_only_if_the_server_lists_every_job(scene):
+    for name in "12":
+        submit(scene, name, SHARED)
+        scene.says(name, Phase.RUNNING, rate=5.0, rate_s=60, can_save=False, under_mps=name == "1")
+    scene.tick()
+    assert not any(job.sampled or job.rates for job in scene.seen.values())
+    scene.says("2", Phase.RUNNING, under_mps=True)
+    scene.tick()
+    assert all(job.sampled and not job.rates for job in scene.seen.values())
+
+
+def test_jobs_leave_a_shared_slice_when_the_policy_has_changed(scene):
+    submit(scene, "1", SHARED)
+    assert scene.tick() == ["save 1"] and not scene.snapshot.gpus[0].open
+
+
+def test_another_user_is_never_admitted_to_a_shared_slice(scene):
+    submit(scene, "1", SHARED)
+    scene.says("1", Phase.RUNNING, can_save=False)
+    submit(scene, "2", uid=7)
+    submit(scene, "3")
+    assert scene.tick(("2", SHARED), ("3", SHARED)) == ["admit 3"]
+    assert scene.update().compute == 1
