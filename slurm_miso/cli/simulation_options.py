@@ -47,7 +47,7 @@ setup_options = together(
         type=Number(0, 1),
         default=0.0,
         metavar="SHARE",
-        help="Of a GPU: adaptive's floor for pinned jobs, as if they had stated no size. A site's default is 0.5.",
+        help="Of a GPU: pinned jobs' floor under adaptive and miso, as if they had stated no size. A site's is 0.5.",
     ),
     click.option("--history", is_flag=True, help="Jobs of one workload count as one user's like jobs."),
     click.option("--prior", type=FILE, help="Profiles that join adaptive's prior, each job's own left out."),

@@ -32,8 +32,8 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
         new = tick.records.get(job_id)
         has_ended = not new or new.knowledge.stage != old.knowledge.stage
         if has_ended and old.knowledge.batches and (entry := tick.history.get(old.likeness)):
-            total = likeness.usual_total(entry.total, old.knowledge.total or old.knowledge.batches)
-            tick.history[old.likeness] = replace(entry, total=total)
+            totals = (*entry.totals, old.knowledge.total or old.knowledge.batches)
+            tick.history[old.likeness] = replace(entry, totals=totals[-likeness.TOTALS_KEPT :])
     count = len(tick.history)
     for job_id, record in tick.records.items() if tick.config.history_per_user else ():
         known, job = record.knowledge, tick.jobs[job_id]
@@ -65,7 +65,7 @@ def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
     key = _key(job, known)
     entry = tick.history.get(key) or Likeness(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
     if not likeness.agree(known.rates, entry.rates):
-        entry = replace(entry, predicted=(), total=None)
+        entry = replace(entry, predicted=(), totals=())
     footprints = dict(entry.footprints)
     if (new := _footprint(tick, known, footprints.pop(_sameness(job), _UNKNOWN))) != _UNKNOWN:
         footprints[_sameness(job)] = new

@@ -13,6 +13,7 @@ from slurm_miso.model.snapshot import Rate
 
 _SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
 _SEEN_WITHOUT_A_REASON = ("JobH", "Dependency", "BeginTime")
+_LONGEST_RESTART_S = 3600.0  # which bounds the time that a job gains by lying about it
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
@@ -101,5 +102,5 @@ def _with_rate(rates: tuple[Rate, ...], new: Rate) -> tuple[Rate, ...]:
 def restart_cost_s(known: Knowledge, default_s: float) -> float:
     if known.startup_s is None:
         return default_s
-    measured_s = _REQUEUE_S + known.startup_s + (known.save_s or 0.0)
+    measured_s = min(_REQUEUE_S + known.startup_s + (known.save_s or 0.0), _LONGEST_RESTART_S)
     return max(measured_s, default_s) if known.save_s is None else measured_s

@@ -70,7 +70,7 @@ def _job(
     earlier = history.of(tick, job)
     if earlier and not likeness.agree(known.rates, earlier.rates):
         earlier = None
-    usual_total = earlier.total if earlier and earlier.total and earlier.total > known.batches else None
+    usual_total = likeness.usual_total(earlier.totals) if earlier else None
     predicted = known.predicted or (earlier.predicted if earlier else ())
     return Job(
         id=job.id,

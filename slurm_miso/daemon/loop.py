@@ -33,14 +33,16 @@ log = logging.getLogger(__name__)
 @contextmanager
 def sole_instance(config: Config) -> Iterator[None]:
     """Also makes the directories that the daemon writes to."""
-    state_dir = Path(config.state_dir)
+    state_dir, spool = Path(config.state_dir), Spool(Path(config.spool))
     with ExitStack() as stack:
         try:
             state_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
             stack.enter_context(locked(state_dir / "daemon.lock", wait_s=0))
-            Spool(Path(config.spool)).create()
+            spool.create()
+            with spool.as_service():  # a backup controller has a state directory of its own
+                stack.enter_context(locked(spool.root / "daemon.lock", wait_s=0))
         except LockBusy as error:
-            raise MisoError(f"a daemon is already running with {state_dir}. Only one may run.") from error
+            raise MisoError(f"a daemon is already running with the spool {spool.root}. Only one may run.") from error
         except OSError as error:
             raise MisoError(f"cannot write {error.filename}: {error.strerror}. Run the daemon as root.") from error
         yield

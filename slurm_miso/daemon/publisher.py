@@ -14,6 +14,7 @@ from slurm_miso.model.history import History, Likeness
 from slurm_miso.model.messages import NodeReport, SliceState
 from slurm_miso.spool.files import BadMessage, replace_file
 from slurm_miso.spool.layout import Spool
+from slurm_miso.spool.sweeper import Sweeper
 
 _EVENTS_KEPT = 200
 _SWEEP_S = 60
@@ -24,7 +25,7 @@ class Publisher:
     def __init__(self, config: Config, spool: Spool) -> None:
         self._config, self._spool = config, spool
         self._board = Board(0.0, "", {})
-        self._swept_s = 0.0
+        self._sweeper, self._swept_s = Sweeper(spool), 0.0
         self._history: dict[int, list[Likeness]] = {}
 
     def publish(self, world: World, decision: Decision, notices: tuple[str, ...]) -> list[str]:
@@ -40,7 +41,7 @@ class Publisher:
             self._spool.write_board(self._board)
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
-            self._spool.sweep({job.id for job in world.cluster.jobs}, stories_before_s=now_s - self._config.keep_s)
+            self._sweeper.sweep({job.id for job in world.cluster.jobs}, stories_before_s=now_s - self._config.keep_s)
         return problems
 
     def _publish_history(self, history: History) -> Iterator[str]:

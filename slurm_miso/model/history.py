@@ -22,7 +22,7 @@ class Likeness(Struct, frozen=True):
     used_s: float
     rates: tuple[Rate, ...] = ()
     predicted: tuple[float, ...] = ()
-    total: float | None = None  # the batches that such a job usually has
+    totals: tuple[int, ...] = ()  # the batches of the latest few
     restart_s: float | None = None
     footprints: Mapping[str, Footprint] = field(default_factory=dict)  # the latest last
 

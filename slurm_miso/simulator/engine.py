@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -56,6 +56,7 @@ class Outcome:
     segments: list[Segment] = field(default_factory=list)
     restarts: dict[str, int] = field(default_factory=dict)
     plan_s: list[float] = field(default_factory=list)
+    urgent: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
@@ -86,10 +87,10 @@ class Engine:
         self._events: list[tuple[float, int, Callable[[_Run], None], _Run, int]] = []
         self._order = count()
         self._now_s = 0.0
-        self._outcome = Outcome()
+        self._outcome = Outcome(urgent=world.urgent)
         self._lengths_s: tuple[float, ...] = ()
         self._like_rates: dict[str, tuple[Rate, ...]] = {}
-        self._usual_totals: dict[str, float] = {}
+        self._like_totals: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=likeness.TOTALS_KEPT))
 
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> Outcome:
         for job in sorted(jobs, key=lambda job: job.submit_s):
@@ -141,8 +142,7 @@ class Engine:
         del self._active[run.job.id]
         self._lengths_s = (*self._lengths_s[1 - _LENGTHS_KEPT :], run.served_s)
         if self._remembers(run):
-            batches, workload = run.job.duration_s / run.curve.step_s, run.job.workload
-            self._usual_totals[workload] = likeness.usual_total(self._usual_totals.get(workload), batches)
+            self._like_totals[run.job.workload].append(run.job.duration_s / run.curve.step_s)
 
     def _remembers(self, run: _Run) -> bool:
         return self._world.history and run.job.id not in self._world.pinned
@@ -232,7 +232,7 @@ class Engine:
             restart_cost_s=world.restart_cost_s,
             worked_s=run.worked_s + lately_s,
             batches=batches,
-            total=total or (self._usual_totals.get(job.workload) if remembers else None),
+            total=total or (likeness.usual_total(self._like_totals[job.workload]) if remembers else None),
             rates=run.rates if resizable else (),
             like_rates=self._like_rates.get(job.workload, ()) if remembers else (),
             served_s=run.served_s + lately_s * run.share,

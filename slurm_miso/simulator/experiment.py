@@ -36,7 +36,7 @@ class Setup:
     prediction_noise: bool = False
     seed: int = 0
     history: bool = False
-    default_memory_share: float = 0.0  # the floor of pinned jobs under `adaptive`, as if they had stated no size
+    default_memory_share: float = 0.0  # of a GPU: pinned jobs' floor, under the policies that give them no more
     urgent_share: float = 0.0
     prior: Mapping[str, Curve] = field(default_factory=dict)  # besides the shipped curves
 
@@ -68,7 +68,7 @@ def simulate(
         pinned=pinned,
         misread=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
         history=setup.history,
-        pinned_share_of_gpu=setup.default_memory_share if policy == "adaptive" else 0.0,
+        pinned_share_of_gpu=setup.default_memory_share if policy in ("adaptive", "miso", "oracle") else 0.0,
         urgent=urgent,
     )
     return Engine(world, _policy(setup, policy, jobs, random)).run(jobs, on_finish)
@@ -117,7 +117,10 @@ def _foreseen(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator
         beliefs[job.id] = Belief(tuple((times[-1] / times * fits).tolist()), None)
 
     def speeds(job: Job, _: GpuModel) -> Belief:
-        return beliefs[job.id]
+        if not job.floor.memory_share:
+            return beliefs[job.id]
+        offered = zip(beliefs[job.id].speeds, model.profiles, strict=True)
+        return Belief(tuple(speed * job.floor.admits(model, profile) for speed, profile in offered), None)
 
     return speeds
 

@@ -1,12 +1,14 @@
 """When the rates of earlier jobs may stand for a job's own."""
 
 from collections.abc import Sequence
+from statistics import median
 
 from slurm_miso.model.snapshot import Rate
 
 _UNLIKE = 1.3  # the factor beyond which two rates are not of the same work
 _STEEPEST = 1.25  # a slice can be this much slower than its share of the multiprocessors suggests
-_NEW_LENGTH = 0.3
+TOTALS_KEPT = 5
+_SAME_LENGTH = 2.0
 
 
 def agree(own: Sequence[Rate], earlier: Sequence[Rate]) -> bool:
@@ -26,6 +28,6 @@ def merged(own: Sequence[Rate], earlier: Sequence[Rate]) -> tuple[Rate, ...]:
     return (*kept, *own)
 
 
-def usual_total(before: float | None, batches: float) -> float:
-    """A running geometric mean, so that one long job does not outweigh many short ones."""
-    return float(batches if before is None else before ** (1 - _NEW_LENGTH) * batches**_NEW_LENGTH)
+def usual_total(totals: Sequence[float]) -> float | None:
+    """None unless the latest jobs were about equally long."""
+    return median(totals) if totals and max(totals) <= _SAME_LENGTH * min(totals) else None

@@ -1,8 +1,7 @@
 """Which message lies where, and who may touch it."""
 
 import os
-import shutil
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from slurm_miso.spool.lock import locked
 
 REPORT_NAME = "report.json"
 _MAX_MESSAGE_BYTES = 4096
-_MAX_FORGET_BYTES = 1 << 16
+_MAX_FORGET_BYTES = 1 << 18
 _MAX_NODE_BYTES = 1 << 20
 _MAX_BOARD_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
@@ -141,16 +140,3 @@ class Spool:
     def write_forgotten(self, uid: int, forgotten: Forgotten) -> None:
         with self._as_user(uid):
             write_message(self._user_dir(uid) / "forget.json", forgotten, mode=0o640)
-
-    def sweep(self, kept: Container[str], *, stories_before_s: float) -> None:
-        """Remove the files of jobs that have left the queue."""
-        with self.as_service():
-            for story in (self.root / "stories").iterdir():
-                if story.stem not in kept and story.stat().st_mtime < stories_before_s:
-                    story.unlink(missing_ok=True)
-            for order in (self.root / "orders").iterdir():
-                if order.stem not in kept:
-                    order.unlink(missing_ok=True)
-            for directory in (self.root / "jobs").iterdir():
-                if directory.name.partition(".")[2] not in kept:
-                    shutil.rmtree(directory, ignore_errors=True)  # its owner may have made it impossible

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from statistics import median
 
 from rich.table import Table
 from rich.text import Text
@@ -42,7 +43,7 @@ def as_table(entries: Sequence[Likeness]) -> Table:
             it.name,
             time.strftime("%Y-%m-%d %H:%M", time.localtime(it.used_s)),
             ", ".join(f"{rate.batches_per_s:.3g} on {rate.profile}" for rate in rates),
-            it.total and f"{it.total:,.0f}",
+            it.totals and f"{median(it.totals):,.0f}",
             it.restart_s and f"{it.restart_s:.0f} s",
             needs_mib and f"{needs_mib:,} MiB",
         )

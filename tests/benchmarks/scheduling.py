@@ -1,6 +1,7 @@
-"""The scheduling tables of docs/planner.md: `python -m tests.benchmarks.scheduling [--fresh] [--main-only]`.
+"""The scheduling tables of docs/planner.md: `python -m tests.benchmarks.scheduling [--fresh] [TABLE...]`.
 
 It uses the reference traces in ../shared where they exist, and otherwise, or with --fresh, generated ones.
+The tables are main, variations, options and lending.
 """
 
 import sys
@@ -9,7 +10,7 @@ from statistics import mean
 from slurm_miso import catalogue
 from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.comparison import summaries
-from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.experiment import Setup, simulate, summarise
 from slurm_miso.traces.generator import generate
 from slurm_miso.traces.jobs import read_trace
 from slurm_miso.traces.profiles import miso_curves
@@ -28,8 +29,16 @@ VARIATIONS = {
     "restarts cost 5 s": {"restart_cost_s": 5},
     "restarts cost 120 s": {"restart_cost_s": 120},
     "no batch totals": {"totals": False},
-    "half pinned, to their floor": {"pinned_share": 0.5},
+    "half pinned, stating no size": {"pinned_share": 0.5, "default_memory_share": 0.5},
+    "half pinned, stating the least that they fit": {"pinned_share": 0.5},
     "half pinned, `pinned_may_grow`": {"pinned_share": 0.5, "rules": Rules(pinned_may_grow=True)},
+}
+OPTIONS = {
+    "as it is": {},
+    "with history by workload": {"history": True},
+    "with 10% noise on every rate": {"rate_noise": 0.1},
+    **{f"`order = {order}`": {"rules": Rules(order=order)} for order in ("fifo", "shortest", "las", "gittins")},
+    "`max_load = 1`": {"rules": Rules(max_load=1)},
 }
 FRESH_SEEDS = range(9000, 9012)  # none of these was used for tuning
 
@@ -64,10 +73,7 @@ def header(*titles):
     row(*["---"] * len(titles))
 
 
-def main():
-    is_fresh = "--fresh" in sys.argv or not SHARED.is_dir()
-    traces = {name: (fresh_traces if is_fresh else shared_traces)(name) for name in SCENARIOS}
-    print(f"Mean JCT in seconds, on {'generated' if is_fresh else 'the reference'} traces.")
+def main_table(traces, is_fresh):
     policies = "whole", "static", "miso", "oracle", "adaptive"
     ratios = ["÷ `miso`", *["÷ reference `miso`"] * (not is_fresh), "Target"]
     header("Scenario", *(f"`{name}`" for name in policies), *ratios, "p99 ÷ `miso`'s", "Restarts a job")
@@ -84,12 +90,44 @@ def main():
             f"{our_p99 / their_p99:.2f}",
             f"{restarts:.2f}",
         )
-    if "--main-only" in sys.argv:
-        return
+
+
+def variations_table(traces, _):
     header("`static` / `miso` / `adaptive`", *SCENARIOS)
     for title, setup in VARIATIONS.items():
         results = (measure(name, traces[name], ("static", "miso", "adaptive"), **setup) for name in SCENARIOS)
         row(title, *(" / ".join(f"{figures[0]:.0f}" for figures in found.values()) for found in results))
+
+
+def options_table(traces, _):
+    header("`adaptive`", *SCENARIOS)
+    for title, setup in OPTIONS.items():
+        row(title, *(f"{measure(name, traces[name], ['adaptive'], **setup)['adaptive'][0]:.0f}" for name in SCENARIOS))
+
+
+def lending_table(traces, _):
+    header("Mean JCT / urgent jobs' wait", *SCENARIOS)
+    for title, per_gpu in (("nothing kept", 0), ("a 3g kept for each two GPUs", 0.5)):
+        cells = []
+        for name, (_, gpus, _) in SCENARIOS.items():
+            setup = Setup(A100, gpus, urgent_share=0.1, rules=Rules(kept_sizes=(3,) * round(gpus * per_gpu)))
+            jcts_s, waits_s = [], []
+            for jobs in traces[name]:
+                outcome = simulate(setup, "adaptive", jobs)
+                starts_s = {it.job_id: it.start_s for it in reversed(outcome.segments)}
+                jcts_s.append(summarise(jobs, outcome).mean_jct_s)
+                waits_s += [starts_s[job.id] - job.submit_s for job in jobs if job.id in outcome.urgent]
+            cells.append(f"{mean(jcts_s):.0f} / {mean(waits_s):.1f}")
+        row(title, *cells)
+
+
+def main():
+    is_fresh = "--fresh" in sys.argv or not SHARED.is_dir()
+    traces = {name: (fresh_traces if is_fresh else shared_traces)(name) for name in SCENARIOS}
+    print(f"Mean JCT in seconds, on {'generated' if is_fresh else 'the reference'} traces.")
+    tables = {"main": main_table, "variations": variations_table, "options": options_table, "lending": lending_table}
+    for name in [word for word in sys.argv if word in tables] or tables:
+        tables[name](traces, is_fresh)
 
 
 if __name__ == "__main__":

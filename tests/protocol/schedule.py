@@ -25,7 +25,8 @@ TIMERS = {"save_timeout_s": 6, "start_timeout_s": 8, "retry_s": 3, "restart_cost
 # The chance of each, at each point where it can happen. A schedule has a random part of them.
 FAULTS = {
     "daemon crashes": 0.03,
-    "daemon is down for long": 0.2,
+    "daemon is down for long": 0.4,
+    "updates are refused": 0.05,
     "ledger is lost": 0.3,
     "call is dropped": 0.1,
     "call lands late": 0.1,
@@ -107,6 +108,7 @@ class Schedule:
         if not (self.is_faulty and fault in self._faults and self.random.random() < self._faults[fault]):
             return False
         self._note(fault)
+        self.site.has_had_faults = True
         for job in self.jobs if fault not in HARMLESS_TO_TIME else ():
             job.delayed |= bool(job.record.limit_s or job.needs_mib)
         return True
@@ -136,8 +138,8 @@ class Schedule:
                     act(job)
         return self
 
-    def _is_stalled(self, party):
-        if self._happens("party stalls"):
+    def _is_stalled(self, party, fault="party stalls"):
+        if self._happens(fault):
             self._stalled_until_s[party] = self.site.now_s + self.random.uniform(1, 15)
         return self.site.now_s < self._stalled_until_s.get(party, 0)
 
@@ -175,7 +177,7 @@ class Schedule:
         if name in self._late_writes:
             self._late_writes[name] = self._late_writes[name][0], write
         elif self._happens("write lands late"):
-            self._late_writes[name] = self.site.now_s + self.random.uniform(0, 15), write
+            self._late_writes[name] = self.site.now_s + self.random.uniform(0, 30), write
         elif not self._happens("write is dropped"):
             write()
 
@@ -275,6 +277,8 @@ class Schedule:
             may_be_asked = not job or job.opted_in or job.lies or action.order.verb is not Verb.SAVE
             promise(may_be_asked, f"P2: job {action.job.id} did not opt in, and was asked to save")
             self._write(f"order {action.job.id}", lambda: self._orders.__setitem__(action.job.id, action.order))
+        elif isinstance(action, Update) and self._is_stalled("updates", "updates are refused"):
+            self._note("refused")
         elif self._happens("call lands late"):
             self._late_calls.append(action)
         elif not self._happens("call is dropped"):

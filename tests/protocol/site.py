@@ -1,4 +1,4 @@
-"""Models of what the daemon deals with: Slurm as it was measured, a node, and a program under the wrapper's real rules."""
+"""Models of Slurm as it was measured, of a node, and of a program under the wrapper's real rules."""
 
 from dataclasses import dataclass, replace
 
@@ -136,6 +136,7 @@ class Site:
     def __init__(self, gpus):
         self.now_s, self.gpus, self.gate_is_shut = 1000.0, gpus, True
         self.jobs, self.slices, self.failures = {}, {}, ()
+        self.has_had_faults = False
         self.node_report, self.resizes = self.look_at_node(), 0
         self.admissions_are_sure = True  # nothing has happened that the daemon could not know of when it admitted
 
@@ -171,6 +172,7 @@ class Site:
             promise(job.record.requeue, f"P2: job {name} did not opt in, and was requeued")
             is_safe = wrapper and not wrapper.is_alive and (job.checkpoint_s == job.done_s or job.needs_mib)
             promise(is_safe, f"P1: job {name} was requeued with work that it had not saved")
+        promise(job.record.gated or self.has_had_faults, f"P3: job {name} was requeued with the gate open behind it")
         self.resizes += 1
         self.requeue(job)
 

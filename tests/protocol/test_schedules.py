@@ -66,5 +66,5 @@ def test_without_a_rule_its_promise_is_seen_to_break(rule, monkeypatch):
     assert source.count(text) == 1
     exec(source.replace(text, instead), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
-    errors = (error for seed in range(600) for _, error in run([seed])[1])
+    errors = (error for seed in range(1000) for _, error in run([seed])[1])
     assert any(isinstance(error, Broken) and str(error).startswith(promise) for error in errors)

@@ -1,0 +1,33 @@
+"""Removes the files of jobs that have left the queue."""
+
+import os
+import subprocess
+from collections.abc import Container
+from typing import Any
+
+from slurm_miso.spool.layout import Spool
+
+_REMOVED_AT_ONCE = 10_000
+
+
+class Sweeper:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._removal: subprocess.Popen[bytes] | None = None
+
+    def sweep(self, kept: Container[str], *, stories_before_s: float) -> None:
+        root = self._spool.root
+        with self._spool.as_service():
+            for story in (root / "stories").iterdir():
+                if story.stem not in kept and story.stat().st_mtime < stories_before_s:
+                    story.unlink(missing_ok=True)
+            for order in (root / "orders").iterdir():
+                if order.stem not in kept:
+                    order.unlink(missing_ok=True)
+            over = [it.name for it in (root / "jobs").iterdir() if it.name.partition(".")[2] not in kept]
+            service: dict[str, Any] = {"user": os.geteuid(), "group": os.getegid(), "extra_groups": []}
+        if over and (not self._removal or self._removal.poll() is not None):
+            # An owner can make a directory take for ever to remove, so that is never waited for.
+            paths = (str(root / "jobs" / name) for name in over[:_REMOVED_AT_ONCE])
+            command = ["rm", "-rf", "--one-file-system", "--", *paths]
+            self._removal = subprocess.Popen(command, stderr=subprocess.DEVNULL, **({} if os.geteuid() else service))
