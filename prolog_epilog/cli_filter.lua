@@ -1,10 +1,17 @@
--- Lies beside slurm.conf, and runs inside sbatch, srun and salloc. It does two things that the controller cannot.
+-- The last line of the cli_filter.lua beside slurm.conf loads this, inside sbatch, srun and salloc. After the site's
+-- own functions, if there are any, it does two things that the controller cannot.
 
-function slurm_cli_setup_defaults(options, early_pass)
+local function pass()
     return slurm.SUCCESS
 end
 
+slurm_cli_setup_defaults = slurm_cli_setup_defaults or pass
+slurm_cli_post_submit = slurm_cli_post_submit or pass
+local site_pre_submit = slurm_cli_pre_submit or pass
+
 function slurm_cli_pre_submit(options, pack_offset)
+    local status = site_pre_submit(options, pack_offset) or slurm.SUCCESS
+    if status ~= slurm.SUCCESS then return status end
     local entries, asks_for_mig = {}, false
     for entry in (options["gres"] or ""):gmatch("[^,]+") do
         local prefix, size = entry:lower():match("^(gres[:/])mig(.*)$")
@@ -20,9 +27,5 @@ function slurm_cli_pre_submit(options, pack_offset)
         entries[#entries + 1] = entry
     end
     if asks_for_mig then options["gres"] = table.concat(entries, ",") end
-    return slurm.SUCCESS
-end
-
-function slurm_cli_post_submit(pack_offset, job_id, step_id)
     return slurm.SUCCESS
 end

@@ -1,10 +1,26 @@
--- Lies beside slurm.conf. A site that has its own job_submit.lua adds these three statements to it.
-local slurm_miso = dofile("@HOOKS@/slurm_miso.lua")
+-- The last line of the job_submit.lua beside slurm.conf loads this. It puts the gate behind the site's own functions,
+-- if there are any: what they refuse stays refused, and the gate sees what they have changed.
+local gate = dofile("@HOOKS@/slurm_miso.lua")
+local site_submit, site_modify = slurm_job_submit, slurm_job_modify
+
+local function is_closed()
+    local mark = io.open("@HOOKS@/closed")
+    return mark and mark:close()
+end
 
 function slurm_job_submit(job_desc, part_list, submit_uid)
-    return slurm_miso.submit(job_desc)
+    local status = site_submit and site_submit(job_desc, part_list, submit_uid) or slurm.SUCCESS
+    if status ~= slurm.SUCCESS then return status end
+    status = gate.submit(job_desc)
+    if (job_desc.admin_comment or ""):find("miso[v=", 1, true) and is_closed() then
+        slurm.log_user("slurm-miso: it is being removed from this cluster, and takes no more jobs.")
+        return slurm.ERROR
+    end
+    return status
 end
 
 function slurm_job_modify(job_desc, job_rec, part_list, modify_uid)
-    return slurm_miso.modify(job_desc, job_rec, modify_uid)
+    local status = site_modify and site_modify(job_desc, job_rec, part_list, modify_uid) or slurm.SUCCESS
+    if status ~= slurm.SUCCESS then return status end
+    return gate.modify(job_desc, job_rec, modify_uid)
 end

@@ -56,6 +56,20 @@ def down(directory: Path | None) -> Path:
     return directory
 
 
+def restart_slurm(layout: Layout) -> None:
+    if not layout.munge_socket.exists():
+        raise MisoError(f"no sandbox is up in {layout.directory}.")
+    layout.restart_failure.unlink(missing_ok=True)
+    layout.restart_request.touch()
+    deadline = time.monotonic() + 120
+    while layout.restart_request.exists():
+        if time.monotonic() > deadline:
+            raise MisoError(f"Slurm has not come back. Its logs are in {layout.logs}.")
+        time.sleep(0.05)
+    if layout.restart_failure.exists():
+        raise MisoError(layout.restart_failure.read_text())
+
+
 def _detached_keepers() -> dict[Path, psutil.Process]:
     found = {}
     for process in psutil.process_iter():

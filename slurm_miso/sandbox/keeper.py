@@ -5,7 +5,9 @@ kills all that it started and removes the directory.
 """
 
 import ctypes
+import getpass
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -41,21 +43,51 @@ class Keeper:
         files = (f"--{kind}-file={here}/munge.{kind}" for kind in ("key", "pid", "seed", "log"))
         self._spawn("munged", program("munged"), "--foreground", "--force", f"--socket={layout.munge_socket}", *files)
         self._await("munged", layout.munge_socket.exists)
-        self._spawn("slurmctld", program("slurmctld"), "-D", "-i")
-        self._await("slurmctld", lambda: (here / "slurmctld/clustername").exists())
-        nodes = list(shape.models_of())
-        for node in nodes:
-            self._spawn(f"slurmd-{node}", program("slurmd"), "-D", "-N", node)  # it runs `node sync` as it starts
-
-        config, slurm = layout.config(), SlurmCommands(layout.environment())
+        if shape.accounting:
+            self._start_accounting()
+        self._start_slurm(shape)
+        if shape.plain:
+            return
+        config, nodes = layout.config(), list(shape.models_of())
         spool = Spool(Path(config.spool))
         self._await("the nodes' reports", lambda: all(map(spool.read_node, nodes)))
         publish_sizes(config, filter(None, map(spool.read_node, nodes)))
-        self._await("the nodes", lambda: all(node.usable for node in slurm.cluster().nodes.values()))
-        slurm.shut_gate()
+        SlurmCommands(layout.environment()).shut_gate()
         if shape.daemon:
             self._spawn("daemon", str(here / "bin/slurm-miso"), "daemon")
             self._await("the daemon", lambda: spool.read_board() is not None)
+
+    def restart_slurm(self, shape: Shape) -> None:
+        """Jobs run on, as on a real cluster."""
+        stopped = [self._services[name] for name in self._services if re.fullmatch("slurmctld|slurmd-.*", name)]
+        for service in stopped:
+            service.terminate()
+        for service in stopped:
+            service.wait()
+        self._services = {name: it for name, it in self._services.items() if it.poll() is None}
+        self._start_slurm(shape)
+
+    def _start_accounting(self) -> None:
+        database = self._layout.database
+        self._run(program("mariadb-install-db"), *database.creation_options())
+        self._spawn("mariadbd", program("mariadbd"), *database.server_options())
+        self._await("MariaDB", lambda: database.listens("StoragePort"))
+        self._spawn("slurmdbd", program("slurmdbd"), "-D")
+        self._await("slurmdbd", lambda: database.listens("DbdPort"))
+        for entity in ("cluster sandbox", "account main", f"user {getpass.getuser()} account=main"):
+            self._run(program("sacctmgr"), "--immediate", "add", *entity.split())
+
+    def _start_slurm(self, shape: Shape) -> None:
+        self._spawn("slurmctld", program("slurmctld"), "-D", "-i")
+        self._await("slurmctld", lambda: (self._layout.directory / "slurmctld/clustername").exists())
+        for node in shape.models_of():
+            self._spawn(f"slurmd-{node}", program("slurmd"), "-D", "-N", node)  # it runs `node sync` as it starts
+        self._await("the nodes", SlurmCommands(self._layout.environment()).has_heard_from_all_nodes)
+
+    def _run(self, *command: str) -> None:
+        done = subprocess.run(command, env=self._layout.environment(), cwd="/", capture_output=True, text=True)
+        if done.returncode:
+            raise MisoError(f"the sandbox's {Path(command[0]).name} failed: {(done.stderr or done.stdout)[-400:]}")
 
     def _spawn(self, name: str, *command: str) -> None:
         with (self._layout.logs / f"{name}.out").open("ab") as log:
@@ -99,6 +131,15 @@ def _watch_owner(stopping: threading.Event) -> None:
     stopping.set()
 
 
+def _restart(keeper: Keeper, layout: Layout, shape: Shape) -> None:
+    """A slurm.conf that Slurm refuses must not end the sandbox: it can be mended, and tried again."""
+    try:
+        keeper.restart_slurm(shape)
+    except MisoError as error:
+        layout.restart_failure.write_text(str(error))
+    layout.restart_request.unlink()
+
+
 def main(directory: str, attachment: str, shape: str) -> None:
     # slurmstepd detaches itself. As its reaper we stay its ancestor, and so can find it and the jobs.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -109,10 +150,14 @@ def main(directory: str, attachment: str, shape: str) -> None:
     if attachment == "attached":
         threading.Thread(target=_watch_owner, args=(stopping,), daemon=True).start()
     try:
-        Keeper(Layout(Path(directory)), stopping).start(msgspec.json.decode(shape, type=Shape))
+        layout, wanted = Layout(Path(directory)), msgspec.json.decode(shape, type=Shape)
+        keeper = Keeper(layout, stopping)
+        keeper.start(wanted)
         print("ready", flush=True)
         while not stopping.wait(0.5):
             _reap()
+            if layout.restart_request.exists():
+                _restart(keeper, layout, wanted)
     except MisoError as error:
         with suppress(BrokenPipeError):
             os.write(1, " ".join(str(error).split()).encode() + b"\n")

@@ -18,9 +18,11 @@ from pathlib import Path
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.sandbox import database
+from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
-from slurm_miso.site.files import File, Site, write_files
-from slurm_miso.spool.layout import Spool
+from slurm_miso.site import install
+from slurm_miso.site.changes import File, changes_to, make_all
 
 _PACKAGES = {
     "slurmctld": "slurmctld",
@@ -50,6 +52,8 @@ class Shape:
     gpus: int = 1
     models: tuple[str, ...] = (catalogue.DEFAULT_MODEL,)  # given to the GPUs in turn
     daemon: bool = True
+    accounting: bool = False  # with slurmdbd
+    plain: bool = False  # slurm-miso is not installed
     settings: Mapping[str, object] = field(default_factory=dict)  # for slurm-miso.toml
     slurm_lines: tuple[str, ...] = ()
 
@@ -62,9 +66,10 @@ class Shape:
 def program(name: str) -> str:
     found = shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SYSTEM_PATH}")
     if not found:
-        packages = " ".join(dict.fromkeys([*_PACKAGES.values(), "slurm-wlm-basic-plugins"]))
+        needed = _PACKAGES if name in _PACKAGES else _PACKAGES | database.PACKAGES
+        packages = " ".join(dict.fromkeys([*needed.values(), "slurm-wlm-basic-plugins"]))
         raise MisoError(
-            f"the sandbox needs {name}, from the package {_PACKAGES[name].split()[0]}. "
+            f"the sandbox needs {name}, from the package {needed[name].split()[0]}. "
             f"To get all that it needs: sudo apt-get install --no-install-recommends {packages}"
         )
     return found
@@ -74,10 +79,13 @@ class Layout:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.emulator = Emulator(directory / "gpus")
+        self.database = Database(directory)
         self.slurm_conf = directory / "slurm.conf"
         self.config_path = directory / "slurm-miso.toml"
         self.munge_socket = directory / "munge.sock"
         self.logs = directory / "log"
+        self.restart_request = directory / "restart"  # the keeper removes it when it has done so
+        self.restart_failure = directory / "restart.failed"
 
     def config(self) -> Config:
         return load_config(self.config_path)
@@ -89,6 +97,7 @@ class Layout:
         return {
             "SLURM_CONF": str(self.slurm_conf),
             "SLURM_MISO_CONF": str(self.config_path),
+            "SLURM_MISO_PREFIX": str(self.directory),
             "SLURM_MISO_SANDBOX": str(self.directory),
             "PATH": f"{self.directory / 'bin'}:{os.environ.get('PATH', _SYSTEM_PATH)}",
             **emulated,
@@ -101,26 +110,43 @@ class Layout:
         return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | self.variables()
 
     def create(self, shape: Shape) -> None:
-        for name in _PACKAGES:
+        """A cluster that knows nothing of slurm-miso, and then what `slurm-miso install --edit-slurm` does to one."""
+        for name in [*_PACKAGES, *(database.PACKAGES if shape.accounting else ())]:
             program(name)
         self.directory.chmod(0o755)
-        for folder in ("log", "state", "slurmctld", "spool", *(f"slurmd/{node}" for node in shape.models_of())):
+        for folder in ("log", "slurmctld", *(f"slurmd/{node}" for node in shape.models_of())):
             (self.directory / folder).mkdir(parents=True)
         self.config_path.write_text(self._toml(shape))
-        config = self.config()
+        self.config()  # a bad setting is named before anything slow is done
         self.emulator.create(shape.models_of())
-        Spool(Path(config.spool)).create()
-        slurm_bin = Path(program("sbatch")).parent
-        site = Site(config, self.config_path, self.directory / "hooks", slurm_bin, self.emulator.environment())
+        dbd_port, sql_port, *ports = _free_ports(3 + shape.nodes)
+        accounting = Database.slurm_lines(self.munge_socket, dbd_port) if shape.accounting else []
         python = shlex.quote(sys.executable)
-        own = {
-            self.slurm_conf: File(self._slurm_conf(shape, site)),
-            self.directory / "gres.conf": File(_gres_conf(shape)),
+        files = {
+            self.slurm_conf: File(self._slurm_conf(shape, ports, accounting)),
             self.directory / "cgroup.conf": File("CgroupPlugin=disabled\n" if _has_cgroup_switch() else ""),
             self.directory / "bin/python": File(f'#!/bin/sh\nexec {python} "$@"\n', 0o755),
             self.directory / "bin/slurm-miso": File(f'#!/bin/sh\nexec {python} -P -m slurm_miso "$@"\n', 0o755),
+            **(self.database.files(self.munge_socket, dbd_port, sql_port) if shape.accounting else {}),
         }
-        write_files(site.hook_files() | site.plugin_files(self.directory) | own)
+        make_all(changes_to(files))
+        (self.directory / "bin/nvidia-cuda-mps-control").symlink_to(self.emulator.mps_control)
+        if not shape.plain:
+            self._install(shape)
+        with self.slurm_conf.open("a") as conf:  # last, so that they win
+            conf.writelines(f"{line}\n" for line in shape.slurm_lines)
+
+    def _install(self, shape: Shape) -> None:
+        request = install.Request(
+            self.config_path,
+            self.directory,
+            slurm_conf=self.slurm_conf,
+            models_of=shape.models_of(),
+            hook_environment=self.emulator.environment(),
+        )
+        installation = install.plan(request)
+        installation.lay_down()
+        installation.edit_slurm()
 
     def _toml(self, shape: Shape) -> str:
         paths = {
@@ -135,13 +161,12 @@ class Layout:
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         return "\n".join([*lines, "[gpus]", f'"n[1-{shape.nodes}]" = {list(range(shape.gpus))}', ""])
 
-    def _slurm_conf(self, shape: Shape, site: Site) -> str:
+    def _slurm_conf(self, shape: Shape, ports: list[int], accounting: list[str]) -> str:
         user, here = getpass.getuser(), self.directory
-        controller_port, *node_ports = _free_ports(1 + shape.nodes)
+        controller_port, *node_ports = ports
         nodes = (
-            f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=64 RealMemory=256000 "
-            f"Gres=mig:{_compute_slices(models)}"
-            for (node, models), port in zip(shape.models_of().items(), node_ports, strict=True)
+            f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=64 RealMemory=256000"
+            for node, port in zip(shape.models_of(), node_ports, strict=True)
         )
         lines = [
             *("ClusterName=sandbox", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={controller_port}"),
@@ -154,21 +179,12 @@ class Layout:
             *("SelectType=select/cons_tres", "SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=100"),
             *("SlurmdParameters=config_overrides", "ReturnToService=2", "KillWait=5", "MinJobAge=3600"),
             *("MaxArraySize=10001", "MaxJobCount=50000"),
-            site.slurm_lines(),
+            *accounting,
             *nodes,
-            "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP",
-            *shape.slurm_lines,
+            "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"
+            + " TRESBillingWeights=GRES/mig=1" * (shape.accounting and not shape.plain),
         ]
         return "\n".join(lines) + "\n"
-
-
-def _compute_slices(models: list[str]) -> int:
-    return sum(catalogue.gpu_model(model).whole.compute for model in models)
-
-
-def _gres_conf(shape: Shape) -> str:
-    counts = {node: _compute_slices(models) for node, models in shape.models_of().items()}
-    return "".join(f"NodeName={node} Name=mig Count={count} Flags=CountOnly\n" for node, count in counts.items())
 
 
 def _has_cgroup_switch() -> bool:

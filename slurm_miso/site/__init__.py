@@ -1,1 +1,1 @@
-"""What slurm-miso puts on a cluster. The sandbox is set up by the same code."""
+"""What slurm-miso puts on a cluster, checks there, and takes away again. The sandbox is set up by the same code."""

@@ -1,56 +1,72 @@
-"""The hooks and their settings, as files to be written."""
+"""Our own files on a machine: the hooks and their settings, the command, and the systemd units."""
 
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso import assets
 from slurm_miso.config import Config
-from slurm_miso.spool.files import replace_file
+from slurm_miso.site.changes import File
+from slurm_miso.site.manifest import Manifest, hooks_dir
 
-_EXECUTABLES = ("prolog", "epilog", "task_prolog", "node_sync", "stand_in")
-_BESIDE_SLURM_CONF = ("job_submit.lua", "cli_filter.lua")
+HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", "HealthCheckProgram": "node_sync"}
+LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
+UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
+JOINED = "joined_"  # before a hook's name: the script that runs the site's hook and ours
 _HOOK_SLACK_S = 100  # for the node's lock and a slow driver
-
-
-@dataclass(frozen=True)
-class File:
-    text: str
-    mode: int = 0o644
 
 
 @dataclass(frozen=True)
 class Site:
     config: Config
     config_path: Path
-    hooks_dir: Path
+    manifest: Manifest
     slurm_bin: Path  # hooks get no PATH from Slurm
-    environment: Mapping[str, str] = field(default_factory=dict)  # more for the hooks
 
-    def filled(self, template: Path) -> str:
-        return template.read_text().replace("@HOOKS@", str(self.hooks_dir))
+    @property
+    def hooks(self) -> Path:
+        return hooks_dir(self.config_path)
 
-    def hook_files(self) -> dict[Path, File]:
-        files = {name: File(self.filled(assets.HOOKS / name), 0o755) for name in _EXECUTABLES}
-        files |= {name: File(self.filled(assets.HOOKS / name)) for name in ("slurm_miso.lua", *_BESIDE_SLURM_CONF)}
+    def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
+        """`site_hooks` has the site's own value for each key of slurm.conf that names a hook."""
+        files = {name: File(self._filled(assets.HOOKS / name), 0o755) for name in (*HOOK_OF.values(), "stand_in")}
+        files |= {name: File(self._filled(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
-        return {self.hooks_dir / name: file for name, file in files.items()}
+        files |= {JOINED + HOOK_OF[key]: _joined(key, theirs) for key, theirs in site_hooks.items()}
+        return {self.hooks / name: file for name, file in files.items()}
 
-    def plugin_files(self, slurm_conf_dir: Path) -> dict[Path, File]:
-        return {slurm_conf_dir / name: File(self.filled(assets.HOOKS / name)) for name in _BESIDE_SLURM_CONF}
+    def units(self) -> dict[Path, File]:
+        names = (UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF)
+        return {unit_path(self.manifest, name): File(self._filled(assets.ETC / name)) for name in names}
 
-    def slurm_lines(self) -> str:
-        return self.filled(assets.ETC / "slurm.conf")
+    def command(self) -> File:
+        lines = [
+            "#!/bin/sh",
+            f'export SLURM_MISO_CONF="${{SLURM_MISO_CONF:-{self.config_path}}}"',
+            f'exec {shlex.quote(sys.executable)} -P -m slurm_miso "$@"',
+        ]
+        return File("\n".join(lines) + "\n", 0o755)
+
+    def _filled(self, template: Path) -> str:
+        values = {
+            "HOOKS": self.hooks,
+            "CONFIG": self.config_path,
+            "PYTHON": sys.executable,
+            "SLURM_BIN": self.slurm_bin,
+            "SLURM_CONF": self.manifest.slurm_conf,
+        }
+        return re.sub(f"@({'|'.join(values)})@", lambda name: str(values[name[1]]), template.read_text())
 
     def _shell_settings(self) -> str:
         exported = {
             "PATH": f"{self.slurm_bin}:/usr/bin:/bin",
             "SLURM_MISO_CONF": str(self.config_path),
-            **self.environment,
+            **self.manifest.hook_environment,
         }
         node_dir = '"$SLURMD_NODENAME"'.join(map(shlex.quote, self.config.node_dir.split("%n")))
         lines = [
@@ -68,7 +84,27 @@ class Site:
         return f"-- Written by slurm-miso.\nreturn {{ sizes = {sizes}, daemon_uid = {os.geteuid()} }}\n"
 
 
-def write_files(files: Mapping[Path, File]) -> None:
-    for path, file in files.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, file.text.encode(), mode=file.mode)
+def unit_path(manifest: Manifest, name: str) -> Path:
+    return Path(manifest.prefix, "etc/systemd/system", name)
+
+
+def command_path(manifest: Manifest) -> Path:
+    return Path(manifest.prefix, "usr/local/bin/slurm-miso")
+
+
+def _joined(key: str, theirs: str) -> File:
+    """Slurm runs the matches of a pattern in reverse order, and stops at the first that fails. So does this."""
+    pattern = re.sub(r"[^\w/.*?\[\]!-]", r"\\\g<0>", theirs)
+    ours = f'"${{0%/*}}/{HOOK_OF[key]}"'
+    # The site's epilog may check that the GPU is idle. Its health check must not wait for a slow driver.
+    steps = {"Epilog": [ours, "site"], "HealthCheckProgram": ["site", "status=$?", ours, 'exit "$status"']}
+    lines = [
+        "#!/bin/sh",
+        f"# Written by slurm-miso: runs the site's {key} and ours. A failure of the site's still counts.",
+        "site() {",
+        f'    for hook in {pattern}; do [ ! -e "$hook" ] || set -- "$hook" "$@"; done',
+        '    for hook in "$@"; do "$hook" || return; done',
+        "}",
+        *steps.get(key, [f"site && exec {ours}"]),
+    ]
+    return File("\n".join(lines) + "\n", 0o755)

@@ -45,6 +45,10 @@ class SlurmCommands:
             self._settings_read_s = time.monotonic()
         return self._settings
 
+    def has_heard_from_all_nodes(self) -> bool:
+        """Since the controller started."""
+        return "SlurmdStartTime=None" not in self._run("scontrol", "show", "nodes")
+
     def runs_on(self, node: str) -> set[tuple[str, int]]:
         assigned = ((job.id, job.ticket.assignment) for job in self.jobs() if not job.waiting)
         return {(job_id, it.run) for job_id, it in assigned if it and it.place.node == node}

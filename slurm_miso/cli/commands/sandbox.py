@@ -17,7 +17,7 @@ from slurm_miso.policies import require_live
 from slurm_miso.runner.spec import CannotStart
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.emulator import MAX_GPUS
-from slurm_miso.sandbox.layout import Shape
+from slurm_miso.sandbox.layout import Layout, Shape
 
 _shape_options = together(
     click.option("--nodes", type=click.IntRange(1, 32), default=1, show_default=True),
@@ -30,6 +30,8 @@ _shape_options = together(
     ),
     click.option("--policy", help="The daemon's policy."),
     click.option("--no-daemon", is_flag=True, help="Leave it to you to run `slurm-miso daemon`."),
+    click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
+    click.option("--plain", is_flag=True, help="Leave it to you to run `slurm-miso install`."),
     click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key of slurm-miso.toml."),
     click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="One more line for slurm.conf."),
 )
@@ -87,6 +89,13 @@ def up(**options: Any) -> None:
     _announce(shape, layout.directory)
     for name, value in layout.variables().items():
         click.echo(f"export {name}={shlex.quote(value)}")
+
+
+@command.command()
+@click.argument("directory", envvar="SLURM_MISO_SANDBOX", type=click.Path(path_type=Path))
+def restart(directory: Path) -> None:
+    """Restart the sandbox's slurmctld and slurmd, after an edit of its slurm.conf. Jobs run on."""
+    control.restart_slurm(Layout(directory))
 
 
 @command.command()

@@ -1,0 +1,105 @@
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurm_miso import catalogue
+from slurm_miso.cli.site_options import ABSOLUTE_PATH, locate, location_options
+from slurm_miso.errors import MisoError
+from slurm_miso.site.install import Installation, Request, plan
+from slurm_miso.site.manifest import ROLES
+
+
+@click.command("install")
+@location_options
+@click.option(
+    "--role",
+    "roles",
+    type=click.Choice(ROLES),
+    multiple=True,
+    help="What this machine is; give it once for each.  [default: controller and node]",
+)
+@click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share.")
+@click.option("--spool-owner", metavar="USER", help="The service account that is to own a new spool.")
+@click.option("--gpus", multiple=True, metavar="NODES:INDEXES", help="GPUs to manage, as in 'gpu[01-04]:0,1'.")
+@click.option(
+    "--gpu-model",
+    default=catalogue.DEFAULT_MODEL,
+    show_default=True,
+    help="To count the compute slices of nodes that have not reported yet.",
+)
+@click.option("--slurm-conf", type=ABSOLUTE_PATH, help="Slurm's file.  [default: SLURM_CONF, or the usual places]")
+@click.option("--hook-env", multiple=True, metavar="NAME=VALUE", help="A variable for the hooks, which inherit none.")
+@click.option("--edit-slurm", is_flag=True, help="Also make the edits to Slurm's files, instead of printing them.")
+@click.option("--dry-run", is_flag=True, help="Print a diff, and change nothing.")
+def command(
+    prefix: Path | None,
+    config_path: Path | None,
+    gpus: tuple[str, ...],
+    gpu_model: str,
+    hook_env: tuple[str, ...],
+    edit_slurm: bool,
+    dry_run: bool,
+    **rest: Any,
+) -> None:
+    """Lay down the configuration, hooks, spool and systemd units, and give the edits that Slurm's files need."""
+    prefix, config_path = locate(prefix, config_path)
+    model, environment = catalogue.gpu_model(gpu_model).name, dict(map(_variable, hook_env))
+    installation = plan(
+        Request(config_path, prefix, gpus=_listed(gpus), model=model, hook_environment=environment, **rest)
+    )
+    if not dry_run:
+        installation.lay_down()
+    for directory in installation.directories:
+        click.echo(f"{'Would make' if dry_run else 'Made'} {directory}/")
+    for change in installation.changes:
+        click.echo(change.diff() if dry_run else f"{'Wrote' if change.after else 'Removed'} {change.path}\n", nl=False)
+    if not (installation.directories or installation.changes):
+        click.echo("slurm-miso's own files are up to date.")
+
+    if installation.slurm_changes and edit_slurm and not dry_run:
+        installation.edit_slurm()
+        click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` takes them back.")
+    elif installation.slurm_changes:
+        click.echo("\nSlurm's files need these edits. Make them as shown, marks included, or add --edit-slurm.")
+    else:
+        click.echo("Slurm's files are up to date.")
+    for change in installation.slurm_changes:
+        click.echo(change.diff(), nl=False)
+    for number, step in enumerate(_next_steps(installation, config_path), 1):
+        click.echo("\nNext:\n" * (number == 1) + f"{number}. {step}")
+
+
+def _listed(typed: tuple[str, ...]) -> dict[str, list[int]]:
+    gpus: dict[str, list[int]] = {}
+    for text in typed:
+        match = re.fullmatch(r"([^:]+):([0-9]{1,3}(?:,[0-9]{1,3})*)", text)
+        if not match:
+            raise MisoError(f"--gpus {text}: expected NODES:INDEXES, as in gpu01:0 or 'gpu[01-04]:0,1'.")
+        gpus[match[1]] = sorted({*gpus.get(match[1], ()), *map(int, match[2].split(","))})
+    return gpus
+
+
+def _variable(typed: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", typed)
+    if not match:
+        raise MisoError(f"--hook-env {typed}: expected NAME=VALUE, as in LD_LIBRARY_PATH=/opt/nvidia/lib.")
+    return match[1], match[2]
+
+
+def _next_steps(installation: Installation, config_path: Path) -> Iterator[str]:
+    roles = installation.manifest.roles
+    if not installation.config.managed_gpus():
+        yield f"No GPU is managed yet. List one under [gpus] in {config_path}, and run this again."
+    yield from installation.by_hand
+    if not (installation.changes or installation.slurm_changes):
+        return
+    if "node" in roles:
+        yield "On each listed node: slurm-miso node enable-mig"
+    if installation.slurm_changes:
+        yield "Once every machine has slurm-miso and these edits, restart slurmctld and each slurmd."
+    if "controller" in roles:
+        yield "systemctl daemon-reload && systemctl enable slurm-miso && systemctl restart slurm-miso"
+    yield "slurm-miso doctor"

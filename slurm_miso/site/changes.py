@@ -1,0 +1,67 @@
+"""Changes to files, which can be shown as a diff before they are made."""
+
+import difflib
+import os
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_miso.spool.files import replace_file
+
+
+@dataclass(frozen=True)
+class File:
+    text: str
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    before: File | None
+    after: File | None
+
+    def diff(self) -> str:
+        old, new = ((file.text if file else "").splitlines(keepends=True) for file in (self.before, self.after))
+        names = (str(self.path) if file else os.devnull for file in (self.before, self.after))
+        lines = (line if line.endswith("\n") else f"{line}\n" for line in difflib.unified_diff(old, new, *names, n=1))
+        shown = "".join(lines).encode(errors="replace").decode()
+        return shown or (f"{self.path}: mode {self.after.mode:o}\n" if self.after else "")
+
+    def make(self) -> None:
+        """A file keeps its owner, and a link to it stays a link."""
+        if not self.after:
+            self.path.unlink(missing_ok=True)
+            return
+        target = self.path.resolve()
+        make_directory(target.parent)
+        status = target.stat() if self.before else None
+        replace_file(target, self.after.text.encode(errors="surrogateescape"), mode=self.after.mode)
+        if status and os.geteuid() == 0:
+            os.chown(target, status.st_uid, status.st_gid)
+
+
+def read_file(path: Path) -> File | None:
+    """Writing it back gives the same bytes, whatever their encoding."""
+    try:
+        return File(path.read_bytes().decode(errors="surrogateescape"), stat.S_IMODE(path.stat().st_mode))
+    except FileNotFoundError:
+        return None
+
+
+def changes_to(wanted: Mapping[Path, File | None]) -> list[Change]:
+    changes = (Change(path, read_file(path), file) for path, file in wanted.items())
+    return [change for change in changes if change.before != change.after]
+
+
+def make_all(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.make()
+
+
+def make_directory(path: Path) -> None:
+    """Open to all whatever the umask, since users' jobs and Slurm's own user read what we install."""
+    for directory in reversed([it for it in (path, *path.parents) if not it.exists()]):
+        directory.mkdir()
+        directory.chmod(0o755)

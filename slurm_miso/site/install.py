@@ -1,0 +1,162 @@
+"""Works out what a machine lacks, and only then changes it. A second run finds nothing to do."""
+
+import os
+import pwd
+import re
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slurm_miso import catalogue
+from slurm_miso.config import Config, load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.site.changes import Change, File, changes_to, make_all, make_directory, read_file
+from slurm_miso.site.files import JOINED, Site, command_path
+from slurm_miso.site.first_config import first_config
+from slurm_miso.site.manifest import Manifest, closed_mark, digest, manifest_path, read_manifest
+from slurm_miso.site.slurm_edits import edits_for
+from slurm_miso.spool.layout import Spool
+
+_SLURM_CONFS = ("etc/slurm/slurm.conf", "etc/slurm-llnl/slurm.conf", "usr/local/etc/slurm.conf")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is left empty stays as an earlier run had it."""
+
+    config_path: Path
+    prefix: Path | None = None
+    roles: tuple[str, ...] = ()
+    slurm_conf: Path | None = None
+    spool: Path | None = None
+    spool_owner: str | None = None
+    gpus: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by node, where they differ
+    model: str = catalogue.DEFAULT_MODEL  # of the GPUs that no node has reported yet
+    hook_environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Installation:
+    config: Config
+    manifest: Manifest
+    directories: list[Path]
+    spool_owner: pwd.struct_passwd | None
+    changes: list[Change]
+    slurm_changes: list[Change]
+    by_hand: list[str]
+
+    def lay_down(self) -> None:
+        spool = Path(self.config.spool)
+        for directory in self.directories:
+            make_directory(directory)
+            if directory == spool and self.spool_owner:
+                os.chown(spool, self.spool_owner.pw_uid, self.spool_owner.pw_gid)
+        if "controller" in self.manifest.roles:
+            Spool(spool).create()
+        make_all(self.changes)
+
+    def edit_slurm(self) -> None:
+        if not Path(self.manifest.slurm_conf).exists():
+            raise MisoError(f"there is no {self.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
+        make_all(self.slurm_changes)
+
+
+def plan(request: Request) -> Installation:
+    """Changes nothing."""
+    earlier = read_manifest(request.config_path) or Manifest()
+    manifest = _settled(request, earlier)
+    for path in (request.config_path, manifest.prefix):
+        if not re.fullmatch(r"[\w./+@-]+", str(path)):
+            raise MisoError(f"{path} has a space or another character that Slurm's files cannot hold. Choose another.")
+    wanted: dict[Path, File | None] = {}
+    if request.config_path.exists():
+        config = load_config(request.config_path)
+        _check_agrees(request, config)
+    else:
+        text, config = first_config(Path(manifest.prefix), request.spool, request.gpus)
+        wanted[request.config_path] = File(text)
+
+    site = Site(config, request.config_path, manifest, _slurm_bin())
+    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _counts(config, request))
+    own = _own_files(site, edits.site_hooks, earlier)
+    manifest = replace(manifest, files={str(path): digest(file) for path, file in own.items()})
+    obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
+    wanted |= dict.fromkeys([*obsolete, closed_mark(request.config_path)]) | own
+    wanted[manifest_path(request.config_path)] = manifest.as_file()
+
+    needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
+    directories = [directory for directory in needed if not directory.is_dir()]
+    owner = _account(request.spool_owner) if request.spool_owner else None
+    return Installation(config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.by_hand)
+
+
+def _settled(request: Request, earlier: Manifest) -> Manifest:
+    prefix = request.prefix or Path(earlier.prefix)
+    candidates = [prefix / name for name in _SLURM_CONFS]
+    if named := os.environ.get("SLURM_CONF"):
+        # Under a prefix, a slurm.conf of its own comes before that of the shell's cluster.
+        candidates.insert(0 if prefix == Path("/") else len(candidates), Path(named).absolute())
+    found = next((path for path in candidates if path.exists()), candidates[0])
+    return Manifest(
+        prefix=str(prefix),
+        roles=tuple(sorted(set(request.roles))) or earlier.roles,
+        slurm_conf=str(request.slurm_conf or earlier.slurm_conf or found),
+        hook_environment=earlier.hook_environment | dict(request.hook_environment),
+        version=version("slurm-miso"),
+    )
+
+
+def _check_agrees(request: Request, config: Config) -> None:
+    kept = f"{request.config_path} exists, and is never overwritten"
+    if request.spool and request.spool != Path(config.spool):
+        raise MisoError(f"{kept}. It has the spool {config.spool}: edit it there, and leave out --spool.")
+    if request.gpus:
+        _, asked = first_config(Path("/"), None, request.gpus)
+        if not set(asked.managed_gpus()) <= set(config.managed_gpus()):
+            raise MisoError(f"{kept}. List the GPUs under [gpus] there, and leave out --gpus.")
+
+
+def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> dict[Path, File]:
+    # slurm.conf may name a joined hook without saying what it joins, if it was edited by hand.
+    files = {path: file for path in site.hooks.glob(f"{JOINED}*") if (file := read_file(path))}
+    files |= site.hook_files(site_hooks) | site.units()
+    command = command_path(site.manifest)
+    if not (present := read_file(command)) or present == site.command() or earlier.is_ours(command, present):
+        files[command] = site.command()  # else pip has put one there
+    for path, file in files.items():
+        present = read_file(path)
+        if present and present.text != file.text and not earlier.is_ours(path, present):
+            raise MisoError(f"{path} is not as slurm-miso wrote it, and is never overwritten. Move it aside first.")
+    return files
+
+
+def _counts(config: Config, request: Request) -> dict[str, int]:
+    """Each listed node's compute slices, from its report where there is one."""
+    counts: Counter[str] = Counter()
+    for node, index in config.managed_gpus():
+        model = catalogue.gpu_model(request.models_of[node][index] if node in request.models_of else request.model)
+        with suppress(MisoError):
+            report = Spool(Path(config.spool)).read_node(node)
+            model = next((gpu.model for gpu in report.gpus if gpu.index == index), None) or model if report else model
+        counts[node] += model.whole.compute
+    return counts
+
+
+def _slurm_bin() -> Path:
+    if squeue := shutil.which("squeue", path=f"{os.environ.get('PATH', '')}:/usr/bin:/bin"):
+        return Path(squeue).absolute().parent
+    raise MisoError("squeue is not on the PATH, and the hooks must be told where it is.")
+
+
+def _account(name: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwnam(name)
+    except KeyError as error:
+        raise MisoError(f"there is no user {name!r}. Make the account first, with one id on all machines.") from error
