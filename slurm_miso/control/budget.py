@@ -36,7 +36,8 @@ def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
 
 
 def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
-    return min((limits[name] for name in job.partitions if name in limits), default=None)
+    """The longest limit that its partitions, its QOS and its association all allow."""
+    return min(filter(None, (job.max_wall_s, *map(limits.get, job.partitions))), default=None)
 
 
 def for_run(left: float, run_pace: float, restart_s: float, cap_s: int | None) -> Budget:
@@ -58,7 +59,7 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None) -> Budget | None:
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:
-    """Below this, the stretched time would break the partition's limit."""
+    """Below this, the stretched time would break the limit of the partition or the QOS."""
     if not (job.ticket.timed and job.ticket.ask == "any" and job.batch) or left is None or cap_s is None:
         return 0.0
     return min(1.0, left * _SLOWDOWN_MARGIN / cap_s)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slurm_miso.control import budget, needs
+from slurm_miso.control import budget, limits, needs
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
@@ -74,6 +74,7 @@ def keep_shut(tick: Tick) -> None:
             ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
             why = "so that any requeue lands at the gate"
             tick.actions.append(Update(job, "gate", why, ticket=ticket, gated=True, nice=own_nice))
+            tick.actions.extend(limits.rebilling(tick, job))
         elif not job.place:
             tick.actions.append(Update(job, "gate", "it was requeued before the gate had shut behind it", gated=True))
         else:

@@ -46,6 +46,10 @@ class SlurmJob:
     constraint: str = ""
     reservation: str = ""
     array_limit: int | None = None
+    compute: int = 1  # its `mig` count
+    user: str = ""  # this and the next two are known where Slurm enforces limits
+    account: str = ""
+    qos: str = ""
     quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that its `mig` count is charged to
     most_compute: int | None = None  # the largest `mig` count that its QOS and association allow one job
     max_wall_s: int | None = None  # the longest time limit that they allow

@@ -4,7 +4,6 @@ import getpass
 import json
 import os
 import random
-import re
 import shlex
 import shutil
 import socket
@@ -23,6 +22,7 @@ from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.site import install
 from slurm_miso.site.changes import File, changes_to, make_all
+from slurm_miso.slurm.backend import release_of
 
 _PACKAGES = {
     "slurmctld": "slurmctld",
@@ -98,6 +98,7 @@ class Layout:
             "SLURM_CONF": str(self.slurm_conf),
             "SLURM_MISO_CONF": str(self.config_path),
             "SLURM_MISO_PREFIX": str(self.directory),
+            "SLURM_MISO_NODE": "n1",  # whose GPUs a shell sees
             "SLURM_MISO_SANDBOX": str(self.directory),
             "PATH": f"{self.directory / 'bin'}:{os.environ.get('PATH', _SYSTEM_PATH)}",
             **emulated,
@@ -190,7 +191,7 @@ class Layout:
 def _has_cgroup_switch() -> bool:
     """From 23.11 on, slurmd wants systemd unless told to leave cgroups alone. Older ones refuse the setting."""
     version = subprocess.run([program("slurmd"), "-V"], capture_output=True, text=True).stdout
-    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (23, 11)
+    return release_of(version) >= (23, 11)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -1,43 +1,47 @@
 """Slurm through its own commands."""
 
 import os
-import subprocess
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
 from slurm_miso.model.ticket import write_ticket
 from slurm_miso.slurm import listings
+from slurm_miso.slurm.accounting import Accounting, enforces_limits
+from slurm_miso.slurm.age import with_first_age
+from slurm_miso.slurm.shell import Shell
 
 GATE = "slurm-miso"
-_TIMEOUT_S = 30
 _SETTINGS_KEPT_S = 10
 
 
 class SlurmCommands:
     def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
-        # Variables such as SQUEUE_USERS would hide jobs from us.
-        kept = {name: value for name, value in environment.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
-        self._environment = kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+        self.shell = Shell(environment)
+        self._run = self.shell.run
+        self._accounting = Accounting(self.shell)
         self._settings: Mapping[str, str] = {}
         self._settings_read_s = float("-inf")
 
+    def __str__(self) -> str:
+        return "Slurm's commands"
+
     def cluster(self) -> Cluster:
-        now_s = time.time()
-        limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
-        jobs = listings.parse_jobs(self._squeue(), limits)
+        now_s, settings = time.time(), self.settings()
+        jobs = self._jobs_to_plan(with_holders=enforces_limits(settings))
         reservations = self._reservations()
         listed = self._run("sinfo", "--noheader", "--all", "--Node", "-O", listings.format_of(listings.NODE_FIELDS))
         nodes, max_time_s = listings.parse_nodes(listed, reservations)
-        settings = self.settings()
         if "MEMORY" not in settings.get("SelectTypeParameters", "").upper():
             jobs = [replace(job, ram_mib=0) for job in jobs]
         gate = next((r for r in reservations if r.name == GATE and r.active and r.holds_licence), None)
         appends = settings.get("JobFileAppend", "").lower() in ("1", "yes")
-        return Cluster(now_s, tuple(jobs), nodes, max_time_s, gate.end_s if gate else None, appends)
+        aged = with_first_age(jobs, settings, now_s)
+        cluster = Cluster(now_s, aged, nodes, max_time_s, gate.end_s if gate else None, appends)
+        return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:
         if time.monotonic() > self._settings_read_s + _SETTINGS_KEPT_S:
@@ -54,7 +58,7 @@ class SlurmCommands:
         return {(job_id, it.run) for job_id, it in assigned if it and it.place.node == node}
 
     def jobs(self) -> list[SlurmJob]:
-        return listings.parse_jobs(self._squeue())
+        return listings.jobs_of(self._squeue())
 
     def update(self, update: Update) -> None:
         job = update.job
@@ -67,13 +71,21 @@ class SlurmCommands:
             "Nice": update.nice,
             "StartTime": "now" if update.start_now else None,
         }
-        edits = (f"{name}={value}" for name, value in fields.items() if value is not None)
-        self._run("scontrol", "update", f"JobId={job.id}", *edits)
+        if edits := {name: str(value) for name, value in fields.items() if value is not None}:
+            self._edit(job, edits)
+        if update.rebill_on:
+            with tempfile.TemporaryDirectory() as directory:  # scontrol leaves two scripts where it runs
+                self._run("scontrol", "update", f"JobId={job.id}", f"NodeList={update.rebill_on}", cwd=directory)
 
     def requeue(self, job: SlurmJob) -> None:
-        for now in listings.parse_jobs(self._squeue(f"--jobs={job.id}")):
+        for now in listings.jobs_of(self._squeue(f"--jobs={job.id}")):
             if (now.id, now.state, now.run, now.gated) == (job.id, State.RUNNING, job.run, True):
                 self._run("scontrol", "requeue", job.id)
+
+    def hold(self, job_ids: Iterable[str]) -> None:
+        """Only an administrator can release them."""
+        if listed := ",".join(job_ids):
+            self._run("scontrol", "hold", listed)
 
     def shut_gate(self) -> None:
         name = f"ReservationName={GATE}"
@@ -81,27 +93,29 @@ class SlurmCommands:
         if gate and gate.active and gate.holds_licence:
             self._run("scontrol", "update", name, "EndTime=now+365days")
             return
-        if gate:
-            self._run("scontrol", "delete", name)
+        self.remove_gate()
         terms = "StartTime=now", "Duration=infinite", "Users=root", f"Licenses={LICENCE}:1", "Flags=license_only"
         self._run("scontrol", "create", "reservation", name, *terms)
+
+    def remove_gate(self) -> None:
+        if any(reservation.name == GATE for reservation in self._reservations()):
+            self._run("scontrol", "delete", f"ReservationName={GATE}")
+
+    def reconfigure(self) -> None:
+        self._run("scontrol", "reconfigure")
+
+    def _jobs_to_plan(self, *, with_holders: bool) -> list[SlurmJob]:
+        """With what only the planner needs: excluded nodes, arrays' limits, and whom a job is charged to."""
+        limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
+        rows = self._squeue(fields=listings.HOLDER_FIELDS * with_holders + listings.JOB_FIELDS)
+        return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()))
+
+    def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
+        self._run("scontrol", "update", f"JobId={job.id}", *(f"{name}={value}" for name, value in edits.items()))
 
     def _reservations(self) -> list[listings.Reservation]:
         return listings.parse_reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
-    def _squeue(self, *filters: str) -> str:
-        fields = listings.format_of(listings.JOB_FIELDS)
-        return self._run("squeue", "--noheader", "--all", "--array", "--noconvert", f"--Format={fields}", *filters)
-
-    def _run(self, *command: str) -> str:
-        try:
-            done = subprocess.run(
-                command, env=self._environment, capture_output=True, errors="replace", timeout=_TIMEOUT_S
-            )
-        except FileNotFoundError as error:
-            raise MisoError(f"{command[0]} is not on the PATH. Run this where Slurm's commands work.") from error
-        except subprocess.TimeoutExpired as error:
-            raise MisoError(f"{command[0]} gave no answer in {_TIMEOUT_S} s") from error
-        if done.returncode:
-            raise MisoError(f"{command[0]} failed: {' '.join((done.stderr or done.stdout).split())}")
-        return done.stdout
+    def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
+        options = "--noheader", "--all", "--array", "--noconvert", f"--Format={listings.format_of(fields)}"
+        return listings.rows_of(self._run("squeue", *options, *filters), fields)

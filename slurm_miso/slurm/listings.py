@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from slurm_miso.model import hostlist
@@ -16,6 +16,8 @@ JOB_FIELDS = (
     *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
     *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
 )
+# An account is free text too, unless slurmdbd vouches for it, so these are asked for only when it does.
+HOLDER_FIELDS = ("UserName", "Account", "QOS")
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
     *("Available", "features_act"),
@@ -37,6 +39,9 @@ _UNUSABLE = re.compile(r"down|drain|fail|not_responding|future|inval|reboot|unkn
 _MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
 
 
+Row = Mapping[str, str]
+
+
 @dataclass(frozen=True)
 class Reservation:
     name: str
@@ -50,7 +55,7 @@ def format_of(fields: Sequence[str]) -> str:
     return ",".join(f"{name}:{SEPARATOR}" for name in fields)
 
 
-def _rows(listing: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
+def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
     for line in listing.split(f"{SEPARATOR}\n"):
         values = ("" if value in ("(null)", "N/A") else value for value in line.split(SEPARATOR, len(fields) - 1))
         row = dict(zip(fields, values, strict=False))
@@ -58,23 +63,23 @@ def _rows(listing: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
             yield row
 
 
-def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
+def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[SlurmJob]:
     """Those that have a ticket."""
     array_limits, excluded = {}, {}
-    for line in limits.splitlines():
-        job_id, tasks, nodes = line.split(SEPARATOR)
+    for job_id, tasks, nodes in limits:
         excluded[job_id] = hostlist.expand(nodes)
         if limit := re.search(r"%(\d+)$", tasks):
             array_limits[job_id] = int(limit[1])
     jobs = []
-    for row in _rows(listing, JOB_FIELDS):
+    for row in rows:
         ticket = read_ticket(row["admin_comment"])
         if not ticket or "+" in row["JobArrayID"]:  # the gate refuses heterogeneous jobs
             continue
         state = _STATES.get(row["State"], State.PENDING)
         licences = [name for name in row["Licenses"].split(",") if name]
         own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
-        gres = (name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(","))
+        gres = [name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(",")]
+        count = next((name[4:] for name in gres if name.startswith("mig:")), "")
         stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
         base_id = row["JobArrayID"].partition("_")[0]
         # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
@@ -110,6 +115,10 @@ def parse_jobs(listing: str, limits: str = "") -> list[SlurmJob]:
             constraint=row["Feature"],
             reservation=row["Reservation"],
             array_limit=array_limit,
+            compute=int(count) if count.isdecimal() else 1,
+            user=row.get("UserName", ""),
+            account=row.get("Account", ""),
+            qos=row.get("QOS", ""),
         )
         jobs.append(job)
     return jobs
@@ -136,7 +145,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
             reserved[name].add(reservation.name)
     nodes: dict[str, SlurmNode] = {}
     max_time_s = {}
-    for row in _rows(listing, NODE_FIELDS):
+    for row in rows_of(listing, NODE_FIELDS):
         name, (_, idle, _, total) = row["NodeList"], map(int, row["CPUsState"].split("/"))
         node = nodes.get(name) or SlurmNode(
             name=name,

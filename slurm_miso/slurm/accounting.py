@@ -1,0 +1,87 @@
+"""Asks slurmdbd for its limits, and marks each job with those that bind it."""
+
+import logging
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.cluster import Cluster, State
+from slurm_miso.slurm.policy import ASSOCIATION_FIELDS, QOS_FIELDS, Policy, parse_policy
+from slurm_miso.slurm.shell import Shell
+
+_KEPT_S = 10
+_TIMEOUT_S = 10
+_REST_FACTOR = 30  # so that a large or hung database takes only a small part of the daemon's time
+log = logging.getLogger(__name__)
+
+
+def has_database(settings: Mapping[str, str]) -> bool:
+    return "slurmdbd" in settings.get("AccountingStorageType", "")
+
+
+def enforces_limits(settings: Mapping[str, str]) -> bool:
+    return has_database(settings) and "limits" in settings.get("AccountingStorageEnforce", "")
+
+
+def read_partitions(shell: Shell) -> list[dict[str, str]]:
+    listing = shell.run("scontrol", "--all", "--oneliner", "show", "partition")
+    return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in listing.splitlines() if "PartitionName=" in line]
+
+
+def bills_slices(partitions: list[dict[str, str]]) -> bool:
+    return any("gres/mig" in partition.get("TRESBillingWeights", "").lower() for partition in partitions)
+
+
+def read_policy(shell: Shell, cluster_name: str, partitions: list[dict[str, str]]) -> Policy:
+    def show(*what: str) -> str:
+        return shell.run("sacctmgr", "--noheader", "--parsable2", "show", *what, timeout_s=_TIMEOUT_S)
+
+    return parse_policy(
+        show("qos", f"format={','.join(QOS_FIELDS)}"),
+        show("associations", f"cluster={cluster_name}", f"format={','.join(ASSOCIATION_FIELDS)}"),
+        {partition["PartitionName"]: partition.get("QoS", "") for partition in partitions},
+    )
+
+
+class Accounting:
+    """While slurmdbd is away, the limits last read stay in force, as they do in slurmctld."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell, self._policy, self._bills = shell, Policy(), False
+        self._stale_s = float("-inf")
+
+    def with_limits(self, cluster: Cluster, settings: Mapping[str, str]) -> Cluster:
+        if not (cluster.jobs and has_database(settings)):
+            return cluster
+        if time.monotonic() > self._stale_s:
+            self._refresh(settings)
+        cluster = replace(cluster, bills_slices=self._bills)
+        return _bound(cluster, self._policy) if enforces_limits(settings) else cluster
+
+    def _refresh(self, settings: Mapping[str, str]) -> None:
+        began_s = time.monotonic()
+        try:
+            partitions = read_partitions(self._shell)
+            self._bills = bills_slices(partitions)
+            if enforces_limits(settings):
+                self._policy = read_policy(self._shell, settings["ClusterName"], partitions)
+        except MisoError as error:
+            log.warning("keeping the accounting limits as they were last read: %s", error)
+        self._stale_s = time.monotonic() + max(_KEPT_S, _REST_FACTOR * (time.monotonic() - began_s))
+
+
+def _bound(cluster: Cluster, policy: Policy) -> Cluster:
+    holders = [(job.user, job.account, job.qos, job.partitions) for job in cluster.jobs]
+    bindings = {holder: policy.binding(*holder) for holder in set(holders)}
+    jobs = []
+    used_by_unbound: Counter[str] = Counter()
+    for job, holder in zip(cluster.jobs, holders, strict=True):
+        it = bindings[holder]
+        if job.state is not State.PENDING:
+            used_by_unbound.update(dict.fromkeys(it.charged_to - it.totals.keys(), job.compute))
+        jobs.append(replace(job, quotas=tuple(it.totals), most_compute=it.most_compute, max_wall_s=it.max_wall_s))
+    quotas = {name: total - used_by_unbound[name] for it in bindings.values() for name, total in it.totals.items()}
+    return replace(cluster, jobs=tuple(jobs), quotas=quotas)

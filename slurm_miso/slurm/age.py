@@ -1,0 +1,20 @@
+"""Gives a requeued job back the age priority that Slurm takes from it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.slurm.listings import parse_duration
+
+
+def with_first_age(jobs: Iterable[SlurmJob], settings: Mapping[str, str], now_s: float) -> tuple[SlurmJob, ...]:
+    """The planner alone orders the jobs at the gate, so it is enough that the planner sees it."""
+    weight, max_age_s = int(settings.get("PriorityWeightAge", 0)), parse_duration(settings.get("PriorityMaxAge", ""))
+
+    def aged(job: SlurmJob) -> SlurmJob:
+        if not (weight and max_age_s and job.run and job.priority):
+            return job
+        lost_s = min(now_s - job.ticket.since, max_age_s) - min(now_s - job.submitted_s, max_age_s)
+        return replace(job, priority=job.priority + round(weight * max(0, lost_s) / max_age_s))
+
+    return tuple(map(aged, jobs))

@@ -1,0 +1,30 @@
+"""Runs Slurm's commands."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+
+from slurm_miso.errors import MisoError
+
+TIMEOUT_S = 30
+
+
+class Shell:
+    def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
+        # Variables such as SQUEUE_USERS would hide jobs from us.
+        filters = ("SQUEUE_", "SINFO_", "SACCT_")
+        kept = {name: value for name, value in environment.items() if not name.startswith(filters)}
+        self.environment = kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+
+    def run(self, *command: str, cwd: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
+        try:
+            done = subprocess.run(
+                command, env=self.environment, cwd=cwd, capture_output=True, errors="replace", timeout=timeout_s
+            )
+        except FileNotFoundError as error:
+            raise MisoError(f"{command[0]} is not on the PATH. Run this where Slurm's commands work.") from error
+        except subprocess.TimeoutExpired as error:
+            raise MisoError(f"{command[0]} gave no answer in {timeout_s:g} s") from error
+        if done.returncode:
+            raise MisoError(f"{command[0]} failed: {' '.join((done.stderr or done.stdout).split())}")
+        return done.stdout
