@@ -1,15 +1,25 @@
-"""Where `install` and `uninstall` work."""
+"""Options of the administrator's commands: which installation, which node and which GPUs."""
 
 import os
+import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from slurm_miso.cli.options import together
+from slurm_miso.config import Config
+from slurm_miso.errors import MisoError
 from slurm_miso.site.manifest import CONFIG_NAME
 
 ABSOLUTE_PATH = click.Path(path_type=Path, resolve_path=True)
 
+node_option = click.option(
+    "--node",
+    envvar=["SLURMD_NODENAME", "SLURM_MISO_NODE"],
+    default=lambda: socket.gethostname().partition(".")[0],
+    help="This node's name in Slurm.  [default: SLURM_MISO_NODE, or the short host name]",
+)
 location_options = together(
     click.option("--prefix", type=ABSOLUTE_PATH, help="Work under this directory.  [default: SLURM_MISO_PREFIX, or /]"),
     click.option(
@@ -28,3 +38,12 @@ def locate(prefix: Path | None, config_path: Path | None) -> tuple[Path | None, 
         prefix, inherited = (Path(name).absolute() if name else None for name in named)
         config_path = config_path or inherited
     return prefix, config_path or (prefix or Path("/")) / CONFIG_NAME
+
+
+def listed_gpus(config: Config, config_path: Path, node: str, chosen: Sequence[int] = ()) -> list[int]:
+    listed = [index for name, index in config.managed_gpus() if name == node]
+    if not listed:
+        raise MisoError(f"{config_path} lists no GPU of {node}. If Slurm has another name for this node, give --node.")
+    for index in sorted(set(chosen) - set(listed)):
+        raise MisoError(f"{config_path} does not list GPU {index} of {node}, and no other GPU is touched.")
+    return sorted(set(chosen)) or listed

@@ -3,58 +3,56 @@
 Slurm checks them only as it starts a job. By then we would have checkpointed others for a move that cannot happen.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.snapshot import Floor, Snapshot
 
 
 def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
-    """The snapshot with what is left of each limit. A limit on one job's size is a quota of that job's own."""
-    if all(job.most_compute is None for job in tick.jobs.values()):
-        return snapshot
+    """The snapshot with what is left of each total."""
     left = dict(tick.world.cluster.quotas)
-    seen = {job.id: job for job in snapshot.jobs}
+    if not left:
+        return snapshot
+    places = {job.id: job.place for job in snapshot.jobs}
     for job in tick.jobs.values():
         for name in job.quotas:
-            left[name] -= _held(tick, job, seen.get(job.id))
-    jobs = []
-    for planned in snapshot.jobs:
-        job, quotas = tick.jobs[planned.id], tick.jobs[planned.id].quotas
-        # A total that is no larger than the job's own limit already keeps the job within it.
-        if job.most_compute is not None and all(tick.world.cluster.quotas[it] > job.most_compute for it in quotas):
-            quotas += (f"job {job.id}",)
-            left[quotas[-1]] = job.most_compute - _held(tick, job, planned)
-        jobs.append(replace(planned, quotas=quotas))
-    return replace(snapshot, jobs=tuple(jobs), quotas=left)
+            left[name] -= _held(tick, job, places.get(job.id))
+    jobs = tuple(replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs)
+    return replace(snapshot, jobs=jobs, quotas=left)
 
 
-def _held(tick: Tick, job: SlurmJob, planned: Job | None) -> int:
+def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:
     """A job in a move holds the larger of its two sizes, until it has left the old one."""
-    shape = tick.shape(planned.place) if planned else None
-    return max(0 if job.waiting else job.compute, shape[1].compute if shape else 0)
+    shape = tick.shape(planned)
+    coming = (shape[0].profile(planned.part) or shape[1]).compute if planned and shape else 0
+    return max(0 if job.waiting else job.compute, coming)
 
 
-def affordable(tick: Tick, job: SlurmJob, default: Floor) -> Floor:
-    """The site's default floor is only a guess, so it gives way to a limit that would keep the job out for ever."""
-    if job.most_compute is None or any(size <= job.most_compute for size in _sizes(tick, default)):
-        return default
-    return Floor(compute=max((size for size in _sizes(tick, Floor()) if size <= job.most_compute), default=1))
+def capped(tick: Tick, job: SlurmJob, floor: Floor) -> Floor:
+    """The site's default share of memory is only a guess, so it gives way to a limit that would keep the job out."""
+    if job.most_compute is None:
+        return floor
+    floor = replace(floor, most_compute=min(floor.most_compute, job.most_compute))
+    if not floor.memory_share or any(map(floor.smallest, tick.models)):
+        return floor
+    sizes = (profile.compute for model in tick.models for profile in model.profiles)
+    largest = max((size for size in sizes if size <= floor.most_compute), default=1)
+    return replace(floor, memory_share=0.0, compute=max(floor.compute, largest))
 
 
 def forbidden_because(tick: Tick, job: SlurmJob, floor: Floor) -> str:
     """Empty unless every slice that would do is above the job's limit."""
-    if job.most_compute is None or (least := min(_sizes(tick, floor), default=0)) <= job.most_compute:
+    if job.most_compute is None or any(map(floor.smallest, tick.models)):
         return ""
-    return f"it needs gres/mig={least}, and its QOS or association allows {job.most_compute}"
-
-
-def _sizes(tick: Tick, floor: Floor) -> Iterable[int]:
-    return (profile.compute for model in tick.models for profile in model.profiles if floor.admits(model, profile))
+    uncapped = replace(floor, most_compute=Floor().most_compute)
+    least = min((profile.compute for profile in map(uncapped.smallest, tick.models) if profile), default=0)
+    return f"it needs gres/mig={least}, and its QOS or association allows {job.most_compute}" if least else ""
 
 
 def rebilling(tick: Tick, job: SlurmJob) -> Iterator[Update]:

@@ -18,6 +18,7 @@ from slurm_miso.model.geometry import GpuModel, Profile
 
 _BASE_PROFILES = range(7)  # the later enums are variants, with media engines or double memory
 _MAX_PROFILES = 64
+_MODE_HOLDERS = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
 
 
 class DriverError(MisoError):
@@ -92,12 +93,11 @@ class Gpu:
             raise DriverError(f"GPU {self.index} has no MIG. Take it off the configuration's list.") from error
         if current:
             return
-        holders = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
         if pending:
-            raise DriverError(f"GPU {self.index} needs a reset to turn MIG on, and is held, likely by {holders}.")
+            raise _held(self.index)
         raise DriverError(
-            f"GPU {self.index} has MIG off. With no job on it, run: nvidia-smi -i {self.index} -mig 1 "
-            f"(if it answers 'in use', the holder is likely {holders})."
+            f"GPU {self.index} has MIG off. With no job on it, run `slurm-miso node enable-mig`, or: "
+            f"nvidia-smi -i {self.index} -mig 1 (if it answers 'in use', the holder is likely {_MODE_HOLDERS})."
         )
 
     def _describe(self, info: Any) -> Profile:
@@ -164,6 +164,45 @@ class Gpu:
             nvml.nvmlGpuInstanceDestroy(handle)
         if instance in self.instances():
             raise DriverError(f"cannot {what}: the driver claimed success, but still lists it")
+
+
+def turn_mig_on(index: int) -> bool:
+    """Within a `session`. False if it was on already. The driver may accept, and leave the change pending."""
+    with _doing(f"turn MIG on for GPU {index}"):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        if nvml.nvmlDeviceGetMigMode(handle)[0]:
+            return False
+        if pids := [str(process.pid) for process in nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)]:
+            raise DriverError(f"GPU {index} is in use by process {', '.join(pids)}. Try again when it is idle.")
+        try:
+            nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)
+        except nvml.NVMLError_InUse as error:
+            raise _held(index) from error
+    return True
+
+
+def _held(index: int) -> DriverError:
+    return DriverError(
+        f"GPU {index} needs a reset to turn MIG on, and is held, likely by {_MODE_HOLDERS}. "
+        "Stop the holder and run `slurm-miso node enable-mig`, or reboot."
+    )
+
+
+def minor_of(index: int) -> int:
+    """Within a `session`, whatever the GPU's mode."""
+    with _doing(f"open GPU {index}"):
+        return int(nvml.nvmlDeviceGetMinorNumber(nvml.nvmlDeviceGetHandleByIndex(index)))
+
+
+def total_mib(uuid: str) -> int:
+    """Within a `session`. It finds the slice by the name that a job is given."""
+    with _doing("read the new slice back by its UUID"):
+        return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid)).total) >> 20
+
+
+def version() -> str:
+    with session(), _doing("read the driver's version"):
+        return str(nvml.nvmlSystemGetDriverVersion())
 
 
 def used_mib(visible_devices: str) -> int | None:

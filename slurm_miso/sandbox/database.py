@@ -8,7 +8,12 @@ from secrets import token_hex
 
 from slurm_miso.site.changes import File
 
-PACKAGES = {"slurmdbd": "slurmdbd slurm-wlm-mysql-plugin", "mariadbd": "mariadb-server", "mariadb-install-db": "mariadb-server", "sacctmgr": "slurm-client"}
+PACKAGES = {
+    "slurmdbd": "slurmdbd slurm-wlm-mysql-plugin",
+    "mariadbd": "mariadb-server",
+    "mariadb-install-db": "mariadb-server",
+    "sacctmgr": "slurm-client",
+}
 
 
 class Database:

@@ -3,6 +3,7 @@
  * A node's files lie in $EMULATED_NVML/$SLURMD_NODENAME, or $EMULATED_NVML/default. emulator.py writes them:
  *   gpuN            the card and its profiles          instances        the slices, kept here, under flock
  *   fail/FUNCTION   "STATUS DELAY_MS TIMES"            held/GPU.START   a client holds this slice
+ *   held/GPU.0      also holds off a change of mode    held/GPU.pid     the id of a process on the GPU
  *   used/UUID       MiB in use on a slice              root/            the driver's part of /proc and /dev
  */
 #include <fcntl.h>
@@ -27,6 +28,7 @@ typedef struct { uint64_t total, free, used; } Memory;
 typedef struct { u version; uint64_t total, reserved, free, used; } Memory2;
 typedef struct { u version, id, p2p, slices, max, sms, engines[5]; uint64_t mib; char name[96]; } GiProfile;
 typedef struct { u version, id, slices, max, sms, engines[5]; char name[96]; } CiProfile;
+typedef struct { u pid; uint64_t used; u gi, ci; } Process;
 typedef struct { Handle gpu; u id, profile; Place place; } GiInfo;
 typedef struct { Handle gpu, gi; u id, profile; Place place; } CiInfo;
 
@@ -238,6 +240,20 @@ int nvmlDeviceGetMigMode(Handle gpu, u *current, u *pending) {
     return OK;
 }
 
+/* As on an A100: the call succeeds, and a held GPU keeps its old mode until it can be reset. */
+int nvmlDeviceSetMigMode(Handle gpu, u mode, int *activation) {
+    WRITE(gpu, GPU);
+    REQUIRE(mode <= 1 && activation, INVALID);
+    int card = open(at("gpu%u", call.gpu), O_WRONLY | O_CLOEXEC);
+    REQUIRE(card >= 0, NO_PERMISSION);
+    *activation = access(at("held/%u.0", call.gpu), F_OK) ? OK : IN_USE;
+    call.card->pending = mode;
+    if (*activation == OK) call.card->mode = mode;
+    dprintf(card, "%u %u %u", call.card->minor, call.card->mode, call.card->pending);
+    close(card);
+    return OK;
+}
+
 /* A device's index is its instance's id, which leaves gaps as a driver does. */
 int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, u index, Handle *device) {
     READ(gpu, GPU);
@@ -247,14 +263,19 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, u index, Handle *device) {
     return OK;
 }
 
-/* Nothing computes on an emulated GPU. */
-int nvmlDeviceGetComputeRunningProcesses_v3(Handle device, u *count, void *processes) {
+/* Nothing computes on an emulated GPU, unless a file says so. */
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle device, u *count, Process *processes) {
     READ_DEVICE(device);
-    *count = 0;
+    u room = *count, pid = 0;
+    FILE *file = fopen(at("held/%u.pid", call.gpu), "re");
+    *count = file && fscanf(file, "%u", &pid) == 1;
+    if (file) fclose(file);
+    REQUIRE(room >= *count, TOO_SMALL);
+    if (*count) processes[0] = (Process){pid, UINT64_MAX};
     return OK;
 }
 
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle device, u *count, void *processes) {
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle device, u *count, Process *processes) {
     return nvmlDeviceGetComputeRunningProcesses_v3(device, count, processes);
 }
 

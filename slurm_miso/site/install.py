@@ -94,7 +94,9 @@ def plan(request: Request) -> Installation:
     needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
     directories = [directory for directory in needed if not directory.is_dir()]
     owner = _account(request.spool_owner) if request.spool_owner else None
-    return Installation(config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.by_hand)
+    return Installation(
+        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.by_hand
+    )
 
 
 def _settled(request: Request, earlier: Manifest) -> Manifest:

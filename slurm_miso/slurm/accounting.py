@@ -15,6 +15,7 @@ from slurm_miso.slurm.shell import Shell
 _KEPT_S = 10
 _TIMEOUT_S = 10
 _REST_FACTOR = 30  # so that a large or hung database takes only a small part of the daemon's time
+_GRES_LIMIT = re.compile(r"(Assoc|QOS)?(GrpGRES|MaxGRESPer(Job|Node|User|Account))")
 log = logging.getLogger(__name__)
 
 
@@ -82,6 +83,9 @@ def _bound(cluster: Cluster, policy: Policy) -> Cluster:
         it = bindings[holder]
         if job.state is not State.PENDING:
             used_by_unbound.update(dict.fromkeys(it.charged_to - it.totals.keys(), job.compute))
+        # The planner keeps these limits itself, and Slurm 24.11 goes on naming one long after it has ceased to bind.
+        is_ours = it.most_compute is not None and not job.other_gres and _GRES_LIMIT.fullmatch(job.stopped_by)
+        job = replace(job, stopped_by="") if is_ours else job
         jobs.append(replace(job, quotas=tuple(it.totals), most_compute=it.most_compute, max_wall_s=it.max_wall_s))
     quotas = {name: total - used_by_unbound[name] for it in bindings.values() for name, total in it.totals.items()}
     return replace(cluster, jobs=tuple(jobs), quotas=quotas)

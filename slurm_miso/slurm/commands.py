@@ -37,10 +37,9 @@ class SlurmCommands:
         nodes, max_time_s = listings.parse_nodes(listed, reservations)
         if "MEMORY" not in settings.get("SelectTypeParameters", "").upper():
             jobs = [replace(job, ram_mib=0) for job in jobs]
-        gate = next((r for r in reservations if r.name == GATE and r.active and r.holds_licence), None)
         appends = settings.get("JobFileAppend", "").lower() in ("1", "yes")
         aged = with_first_age(jobs, settings, now_s)
-        cluster = Cluster(now_s, aged, nodes, max_time_s, gate.end_s if gate else None, appends)
+        cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:
@@ -87,10 +86,12 @@ class SlurmCommands:
         if listed := ",".join(job_ids):
             self._run("scontrol", "hold", listed)
 
+    def gate_until_s(self) -> int | None:
+        return _gate_until_s(self._reservations())
+
     def shut_gate(self) -> None:
         name = f"ReservationName={GATE}"
-        gate = next((reservation for reservation in self._reservations() if reservation.name == GATE), None)
-        if gate and gate.active and gate.holds_licence:
+        if self.gate_until_s() is not None:
             self._run("scontrol", "update", name, "EndTime=now+365days")
             return
         self.remove_gate()
@@ -119,3 +120,7 @@ class SlurmCommands:
     def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
         options = "--noheader", "--all", "--array", "--noconvert", f"--Format={listings.format_of(fields)}"
         return listings.rows_of(self._run("squeue", *options, *filters), fields)
+
+
+def _gate_until_s(reservations: Iterable[listings.Reservation]) -> int | None:
+    return next((it.end_s for it in reservations if it.name == GATE and it.active and it.holds_licence), None)

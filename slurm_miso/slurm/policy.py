@@ -41,7 +41,11 @@ class Policy:
             names = [self.partition_qos.get(partition, ""), qos][:: -1 if qos in self.over_partition else 1]
             by_qos = [(f"QOS {name}", self.qos[name]) for name in dict.fromkeys(names) if name in self.qos]
             by_association = list(self._lineage(user.lower(), account.lower(), partition.lower()))
-            for kind, whose in (("GrpTRES", ""), ("MaxTRESPU", f", user {user}"), ("MaxTRESPA", f", account {account}")):
+            for kind, whose in (
+                ("GrpTRES", ""),
+                ("MaxTRESPU", f", user {user}"),
+                ("MaxTRESPA", f", account {account}"),
+            ):
                 of_qos = [(name + whose, limits[kind]) for name, limits in by_qos if kind in limits]
                 of_associations = [(name, limits[kind]) for name, limits in by_association if kind in limits]
                 totals |= dict(of_qos[:1] or of_associations)
@@ -53,7 +57,9 @@ class Policy:
         return Binding(totals, frozenset(charged_to), ceiling, min(walls, default=None))
 
     def _lineage(self, user: str, account: str, partition: str) -> Iterator[tuple[str, Limits]]:
-        if own := next((it for it in ((account, user, partition), (account, user, "")) if it in self.associations), None):
+        if own := next(
+            (it for it in ((account, user, partition), (account, user, "")) if it in self.associations), None
+        ):
             yield f"user {user} in account {account}{own[2] and f', partition {partition}'}", self.associations[own]
         while (account, "", "") in self.associations:
             yield f"account {account}", self.associations[account, "", ""]

@@ -1,12 +1,13 @@
-import socket
+import sys
 from pathlib import Path
 
 import click
 
 from slurm_miso.cli.options import config_option
+from slurm_miso.cli.site_options import listed_gpus, node_option
 from slurm_miso.config import load_config
-from slurm_miso.errors import MisoError
 from slurm_miso.node import hooks
+from slurm_miso.site.mig_mode import enable_mig
 from slurm_miso.slurm.commands import SlurmCommands
 
 
@@ -17,14 +18,27 @@ def command() -> None:
 
 @command.command()
 @config_option
-@click.option("--node", envvar="SLURMD_NODENAME", help="This node's name in Slurm.  [default: the short host name]")
-def sync(config_path: Path, node: str | None) -> None:
+@node_option
+def sync(config_path: Path, node: str) -> None:
     """Publish this node's GPUs and slices, and remove slices whose jobs are gone."""
-    config, name = load_config(config_path), node or socket.gethostname().partition(".")[0]
-    if name not in {listed for listed, _ in config.managed_gpus()}:
-        raise MisoError(f"{config_path} lists no GPU of {name}. If Slurm has another name for this node, give --node.")
-    for gpu in hooks.sync(config, name, lambda: SlurmCommands().runs_on(name)).gpus:
+    config = load_config(config_path)
+    listed_gpus(config, config_path, node)
+    for gpu in hooks.sync(config, node, lambda: SlurmCommands().runs_on(node)).gpus:
         slices = ", ".join(f"{found.profile} at slot {found.start} ({found.state})" for found in gpu.slices)
-        click.echo(f"{name} GPU {gpu.index}: {gpu.problem or slices or 'no slices'}")
+        click.echo(f"{node} GPU {gpu.index}: {gpu.problem or slices or 'no slices'}")
         for note in filter(None, (found.note for found in gpu.slices)):
             click.echo(f"  {note}")
+
+
+@command.command("enable-mig")
+@config_option
+@node_option
+@click.option("--gpu", "gpus", type=int, multiple=True, help="[default: all that are listed for this node]")
+def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
+    """Turn MIG mode on for this node's listed GPUs. On an A100 or A30 that resets the GPU."""
+    config = load_config(config_path)
+    outcomes = enable_mig(config, node, listed_gpus(config, config_path, node, gpus))
+    for outcome in outcomes:
+        click.echo(f"{node}: {outcome.text}", err=not outcome.is_on)
+    hooks.sync(config, node, lambda: SlurmCommands().runs_on(node))
+    sys.exit(0 if all(outcome.is_on for outcome in outcomes) else 1)

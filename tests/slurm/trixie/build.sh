@@ -20,5 +20,8 @@ if [ ! -e "$root/packages.done" ]; then
     chroot "$root" apt-get clean
     touch "$root/packages.done"
 fi
+# With Debian 13's MariaDB client library (11.8.9), slurmdbd is refused its first query. This machine's serves.
+cp -L "/usr/lib/$(gcc -dumpmachine)/libmariadb.so.3" "$root/usr/local/lib/"
+chroot "$root" ldconfig
 cp /etc/ssl/certs/ca-certificates.crt "$root/etc/ssl/certs/" # this machine may trust an authority of its own
 "$here/enter.sh" "$root" sh -e "$here/pyslurm.sh"

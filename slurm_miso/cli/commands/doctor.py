@@ -1,0 +1,66 @@
+import sys
+from pathlib import Path
+
+import click
+import msgspec
+
+from slurm_miso.cli.options import config_option, echo_json, json_option
+from slurm_miso.cli.site_options import listed_gpus, node_option
+from slurm_miso.config import load_config
+from slurm_miso.site.doctor import CHECKS, examine
+from slurm_miso.site.doctor.findings import Level
+from slurm_miso.site.doctor.hardware import try_hardware
+
+_COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.FAILED: "red"}
+
+
+@click.command("doctor")
+@config_option
+@node_option
+@json_option
+@click.option("--hardware", is_flag=True, help="Instead: make, read back and destroy each profile on an idle GPU.")
+@click.option("--gpu", "gpus", type=int, multiple=True, help="For --hardware.  [default: one of each listed model]")
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="slurm-miso-hardware.json",
+    show_default=True,
+    help="Where --hardware writes its report.",
+)
+def command(config_path: Path, node: str, as_json: bool, hardware: bool, gpus: tuple[int, ...], report: Path) -> None:
+    """Check all that slurm-miso depends on, and give the fix for each failure. The status is 1 if one fails."""
+    if gpus and not hardware:
+        raise click.UsageError("--gpu goes with --hardware.")
+    path = config_path.absolute()
+    sys.exit(0 if (_hardware(path, node, gpus, report, as_json) if hardware else _checks(path, node, as_json)) else 1)
+
+
+def _checks(config_path: Path, node: str, as_json: bool) -> bool:
+    results, width = [], max(map(len, CHECKS))
+    for check, it in examine(config_path, node):
+        results.append({"check": check, "status": it.level, "finding": it.text, "fix": it.fix})
+        if not as_json:
+            click.echo(f"{click.style(f'{it.level:7}', fg=_COLOURS[it.level])}  {check:{width}}  {it.text}")
+            if it.fix:
+                click.echo(f"{'':{width + 9}}  Fix: {it.fix}")
+    passed = all(result["status"] != Level.FAILED for result in results)
+    if as_json:
+        echo_json({"passed": passed, "checks": results})
+    return passed
+
+
+def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, as_json: bool) -> bool:
+    config = load_config(config_path)
+    report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus))
+    if as_json:
+        echo_json(report)
+    for gpu in () if as_json else report.gpus:
+        click.echo(f"GPU {gpu.index}: {gpu.model.name if gpu.model else 'unusable'}")
+        for it in gpu.trials:
+            outcome = it.problem or f"{it.memory_mib} MiB, made in {it.create_s} s, destroyed in {it.destroy_s} s"
+            click.echo(f"  {'failed' if it.problem else 'ok':6}  {it.profile} at slot {it.start}: {outcome}")
+        if gpu.not_tried:
+            click.echo(f"  not tried: {gpu.not_tried}")
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    click.echo(f"slurm-miso: wrote {path}", err=True)
+    return report.passed

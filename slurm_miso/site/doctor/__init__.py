@@ -1,0 +1,42 @@
+"""Checks all that slurm-miso depends on. It changes nothing, and gives the fix for each thing that it finds."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from slurm_miso.config import load_config
+from slurm_miso.errors import MisoError
+from slurm_miso.site.doctor import gres, machine, settings
+from slurm_miso.site.doctor.findings import Check, Finding, Level, failed
+from slurm_miso.site.doctor.patient import Patient
+
+CHECKS: dict[str, Check] = {
+    "configuration": machine.configuration,
+    "controller": settings.controller,
+    "gate": settings.gate,
+    "scheduler": settings.scheduler,
+    "requeue": settings.requeue,
+    "hooks": settings.hooks,
+    "prolog-flags": settings.prolog_flags,
+    "gres-counts": gres.counts,
+    "gres-gpu": gres.whole_gpus,
+    "accounting": settings.accounting,
+    "spool": machine.spool,
+    "nodes": machine.node_reports,
+    "mig-mode": machine.mig_mode,
+    "fencing": machine.fencing,
+    "versions": machine.versions,
+    "daemon": machine.daemon,
+}
+
+
+def examine(config_path: Path, node: str) -> Iterator[tuple[str, Finding]]:
+    patient = Patient(load_config(config_path), config_path, node)
+    for name, check in CHECKS.items():
+        findings = []
+        try:
+            for finding in check(patient):
+                findings.append(finding)  # one by one, to keep those that came before an error
+        except (MisoError, OSError) as error:
+            findings.append(failed(f"cannot be checked: {error}", "Mend that, and run this again."))
+        for finding in findings or [Finding(Level.OK, check.__doc__ or "")]:
+            yield name, finding

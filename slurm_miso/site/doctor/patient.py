@@ -1,0 +1,69 @@
+"""What the checks look at. Each thing is fetched once, and only if a check asks for it."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from slurm_miso.config import Config
+from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.messages import GpuReport
+from slurm_miso.nvidia import driver
+from slurm_miso.site.manifest import hooks_dir, read_manifest
+from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.spool.layout import Spool
+
+
+class Patient:
+    def __init__(self, config: Config, config_path: Path, node: str) -> None:
+        self.config, self.config_path, self.node = config, config_path, node
+        self.hooks, self.spool, self.slurm = hooks_dir(config_path), Spool(Path(config.spool)), SlurmCommands()
+        self.nodes = sorted({name for name, _ in config.managed_gpus()})
+        self.local_gpus = [index for name, index in config.managed_gpus() if name == node]
+
+    @cached_property
+    def controller_error(self) -> str:
+        """Kept, since each try at an absent controller takes ten seconds."""
+        try:
+            self.slurm.settings()
+        except MisoError as error:
+            return str(error)
+        return ""
+
+    @cached_property
+    def settings(self) -> Mapping[str, str]:
+        """Those that the controller runs with, whatever slurm.conf says now."""
+        if self.controller_error:
+            raise MisoError("the controller does not answer")
+        return {key: "" if value == "(null)" else value for key, value in self.slurm.settings().items()}
+
+    def show(self, what: str) -> list[dict[str, str]]:
+        lines = self.slurm.shell.run("scontrol", "--all", "--oneliner", "show", what) if self.settings else ""
+        # Reversed, so that text which an operator has put in a later field cannot pass for an earlier one.
+        return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines.splitlines() if "=" in line]
+
+    @cached_property
+    def gres_of(self) -> dict[str, str]:
+        return {node["NodeName"]: node.get("Gres", "") for node in self.show("nodes")}
+
+    @cached_property
+    def slurm_conf(self) -> Path:
+        manifest = read_manifest(self.config_path)
+        named = os.environ.get("SLURM_CONF") or (manifest and manifest.slurm_conf)
+        return Path(named or self.settings["SLURM_CONF"])
+
+    @cached_property
+    def reported(self) -> dict[GpuId, GpuReport]:
+        return self.spool.read_gpus(self.config.managed_gpus())
+
+    @cached_property
+    def local_minors(self) -> dict[int, int]:
+        """The number in each local GPU's /dev/nvidiaN, which need not be its index."""
+        minors = {}
+        for index in self.local_gpus:
+            with suppress(driver.DriverError), driver.session():
+                minors[index] = driver.minor_of(index)
+        return minors
