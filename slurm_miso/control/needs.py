@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from slurm_miso.control import budget, history
+from slurm_miso.control import budget, history, limits
 from slurm_miso.control.learning import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
@@ -15,7 +15,7 @@ from slurm_miso.model.ticket import CALIBRATION
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
-    least = _least(tick, job)
+    least = limits.capped(tick, job, _least(tick, job))
     hold = tick.world.controls.hold_on(job)
     exact = least.compute if job.ticket.name == CALIBRATION else hold and hold.compute
     if not exact:

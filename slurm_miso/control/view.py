@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.control import gate, history, needs, profiling
+from slurm_miso.control import gate, history, limits, needs, profiling
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.space import Space
 from slurm_miso.control.tick import Tick
@@ -37,7 +37,8 @@ def snapshot(tick: Tick, space: Space) -> Snapshot:
             jobs.append(_job(tick, space, job, None, eligibility, in_move=False))
             active[job.array or ""] += 1
     nodes = {name: Node(space.free_cpus[name], space.free_ram_mib[name]) for name in tick.models_on}
-    return Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes, lengths_s=tick.lengths_s)
+    unlimited = Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes, lengths_s=tick.lengths_s)
+    return limits.within(tick, unlimited)
 
 
 def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
@@ -51,7 +52,7 @@ def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
         return f"Slurm keeps it waiting ({reason})"
     if job.array and job.array_limit and active[job.array] >= job.array_limit:
         return f"its array runs at most {job.array_limit} at a time"
-    return ""
+    return "" if job.most_compute is None else limits.forbidden_because(tick, job, needs.floor(tick, job))
 
 
 def _gpus(tick: Tick, space: Space, closed: set[GpuId]) -> tuple[Gpu, ...]:

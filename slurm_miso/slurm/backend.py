@@ -7,19 +7,16 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 
 from slurm_miso.config import Config
-from slurm_miso.errors import MisoError, unknown_choice
+from slurm_miso.errors import MisoError
 from slurm_miso.slurm import Slurm
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.library import SlurmLibrary
 
-BACKENDS = ("auto", "commands", "pyslurm")
 log = logging.getLogger(__name__)
 
 
 def connect(config: Config, environment: Mapping[str, str] = os.environ) -> Slurm:
     """Needs no running controller."""
-    if config.slurm_backend not in BACKENDS:
-        raise unknown_choice("slurm_backend", config.slurm_backend, BACKENDS)
     if config.slurm_backend == "commands" or (config.slurm_backend == "auto" and not find_spec("pyslurm")):
         return SlurmCommands(environment)
     try:

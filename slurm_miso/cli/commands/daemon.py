@@ -10,7 +10,7 @@ from slurm_miso.cli.options import config_option
 from slurm_miso.daemon.loop import Daemon, sole_instance
 from slurm_miso.daemon.settings import Settings
 from slurm_miso.errors import MisoError
-from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.backend import connect
 
 
 @click.command("daemon")
@@ -26,7 +26,8 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(sole_instance(config))
-        daemon = Daemon(settings, SlurmCommands())
+        slurm = connect(config)
+        daemon = Daemon(settings, slurm)
         tick = daemon.dry_tick if dry_run else daemon.tick
         if once:
             tick()
@@ -40,5 +41,7 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
                 daemon.metrics.serve(config.metrics_address)
             except MisoError as error:
                 logging.error("%s", error)  # jobs matter more
-        logging.info("started, with the policy %s and %d GPUs", config.policy, len(config.managed_gpus()))
+        logging.info(
+            "started, with the policy %s and %d GPUs, through %s", config.policy, len(config.managed_gpus()), slurm
+        )
         daemon.run(tick, stopping)
