@@ -3,6 +3,8 @@ PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 SLURM_PACKAGES = slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge gcc libc6-dev python3 python3-venv
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+ACCOUNTING_PACKAGES = slurmdbd slurm-wlm-mysql-plugin mariadb-server
+TRIXIE = tests/slurm/trixie
 BIN = .venv/bin
 
 # Installs those of the Debian packages that are missing.
@@ -11,7 +13,7 @@ define need
 	if [ -n "$$missing" ] && command -v apt-get >/dev/null; then \
 		echo "Installing" $$missing; \
 		$(SUDO) apt-get update -qq && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing >/dev/null; \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends $$missing >/dev/null; \
 	fi
 endef
 
@@ -20,18 +22,33 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-frameworks lint benchmark setup packages
+.PHONY: demo test test-frameworks test-accounting test-pyslurm test-browser soak lint benchmark setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run -- python wrappers/demo.py
 
 # The tests mostly wait for Slurm, so several share a core.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 -m 'not frameworks'
+	$(BIN)/pytest -q -n 4 -m 'not (frameworks or accounting or pyslurm or browser)'
 
 test-frameworks: .venv-frameworks/ready
 	$(call need,gromacs)
 	.venv-frameworks/bin/pytest -q -n 2 -m frameworks
+
+test-accounting: .venv/dev
+	$(call need,$(ACCOUNTING_PACKAGES))
+	$(BIN)/pytest -q -n 2 -m accounting
+
+# A second release of Slurm, 24.11, with pyslurm. Both live in a Debian 13 under build/, and that needs root.
+test-pyslurm: build/trixie/ready
+	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 tests/slurm tests/site/test_guide.py
+
+test-browser: .venv/dev
+	$(call need,chromium)
+	$(BIN)/pytest -q -m browser
+
+soak: .venv/dev
+	$(BIN)/python -m tests.protocol.soak
 
 lint: .venv/dev
 	$(call need,shellcheck)
@@ -39,7 +56,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	shellcheck $(filter-out %.lua,$(wildcard prolog_epilog/*)) \
-		wrappers/*.sh wrappers/*.sbatch .ci/run
+		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
 
 benchmark: setup
 	for name in scheduling speed latency fidelity; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
@@ -62,3 +79,9 @@ packages:
 	$(call venv,.venv-frameworks)
 	.venv-frameworks/bin/pip install -q -e '.[dev,frameworks]'
 	touch $@
+
+build/trixie/ready: pyproject.toml $(wildcard $(TRIXIE)/*.sh) | packages
+	$(call need,debootstrap libmariadb3 ca-certificates)
+	$(SUDO) apt-get update -qq
+	$(SUDO) $(TRIXIE)/build.sh build/trixie
+	$(SUDO) touch $@

@@ -63,8 +63,6 @@ class Installation:
         make_all(self.changes)
 
     def edit_slurm(self) -> None:
-        if not Path(self.manifest.slurm_conf).exists():
-            raise MisoError(f"there is no {self.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
         make_all(self.slurm_changes)
 
 

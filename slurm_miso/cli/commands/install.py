@@ -50,6 +50,8 @@ def command(
     installation = plan(
         Request(config_path, prefix, gpus=_listed(gpus), model=model, hook_environment=environment, **rest)
     )
+    if edit_slurm and not Path(installation.manifest.slurm_conf).exists():
+        raise MisoError(f"there is no {installation.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
     if not dry_run:
         installation.lay_down()
     for directory in installation.directories:

@@ -1,0 +1,51 @@
+"""Slurm's order of precedence among limits. The listings have the shape that sacctmgr prints."""
+
+import pytest
+
+from slurm_miso.slurm.policy import parse_policy
+
+QOS = """normal|||||||
+small|||cpu=8,gres/mig=2||01:00:00||
+pool||gres/mig=14|gres/mig=4|||gres/mig=7|
+over|DenyOnLimit,OverPartQOS|gres/mig=1K|gres/mig=7||||gres/mig=21
+"""
+ASSOCIATIONS = """root|||||||
+faculty|||root|gres/mig=70|||
+lab|||faculty|gres/mig=28||gres/mig=3|2-00:00:00
+lab|ann||||||
+lab|ann|debug||gres/mig=1|||00:30:00
+"""
+POLICY = parse_policy(QOS, ASSOCIATIONS, {"shared": "pool"})
+LINEAGE = {"account lab": 28, "account faculty": 70}
+POOL = {"QOS pool": 14, "QOS pool, user ann": 7}
+
+
+@pytest.mark.parametrize(
+    ("qos", "partitions", "totals", "most", "wall_s"),
+    [
+        pytest.param("normal", "main", LINEAGE, 3, 172800, id="every ancestor's total, and the nearest limit"),
+        pytest.param("small", "main", LINEAGE, 2, 3600, id="a QOS comes before the association"),
+        pytest.param("small", "shared", POOL, 3, 3600, id="the partition's QOS comes before the job's"),
+        pytest.param(
+            "over",
+            "shared",
+            {"QOS over": 1024, "QOS pool, user ann": 7, "QOS over, account lab": 21},
+            3,
+            172800,
+            id="unless that has OverPartQOS",
+        ),
+        pytest.param(
+            "normal", "debug", LINEAGE | {"user ann in account lab, partition debug": 1}, 1, 1800, id="by partition"
+        ),
+        pytest.param("normal", "main,shared", LINEAGE | POOL, 3, 172800, id="several partitions"),
+    ],
+)
+def test_the_limits_that_bind(qos, partitions, totals, most, wall_s):
+    binding = POLICY.binding("ann", "lab", qos, tuple(partitions.split(",")))
+    assert (binding.totals, binding.most_compute, binding.max_wall_s) == (totals, most, wall_s)
+    assert binding.charged_to >= LINEAGE.keys()
+
+
+def test_nothing_binds_a_job_without_limits():
+    binding = POLICY.binding("bob", "root", "normal", ("main",))
+    assert (binding.totals, binding.most_compute, binding.max_wall_s) == ({}, None, None)
