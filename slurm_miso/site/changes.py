@@ -24,8 +24,9 @@ class Change:
 
     def diff(self) -> str:
         old, new = ((file.text if file else "").splitlines(keepends=True) for file in (self.before, self.after))
-        names = (str(self.path) if file else os.devnull for file in (self.before, self.after))
-        lines = (line if line.endswith("\n") else f"{line}\n" for line in difflib.unified_diff(old, new, *names, n=1))
+        source, target = (str(self.path) if file else os.devnull for file in (self.before, self.after))
+        diff = difflib.unified_diff(old, new, source, target, n=1)
+        lines = (line if line.endswith("\n") else f"{line}\n" for line in diff)
         shown = "".join(lines).encode(errors="replace").decode()
         return shown or (f"{self.path}: mode {self.after.mode:o}\n" if self.after else "")
 

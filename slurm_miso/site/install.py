@@ -38,7 +38,7 @@ class Request:
     spool_owner: str | None = None
     gpus: Mapping[str, Sequence[int]] = field(default_factory=dict)
     models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by node, where they differ
-    model: str = catalogue.DEFAULT_MODEL  # of the GPUs that no node has reported yet
+    gpu_model: str | None = None
     hook_environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -82,7 +82,7 @@ def plan(request: Request) -> Installation:
         wanted[request.config_path] = File(text)
 
     site = Site(config, request.config_path, manifest, _slurm_bin())
-    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _counts(config, request))
+    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _counts(config, request.models_of, manifest.gpu_model))
     own = _own_files(site, edits.site_hooks, earlier)
     manifest = replace(manifest, files={str(path): digest(file) for path, file in own.items()})
     obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
@@ -109,6 +109,7 @@ def _settled(request: Request, earlier: Manifest) -> Manifest:
         roles=tuple(sorted(set(request.roles))) or earlier.roles,
         slurm_conf=str(request.slurm_conf or earlier.slurm_conf or found),
         hook_environment=earlier.hook_environment | dict(request.hook_environment),
+        gpu_model=catalogue.gpu_model(request.gpu_model or earlier.gpu_model).name,
         version=version("slurm-miso"),
     )
 
@@ -137,15 +138,15 @@ def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> 
     return files
 
 
-def _counts(config: Config, request: Request) -> dict[str, int]:
+def _counts(config: Config, models_of: Mapping[str, Sequence[str]], default_model: str) -> dict[str, int]:
     """Each listed node's compute slices, from its report where there is one."""
+    reported = {}
+    with suppress(MisoError):
+        reported = Spool(Path(config.spool)).read_gpus(config.managed_gpus())
     counts: Counter[str] = Counter()
     for node, index in config.managed_gpus():
-        model = catalogue.gpu_model(request.models_of[node][index] if node in request.models_of else request.model)
-        with suppress(MisoError):
-            report = Spool(Path(config.spool)).read_node(node)
-            model = next((gpu.model for gpu in report.gpus if gpu.index == index), None) or model if report else model
-        counts[node] += model.whole.compute
+        gpu, assumed = reported.get((node, index)), models_of[node][index] if node in models_of else default_model
+        counts[node] += (gpu.model if gpu and gpu.model else catalogue.gpu_model(assumed)).whole.compute
     return counts
 
 

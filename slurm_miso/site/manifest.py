@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
+from slurm_miso import catalogue
 from slurm_miso.errors import MisoError
 from slurm_miso.site.changes import File, read_file
 
@@ -17,6 +18,7 @@ class Manifest(Struct, frozen=True):
     prefix: str = "/"
     roles: tuple[str, ...] = ("controller", "node")
     slurm_conf: str = ""
+    gpu_model: str = catalogue.DEFAULT_MODEL  # of the GPUs that no node has reported yet
     hook_environment: dict[str, str] = field(default_factory=dict)
     version: str = ""
     files: dict[str, str] = field(default_factory=dict)  # the digest of each file, as we wrote it

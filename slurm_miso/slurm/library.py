@@ -1,4 +1,4 @@
-"""Slurm through pyslurm, which reads, edits and requeues jobs. Nodes, reservations and limits come from the commands."""
+"""Slurm through pyslurm, which reads, edits and requeues jobs. All else goes through the commands."""
 
 import json
 import os

@@ -106,7 +106,7 @@ def test_it_admits_gates_and_requeues_one_job(start_cluster, name, task):
 
     cluster.run("scancel", base)
     wait_for(lambda: not slurm.cluster().jobs)
-    with pytest.raises(MisoError, match="already finished|Invalid job id|not pending"):
+    with pytest.raises(MisoError, match=r"already finished|Invalid job id|not pending"):
         admit(slurm, job)
     cluster.run("scontrol", "delete", "ReservationName=slurm-miso")
     assert slurm.cluster().gate_until_s is None

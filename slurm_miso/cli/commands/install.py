@@ -26,9 +26,7 @@ from slurm_miso.site.manifest import ROLES
 @click.option("--gpus", multiple=True, metavar="NODES:INDEXES", help="GPUs to manage, as in 'gpu[01-04]:0,1'.")
 @click.option(
     "--gpu-model",
-    default=catalogue.DEFAULT_MODEL,
-    show_default=True,
-    help="To count the compute slices of nodes that have not reported yet.",
+    help=f"To count the compute slices of nodes that have not reported yet.  [default: {catalogue.DEFAULT_MODEL}]",
 )
 @click.option("--slurm-conf", type=ABSOLUTE_PATH, help="Slurm's file.  [default: SLURM_CONF, or the usual places]")
 @click.option("--hook-env", multiple=True, metavar="NAME=VALUE", help="A variable for the hooks, which inherit none.")
@@ -38,7 +36,6 @@ def command(
     prefix: Path | None,
     config_path: Path | None,
     gpus: tuple[str, ...],
-    gpu_model: str,
     hook_env: tuple[str, ...],
     edit_slurm: bool,
     dry_run: bool,
@@ -46,10 +43,8 @@ def command(
 ) -> None:
     """Lay down the configuration, hooks, spool and systemd units, and give the edits that Slurm's files need."""
     prefix, config_path = locate(prefix, config_path)
-    model, environment = catalogue.gpu_model(gpu_model).name, dict(map(_variable, hook_env))
-    installation = plan(
-        Request(config_path, prefix, gpus=_listed(gpus), model=model, hook_environment=environment, **rest)
-    )
+    environment = dict(map(_variable, hook_env))
+    installation = plan(Request(config_path, prefix, gpus=_listed(gpus), hook_environment=environment, **rest))
     if edit_slurm and not Path(installation.manifest.slurm_conf).exists():
         raise MisoError(f"there is no {installation.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
     if not dry_run:

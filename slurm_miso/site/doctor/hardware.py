@@ -73,7 +73,7 @@ def _obstacle(slices: Slices, index: int) -> str:
 
 
 def _try_gpu(config: Config, node: str, tried: GpuTrials, model: GpuModel) -> None:
-    for profile, start in ((profile, start) for profile in model.profiles for start in profile.starts):
+    for profile, start in ((size, slot) for size in model.profiles for slot in size.starts):
         # The node's lock is held for one slice at a time: a job that arrives waits for no more, and then wins.
         with opened(config, node) as slices:
             if obstacle := _obstacle(slices, tried.index):

@@ -59,9 +59,13 @@ def spool(patient: Patient) -> Findings:
 
 def _try_locks(patient: Patient) -> Findings:
     try:
-        with patient.spool.as_service(), tempfile.NamedTemporaryFile(dir=patient.spool.root, prefix=".doctor") as probe:
-            with locked(Path(probe.name), wait_s=0), locked(Path(probe.name), wait_s=0):
-                pass
+        with (
+            patient.spool.as_service(),
+            tempfile.NamedTemporaryFile(dir=patient.spool.root, prefix=".doctor") as probe,
+            locked(Path(probe.name), wait_s=0),
+            locked(Path(probe.name), wait_s=0),
+        ):
+            pass
     except LockBusy:
         return  # the second lock was refused, as it should be
     except OSError as error:
