@@ -1,0 +1,61 @@
+"""Keeps plans within the QOS and association limits on `gres/mig`.
+
+Slurm checks them only as it starts a job. By then we would have checkpointed others for a move that cannot happen.
+"""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.actions import Update
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.snapshot import Floor, Snapshot
+
+
+def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
+    """The snapshot with what is left of each total."""
+    left = dict(tick.world.cluster.quotas)
+    if not left:
+        return snapshot
+    places = {job.id: job.place for job in snapshot.jobs}
+    for job in tick.jobs.values():
+        for name in job.quotas:
+            left[name] -= _held(tick, job, places.get(job.id))
+    jobs = tuple(replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs)
+    return replace(snapshot, jobs=jobs, quotas=left)
+
+
+def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:
+    """A job in a move holds the larger of its two sizes, until it has left the old one."""
+    shape = tick.shape(planned)
+    coming = (shape[0].profile(planned.part) or shape[1]).compute if planned and shape else 0
+    return max(0 if job.waiting else job.compute, coming)
+
+
+def capped(tick: Tick, job: SlurmJob, floor: Floor) -> Floor:
+    """The site's default share of memory is only a guess, so it gives way to a limit that would keep the job out."""
+    if job.most_compute is None:
+        return floor
+    floor = replace(floor, most_compute=min(floor.most_compute, job.most_compute))
+    if not floor.memory_share or any(map(floor.smallest, tick.models)):
+        return floor
+    sizes = (profile.compute for model in tick.models for profile in model.profiles)
+    largest = max((size for size in sizes if size <= floor.most_compute), default=1)
+    return replace(floor, memory_share=0.0, compute=max(floor.compute, largest))
+
+
+def forbidden_because(tick: Tick, job: SlurmJob, floor: Floor) -> str:
+    """Empty unless every slice that would do is above the job's limit."""
+    if job.most_compute is None or any(map(floor.smallest, tick.models)):
+        return ""
+    uncapped = replace(floor, most_compute=Floor().most_compute)
+    least = min((profile.compute for profile in map(uncapped.smallest, tick.models) if profile), default=0)
+    return f"it needs gres/mig={least}, and its QOS or association allows {job.most_compute}" if least else ""
+
+
+def rebilling(tick: Tick, job: SlurmJob) -> Iterator[Update]:
+    """Slurm goes on billing a requeued job at its first run's size, until its node is named again."""
+    if tick.world.cluster.bills_slices and job.run and job.state is State.RUNNING and job.place:
+        yield Update(job, "rebill", "so that Slurm bills the size that it has now", rebill_on=job.place.node)
