@@ -77,7 +77,7 @@ class Soak:
             "ledger corrupt": lambda: (ledger.write_bytes(b"x" * 9000), self.restart_daemon()),
             "slurmctld hung": lambda: for_a_while(frozen(cluster, "slurmctld.pid")),
             "slurmd hung": lambda: for_a_while(frozen(cluster, f"slurmd-{node}.pid")),
-            "Slurm restarted": cluster.layout.restart_slurm,
+            "Slurm restarted": lambda: control.restart_slurm(cluster.layout),
             "Slurm reconfigured": lambda: scontrol("reconfigure"),
             "gate deleted": lambda: scontrol("delete", "ReservationName=slurm-miso"),
             "spool gone": lambda: for_a_while(spool_gone(cluster)),

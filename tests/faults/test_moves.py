@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from slurm_miso.model.messages import Phase
+from slurm_miso.sandbox.control import restart_slurm
 from tests.faults.chaos import HandCranked, frozen, spool_gone, spool_of, wrapper_of
 from tests.helpers import OVER, WHOLE, assert_each_step_ran_once, stepper, steps_of, wait_for
 
@@ -176,7 +177,7 @@ def spoil_the_ledger(cluster):
 OUTAGES = {
     "slurmctld hangs": lambda cluster: frozen(cluster, "slurmctld.pid"),
     "slurmd hangs": lambda cluster: frozen(cluster, "slurmd-n1.pid"),
-    "Slurm restarts": lambda cluster: at_once(cluster.layout.restart_slurm),
+    "Slurm restarts": lambda cluster: at_once(lambda: restart_slurm(cluster.layout)),
     "Slurm is reconfigured": lambda cluster: at_once(lambda: cluster.run("scontrol", "reconfigure")),
     "the gate is deleted": lambda cluster: at_once(
         lambda: cluster.run("scontrol", "delete", "ReservationName=slurm-miso")
