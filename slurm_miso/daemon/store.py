@@ -37,7 +37,7 @@ class Store:
         try:
             self._stored = self._read() if self._path.exists() else Ledger()
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            if isinstance(error, sqlite3.OperationalError) and "no such table" not in str(error):
+            if _is_passing(error):
                 raise MisoError(f"cannot read the ledger {self._path}: {error}.") from error
             log.error("the ledger %s is damaged (%s); starting with an empty one", self._path, error)
             self._stored = Ledger()
@@ -58,7 +58,7 @@ class Store:
             try:
                 self._write(ledger)
             except sqlite3.DatabaseError as error:
-                if isinstance(error, sqlite3.OperationalError):
+                if _is_passing(error):
                     raise
                 self._path.replace(self._path.with_suffix(".damaged"))
                 self._write(ledger)
@@ -67,17 +67,22 @@ class Store:
         self._stored = ledger
 
     def _write(self, ledger: Ledger) -> None:
-        is_new = not self._path.exists()
-        if not is_new and ledger == self._stored:
+        if self._path.exists() and ledger == self._stored:
             return
-        before = Ledger() if is_new else self._stored
+        before = self._stored
         self._path.touch(0o600)
         with closing(sqlite3.connect(self._path)) as database, database:
             if database.execute("PRAGMA user_version").fetchone() != (VERSION,):
                 database.executescript(_SCHEMA)
+                before = Ledger()
             _write_rows(database, "jobs", before.jobs, ledger.jobs)
             _write_rows(database, "history", before.history, ledger.history)
             database.execute("REPLACE INTO daemon VALUES (1, ?)", (_json(replace(ledger, jobs={}, history={})),))
+
+
+def _is_passing(error: Exception) -> bool:
+    """A full disk or a lock, rather than damage to the file."""
+    return isinstance(error, sqlite3.OperationalError) and "no such" not in str(error)
 
 
 def _rows(database: sqlite3.Connection, table: str, kind: type[T]) -> dict[str, T]:
