@@ -254,7 +254,7 @@ def test_p4_a_gpu_is_lost_during_a_move(start_cluster):
 @pytest.mark.parametrize("offset", ["+3d", "-3d"])
 def test_a_job_whose_clock_differs_is_resized_like_any_other(start_cluster, offset):
     cluster = start_cluster()
-    job = cluster.submit(f"DONT_FAKE_MONOTONIC=1 faketime -f {offset} slurm-miso run -- {stepper('a')}")
+    job = cluster.submit(f"faketime -f {offset} slurm-miso run -- {stepper('a')}")
     cluster.shrink_and_grow("a")
     cluster.release("a")
     assert cluster.ended(job) == "COMPLETED" and len({size for _, size in steps_of(cluster.directory, "a")}) > 1
