@@ -7,6 +7,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -51,6 +52,7 @@ class Ticket:
         return self.assignment.place if self.assignment and self.assignment.run == run else None
 
 
+@lru_cache(maxsize=1 << 15)  # a tick reads the same comments as the last
 def read_ticket(comment: str) -> Ticket | None:
     """None for a job that asked for no slice."""
     match = _TICKET.search(comment)

@@ -45,7 +45,7 @@ class Spool:
             raise MisoError(f"cannot reach the spool {self.root}: {error.strerror}.") from error
 
     def job_dir(self, uid: int, job_id: str) -> Path:
-        return self.root / "jobs" / f"{uid}.{job_id}"
+        return Path(f"{self.root}/jobs/{uid}.{job_id}")
 
     def create_job_dir(self, uid: int, job_id: str) -> None:
         with self._as_user(uid):
