@@ -84,7 +84,7 @@ def plan(request: Request) -> Installation:
     site = Site(config, request.config_path, manifest, _slurm_bin())
     edits = edits_for(Path(manifest.slurm_conf), site.hooks, _counts(config, request.models_of, manifest.gpu_model))
     own = _own_files(site, edits.site_hooks, earlier)
-    manifest = replace(manifest, files={str(path): digest(file) for path, file in own.items()})
+    manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
     obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
     wanted |= dict.fromkeys([*obsolete, closed_mark(request.config_path)]) | own
     wanted[manifest_path(request.config_path)] = manifest.as_file()

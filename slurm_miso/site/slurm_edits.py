@@ -59,8 +59,6 @@ def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits) -> None:
     wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines)
     if "slurmdbd" in conf.value("AccountingStorageType"):
         wanted["AccountingStorageTRES"] = "gres/mig"
-    changed: dict[str, tuple[Line, str]] = {}  # a line may hold several keys
-    added = []
     for key, ours in wanted.items():
         line, theirs = conf.line_with(key), conf.value(key)
         if key in HOOK_OF:
@@ -70,13 +68,9 @@ def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits) -> None:
         else:  # the site's choice stands, and `doctor` says what it costs; but a node must report
             value = ours if not theirs or (key, theirs) == ("HealthCheckInterval", "0") else theirs
         if not line:
-            added.append(f"{key}={value}")
+            conf.add(f"{key}={value}")
         elif value != theirs:
-            changed[str(line)] = line, with_value(changed.get(str(line), (line, line.code))[1], key, value)
-    for line, code in changed.values():
-        line.replace(code)
-    for code in added:
-        conf.add(code)
+            line.replace(with_value(line.code, key, value))
 
 
 def _hook(key: str, theirs: str, hooks: Path, edits: Edits) -> str:

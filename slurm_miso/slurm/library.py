@@ -68,8 +68,7 @@ class SlurmLibrary(SlurmCommands):
         return str(self._worker.call("version"))
 
     def jobs(self) -> list[SlurmJob]:
-        listed = self._worker.call("jobs")
-        return listings.jobs_of(listed["rows"], listed["limits"])
+        return self._jobs_to_plan(with_holders=False)
 
     def requeue(self, job: SlurmJob) -> None:
         if job.array:
@@ -78,10 +77,12 @@ class SlurmLibrary(SlurmCommands):
             self._worker.call("requeue", int(job.id), job.run, LICENCE)
 
     def _jobs_to_plan(self, *, with_holders: bool) -> list[SlurmJob]:
-        return self.jobs()
+        if (listed := self._worker.call("jobs")) is None:
+            return super()._jobs_to_plan(with_holders=with_holders)
+        return listings.jobs_of(listed["rows"], listed["limits"])
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
-        if job.array:
+        if job.array or job.other_gres:
             super()._edit(job, edits)
         else:
             self._worker.call("edit", int(job.id), edits)

@@ -23,14 +23,19 @@ def version() -> str:
     return str(pyslurm.__version__)
 
 
-def jobs() -> dict[str, list[Any]]:
-    """In the shape of squeue's two listings, so that both back ends share one reader."""
+def jobs() -> dict[str, list[Any]] | None:
+    """In the shape of squeue's two listings, so that both back ends share one reader. None leaves it to squeue."""
     ours = [
         job
         for job in pyslurm.Jobs.load().values()
         if "miso[v=" in (job.admin_comment or "") and job.state in _LISTED + _ALSO_LISTED and not job.heterogeneous_id
     ]
-    rows = [row | {"JobArrayID": name} for job in ours for row in [_row(job)] for name in _names(job)]
+    try:
+        if any(len(job.gres_per_node) > 1 for job in ours):
+            return None  # admission writes a job's other GRES back, and pyslurm does not keep their spelling
+        rows = [row | {"JobArrayID": name} for job in ours for row in [_row(job)] for name in _names(job)]
+    except Exception:  # pyslurm parses what users typed, and no job of theirs may blind the daemon
+        return None
     limits = [
         (str(job.array_id or job.id), f"%{job.array_tasks_parallel or ''}", job.excluded_nodes or "")
         for job in ours
@@ -69,7 +74,7 @@ def _row(job: Any) -> dict[str, str]:
         "SubmitTime": job.submit_time,
         "EligibleTime": job.eligible_time,
         "NumCPUs": job.cpus,
-        "tres-alloc": f"mem={job.memory or 0}",
+        "tres-alloc": f"mem={job.memory or getattr(getattr(job, 'tres', None), 'mem', None) or 0}",  # --mem=0 is all of it
         "Feature": ",".join(job.constraints),
         "Licenses": ",".join(job.licenses),
         "OverSubscribe": job.resource_sharing,

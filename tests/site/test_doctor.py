@@ -89,6 +89,7 @@ def test_our_files_and_slurms(start_cluster):
         assert_named(
             cluster,
             *("failed configuration: any user can edit", "failed configuration: state_dir or node_dir has changed"),
+            "warning gate: a trial job did not reach the gate",
             *("warning gate: .*cli_filter.lua does not load ours", "failed hooks: .*epilog is missing, or cannot"),
             *("failed gres-counts: Slurm knows no node typo", "failed gres-counts: .*gres.conf:2 has AutoDetect"),
             "failed gres-counts: .*gres.conf:3 names the devices of slices",

@@ -22,7 +22,7 @@ return slurm.SUCCESS
 
 def give_it_hooks(cluster):
     here, conf, calls = cluster.layout.directory, cluster.layout.slurm_conf, cluster.directory / "calls"
-    lines = "JobSubmitPlugins=lua", f"Prolog={here}/prolog.d/*", f"Epilog={here}/epilog TaskProlog={here}/task"
+    lines = "JobSubmitPlugins=lua", f"Prolog={here}/prolog.d/*", f"Epilog={here}/epilog", f"TaskProlog={here}/task"
     files = {
         conf: File(conf.read_text() + "\n".join([*lines, "SchedulerParameters=bf_continue", ""])),
         here / "job_submit.lua": File(SITE_LUA),

@@ -16,7 +16,8 @@ from tests.helpers import MISO
 SLURM_CONF = b"""ClusterName=c # Prolog=/not/this, caf\xe9
 include more.conf
 schedulerparameters=bf_continue,\\
-default_queue_depth=500 JobRequeue=0
+default_queue_depth=500
+JobRequeue=0
 Licenses=matlab:2
 NodeName=DEFAULT Gres=gpu:a100:3
 NodeName=gpu[01-03] CPUs=8

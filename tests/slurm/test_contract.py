@@ -114,6 +114,20 @@ def test_it_admits_gates_and_requeues_one_job(start_cluster, name, task):
     assert slurm.cluster().gate_until_s
 
 
+@each_backend
+def test_a_jobs_other_gres_survives_admission(start_cluster, name):
+    cluster = start_cluster(nodes=2, daemon=False, slurm_lines=("GresTypes=mig,scratch",))
+    conf = cluster.layout.slurm_conf
+    conf.write_text(conf.read_text().replace("Gres=mig:7", "Gres=mig:7,scratch:fast:8G"))
+    with conf.with_name("gres.conf").open("a") as gres:
+        gres.write("Name=scratch Type=fast Count=8G Flags=CountOnly\n")
+    cluster.run("slurm-miso", "sandbox", "restart")
+    slurm, job_id = connect(name, cluster), cluster.submit("sleep 600", gres="mig,scratch:fast:2G")
+    admit(slurm, find(slurm, job_id))
+    job = await_job(slurm, job_id, lambda job: job.state is State.RUNNING)
+    assert (job.compute, job.other_gres) == (3, ("scratch:fast:2G",))
+
+
 def test_salloc_has_its_slice_before_any_step(cluster):
     """PrologFlags=Alloc."""
     script = "until slurm-miso status --json | grep -q '\"start\"'; do sleep 0.1; done"
