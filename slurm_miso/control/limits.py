@@ -3,7 +3,9 @@
 Slurm checks them only as it starts a job. By then we would have checkpointed others for a move that cannot happen.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -11,7 +13,7 @@ from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.snapshot import Floor, Snapshot
+from slurm_miso.model.snapshot import Floor, Job, Snapshot
 
 
 def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
@@ -23,8 +25,41 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
     for job in tick.jobs.values():
         for name in job.quotas:
             left[name] -= _held(tick, job, places.get(job.id))
-    jobs = tuple(replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs)
-    return replace(snapshot, jobs=jobs, quotas=left)
+    jobs = {job.id: replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs}
+    under = defaultdict(list)
+    for planned in jobs.values():
+        for name in planned.quotas:
+            under[name].append(planned)
+    for name, members in under.items():
+        for job_id, most in _shares(tick, members, left[name]).items():
+            floor = jobs[job_id].floor
+            jobs[job_id] = replace(jobs[job_id], floor=replace(floor, most_compute=min(floor.most_compute, most)))
+    return replace(snapshot, jobs=tuple(jobs.values()), quotas=left)
+
+
+def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int]:
+    """Ceilings that keep room under one total for the jobs that wait, if running ones can shrink to give it.
+
+    A policy trades the room on a GPU among jobs, but takes a total as spent: a job that we had grown into all of it
+    would keep its owner's next job out.
+    """
+    smallest = cache(lambda floor: min((it.compute for it in map(floor.smallest, tick.models) if it), default=0))
+    now = {job.id: _held(tick, tick.jobs[job.id], job.place) for job in members if job.place}
+    least = {
+        job.id: min(smallest(job.floor) or now[job.id], now[job.id]) for job in members if job.place and job.movable
+    }
+    spare, running = left + sum(now[job_id] - size for job_id, size in least.items()), len(least)
+    for job in members:
+        if not job.place and job.nodes != frozenset() and 0 < smallest(job.floor) <= spare:
+            least[job.id] = smallest(job.floor)
+            spare -= least[job.id]
+    if len(least) == running:
+        return {}
+    kept = dict(least)
+    for job_id in (job_id for job_id in least if job_id in now):
+        kept[job_id] = min(now[job_id], least[job_id] + spare)
+        spare -= kept[job_id] - least[job_id]
+    return {job_id: size + spare for job_id, size in kept.items()}
 
 
 def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:

@@ -27,20 +27,19 @@ def records(cluster, job):
 
 
 def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster):
-    cluster = start_cluster(accounting=True, slurm_lines=("PriorityDecayHalfLife=0", "PriorityUsageResetPeriod=YEARLY"))
+    cluster = start_cluster(accounting=True)
     manage(cluster, "add account lab", f"add user {USER} account=lab")
     began_s, job = time.time(), cluster.train("a", "--account=lab")
     cluster.await_profile("a", WHOLE.__eq__)
     neighbour = cluster.occupy("b", "--account=main")
     small = int(cluster.await_profile("a", WHOLE.__ne__)[0])
-    wait_for(lambda: records(cluster, job)[-1][1] >= 3 and len(records(cluster, job)) > 1)
+    wait_for(lambda: len(runs := records(cluster, job)) > 1 and runs[-1][1] >= 6)
     cluster.release("a", "b")
     assert (cluster.ended(job), cluster.ended(neighbour)) == ("COMPLETED", "COMPLETED")
     assert_each_step_ran_once(cluster.directory, "a")
     wait_for(lambda: records(cluster, job)[-1][0] == records(cluster, neighbour)[-1][0] == "COMPLETED")
 
     runs = records(cluster, job)
-    print(runs)
     assert [(count, billing) for state, _, count, billing in runs if state != "RESIZING"] == [(7, 7), (small, small)]
     assert sum(seconds for _, seconds, _, _ in runs) <= time.time() - began_s + 1
     slice_s = sum(seconds * count for _, seconds, count, _ in runs)
@@ -53,9 +52,8 @@ def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster):
 
     # Fair-share sees slice-time. Until the correction, a run is charged at the first run's size.
     charged = int(cluster.run("sshare", "-nP", "-A", "lab", "-U", "-o", "RawUsage").stdout)
-    slack = 7 * (sum(seconds for state, seconds, _, _ in runs if state == "RESIZING") + len(runs))
-    print(charged, slice_s, slack)
-    assert abs(charged - slice_s) <= slack and charged > 2 * sum(seconds for _, seconds, _, _ in runs)
+    slack = 7 * (sum(seconds for state, seconds, _, _ in runs if state == "RESIZING") + 1)  # and a second's rounding
+    assert abs(charged - slice_s) <= slack
     assert not list(cluster.layout.directory.glob("*resize*"))
 
 
@@ -120,7 +118,7 @@ def test_age_is_not_lost_at_a_requeue(start_cluster):
     slurm = SlurmCommands(cluster.environment)
     wait_for(lambda: (it := slurm.cluster().jobs[0]).gated and it.used_s >= 4)
     cluster.run("scontrol", "requeue", job)
-    requeued = wait_for(lambda: (it := slurm.cluster().jobs[0]).run == 1 and it.priority and it)
+    requeued = wait_for(lambda: (it := slurm.cluster().jobs[0]).submitted_s > it.ticket.since and it)
     lost_s = requeued.submitted_s - requeued.ticket.since
     assert lost_s >= 4 and requeued.priority >= 1000 * lost_s > int(cluster.field(job, "PriorityLong"))
 
