@@ -73,8 +73,10 @@ class SlurmCommands:
         if edits := {name: str(value) for name, value in fields.items() if value is not None}:
             self._edit(job, edits)
         if update.rebill_on:
+            # Named twice, since 24.11 ignores a list that is spelt as the job's own is.
+            nodes = f"NodeList={update.rebill_on},{update.rebill_on}"
             with tempfile.TemporaryDirectory() as directory:  # scontrol leaves two scripts where it runs
-                self._run("scontrol", "update", f"JobId={job.id}", f"NodeList={update.rebill_on}", cwd=directory)
+                self._run("scontrol", "update", f"JobId={job.id}", nodes, cwd=directory)
 
     def requeue(self, job: SlurmJob) -> None:
         for now in listings.jobs_of(self._squeue(f"--jobs={job.id}")):

@@ -74,7 +74,7 @@ def _row(job: Any) -> dict[str, str]:
         "SubmitTime": job.submit_time,
         "EligibleTime": job.eligible_time,
         "NumCPUs": job.cpus,
-        "tres-alloc": f"mem={job.memory or getattr(getattr(job, 'tres', None), 'mem', None) or 0}",  # --mem=0 is all of it
+        "tres-alloc": f"mem={job.memory or _whole_memory_mib(job)}",
         "Feature": ",".join(job.constraints),
         "Licenses": ",".join(job.licenses),
         "OverSubscribe": job.resource_sharing,
@@ -84,6 +84,12 @@ def _row(job: Any) -> dict[str, str]:
         "admin_comment": job.admin_comment,
     }
     return {name: "" if value is None else str(value) for name, value in values.items()}
+
+
+def _whole_memory_mib(job: Any) -> int:
+    """What --mem=0 stands for. pyslurm before 25.11 does not say."""
+    memory = getattr(getattr(job, "tres", None), "mem", None)
+    return int(memory.count) if memory else 0
 
 
 def edit(job_id: int, edits: Mapping[str, str]) -> None:

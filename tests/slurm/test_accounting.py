@@ -8,7 +8,7 @@ import time
 import pytest
 
 from slurm_miso.slurm.commands import SlurmCommands
-from tests.helpers import WHOLE, assert_each_step_ran_once, steps_of, wait_for
+from tests.helpers import WHOLE, assert_each_step_ran_once, stepper, steps_of, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.accounting]
 USER = getpass.getuser()
@@ -29,7 +29,7 @@ def records(cluster, job):
 def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster):
     cluster = start_cluster(accounting=True)
     manage(cluster, "add account lab", f"add user {USER} account=lab")
-    began_s, job = time.time(), cluster.train("a", "--account=lab")
+    began_s, job = time.time(), cluster.submit(f"slurm-miso run -- srun {stepper('a')}", "--account=lab")
     cluster.await_profile("a", WHOLE.__eq__)
     neighbour = cluster.occupy("b", "--account=main")
     small = int(cluster.await_profile("a", WHOLE.__ne__)[0])
