@@ -41,7 +41,8 @@ def fate_of(job: SlurmJob) -> str:
 
 
 class Removal:
-    def __init__(self, config_path: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, config_path: Path, say: Callable[[str], None], *, offline: bool = False) -> None:
+        """`offline` asks Slurm nothing, for when the controller will not start."""
         manifest = read_manifest(config_path)
         if not manifest:
             raise MisoError(f"nothing is installed: there is no {manifest_path(config_path)}. See --prefix, --config.")
@@ -53,9 +54,10 @@ class Removal:
         named = any(self._names_us(read_file(path)) for path in reverted)
         self._reverts = changes_to(reverted) if named else []  # else any marks there are another installation's
         self._by_hand = [path for path, file in reverted.items() if self._names_us(file)]
-        is_live = self._controller_names_us(slurm_conf)
+        is_live = not offline and self._controller_names_us(slurm_conf)
         self._in_use = named or is_live
-        self._decides = self._in_use and "controller" in manifest.roles  # what becomes of the jobs
+        self._asks_slurm = self._in_use and not offline
+        self._decides = self._asks_slurm and "controller" in manifest.roles  # what becomes of the jobs
         if is_live and not self._decides:
             raise MisoError("the cluster still uses slurm-miso. Run `slurm-miso uninstall` on the controller first.")
 
@@ -82,8 +84,8 @@ class Removal:
     def run(self, *, wait: bool) -> None:
         if not os.access(self._config_path.parent, os.W_OK):
             raise MisoError("that is for an operator. Run it as root.")
-        if self._in_use:
-            self._slurm.jobs()  # with the controller away, nothing is begun
+        if self._asks_slurm:
+            self._require_controller()
         if self._decides:
             make_all(changes_to({closed_mark(self._config_path): File("")}))
         self._stop_services()
@@ -97,6 +99,12 @@ class Removal:
                 f"The hooks in {self._hooks} now do nothing of ours. Once every machine has the new slurm.conf, "
                 "restart slurmctld and each slurmd, and run this again to delete them."
             )
+
+    def _require_controller(self) -> None:
+        try:
+            self._slurm.jobs()
+        except MisoError as error:
+            raise MisoError(f"nothing was changed, since {error}. If Slurm will not start, add --offline.") from error
 
     def _stop_services(self) -> None:
         units = [name for name in UNIT_OF.values() if unit_path(self._manifest, name).exists()]
@@ -155,7 +163,10 @@ class Removal:
         make_all(self._reverts)
         for change in self._reverts:
             self._say(f"{'Restored' if change.after else 'Removed'} {change.path}")
-        self._slurm.reconfigure()
+        if self._asks_slurm:
+            self._slurm.reconfigure()
+        else:
+            self._say("No job was looked at. When Slurm is back, cancel its MIG jobs, and the reservation slurm-miso.")
         return True
 
     def _own_changes(self) -> list[Change]:

@@ -8,8 +8,6 @@ from click.testing import CliRunner
 
 from slurm_miso.cli import main
 from slurm_miso.config import load_config
-from slurm_miso.site.changes import changes_to, make_all
-from slurm_miso.site.slurm_edits import without_our_edits
 from slurm_miso.site.slurm_files import ConfFile, with_last_statement
 from tests.helpers import MISO
 
@@ -78,7 +76,8 @@ def test_the_sites_values_are_merged_and_can_be_restored(root):
         "NodeName=gpu03 CPUs=8",
     ]
     assert "Give big1 a line of its own, with Gres=mig:4" in said and "gpu:a100:3 of gpu02" in said
-    make_all(changes_to(without_our_edits(root / "etc/slurm/slurm.conf")))
+    assert "add --offline" in run(root, "uninstall", status=1)  # it names no controller
+    run(root, "uninstall", "--offline")
     assert tree(root / "etc/slurm") == before
 
 

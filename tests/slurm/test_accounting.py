@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from slurm_miso.slurm import accounting
 from slurm_miso.slurm.commands import SlurmCommands
 from tests.helpers import WHOLE, assert_each_step_ran_once, stepper, steps_of, wait_for
 
@@ -26,10 +27,13 @@ def records(cluster, job):
     return [(state, int(s), int(tres["gres/mig"]), int(tres["billing"])) for state, s, tres in rows if tres]
 
 
-def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster):
+@pytest.mark.parametrize("task", ["", "_3"], ids=["a job", "an array task whose prolog is slow"])
+def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster, task):
     cluster = start_cluster(accounting=True)
+    cluster.emulator.fail("n1", "nvmlDeviceCreateGpuInstanceWithPlacement", None, delay_ms=2000 * bool(task))
     manage(cluster, "add account lab", f"add user {USER} account=lab")
-    began_s, job = time.time(), cluster.submit(f"slurm-miso run -- srun {stepper('a')}", "--account=lab")
+    began_s, options = time.time(), ["--account=lab", *["--array=3"] * bool(task)]
+    job = cluster.submit(f"slurm-miso run -- srun {stepper('a')}", *options) + task
     cluster.await_profile("a", WHOLE.__eq__)
     neighbour = cluster.occupy("b", "--account=main")
     small = int(cluster.await_profile("a", WHOLE.__ne__)[0])
@@ -54,7 +58,7 @@ def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster):
     charged = int(cluster.run("sshare", "-nP", "-A", "lab", "-U", "-o", "RawUsage").stdout)
     slack = 7 * (sum(seconds for state, seconds, _, _ in runs if state == "RESIZING") + 1)  # and a second's rounding
     assert abs(charged - slice_s) <= slack
-    assert not list(cluster.layout.directory.glob("*resize*"))
+    assert not list(cluster.layout.directory.glob("*resize*")) and "not done" not in cluster.daemon_log()
 
 
 @pytest.mark.parametrize(
@@ -92,6 +96,8 @@ def test_limits_on_one_job_bound_its_size_and_its_stretched_time(start_cluster):
     # On half a GPU, 45 minutes would stretch past the QOS's hour.
     assert (cluster.job(timed)["profile"], cluster.field(timed, "TimeLimit")) == (WHOLE, "45:00")
 
+    manage(cluster, "modify qos small set MaxTRESPerJob=gres/mig=1")
+    cluster.await_profile("a", "1g.5gb".__eq__)
     manage(cluster, "modify qos small set MaxTRESPerJob=gres/mig=-1")
     wait_for(lambda: cluster.has_begun("b"))
     cluster.release("a", "b", "c")
@@ -108,6 +114,29 @@ def test_a_job_that_slurm_stopped_at_a_new_limit_is_admitted_within_it(start_clu
     wait_for(lambda: cluster.field(job, "Reason") == "QOSGrpGRES")
     wait_for(lambda: cluster.run("slurm-miso", "daemon", "--once") and cluster.has_begun("a"))
     assert cluster.field(job, "tres-per-node").endswith("mig:3")
+
+
+def test_a_limit_that_is_not_planned_for_only_delays_a_job(start_cluster):
+    cluster = start_cluster(accounting=True)
+    manage(cluster, "modify qos normal set GrpTRES=cpu=1")
+    cluster.occupy("plain", gres=None)
+    wait_for(lambda: cluster.has_begun("plain"))
+    cluster.occupy("a")
+    wait_for(lambda: "withdraw its admission" in cluster.daemon_log())
+    cluster.release("plain")
+    wait_for(lambda: cluster.has_begun("a"))
+
+
+def test_the_limits_stay_in_force_while_slurmdbd_is_away(start_cluster, monkeypatch, caplog):
+    monkeypatch.setattr(accounting, "_KEPT_S", 0)
+    cluster = start_cluster(accounting=True, daemon=False)
+    manage(cluster, "modify qos normal set GrpTRES=gres/mig=4")
+    cluster.occupy("a")
+    slurm = SlurmCommands(cluster.environment)
+    assert slurm.cluster().quotas == {"QOS normal": 4}
+    manage(cluster, "shutdown")
+    wait_for(lambda: slurm.cluster() and "as they were last read" in caplog.text)
+    assert slurm.cluster().quotas == {"QOS normal": 4}
 
 
 def test_age_is_not_lost_at_a_requeue(start_cluster):
