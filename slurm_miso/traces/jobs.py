@@ -1,7 +1,7 @@
 """A trace: the jobs to simulate, as `job_id,submit_s,duration_s,workload`."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -9,7 +9,8 @@ from typing import TextIO
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.speed.curve import Curve
-from slurm_miso.traces.table import read_rows, write_rows
+from slurm_miso.traces.records import History, Record
+from slurm_miso.traces.table import Row, read_rows, write_rows
 
 COLUMNS = ("job_id", "submit_s", "duration_s", "workload")
 
@@ -23,22 +24,48 @@ class TraceJob:
 
 
 def read_trace(path: Path, curves: Mapping[str, Curve], model: GpuModel) -> list[TraceJob]:
-    jobs: dict[str, TraceJob] = {}
-    spellings = {name.lower(): name for name in curves}
-    for row in read_rows(path, COLUMNS):
-        job_id, typed = row.text("job_id"), row.text("workload")
-        workload = typed if typed in curves else spellings.get(typed.lower())
-        if job_id in jobs:
+    history = History(path, "slurm-miso")
+    history.records = list(own_records(read_rows(path, COLUMNS), history))
+    return with_named_workloads(path, history.replayable(), curves, model)
+
+
+def own_records(rows: Iterable[Row], _: History) -> Iterator[Record]:
+    for row in with_unique_ids(rows):
+        duration_s = row.number("duration_s", positive=True)
+        yield Record(
+            row.text("job_id"),
+            row.number("submit_s"),
+            duration_s,
+            gpu_seconds=duration_s,
+            workload=row.text("workload"),
+            line=row.line,
+        )
+
+
+def with_unique_ids(rows: Iterable[Row]) -> Iterator[Row]:
+    seen = set()
+    for row in rows:
+        if (job_id := row.text("job_id")) in seen:
             raise row.problem(f"the job_id {job_id!r} comes twice.")
+        seen.add(job_id)
+        yield row
+
+
+def with_named_workloads(
+    path: Path, records: Iterable[Record], curves: Mapping[str, Curve], model: GpuModel
+) -> list[TraceJob]:
+    jobs = []
+    spellings = {name.lower(): name for name in curves}
+    for record in records:
+        typed, where = record.workload, f"{path}, line {record.line}"
+        workload = typed if typed in curves else spellings.get(typed.lower())
         if not workload:
             nearest = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(typed, curves, n=1))
-            raise row.problem(f"the workload {typed[:80]!r} is not in the profiles.{nearest} See --profiles.")
+            raise MisoError(f"{where}: the workload {typed[:80]!r} is not in the profiles.{nearest} See --profiles.")
         if not curves[workload].floor.admits(model, model.whole):
-            raise row.problem(f"job {job_id} ({workload}) fits no slice of the {model.name}.")
-        jobs[job_id] = TraceJob(job_id, row.number("submit_s"), row.number("duration_s", positive=True), workload)
-    if not jobs:
-        raise MisoError(f"{path} has no jobs.")
-    return list(jobs.values())
+            raise MisoError(f"{where}: job {record.id} ({workload}) fits no slice of the {model.name}.")
+        jobs.append(TraceJob(record.id, record.submit_s, record.duration_s, workload))
+    return jobs
 
 
 def write_trace(file: TextIO, jobs: Sequence[TraceJob]) -> None:

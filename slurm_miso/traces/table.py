@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import TextIO
 
 from slurm_miso.errors import MisoError
+from slurm_miso.traces.files import open_text, read_rest
+from slurm_miso.traces.times import epoch_s
 
 MAX_BYTES = 1 << 28
-_HEADER_WITHIN = 20  # lines
+HEADER_WITHIN = 20  # lines
+DELIMITERS = ",;\t| "
 _LARGEST = 1e12
 
 
@@ -45,17 +48,31 @@ class Row:
             raise self.problem(f"{column} is {typed}, but must {'be above 0' if positive else 'not be negative'}.")
         return value
 
+    def whole(self, column: str, *, positive: bool = False) -> int:
+        value = self.number(column, positive=positive)
+        if not value.is_integer():
+            raise self.problem(f"{column} is {self.cells[column]}, where a whole number belongs.")
+        return int(value)
+
+    def instant(self, column: str) -> float:
+        try:
+            return epoch_s(self.text(column))
+        except ValueError:
+            typed = self.cells[column][:40]
+            raise self.problem(f"{column} is {typed!r}, where a time such as 2024-11-13 08:30:40 belongs.") from None
+
 
 def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
     """Columns may come in any order and letter case, below a title, with commas, semicolons or tabs between."""
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise MisoError(f"{path} is larger than {MAX_BYTES >> 20} MiB.")
-    try:
-        lines = io.StringIO(content.decode("utf-8-sig"), newline=None).readlines()
-    except UnicodeDecodeError as error:
-        raise MisoError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    with open_text(path) as file:
+        text = read_rest(path, file, MAX_BYTES)
+    yield from rows_of(path, text, required)
+
+
+def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
+    if "\ufffd" in text:
+        raise MisoError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
+    lines = io.StringIO(text).readlines()
     start, delimiter, columns = _header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     try:
@@ -71,11 +88,16 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
         raise MisoError(f"{path}, line {start + 1 + reader.line_num}: {error}.") from error
 
 
+def column_names(line: str, delimiter: str) -> list[str]:
+    names = line.split() if delimiter == " " else line.split(delimiter)
+    return [re.sub(r"[\s-]+", "_", name.strip().strip('"').lower()) for name in names]
+
+
 def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     candidates = (
-        (number, delimiter, [re.sub(r"[\s-]+", "_", name.strip().strip('"').lower()) for name in line.split(delimiter)])
-        for number, line in enumerate(lines[:_HEADER_WITHIN])
-        for delimiter in ",;\t|"
+        (number, delimiter, column_names(line, delimiter))
+        for number, line in enumerate(lines[:HEADER_WITHIN])
+        for delimiter in DELIMITERS
     )
     best = max(candidates, key=lambda it: len(set(required) & set(it[2])), default=None)
     if not best:
@@ -93,5 +115,5 @@ def write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[obj
     writer.writerow(columns)
     # A spreadsheet would take such text for a formula.
     writer.writerows(
-        [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@")) else c for c in row] for row in rows
+        [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in row] for row in rows
     )

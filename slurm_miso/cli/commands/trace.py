@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import click
+
+from slurm_miso.cli.options import echo_json, json_option
+from slurm_miso.traces.formats import read_history
+from slurm_miso.traces.overview import overview
+
+
+@click.group("trace")
+def command() -> None:
+    """Look at job histories and traces."""
+
+
+@command.command("info")
+@click.argument("trace", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+def info(trace: Path, as_json: bool) -> None:
+    """Summarise TRACE: its format, its jobs, and what was skipped and why."""
+    history = read_history(trace)
+    facts = overview(history)
+    if as_json:
+        echo_json(facts)
+    else:
+        click.echo(f"{facts.jobs:,} jobs in the format {facts.format}")
+        click.echo(f"  ran on GPUs and ended  {facts.gpu_jobs:12,}")
+        click.echo(f"    on one GPU or slice  {facts.single_gpu_jobs:12,}")
+        click.echo(f"    on MIG slices        {facts.slice_jobs:12,}")
+        click.echo(f"    with GPU memory use  {facts.jobs_with_usage:12,}")
+        click.echo(f"  GPUs of the largest    {facts.largest_job_gpus:12,}")
+        click.echo(f"  GPU-hours              {facts.gpu_seconds / 3600:14,.1f}")
+        click.echo(f"  days of submissions    {facts.span_s / 86400:14,.1f}")
+        for skip in history.skips_in_words():
+            click.echo(f"  skipped: {skip}")
+    for note in history.notes:
+        click.echo(note, err=as_json)

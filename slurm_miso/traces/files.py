@@ -1,0 +1,50 @@
+"""Text from a file that may be gzipped, read once and in bounded memory."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from slurm_miso.errors import MisoError
+
+MAX_FILE_BYTES = 4 << 30
+MAX_LINE = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def too_large(path: Path, limit_bytes: int) -> MisoError:
+    return MisoError(f"{path} is larger than {limit_bytes >> 20:,} MiB. Use a shorter period.")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Bytes that are not UTF-8 become U+FFFD, since a job's name may hold any."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise too_large(path, MAX_FILE_BYTES)
+    with path.open("rb") as file:
+        content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+        try:
+            with io.TextIOWrapper(content, encoding="utf-8-sig", errors="replace") as text:
+                yield text
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise MisoError(f"{path} is a damaged or cut-off gzip file: {error}.") from error
+
+
+def read_rest(path: Path, file: TextIO, limit_bytes: int) -> str:
+    if path.stat().st_size > limit_bytes or len(text := file.read(limit_bytes + 1)) > limit_bytes:
+        raise too_large(path, limit_bytes)
+    return text
+
+
+def stream_lines(path: Path, file: TextIO) -> Iterator[str]:
+    size = 0
+    while line := file.readline(MAX_LINE):
+        size += len(line)
+        if len(line) == MAX_LINE:
+            raise MisoError(f"{path} has a line of over {MAX_LINE:,} characters, which no job's row needs.")
+        if size > MAX_FILE_BYTES:
+            raise too_large(path, MAX_FILE_BYTES)
+        yield line

@@ -1,0 +1,84 @@
+"""The one job record that every reader makes and every replay takes."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from slurm_miso.errors import MisoError
+
+NO_GPU, NEVER_RAN, NOT_ENDED, UNREADABLE = "used no GPU", "never ran", "not ended", "unreadable row"
+MAX_GPUS = 1_000_000  # of one job
+_LINES_KEPT = 20
+
+
+class Slice(NamedTuple):
+    """The MIG slice that a job was given."""
+
+    share: float  # of its GPU's compute
+    memory_gb: int = 0  # 0 where the record does not say
+
+
+class Record(Struct, gc=False):
+    """A job that ran on GPUs and ended. A history may hold millions, hence the struct."""
+
+    id: str
+    submit_s: float
+    duration_s: float  # on what it was given, summed over its runs
+    gpus: int = 1
+    gpu_seconds: float = 0.0  # as recorded, with a slice counted as its share of a GPU
+    workload: str = ""  # the model or application, where the trace names one
+    name: str = ""
+    wait_s: float | None = None
+    slice: Slice | None = None
+    gpu_type: str = ""
+    partition: str = ""
+    memory_mib: float | None = None  # the peak of GPU memory
+    utilisation: float | None = None  # of the GPU, from 0 to 1
+    model_scale: int = 1
+    line: int = 0
+
+    @property
+    def is_inference(self) -> bool:
+        """DeepBoot's traces name a service as `infer-MODEL-N`."""
+        return self.workload.startswith("infer-")
+
+
+@dataclass
+class History:
+    path: Path
+    format: str
+    is_dated: bool = False  # whether its times are calendar times, and not seconds from its start
+    records: list[Record] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    skipped_lines: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def jobs(self) -> int:
+        return len(self.records) + self.skipped.total() - self.skipped[UNREADABLE]
+
+    def skip(self, reason: str, line: int = 0) -> None:
+        self.skipped[reason] += 1
+        if line and len(self.skipped_lines[reason]) < _LINES_KEPT:
+            self.skipped_lines[reason].append(line)
+
+    def skips_in_words(self) -> list[str]:
+        def where(reason: str) -> str:
+            lines = self.skipped_lines.get(reason, [])
+            more = " ..." if len(lines) < self.skipped[reason] else ""
+            return f" (line {', '.join(map(str, lines))}{more})" if lines else ""
+
+        return [f"{count:,} {reason}{where(reason)}" for reason, count in self.skipped.most_common()]
+
+    def remarks(self) -> list[str]:
+        """What anyone who replays it should be told."""
+        return [*self.notes, *([f"Skipped: {'; '.join(self.skips_in_words())}."] if self.skipped else [])]
+
+    def replayable(self) -> list[Record]:
+        if not self.records:
+            which = " that ran on GPUs and ended" if self.skipped else ""
+            raise MisoError(" ".join([f"{self.path} has no jobs{which}.", *self.remarks()]))
+        return self.records

@@ -1,0 +1,98 @@
+"""Joins the runs that `sacct --duplicates` lists into jobs."""
+
+import sys
+from typing import NamedTuple
+
+from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
+from slurm_miso.traces.sacct.tres import Allocation
+
+_UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
+_NO_GPU_TRES = (
+    "No job has a GPU in its AllocTRES. If the site has GPUs, Slurm is not recording them: "
+    "add gres/gpu to AccountingStorageTRES in slurm.conf."
+)
+_NO_REQUEUE_TAKES_S = 30 * 86400.0
+
+
+class Run(NamedTuple):
+    job_id: str
+    submit_s: float
+    start_s: float | None
+    elapsed_s: float | None  # None until it has ended
+    state: str
+    allocation: Allocation
+    name: str
+    partition: str
+
+
+class Joiner:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._jobs: dict[str, Record] = {}
+        self._left_out: dict[str, str] = {}
+        self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
+        self._has_gpu_tres = False
+
+    def add(self, run: Run) -> None:
+        job_id, given = run.job_id, run.allocation
+        self._has_gpu_tres |= given.gpus > 0
+        job = self._jobs.get(job_id)
+        if job and run.submit_s > job.submit_s + (job.wait_s or 0) + job.duration_s + _NO_REQUEUE_TAKES_S:
+            self._history.records.append(self._jobs.pop(job_id))  # Slurm's ids have wrapped round
+            job = None
+        if run.start_s is None or run.state == "PENDING":
+            self._left_out[job_id] = NOT_ENDED if job and run.state == "PENDING" else NEVER_RAN
+        elif not given.gpus:
+            self._left_out[job_id] = NO_GPU
+        elif run.elapsed_s is None or run.state in _UNFINISHED:
+            if not (job and self._has_run(job, run.start_s)):
+                self._left_out[job_id] = NOT_ENDED
+        elif job and self._has_run(job, run.start_s):
+            pass  # exports of two periods overlap
+        else:
+            self._left_out.pop(job_id, None)
+            self._jobs[job_id] = self._joined(job, run, run.start_s, run.elapsed_s)
+
+    def add_usage(self, job_id: str, memory_mib: float, utilisation: float) -> None:
+        """Slurm writes 0 where it could not measure, so a step that shows no memory says nothing."""
+        if memory_mib and (job := self._jobs.get(job_id)):
+            job.memory_mib = max(job.memory_mib or 0.0, memory_mib)
+            job.utilisation = min(1.0, max(job.utilisation or 0.0, utilisation)) or None
+
+    def finish(self) -> History:
+        history = self._history
+        for job_id, reason in self._left_out.items():
+            if reason == NOT_ENDED or job_id not in self._jobs:
+                self._jobs.pop(job_id, None)
+                history.skip(reason)
+        history.records.extend(self._jobs.values())
+        if history.jobs and not self._has_gpu_tres:
+            history.notes.append(_NO_GPU_TRES)
+        return history
+
+    def _has_run(self, job: Record, start_s: float) -> bool:
+        return start_s in self._starts.setdefault(job.id, {job.submit_s + (job.wait_s or 0)})
+
+    def _joined(self, job: Record | None, run: Run, start_s: float, elapsed_s: float) -> Record:
+        given, submit_s = run.allocation, min(run.submit_s, start_s)
+        if job is None:
+            return Record(
+                run.job_id,
+                submit_s,
+                elapsed_s,
+                given.gpus,
+                elapsed_s if given.share == 1 else elapsed_s * given.share,  # one object fewer for most jobs
+                name=sys.intern(run.name[:80]),
+                wait_s=start_s - submit_s,
+                slice=given.slice,
+                gpu_type=given.gpu_type,
+                partition=sys.intern(run.partition),
+            )
+        self._starts[job.id].add(start_s)
+        job.submit_s = min(job.submit_s, submit_s)
+        job.wait_s = min(self._starts[job.id]) - job.submit_s
+        if elapsed_s > job.duration_s:  # a replay gives it what it had for most of its time
+            job.gpus, job.slice, job.gpu_type = given.gpus, given.slice, given.gpu_type
+        job.duration_s += elapsed_s
+        job.gpu_seconds += elapsed_s * given.share
+        return job
