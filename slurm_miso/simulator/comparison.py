@@ -1,14 +1,27 @@
 """Many simulations, on all cores."""
 
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import get_context
+from typing import TypeVar
 
 from slurm_miso.simulator.experiment import Setup, Summary, simulate, summarise
 from slurm_miso.traces.jobs import TraceJob
 
 Case = tuple[Setup, str, Sequence[TraceJob]]
+_Task = TypeVar("_Task")
+_Answer = TypeVar("_Answer")
+
+
+def on_all_cores(work: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> Iterator[_Answer]:
+    """In the order of the tasks. Ctrl-C reaches only the caller, which then ends the workers."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if min(len(tasks), cores) <= 1:
+        yield from map(work, tasks)
+        return
+    with get_context("spawn").Pool(min(len(tasks), cores), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        yield from pool.imap(work, tasks)
 
 
 def summary_of(case: Case) -> Summary:
@@ -16,10 +29,4 @@ def summary_of(case: Case) -> Summary:
 
 
 def summaries(cases: Sequence[Case]) -> Iterator[Summary]:
-    """In the order of the cases."""
-    workers = min(len(cases), len(os.sched_getaffinity(0)))
-    pool = ProcessPoolExecutor(workers, get_context("spawn"))
-    try:
-        yield from pool.map(summary_of, cases)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return on_all_cores(summary_of, cases)

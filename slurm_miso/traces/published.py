@@ -1,11 +1,12 @@
 """The CSV traces that were published with papers: Philly, Helios, Acme, Pollux, DeepBoot and Tiresias."""
 
 from collections.abc import Iterable, Iterator
+from typing import TextIO
 
 from slurm_miso.traces.jobs import with_unique_ids
 from slurm_miso.traces.records import MAX_GPUS, NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
 from slurm_miso.traces.scaling import scaling_of
-from slurm_miso.traces.table import Row
+from slurm_miso.traces.table import Row, write_rows
 
 _MAX_MODEL_SCALE = 1000
 _NO_LENGTHS = "Training jobs have no recorded length: gpu_seconds leaves them out, and a replay assumes one."
@@ -16,7 +17,9 @@ def philly(rows: Iterable[Row], history: History) -> Iterator[Record]:
     for number, row in enumerate(rows):
         if gpus := _gpus(row, "num_gpus", history):
             duration_s, partition = row.number("duration"), row.cells.get("cluster", "")
-            yield Record(str(number), row.instant("timestamp"), duration_s, gpus, gpus * duration_s, partition=partition)
+            yield Record(
+                str(number), row.instant("timestamp"), duration_s, gpus, gpus * duration_s, partition=partition
+            )
 
 
 def helios_or_acme(rows: Iterable[Row], history: History) -> Iterator[Record]:
@@ -80,6 +83,11 @@ def tiresias(rows: Iterable[Row], history: History) -> Iterator[Record]:
                 workload=row.cells.get("model_name", "").lower(),
                 model_scale=scale,
             )
+
+
+def write_tiresias(file: TextIO, jobs: Iterable[Record]) -> None:
+    rows = ((job.id, job.gpus, round(job.submit_s), job.workload, round(job.duration_s)) for job in jobs)
+    write_rows(file, ("job_id", "num_gpu", "submit_time", "model_name", "duration"), rows)
 
 
 def _gpus(row: Row, column: str, history: History) -> int:

@@ -117,3 +117,8 @@ def write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[obj
     writer.writerows(
         [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in row] for row in rows
     )
+
+
+def save_rows(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        write_rows(file, columns, rows)

@@ -1,10 +1,13 @@
 import sys
+from itertools import islice
 
 import click
 
 from slurm_miso.cli.options import Number
+from slurm_miso.traces.blox_stream import Stream
 from slurm_miso.traces.generator import generate
 from slurm_miso.traces.jobs import write_trace
+from slurm_miso.traces.published import write_tiresias
 
 
 @click.command("generate")
@@ -16,6 +19,12 @@ from slurm_miso.traces.jobs import write_trace
 @click.option("--flat", is_flag=True, help="Otherwise the first third of the jobs come twice as fast.")
 @click.option("--fillers", type=click.IntRange(0), default=0, metavar="GPUS", help="This many jobs come at time 0.")
 @click.option("--subset", is_flag=True, help="With under 100 jobs, draw them at random instead of taking the first.")
-def command(count: int, mean_gap_s: float, seed: int, flat: bool, fillers: int, subset: bool) -> None:
-    """Print a trace of MISO's measured jobs, with the arrivals of its paper."""
-    write_trace(sys.stdout, generate(count, mean_gap_s, seed, flat=flat, fillers=fillers, subset=subset))
+@click.option("--workload", type=click.Choice(["miso", "blox", "blox-small"]), default="miso", show_default=True)
+def command(count: int, mean_gap_s: float, seed: int, flat: bool, fillers: int, subset: bool, workload: str) -> None:
+    """Print a trace of MISO's measured jobs, with the arrivals of its paper; or one of Blox's synthetic jobs."""
+    if workload == "miso":
+        write_trace(sys.stdout, generate(count, mean_gap_s, seed, flat=flat, fillers=fillers, subset=subset))
+    elif flat or fillers or subset or not mean_gap_s:
+        raise click.UsageError("--flat, --fillers, --subset and --gap 0 go only with --workload miso.")
+    else:
+        write_tiresias(sys.stdout, islice(Stream(3600 / mean_gap_s, seed + 1, workload == "blox-small"), count))

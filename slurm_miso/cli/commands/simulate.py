@@ -4,37 +4,47 @@ from typing import Any
 import click
 
 from slurm_miso.cli.options import echo_json, json_option
-from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_from, setup_options
-from slurm_miso.policies import NAMES, require_known
-from slurm_miso.simulator.experiment import simulate, summarise
-from slurm_miso.simulator.outputs import write_outputs
-from slurm_miso.traces.jobs import read_trace
+from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
+from slurm_miso.cli.system_options import POLICY_HELP, choices_from, echo_notes, system_options
+from slurm_miso.simulator.cases import Case, notes_of, run_case
+from slurm_miso.simulator.workload import read_workload
+
+_LINES = {
+    "mean_jct_s": "mean completion time  {:10,.0f} s",
+    "p99_jct_s": "99th percentile       {:10,.0f} s",
+    "mean_wait_s": "mean wait             {:10,.0f} s",
+    "mean_responsiveness_s": "mean responsiveness   {:10,.0f} s",
+    "inference_mean_jct_s": "mean for inference    {:10,.1f} s",
+    "makespan_s": "first to last         {:10,.0f} s",
+    "restarts_per_job": "restarts for each job {:10.2f}",
+    "plan_ms_p99": "one plan, 99th perc.  {:10.1f} ms",
+}
 
 
 @click.command("simulate")
-@click.option("--trace", type=FILE, required=True, help="A CSV file: job_id,submit_s,duration_s,workload.")
-@click.option("--policy", default="adaptive", show_default=True, help=f"One of {', '.join(NAMES)}.")
+@click.option("--trace", type=FILE, required=True, help="Any file that `trace info` reads.")
+@click.option("--policy", default="adaptive", show_default=True, help=f"One of {POLICY_HELP}")
 @setup_options
+@system_options
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="A folder for the schedule and more.")
 @json_option
 def command(trace: Path, policy: str, out: Path | None, as_json: bool, **options: Any) -> None:
-    """Replay a trace under one policy, with the daemon's own planner."""
-    policy, setup = require_known(policy), setup_from(**options)
-    jobs = read_trace(trace, setup.curves, setup.model)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+    """Replay a trace under one policy: the daemon's own planner, or a published scheduler of whole GPUs."""
+    chosen = choices_from([policy], options)
+    if len(chosen.policies) > 1:
+        raise click.UsageError("simulate runs one policy. `slurm-miso compare` runs several.")
+    setup, workload = chosen.setup, read_workload(trace)
+    if chosen.has_mig_policy:
+        workload = workload.for_slices(setup.model)
     with progress_bar() as bar:
-        task = bar.add_task(policy, total=len(jobs))
-        outcome = simulate(setup, policy, jobs, lambda: bar.advance(task))
-    if out:
-        write_outputs(out, setup, jobs, outcome)
-    summary = summarise(jobs, outcome)
+        task = bar.add_task(policy, total=len(chosen.settings.tracked or list(workload.records)))
+        result = run_case(Case(chosen.policies[0], workload, setup, chosen.settings, out), lambda: bar.advance(task))
+    echo_notes(notes_of([workload], [result]))
     if as_json:
-        echo_json(summary)
+        echo_json(result.figures)
         return
-    click.echo(f"{summary.jobs:,} jobs on {setup.gpus} simulated {setup.model.name}, under {policy}")
-    click.echo(f"  mean completion time  {summary.mean_jct_s:10,.0f} s")
-    click.echo(f"  99th percentile       {summary.p99_jct_s:10,.0f} s")
-    click.echo(f"  first to last         {summary.makespan_s:10,.0f} s")
-    click.echo(f"  restarts for each job {summary.restarts_per_job:10.2f}")
-    click.echo(f"  one plan, 99th perc.  {summary.plan_ms_p99:10.1f} ms")
+    gpus = setup.model.name if chosen.has_mig_policy else "whole GPUs"
+    click.echo(f"{result.figures['jobs']:,} jobs on {setup.gpus} simulated {gpus}, under {result.policy}")
+    for figure, line in _LINES.items():
+        if figure in result.figures:
+            click.echo(f"  {line.format(result.figures[figure])}")

@@ -1,0 +1,77 @@
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from slurm_miso.cli.options import Number, echo_json, json_option
+from slurm_miso.cli.report_options import destination_from, echo_table, report_options
+from slurm_miso.cli.simulation_options import FILE, progress_bar
+from slurm_miso.cli.system_options import listed
+from slurm_miso.simulator.advice.search import at_other_loads, search
+from slurm_miso.simulator.advice.site import site_of
+from slurm_miso.simulator.advice.trials import Finding
+from slurm_miso.simulator.advice.verdict import advise, shares_in_words
+from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.report.compose import advice_report, advice_table, advice_title
+from slurm_miso.traces.formats import read_history
+from slurm_miso.traces.profiles import miso_curves, read_profiles
+
+_WIDTH = 100
+
+
+@click.command("advise")
+@click.argument("history", type=FILE)
+@click.option("--gpus", type=click.IntRange(1, 100_000), metavar="N", help="[default: the most in use at once]")
+@click.option("--gpu-model", help="[default: the history's usual type, or A100-40GB]")
+@click.option("--partition", "partitions", multiple=True, help="Only the jobs of these partitions.")
+@click.option("--profiles", type=FILE, help="The curves to draw from.  [default: MISO's measurements]")
+@click.option("--restart-cost", "restart_cost_s", type=Number(0, 1e9), default=30.0, show_default=True, metavar="S")
+@click.option(
+    "--jobs", "most_jobs", type=click.IntRange(1), default=1000, show_default=True, metavar="N", help="To replay."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draw of curves.")
+@report_options
+@json_option
+def command(
+    history: Path,
+    gpus: int | None,
+    gpu_model: str | None,
+    partitions: tuple[str, ...],
+    profiles: Path | None,
+    restart_cost_s: float,
+    most_jobs: int,
+    seed: int,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Say what a site would gain, by replaying HISTORY: as today, on the best static partition, and under slurm-miso.
+
+    \b
+    To export HISTORY:
+      sacct --allusers --duplicates --parsable2 --starttime now-30days \\
+        --format JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax
+    """
+    destination = destination_from(options)
+    site = site_of(read_history(history), gpus, gpu_model, listed(partitions), most_jobs)
+    curves = read_profiles(profiles, site.model) if profiles else miso_curves()
+    found = search(site, Setup(site.model, site.gpus, curves, restart_cost_s=restart_cost_s, seed=seed), _watch)
+    advice = advise(site, found)
+    if as_json:
+        echo_json(advice)
+    else:
+        click.secho(textwrap.fill(advice.headline, _WIDTH), bold=True)
+        click.echo(f"{textwrap.fill(shares_in_words(advice), _WIDTH)}\n\nReplayed: {advice_title(advice)}")
+        echo_table(advice_table("", advice.rows))
+        click.echo()
+        for note in (*advice.assumptions, *advice.notes):
+            click.echo(textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
+    if destination.is_wanted:
+        by_load = at_other_loads([it for it in (found.today, found.static, found.middle) if it], _watch)
+        destination.save(advice_report(history.name, site, advice, by_load))
+
+
+def _watch(findings: Iterable[Finding | None], total: int, title: str) -> list[Finding | None]:
+    with progress_bar() as bar:
+        return list(bar.track(findings, total, description=title))

@@ -1,0 +1,59 @@
+"""The options that ask for a report, and its tables in a terminal."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table as TerminalTable
+from rich.text import Text
+
+from slurm_miso.cli.options import together
+from slurm_miso.simulator.report.content import Report, Table
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+report_options = together(
+    click.option("--report", "--html", "page", type=click.Path(dir_okay=False, path_type=Path), help="An HTML file."),
+    click.option("--plots", type=FOLDER, help="A folder for the report's plots."),
+    click.option("--plot-format", type=click.Choice(["png", "pdf"], False), default="png", show_default=True),
+)
+
+
+@dataclass(frozen=True)
+class Destination:
+    page: Path | None
+    plots: Path | None
+    plot_format: str
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.page or self.plots)
+
+    def save(self, report: Report) -> None:
+        from slurm_miso.simulator.report.page import save_report  # matplotlib takes a second to load
+
+        save_report(report, self.page, self.plots, self.plot_format)
+        click.echo(f"Wrote {' and '.join(str(it) for it in (self.page, self.plots) if it)}.", err=True)
+
+
+def destination_from(options: dict[str, Any], default_page: Path | None = None) -> Destination:
+    """Makes the folders now, so that a wrong path shows before the replays and not after them."""
+    it = Destination(options.pop("page") or default_page, options.pop("plots"), options.pop("plot_format"))
+    for folder in filter(None, (it.page and it.page.parent, it.plots)):
+        folder.mkdir(parents=True, exist_ok=True)
+    return it
+
+
+def echo_table(table: Table) -> None:
+    shown = TerminalTable(box=None, pad_edge=False)
+    for number, name in enumerate(table.columns):
+        shown.add_column(Text(name), justify="left" if number < table.text_columns else "right", no_wrap=True)
+    for row in table.rows:
+        shown.add_row(*map(Text, row))
+    echo_uncut(shown)
+
+
+def echo_uncut(table: TerminalTable) -> None:
+    """Rich would shorten the figures of a table that is wider than the terminal."""
+    Console(width=10_000).print(table)

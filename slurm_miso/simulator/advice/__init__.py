@@ -1,0 +1,1 @@
+"""What a site would gain from slices, by replaying its own history."""

@@ -1,0 +1,128 @@
+"""What a history says of its site, and the stretch of it that is replayed."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from msgspec import structs
+
+from slurm_miso import catalogue
+from slurm_miso.errors import MisoError, unknown_choice
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.simulator.assumptions import why_whole
+from slurm_miso.simulator.workload import in_order
+from slurm_miso.traces.records import History, Record
+
+_MODEL_OF_TYPE = (
+    (r"a100.*80|a100l|80.*a100", "A100-80GB"),
+    (r"a100", "A100-40GB"),
+    (r"a30(?!\d)", "A30"),
+    (r"h100.*nvl", "H100-NVL"),
+    (r"h100", "H100-80GB"),
+    (r"h200", "H200"),
+    (r"b200", "B200"),
+    (r"rtx.?pro.?6000", "RTX-PRO-6000"),
+)
+_WITHOUT_MIG = re.compile(
+    r"v100|p100|k[248]0|gtx|titan|rtx.?a?\d|(?<![a-z])(t4|l4|l40s?|a10g?|a16|a40|a[456]000|mi\d+x?)(?!\d)"
+)
+_NO_MIG = "ran on GPUs without MIG"
+
+
+@dataclass(frozen=True)
+class Site:
+    gpus: int
+    model: GpuModel
+    history: Sequence[Record]
+    replayed: Sequence[Record]  # a stretch of the history, after the jobs that were running when it began
+    scored: frozenset[str]  # the ids of the stretch itself
+    notes: tuple[str, ...]
+
+    def why_whole(self, job: Record) -> str:
+        return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else why_whole(job, self.model)
+
+    def shares(self) -> dict[str, float]:
+        """Of all GPU time, by why it needs whole GPUs; under "" is what does not."""
+        seconds: dict[str, float] = {"": 0.0}
+        for job in self.history:
+            seconds[self.why_whole(job)] = seconds.get(self.why_whole(job), 0.0) + gpu_seconds(job)
+        return {reason: it / sum(seconds.values()) for reason, it in seconds.items()}
+
+
+def gpus_held(job: Record) -> float:
+    return job.gpus * (job.slice.share if job.slice else 1)
+
+
+def gpu_seconds(job: Record) -> float:
+    return job.gpu_seconds or gpus_held(job) * job.duration_s
+
+
+def site_of(
+    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], most_jobs: int
+) -> Site:
+    jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
+    model = catalogue.gpu_model(model_name or _usual_model(jobs))
+    if not model_name:
+        notes.append(f"The GPUs are taken to be {model.name}; --gpu-model changes that.")
+    if not gpus:
+        gpus = max(_peak_gpus(jobs), *(job.gpus for job in jobs))
+        notes.append(f"The cluster is taken to have {gpus:,} GPUs, the most that were in use at once; --gpus sets it.")
+    fitting = [job for job in jobs if job.gpus <= gpus]
+    if not fitting:
+        raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
+    if len(fitting) < len(jobs):
+        notes.append(f"The replay leaves out {len(jobs) - len(fitting):,} jobs that need more than {gpus} GPUs.")
+    carried, stretch = _typical_stretch(fitting, most_jobs)
+    if len(stretch) < len(fitting):
+        notes.append(
+            f"The replay covers {len(stretch):,} consecutive jobs of {len(fitting):,}, the stretch of median load, "
+            f"behind the {len(carried):,} that were running when it began; --jobs lengthens it."
+        )
+    return Site(gpus, model, jobs, [*carried, *stretch], frozenset(job.id for job in stretch), tuple(notes))
+
+
+def _in_partitions(jobs: list[Record], partitions: Sequence[str]) -> list[Record]:
+    present = sorted({job.partition for job in jobs} - {""})
+    for name in partitions:
+        if name not in present:
+            raise unknown_choice("partition", name, present) if present else MisoError("the history has no partitions.")
+    return [job for job in jobs if job.partition in partitions] if partitions else jobs
+
+
+def _usual_model(jobs: Sequence[Record]) -> str:
+    for gpu_type, _ in Counter(job.gpu_type for job in jobs).most_common():
+        for pattern, name in _MODEL_OF_TYPE:
+            if re.search(pattern, gpu_type):
+                return name
+    return catalogue.DEFAULT_MODEL
+
+
+def _start_s(job: Record) -> float:
+    return job.submit_s + (job.wait_s or 0)
+
+
+def _peak_gpus(jobs: Sequence[Record]) -> int:
+    edges = [(_start_s(job), gpus_held(job)) for job in jobs]
+    edges += [(_start_s(job) + job.duration_s, -gpus_held(job)) for job in jobs]
+    return math.ceil(max(accumulate(change for _, change in sorted(edges))) - 1e-6)
+
+
+def _typical_stretch(jobs: list[Record], count: int) -> tuple[list[Record], list[Record]]:
+    """The jobs that were running when the stretch began, with what they had left; and the stretch. It starts at 0."""
+
+    def load(first: int) -> float:
+        stretch = jobs[first : first + count]
+        return sum(map(gpu_seconds, stretch)) / max(1.0, stretch[-1].submit_s - stretch[0].submit_s)
+
+    firsts = sorted(range(0, max(1, len(jobs) - count + 1), count), key=load)
+    first = firsts[len(firsts) // 2]
+    origin_s = jobs[first].submit_s
+    carried = [
+        structs.replace(job, submit_s=0.0, duration_s=_start_s(job) + job.duration_s - origin_s)
+        for job in jobs[:first]
+        if _start_s(job) <= origin_s < _start_s(job) + job.duration_s
+    ]
+    return carried, [structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]]

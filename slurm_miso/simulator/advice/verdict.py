@@ -1,0 +1,145 @@
+"""From the replays to an answer in figures and words."""
+
+from dataclasses import dataclass
+from statistics import mean
+
+from slurm_miso.simulator.advice.search import Findings, Tried
+from slurm_miso.simulator.advice.site import Site, gpu_seconds
+from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding
+
+_WORTHWHILE = 0.05  # of mean JCT
+_SMALL_SHARE = 0.05  # of GPU time
+_FEW_JOBS = 100
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    gpus_handed_over: int
+    mean_wait_s: float
+    mean_jct_s: float
+    p99_jct_s: float
+    gpu_hours: float
+    gpu_hours_freed: float
+    jct_change: float  # against today; below 0 is better
+
+
+@dataclass(frozen=True)
+class Advice:
+    headline: str
+    little_to_gain: bool
+    hand_over_gpus: int
+    gpus: int
+    gpu_model: str
+    jobs: int
+    replayed_jobs: int
+    sliceable_share: float  # of GPU time
+    sliceable_share_recorded: float  # the part of that for which a record of memory or of a slice vouches
+    whole_gpu_shares: dict[str, float]
+    recorded_mean_wait_s: float | None
+    rows: list[Row]
+    sizes_tried: list[Row]
+    assumptions: list[str]
+    notes: list[str]
+
+
+def name_of(tried: Tried) -> str:
+    trial = tried[0]
+    if trial.policy == ADAPTIVE:
+        return f"slurm-miso, {trial.scenario.name}"
+    if trial.policy == STATIC:
+        return f"best static, {'+'.join(map(str, trial.layout))}"
+    return "set apart, not cut" if trial.handed else "today"
+
+
+def advise(site: Site, found: Findings) -> Advice:
+    shares, today = site.shares(), found.today[1]
+    share = shares.pop("")
+    recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.why_whole(job)]
+    waits_s = [job.wait_s for job in site.replayed if job.id in site.scored and job.wait_s is not None]
+    obstacle = _why_little(site, found, share)
+    shown = [it for it in (found.today, found.split_only, found.static, *found.scenarios) if it]
+    return Advice(
+        headline=f"There is little to gain: {obstacle}." if obstacle else _gain(site, found),
+        little_to_gain=bool(obstacle),
+        hand_over_gpus=found.middle[0].handed if found.middle and not obstacle else 0,
+        gpus=site.gpus,
+        gpu_model=site.model.name,
+        jobs=len(site.history),
+        replayed_jobs=len(site.scored),
+        sliceable_share=share,
+        sliceable_share_recorded=sum(map(gpu_seconds, recorded)) / sum(map(gpu_seconds, site.history)),
+        whole_gpu_shares=shares,
+        recorded_mean_wait_s=mean(waits_s) if waits_s else None,
+        rows=[_row(it, today) for it in shown],
+        sizes_tried=[_row(it, today) for it in found.sizes],
+        assumptions=[_assumed(it) for it in found.scenarios],
+        notes=[*site.notes, *_warnings(site, today, waits_s)],
+    )
+
+
+def _row(tried: Tried, today: Finding) -> Row:
+    trial, it = tried
+    figures = it.mean_wait_s, it.mean_jct_s, it.p99_jct_s, it.gpu_hours, today.gpu_hours - it.gpu_hours
+    return Row(name_of(tried), trial.handed, *figures, it.mean_jct_s / today.mean_jct_s - 1)
+
+
+def _why_little(site: Site, found: Findings, share: float) -> str:
+    today = found.today[1]
+    if share < _SMALL_SHARE:
+        return f"only {share:.1%} of the GPU time could use a slice"
+    if not found.middle or not found.split_only:
+        if all(map(site.why_whole, site.replayed)):
+            return "no job of the replayed stretch could use a slice"
+        return "the largest job needs every GPU, so none can be handed over"
+    if today.mean_wait_s < _WORTHWHILE * today.mean_jct_s:
+        return f"on {site.gpus:,} GPUs these jobs hardly wait, and a slice is no faster than a whole GPU"
+    if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * today.mean_jct_s:
+        return f"at best, mean completion time {_changes(found.middle[1], today)} under the middle assumptions"
+    if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * found.split_only[1].mean_jct_s:
+        return "keeping some whole GPUs for one-GPU jobs would do about as well as slices"
+    return ""
+
+
+def _changes(it: Finding, today: Finding) -> str:
+    change = it.mean_jct_s / today.mean_jct_s - 1
+    return f"{'falls' if change < 0 else 'rises'} by {abs(change):.0%}"
+
+
+def _gain(site: Site, found: Findings) -> str:
+    cautious, middle, hopeful = (_changes(it, found.today[1]) for _, it in found.scenarios)
+    return (
+        f"Hand over {found.scenarios[1][0].handed:,} of {site.gpus:,} GPUs: mean completion time {middle}. "
+        f"It {cautious} under the cautious assumptions, and {hopeful} under the hopeful ones."
+    )
+
+
+def _assumed(tried: Tried) -> str:
+    it = tried[0].scenario
+    curves = {"steep": "the third of the curves that slices slow most", "flat": "the third that slices slow least"}
+    memory = "half a GPU's" if it.assumptions.memory == "half" else "what its curve's job needed"
+    return (
+        f"{it.name.capitalize()}: speeds from {curves.get(it.assumptions.curves, 'all the measured curves')}; "
+        f"{it.checkpointing:.0%} of jobs can checkpoint; a job with no recorded memory needs {memory}."
+    )
+
+
+def _warnings(site: Site, today: Finding, waits_s: list[float]) -> list[str]:
+    warnings = []
+    if len(site.scored) < _FEW_JOBS:
+        warnings.append(f"{len(site.scored)} jobs are too few to judge a site by. Export a few weeks.")
+    if waits_s and abs(mean(waits_s) - today.mean_wait_s) > max(60.0, min(mean(waits_s), today.mean_wait_s)):
+        warnings.append(
+            f"These jobs really waited {mean(waits_s):,.0f} s on average, and {today.mean_wait_s:,.0f} s in the replay "
+            "of today. It knows nothing of limits, dependencies, priorities or CPUs, so trust the changes more than "
+            "the times, and check --gpus."
+        )
+    return warnings
+
+
+def shares_in_words(advice: Advice) -> str:
+    others = "; ".join(f"{share:.0%} is in jobs that {reason}" for reason, share in advice.whole_gpu_shares.items())
+    return (
+        f"At most {advice.sliceable_share:.0%} of the GPU time could use a slice, "
+        f"and records of memory or of slices vouch for {advice.sliceable_share_recorded:.0%}."
+    ) + (f" On whole GPUs: {others}." if others else "")

@@ -1,0 +1,1 @@
+"""A self-contained HTML report, and its plots as files."""

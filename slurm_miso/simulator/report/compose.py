@@ -1,0 +1,108 @@
+"""The reports of `advise`, `compare` and `sweep`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import mean
+
+from slurm_miso.simulator.advice.search import Tried
+from slurm_miso.simulator.advice.site import Site, gpu_seconds
+from slurm_miso.simulator.advice.verdict import Advice, Row, name_of, shares_in_words
+from slurm_miso.simulator.cases import Result
+from slurm_miso.simulator.report.content import Report, Table, duration
+from slurm_miso.simulator.schedule import Picture
+
+_LARGEST_JOBS = 10
+_RELATIVE_LOAD = "Rate of arrivals, relative to the trace's"
+Curves = Mapping[str, Sequence[tuple[float, float]]]
+
+
+def advice_table(title: str, rows: Sequence[Row]) -> Table:
+    return Table(
+        title,
+        ["", "GPUs", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
+        [
+            [
+                it.name,
+                f"{it.gpus_handed_over:,}",
+                duration(it.mean_wait_s),
+                duration(it.mean_jct_s),
+                f"{it.jct_change:+z.0%}",
+                duration(it.p99_jct_s),
+                f"{it.gpu_hours_freed:z,.1f}",
+            ]
+            for it in rows
+        ],
+    )
+
+
+def advice_title(advice: Advice) -> str:
+    hours = advice.rows[0].gpu_hours
+    return f"{advice.replayed_jobs:,} jobs ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
+
+
+def advice_report(source: str, site: Site, advice: Advice, by_load: Sequence[Sequence[Tried]]) -> Report:
+    small = sorted((job for job in site.history if not site.why_whole(job)), key=gpu_seconds, reverse=True)
+    largest = [
+        [
+            job.id,
+            job.name or job.workload,
+            f"{gpu_seconds(job) / 3600:,.1f}",
+            f"{job.memory_mib / 1024:.1f} GiB" if job.memory_mib else "not recorded",
+            f"{job.utilisation:.0%}" if job.utilisation else "not recorded",
+        ]
+        for job in small[:_LARGEST_JOBS]
+    ]
+    appendix = (
+        advice_table("Each number of GPUs that was tried", advice.sizes_tried),
+        Table("The largest jobs that could use a slice", ["Job", "Name", "GPU-hours", "Memory", "Use"], largest, 2),
+    )
+    return Report(
+        title=f"What {source} would gain from MIG slices",
+        headline=advice.headline,
+        lead=shares_in_words(advice),
+        tables=[advice_table(advice_title(advice), advice.rows)],
+        pictures={source: {name_of(it): it[1].picture for own in by_load for it in own if it[0].load == 1}},
+        load_label=_RELATIVE_LOAD,
+        jct_by_load={name_of(own[0]): [(trial.load, it.mean_jct_s) for trial, it in own] for own in by_load},
+        notes=[*advice.assumptions, *advice.notes],
+        appendix=[table for table in appendix if table.rows],
+    )
+
+
+def comparison_report(
+    title: str,
+    results: Mapping[str, Sequence[Result]],
+    jct_by_load: Curves,
+    notes: Sequence[str],
+    load_label: str = _RELATIVE_LOAD,
+) -> Report:
+    """`results` has every policy's result for each trace, or for each load."""
+    jcts_s: defaultdict[str, list[float]] = defaultdict(list)
+    pictures: defaultdict[str, dict[str, Picture]] = defaultdict(dict)
+    rows = []
+    for group, own in results.items():
+        for it in own:
+            jcts_s[it.policy].append(it.figures["mean_jct_s"])
+            pictures[group] |= {it.policy: it.picture} if it.picture else {}
+            times = (f"{it.figures[name]:,.0f}" for name in ("jobs", "mean_jct_s", "p99_jct_s", "makespan_s"))
+            rows.append([group if it is own[0] else "", it.policy, *times, f"{it.figures['restarts_per_job']:.2f}"])
+    columns = ["", "Policy", "Jobs", "Mean JCT, s", "p99 JCT, s", "Makespan, s", "Restarts a job"]
+    return Report(
+        title=title,
+        headline=_ranking({policy: mean(own) for policy, own in jcts_s.items()}),
+        lead="A job's completion time (JCT) runs from its submission to its end. All figures are simulated.",
+        tables=[Table("Results", columns, rows, 2)],
+        pictures=pictures,
+        load_label=load_label,
+        jct_by_load=jct_by_load,
+        notes=notes,
+    )
+
+
+def _ranking(jct_s: Mapping[str, float]) -> str:
+    best, *others = sorted(jct_s, key=jct_s.__getitem__)
+    if not others:
+        return f"{best} has a mean completion time of {duration(jct_s[best])}."
+    lead = 1 - jct_s[best] / jct_s[others[0]]
+    against = f"{lead:.0%} below" if lead >= 0.005 else "level with"
+    return f"{best} has the lowest mean completion time, {duration(jct_s[best])}: {against} {others[0]}."

@@ -1,0 +1,34 @@
+"""What a report holds. All of its text is plain, and is escaped where it is shown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from slurm_miso.simulator.schedule import Picture
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1  # the others hold numbers
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    headline: str
+    lead: str
+    tables: Sequence[Table]
+    pictures: Mapping[str, Mapping[str, Picture]]  # for each trace or load, each policy's
+    load_label: str
+    jct_by_load: Mapping[str, Sequence[tuple[float, float]]]
+    notes: Sequence[str] = ()
+    appendix: Sequence[Table] = field(default_factory=list)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,143 @@
+"""What happened in a replay, in one form for both event loops, and small enough to keep and to plot."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from slurm_miso.simulator.engine import Outcome
+from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.systems.loop import ANYWHERE, Log
+from slurm_miso.speed.curve import Vector
+from slurm_miso.traces.clusters import Cluster
+from slurm_miso.traces.jobs import TraceJob
+
+_POINTS, _MOST_BARS = 400, 1500
+_MIG_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 32
+_WIDTHS = ((1, "1 GPU"), (2, "2 GPUs"), (4, "3-4 GPUs"), (8, "5-8 GPUs"), (np.inf, "9+ GPUs"))
+RESTART = "restart"
+
+
+class Bar(NamedTuple):
+    """A job on part of a GPU. GPU n spans n to n + 1."""
+
+    start_s: float
+    end_s: float
+    bottom: float
+    height: float
+    kind: str  # the slice's size, the job's count of GPUs, or RESTART
+
+
+class Life(NamedTuple):
+    id: str
+    submit_s: float
+    start_s: float
+    end_s: float
+    wanted_gpus: float
+    gpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    gpus: int
+    lives: list[Life]  # a job that did not end has NaN
+    held: list[tuple[float, float, float]]  # from, to, GPUs
+    bars: list[Bar]
+
+    def beside(self, other: "Schedule") -> "Schedule":
+        """Two pools as one cluster."""
+        return Schedule(
+            self.gpus + other.gpus, self.lives + other.lives, self.held + other.held, self.bars or other.bars
+        )
+
+
+class Picture(Struct, frozen=True):
+    gpus: int
+    jct_s: list[float]  # evenly spaced quantiles
+    times_s: list[float]
+    wanted_gpus: list[float]
+    free_gpus: list[float]
+    bars: list[Bar]
+
+
+def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome) -> Schedule:
+    whole, held, bars = setup.model.whole, [], list[Bar]()
+    starts_s, ends_s, gpu_seconds = dict[str, float](), dict[str, float](), defaultdict[str, float](float)
+    for it in sorted(outcome.segments, key=lambda it: it.start_s):
+        profile = setup.model.profile(it.place.profile) or whole
+        # A slice takes the larger of its two shares from the others: a 3g has half the memory.
+        share = max(profile.compute / whole.compute, profile.slots / whole.slots)
+        held.append((it.start_s, it.end_s, share))
+        starts_s.setdefault(it.job_id, it.start_s)
+        ends_s[it.job_id] = it.end_s
+        gpu_seconds[it.job_id] += share * (it.end_s - it.start_s)
+        if it.place.gpu < _MIG_GPUS_SHOWN and len(bars) < _MOST_BARS:
+            kind = RESTART if it.is_restart else "MPS" if it.place.shared else f"{profile.compute}g"
+            bottom = it.place.gpu + it.place.start / whole.slots
+            bars.append(Bar(it.start_s, it.end_s, bottom, profile.slots / whole.slots, kind))
+    lives = [
+        Life(
+            it.id, it.submit_s, starts_s.get(it.id, it.submit_s), ends_s.get(it.id, it.submit_s), 1, gpu_seconds[it.id]
+        )
+        for it in jobs
+    ]
+    return Schedule(setup.gpus, lives, held, bars)
+
+
+def schedule_on_whole_gpus(log: Log, cluster: Cluster, units_per_gpu: int = 1) -> Schedule:
+    """With `units_per_gpu` above 1 the run counted parts of GPUs, and has no timeline."""
+    lives = [
+        Life(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
+        for it in log.jobs
+    ]
+    held = [(it.start_s, it.end_s, len(it.placement.workers) / units_per_gpu) for it in log.stints]
+    return Schedule(cluster.gpus // units_per_gpu, lives, held, _lanes(log, cluster) if units_per_gpu == 1 else [])
+
+
+def _lanes(log: Log, cluster: Cluster) -> list[Bar]:
+    """A placement names only nodes, so each worker is drawn on the first GPU of its node that is free."""
+    free_at_s, bars = [0.0] * min(cluster.gpus, _WHOLE_GPUS_SHOWN), list[Bar]()
+    for it in sorted(log.stints, key=lambda it: it.start_s):
+        if len(bars) >= _MOST_BARS:
+            break
+        gpus = len(it.placement.workers)
+        kind = "inference" if it.job.record.is_inference else next(name for most, name in _WIDTHS if gpus <= most)
+        for node in it.placement.workers:
+            lanes = range(len(free_at_s))[0 if node == ANYWHERE else node * cluster.gpus_per_node :]
+            lanes = lanes if node == ANYWHERE else lanes[: cluster.gpus_per_node]
+            if (lane := next((lane for lane in lanes if free_at_s[lane] <= it.start_s), None)) is not None:
+                free_at_s[lane] = it.end_s
+                parts = (it.start_s, it.ready_s, RESTART), (it.ready_s, it.end_s, kind)
+                bars += [Bar(from_s, to_s, lane, 1, name) for from_s, to_s, name in parts if to_s > from_s]
+    return bars
+
+
+def picture_of(schedule: Schedule, scored: Sequence[Life]) -> Picture:
+    jct_s = np.sort([it.end_s - it.submit_s for it in scored])
+    first_s = min(it.submit_s for it in schedule.lives)
+    last_s = max(chain((it.end_s for it in scored), [first_s + 1]))
+    # A few long jobs can end long after the rest, and would squeeze all else into the plot's margin.
+    last_s = min(
+        last_s, max(first_s + 2 * (scored[-1].submit_s - first_s), float(np.median([it.end_s for it in scored])))
+    )
+    edges_s = np.linspace(first_s, max(last_s, first_s + 1), _POINTS + 1)
+    wanted = [(it.submit_s, np.nan_to_num(it.end_s, nan=last_s), it.wanted_gpus) for it in schedule.lives]
+    return Picture(
+        gpus=schedule.gpus,
+        jct_s=jct_s[np.linspace(0, len(jct_s) - 1, min(len(jct_s), _POINTS)).round().astype(int)].tolist(),
+        times_s=edges_s[:-1].tolist(),
+        wanted_gpus=_means(wanted, edges_s).tolist(),
+        free_gpus=np.maximum(schedule.gpus - _means(schedule.held, edges_s), 0).tolist(),
+        bars=[bar._replace(end_s=min(bar.end_s, last_s)) for bar in schedule.bars if bar.start_s < last_s],
+    )
+
+
+def _means(spans: Sequence[tuple[float, float, float]], edges_s: Vector) -> Vector:
+    """The mean, between each two edges, of the sum of the spans' weights."""
+    starts_s, ends_s, weights = np.array(spans, float).reshape(-1, 3).T
+    integrals = [float(weights @ (np.clip(at_s, starts_s, ends_s) - starts_s)) for at_s in edges_s]
+    return np.asarray((np.diff(integrals) / np.diff(edges_s)).round(3))

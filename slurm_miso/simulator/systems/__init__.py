@@ -1,0 +1,1 @@
+"""Published schedulers of whole GPUs, on one event loop."""

@@ -1,0 +1,213 @@
+"""The event loop of the whole-GPU systems. It keeps time and accounts; a scheduler only runs and stops jobs."""
+
+import heapq
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slurm_miso.errors import MisoError
+from slurm_miso.traces.records import Record
+
+ANYWHERE = -1  # the node of a GPU that is only counted
+_MAX_JOBS_OF_A_STREAM = 200_000
+
+
+class Placement(NamedTuple):
+    workers: tuple[int, ...]  # a node for each GPU
+    servers: tuple[int, ...] = ()  # a node for each parameter server
+    claims: tuple[tuple[int, int, float], ...] = ()  # node, CPUs, GB of RAM
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    record: Record
+    number: int  # in order of arrival
+    gpus: int  # what it asked for
+    submit_s: float
+    work_s: float  # at speed 1
+    placement: Placement | None = None
+    speed: float = 1.0
+    since_s: float = 0.0  # when it was last run or stopped; `done_s`, `ran_s` and `gpu_s` are as of then
+    ready_s: float = 0.0  # when its restart ends
+    done_s: float = 0.0
+    ran_s: float = 0.0
+    gpu_s: float = 0.0
+    start_s: float = math.nan
+    end_s: float = math.nan
+    starts: int = 0
+    preemptions: int = 0
+    promotions: int = 0
+    version: int = 0  # an end that was foreseen for an earlier version is void
+
+    @property
+    def held(self) -> int:
+        return len(self.placement.workers) if self.placement else 0
+
+    def run_time_s(self, now_s: float) -> float:
+        return self.ran_s + now_s - self.since_s if self.placement else self.ran_s
+
+    def remaining_s(self, now_s: float) -> float:
+        lately_s = now_s - self.ready_s if self.placement and now_s > self.ready_s else 0.0
+        return self.work_s - self.done_s - lately_s * self.speed
+
+
+class Stint(NamedTuple):
+    """A stretch of one job in one placement. It does no work before `ready_s`."""
+
+    job: Job
+    start_s: float
+    ready_s: float
+    end_s: float
+    placement: Placement
+
+
+class Sample(NamedTuple):
+    """The cluster just after an event."""
+
+    time_s: float
+    busy_gpus: int
+    wanted_gpus: int
+    running: int
+    pending: int
+    completed: int
+    preemptions: int
+    extra: tuple[int, ...]  # what the scheduler adds
+
+
+@dataclass
+class Log:
+    jobs: list[Job] = field(default_factory=list)
+    finished: list[Job] = field(default_factory=list)
+    stints: list[Stint] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    plan_s: list[float] = field(default_factory=list)
+
+
+class Floor:
+    """What a scheduler acts on."""
+
+    def __init__(self) -> None:
+        self.now_s = 0.0
+        self.busy_gpus = self.running = self.preemptions = 0
+        self.log = Log()
+        self._ends: list[tuple[float, int, int, Job]] = []
+
+    def run(self, job: Job, placement: Placement | None = None, speed: float = 1.0, delay_s: float = 0.0) -> None:
+        """Starts a job, or moves one that is running. With no placement its GPUs are only counted."""
+        placement = placement or Placement((ANYWHERE,) * job.gpus)
+        if placement == job.placement:
+            return
+        self._vacate(job)
+        if not job.starts:
+            job.start_s = self.now_s
+        job.placement, job.speed, job.since_s, job.ready_s = placement, speed, self.now_s, self.now_s + delay_s
+        job.starts += 1
+        self.busy_gpus += job.held
+        self.running += 1
+        heapq.heappush(self._ends, (job.ready_s + (job.work_s - job.done_s) / speed, job.number, job.version, job))
+
+    def stop(self, job: Job) -> None:
+        if job.placement:
+            self._vacate(job)
+            job.preemptions += 1
+            self.preemptions += 1
+
+    def next_end_s(self) -> float:
+        while self._ends and self._ends[0][2] != self._ends[0][3].version:
+            heapq.heappop(self._ends)
+        return self._ends[0][0] if self._ends else math.inf
+
+    def remove_finished(self) -> Iterator[tuple[Job, Placement]]:
+        while self.next_end_s() <= self.now_s:
+            job = heapq.heappop(self._ends)[3]
+            placement, job.end_s = job.placement, self.now_s
+            assert placement
+            self._vacate(job)
+            self.log.finished.append(job)
+            yield job, placement
+
+    def _vacate(self, job: Job) -> None:
+        if not job.placement:
+            return
+        if self.now_s > job.since_s:
+            self.log.stints.append(Stint(job, job.since_s, min(job.ready_s, self.now_s), self.now_s, job.placement))
+        job.done_s = job.work_s - job.remaining_s(self.now_s)
+        job.ran_s += self.now_s - job.since_s
+        job.gpu_s += (self.now_s - job.since_s) * job.held
+        self.busy_gpus -= job.held
+        self.running -= 1
+        job.placement, job.since_s = None, self.now_s
+        job.version += 1
+
+
+class Scheduler(ABC):
+    def notices(self, at_s: float) -> float:
+        """When it learns of an arrival or an end. A system with rounds rounds up."""
+        return at_s
+
+    def notices_end(self, at_s: float) -> float:
+        return self.notices(at_s)
+
+    def work_s(self, record: Record) -> float:
+        return record.duration_s
+
+    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+        return record.gpus <= cluster_gpus
+
+    @abstractmethod
+    def arrive(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def leave(self, job: Job, placement: Placement) -> None: ...
+
+    @abstractmethod
+    def allocate(self, floor: Floor) -> float:
+        """Returns a later time at which to be called even if no job comes or goes, or infinity."""
+
+    def extra_figures(self) -> tuple[int, ...]:
+        return ()
+
+
+def replay(
+    scheduler: Scheduler,
+    records: Iterable[Record],
+    tracked: range | None = None,
+    on_finish: Callable[[], object] = lambda: None,
+) -> Log:
+    """`records` come in order of submission. With `tracked` they may be endless: the run ends with those numbers."""
+    floor, coming = Floor(), iter(records)
+    log, record = floor.log, next(coming, None)
+    wake_s, wanted, awaited = math.inf, 0, math.inf if tracked is None else len(tracked)
+    while awaited and (record or len(log.finished) < len(log.jobs)):
+        arrival_s = scheduler.notices(record.submit_s) if record else math.inf
+        end_s = floor.next_end_s()
+        floor.now_s = now_s = min(arrival_s, wake_s, end_s if end_s == math.inf else scheduler.notices_end(end_s))
+        if now_s == math.inf:
+            stuck = next(job for job in log.jobs if math.isnan(job.end_s))
+            raise MisoError(f"job {stuck.record.id} ({stuck.gpus} GPUs) can never be placed on this cluster.")
+        for job, placement in floor.remove_finished():
+            scheduler.leave(job, placement)
+            wanted -= job.gpus
+            if tracked is None or job.number in tracked:
+                awaited -= 1
+                on_finish()
+        while record and record.submit_s <= now_s:
+            log.jobs.append(Job(record, len(log.jobs), record.gpus, record.submit_s, scheduler.work_s(record)))
+            scheduler.arrive(log.jobs[-1])
+            wanted += record.gpus
+            record = next(coming, None)
+        if tracked is not None and len(log.jobs) > tracked.stop + _MAX_JOBS_OF_A_STREAM:
+            raise MisoError("the tracked jobs starve at this load. Lower it, or add GPUs.")
+        began_s = time.perf_counter()
+        wake_s = scheduler.allocate(floor)
+        log.plan_s.append(time.perf_counter() - began_s)
+        done, running = len(log.finished), floor.running
+        pending, extra = len(log.jobs) - done - running, scheduler.extra_figures()
+        log.samples.append(Sample(now_s, floor.busy_gpus, wanted, running, pending, done, floor.preemptions, extra))
+    for job in log.jobs:
+        if job.placement:
+            log.stints.append(Stint(job, job.since_s, job.since_s, floor.now_s, job.placement))
+    return log

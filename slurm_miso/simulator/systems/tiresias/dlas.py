@@ -1,0 +1,200 @@
+"""Discretised least attained service: queues by service so far, the least served first.
+
+An event costs time for the jobs that it changes, and not for all that wait, so a long trace replays in step with its
+length. `tests/systems/plain_dlas.py` has the same rules with plain lists.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
+from slurm_miso.simulator.systems.waiting import Line
+
+LIMITS = (3250, 7200)
+
+
+class _Queue:
+    """Its order is the jobs that the last pass ran, and then the others."""
+
+    def __init__(self) -> None:
+        self.chosen: dict[Job, None] = {}
+        self.chosen_gpus = 0
+        self.others = Line()
+
+    def remove(self, job: Job) -> None:
+        if job in self.chosen:
+            del self.chosen[job]
+            self.chosen_gpus -= job.gpus
+        else:
+            self.others.remove(job)
+
+    def sort(self, key: Callable[[Job], tuple[float, float]]) -> None:
+        jobs = sorted([*self.chosen, *self.others.in_order()], key=key)
+        self.chosen, self.chosen_gpus, self.others = dict.fromkeys(jobs), sum(job.gpus for job in jobs), Line()
+
+    def greedy_pass(self, free: int) -> tuple[list[Job], list[Job]]:
+        """Returns the jobs that it weighed and chose, and those that it dropped. The head that still fits stays."""
+        tail: list[Job] = []
+        while self.chosen_gpus > free:
+            tail.append(self.chosen.popitem()[0])
+            self.chosen_gpus -= tail[-1].gpus
+        taken, dropped = list[Job](), list[Job]()
+        free -= self.chosen_gpus
+        for job in reversed(tail):
+            if job.gpus <= free:
+                free -= job.gpus
+                taken.append(job)
+            else:
+                dropped.append(job)
+        while free and (first := self.others.first(free)):
+            self.others.remove(first)
+            free -= first.gpus
+            taken.append(first)
+        self.others.prepend(dropped)
+        for job in taken:
+            self.chosen[job] = None
+            self.chosen_gpus += job.gpus
+        return taken, dropped
+
+
+@dataclass(slots=True)
+class _Standing:
+    level: int = 0
+    forgiven_s: float = 0.0  # its run time at its last promotion; the run time since then is `e`
+    waited_s: float = 0.0  # `w`, as of its last start
+
+
+_Entry = tuple[float, int, int, Job]  # a time, the job's number and version, the job
+
+
+class Dlas(Scheduler):
+    def __init__(
+        self,
+        gpus: int,
+        *,
+        by_gpus: bool = True,
+        promotion: float = 0,
+        index: Callable[[float], float] | None = None,
+        exact: bool = False,
+        limits: Sequence[int] = LIMITS,
+    ) -> None:
+        self.gpus = gpus
+        self._by_gpus, self._promotion, self._index, self._exact = by_gpus, promotion, index, exact
+        self._limits = limits
+        self._queues = [_Queue() for _ in range(len(limits) + 1)]
+        self._standings: dict[Job, _Standing] = {}
+        # Running jobs that may yet be demoted, for each level and weight, by the time at which `e` would have been 0.
+        self._serving: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
+        self._starving: list[_Entry] = []  # waiting jobs, by the time at which they earn promotion
+        self._overdue: list[Job] = []  # those that had earned it when they were stopped
+
+    @property
+    def used_gpus(self) -> int:
+        return sum(queue.chosen_gpus for queue in self._queues)
+
+    def arrive(self, job: Job) -> None:
+        self._standings[job] = _Standing()
+        self._queues[0].others.append(job)
+
+    def leave(self, job: Job, placement: Placement) -> None:
+        self._queues[self._standings.pop(job).level].remove(job)
+
+    def allocate(self, floor: Floor) -> float:
+        now_s = floor.now_s
+        demoted = self._demote(now_s)
+        self._promote(now_s)
+        free = self.gpus
+        for queue in self._queues:
+            if index := self._index:
+                queue.sort(lambda job: (-index(self._e(job, now_s) * job.gpus), job.submit_s))
+            taken, dropped = queue.greedy_pass(free)
+            free -= queue.chosen_gpus
+            for job in queue.chosen if index else taken:
+                self._run(floor, job)
+            for job in dropped:
+                self._stop(floor, job)
+        for job in demoted:
+            if job not in self._queues[self._standings[job].level].chosen:
+                self._stop(floor, job)
+        return self._wake_s(now_s)
+
+    def _e(self, job: Job, now_s: float) -> float:
+        return job.run_time_s(now_s) - self._standings[job].forgiven_s
+
+    def _demote(self, now_s: float) -> list[Job]:
+        """A running job at or over its queue's limit goes to the tail of the next, one level for each event."""
+        over = []
+        for (level, weight), heap in self._serving.items():
+            while _head(heap) and (now_s - heap[0][0]) * weight >= self._limits[level]:
+                over.append(heapq.heappop(heap)[3])
+        for job in sorted(over, key=lambda job: job.number):
+            self._move(job, self._standings[job].level + 1)
+            self._watch_service(job, now_s)
+        return over
+
+    def _promote(self, now_s: float) -> None:
+        """A job that has waited floor(e x K) goes to the tail of the first queue, and starts its count again."""
+        due, self._overdue = self._overdue, []
+        while _head(self._starving) and self._starving[0][0] <= now_s:
+            job = heapq.heappop(self._starving)[3]
+            if not job.placement:
+                due.append(job)
+        for job in sorted(due, key=lambda job: job.number):
+            self._move(job, 0)
+            self._standings[job] = _Standing(forgiven_s=job.ran_s)
+            job.promotions += 1
+
+    def _move(self, job: Job, level: int) -> None:
+        standing = self._standings[job]
+        self._queues[standing.level].remove(job)
+        self._queues[level].others.append(job)
+        standing.level = level
+
+    def _run(self, floor: Floor, job: Job) -> None:
+        if job.placement:
+            return
+        if self._e(job, floor.now_s) > 0:
+            self._standings[job].waited_s += floor.now_s - job.since_s
+        floor.run(job)
+        self._watch_service(job, floor.now_s)
+
+    def _stop(self, floor: Floor, job: Job) -> None:
+        if not job.placement:
+            return
+        floor.stop(job)
+        standing = self._standings[job]
+        if self._promotion and standing.level:
+            delay_s = math.floor(self._e(job, floor.now_s) * self._promotion) - standing.waited_s
+            if delay_s > 0:
+                heapq.heappush(self._starving, (floor.now_s + delay_s, job.number, job.version, job))
+            else:
+                self._overdue.append(job)
+
+    def _watch_service(self, job: Job, now_s: float) -> None:
+        if (level := self._standings[job].level) < len(self._limits):
+            entry = now_s - self._e(job, now_s), job.number, job.version, job
+            heapq.heappush(self._serving[level, job.gpus if self._by_gpus else 1], entry)
+
+    def _wake_s(self, now_s: float) -> float:
+        while _head(self._starving) and self._starving[0][3].placement:
+            heapq.heappop(self._starving)
+        wake_s = self._starving[0][0] if self._starving else math.inf
+        for key, heap in list(self._serving.items()):
+            if not _head(heap):
+                del self._serving[key]
+                continue
+            limit, weight, e = self._limits[key[0]], key[1], now_s - heap[0][0]
+            # Tiresias takes seconds from GPU-seconds here, so it demotes a job of several GPUs late.
+            delay_s = math.ceil(limit / weight - e) if self._exact else (limit - e) // weight
+            wake_s = min(wake_s, now_s + max(1, delay_s))
+        return wake_s
+
+
+def _head(heap: list[_Entry]) -> bool:
+    """Drops leading entries whose jobs have since been stopped or have ended, and says whether any is left."""
+    while heap and heap[0][2] != heap[0][3].version:
+        heapq.heappop(heap)
+    return bool(heap)

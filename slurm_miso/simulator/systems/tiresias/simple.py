@@ -1,0 +1,92 @@
+"""The schedules that keep one list of jobs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
+from slurm_miso.simulator.systems.tiresias.schemes import Nodes
+from slurm_miso.simulator.systems.waiting import Line
+from slurm_miso.traces.records import Record
+
+Rank = Callable[[Job, float], float]
+DEMAND_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
+
+
+class FirstCome(Scheduler):
+    """Arrival order with no preemption. It stops at the first job that does not fit, or skips it."""
+
+    def __init__(self, nodes: Nodes, *, skips: bool) -> None:
+        self._nodes, self._skips, self._line = nodes, skips, Line()
+
+    def arrive(self, job: Job) -> None:
+        self._line.append(job)
+
+    def leave(self, job: Job, placement: Placement) -> None:
+        self._nodes.release(job, placement)
+
+    def allocate(self, floor: Floor) -> float:
+        most = math.inf
+        while job := self._line.first(most):
+            if placement := self._nodes.place(job):
+                self._line.remove(job)
+                floor.run(job, placement)
+            elif self._skips:
+                most = min(job.gpus - 1, self._nodes.free_gpus)
+            else:
+                break
+        return math.inf
+
+
+class Ranked(Scheduler):
+    """A greedy pass from an empty cluster, lowest rank first. Ties keep the order of the last pass."""
+
+    def __init__(self, nodes: Nodes, rank: Rank, rerank_every_s: float = math.inf) -> None:
+        self._nodes, self._rank, self._rerank_every_s = nodes, rank, rerank_every_s
+        self._jobs: list[Job] = []
+
+    def arrive(self, job: Job) -> None:
+        self._jobs.append(job)
+
+    def leave(self, job: Job, placement: Placement) -> None:
+        self._jobs.remove(job)
+
+    def allocate(self, floor: Floor) -> float:
+        nodes, rank, now_s = self._nodes, self._rank, floor.now_s
+        self._jobs.sort(key=lambda job: rank(job, now_s))
+        nodes.clear()
+        for job in self._jobs:
+            placement = nodes.place(job) if job.gpus <= nodes.free_gpus else None
+            if placement is job.placement:
+                continue
+            if placement:
+                floor.run(job, placement)
+            else:
+                floor.stop(job)
+        return now_s + self._rerank_every_s if floor.running else math.inf
+
+
+class Demands(Scheduler):
+    """No scheduling: every job runs from its submission, to show what the trace asks for."""
+
+    def __init__(self) -> None:
+        self._new: list[Job] = []
+        self._wanted: Counter[int] = Counter()
+
+    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+        return True
+
+    def arrive(self, job: Job) -> None:
+        self._new.append(job)
+        self._wanted[job.gpus] += job.gpus
+
+    def leave(self, job: Job, placement: Placement) -> None:
+        self._wanted[job.gpus] -= job.gpus
+
+    def allocate(self, floor: Floor) -> float:
+        while self._new:
+            floor.run(self._new.pop())
+        return math.inf
+
+    def extra_figures(self) -> tuple[int, ...]:
+        return tuple(self._wanted[size] for size in DEMAND_SIZES)

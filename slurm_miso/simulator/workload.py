@@ -1,0 +1,93 @@
+"""The jobs that a replay is given, whichever file or generator they came from."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from msgspec import structs
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.simulator.assumptions import Assumptions, assume, why_whole
+from slurm_miso.simulator.experiment import Setup
+from slurm_miso.traces.blox_stream import Stream
+from slurm_miso.traces.formats import OWN, read_history
+from slurm_miso.traces.generator import generate
+from slurm_miso.traces.jobs import TraceJob, with_named_workloads
+from slurm_miso.traces.records import History, Record
+
+_ASSUMED_CURVES = (
+    "The trace has no speeds on slices, so each job is given a curve drawn from the profiles, "
+    "and that curve's need for memory where none is recorded."
+)
+_STREAM_OVERRUN = 1.25
+
+
+@dataclass(frozen=True)
+class Workload:
+    path: Path
+    records: Sequence[Record] | Stream  # in order of submission
+    names_curves: bool = False  # whether each job's workload is one of the profiles
+    notes: tuple[str, ...] = ()
+
+    def for_slices(self, model: GpuModel, tracked: range | None = None) -> "Workload":
+        """Only the jobs that a MIG policy can run. An endless stream is cut some way past the tracked jobs."""
+        if self.names_curves:
+            return self
+        if isinstance(self.records, Stream):
+            singles: Iterable[Record] = (job for job in self.records if job.gpus == 1)
+            count = round((tracked or range(1)).stop * _STREAM_OVERRUN)
+            return replace(self, records=list(islice(singles, count)), notes=(_ASSUMED_CURVES,))
+        reasons = Counter(why_whole(job, model) for job in self.records)
+        left_out = ", ".join(f"{count:,} that {reason}" for reason, count in reasons.items() if reason)
+        if not reasons[""]:
+            raise MisoError(f"{self.path} has no job that could use a slice: {left_out}. Try --policy tiresias:fjf.")
+        notes = *self.notes, _ASSUMED_CURVES, *([f"Jobs left out: {left_out}."] if left_out else [])
+        return replace(self, records=[job for job in self.records if not why_whole(job, model)], notes=notes)
+
+    def with_curves(self, setup: Setup) -> tuple[Setup, list[TraceJob]]:
+        if self.names_curves:
+            return setup, with_named_workloads(self.path, self.records, setup.curves, setup.model)
+        jobs, curves = assume(list(self.records), setup.curves, setup.model, Assumptions(), setup.seed)
+        return replace(setup, curves=curves), jobs
+
+    def faster(self, factor: float) -> "Workload":
+        return replace(self, records=faster(list(self.records), factor))
+
+    def at_rate(self, jobs_per_hour: float) -> "Workload":
+        jobs = list(self.records)
+        if jobs[-1].submit_s == jobs[0].submit_s:
+            raise MisoError(f"the jobs of {self.path} all come at once, so its load cannot be changed.")
+        return self.faster(jobs_per_hour * (jobs[-1].submit_s - jobs[0].submit_s) / (len(jobs) - 1) / 3600)
+
+
+def faster(jobs: Sequence[Record], factor: float) -> list[Record]:
+    return [structs.replace(job, submit_s=job.submit_s / factor) for job in jobs]
+
+
+def in_order(history: History) -> list[Record]:
+    """From time 0 if the history has dates. Every job gets an id of its own, and at least a second."""
+    jobs = sorted(history.replayable(), key=lambda job: job.submit_s)
+    origin_s, seen = jobs[0].submit_s if history.is_dated else 0.0, Counter[str]()
+    ordered = []
+    for job in jobs:
+        seen[job.id] += 1
+        own = structs.replace(job, submit_s=job.submit_s - origin_s)
+        own.id += f"~{seen[job.id]}" if seen[job.id] > 1 else ""
+        if not own.duration_s:
+            own.duration_s, own.gpu_seconds = 1.0, own.gpus
+        ordered.append(own)
+    return ordered
+
+
+def read_workload(path: Path) -> Workload:
+    history = read_history(path)
+    return Workload(path, in_order(history), history.format == OWN, tuple(history.remarks()))
+
+
+def miso_workload(count: int, jobs_per_hour: float, seed: int) -> Workload:
+    jobs = generate(count, 3600 / jobs_per_hour, seed, flat=True)
+    records = [Record(it.id, it.submit_s, it.duration_s, 1, it.duration_s, it.workload) for it in jobs]
+    return Workload(Path("MISO's jobs"), records, names_curves=True)
