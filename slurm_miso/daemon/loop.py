@@ -1,5 +1,6 @@
 """Observe, decide, store, act. The daemon is crash-only: a restart is just another tick."""
 
+import gc
 import logging
 import threading
 import time
@@ -25,6 +26,7 @@ from slurm_miso.spool.lock import LockBusy, locked
 
 _BUSY_TICK_S = 0.2
 _REPEAT_WARNING_S = 300
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a tick makes many that are in no cycle, and the default would scan them often
 K = TypeVar("K")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class Daemon:
         self._ledger = self._store.load()
         self._publisher = Publisher(config, self._spool)
         self._warned_s: dict[str, float] = {}
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     @property
     def _config(self) -> Config:

@@ -1,4 +1,3 @@
-import gc
 import logging
 import signal
 import threading
@@ -12,8 +11,6 @@ from slurm_miso.daemon.loop import Daemon, sole_instance
 from slurm_miso.daemon.settings import Settings
 from slurm_miso.errors import MisoError
 from slurm_miso.slurm.backend import connect
-
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a tick makes many that are in no cycle, and the default would scan them often
 
 
 @click.command("daemon")
@@ -35,7 +32,6 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
         if once:
             tick()
             return
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         stopping = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stopping.set())
