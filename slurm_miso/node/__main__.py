@@ -7,7 +7,7 @@ from pathlib import Path
 
 gc.disable()  # it would only slow the imports of so short a process
 
-from slurm_miso.config import Config
+from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import read_ticket
 from slurm_miso.node import hooks
@@ -31,9 +31,10 @@ def _sync(config: Config, node: str) -> None:
 
 
 def main(hook: str, *arguments: str) -> None:
-    node = os.environ["SLURMD_NODENAME"]
+    node, node_dir = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_MISO_NODE_DIR")
     try:
-        config = config_in_force(Path(os.environ["SLURM_MISO_CONF"]), Path(os.environ["SLURM_MISO_NODE_DIR"]))
+        path = Path(os.environ["SLURM_MISO_CONF"])
+        config = config_in_force(path, Path(node_dir)) if node_dir else load_config(path)
         if hook == "prolog":
             _prolog(config, node, *arguments)
         elif hook == "epilog":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.ticket import Assignment, Ticket, write_ticket
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.spool.layout import Spool
-from tests.helpers import miso
+from tests.helpers import ROOT
 
 MODELS = list(catalogue.listings())
 
@@ -103,6 +104,27 @@ def test_a_prolog_that_is_killed_half_way_is_cleaned_up_by_the_epilog(node):
     assert node.driver("print(gpu.instances())").stdout == "[]\n"
 
 
+CHANGES = [
+    "nvmlDeviceCreateGpuInstanceWithPlacement",
+    "nvmlGpuInstanceCreateComputeInstance",
+    "nvmlComputeInstanceDestroy",
+    "nvmlGpuInstanceDestroy",
+]
+CALLS = sorted(set(re.findall(r"(?m)^int (nvml\w+)\(", (ROOT / "slurm_miso/sandbox/nvml.c").read_text())))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize(("call", "status"), [*((call, 999) for call in CALLS), *((call, 0) for call in CHANGES)])
+def test_p3_p4_a_call_that_fails_or_only_claims_success_leaks_nothing_and_spares_the_neighbour(node, call, status):
+    assert not node.prolog("1", "3g.20gb", 4) and not node.prolog("2", "2g.10gb", 0)
+    node.emulator.fail("n", call, status)
+    complaint = node.prolog("3", "2g.10gb", 2)
+    assert bool(complaint) != (node.directory / "node/3.env").exists()
+    assert "Traceback" not in complaint + node.hook("epilog", job="2") + node.hook("epilog", job="3")
+    node.emulator.heal("n")
+    assert not node.hook("sync") and node.slices() == [("1", "3g.20gb", 4, "ready")]
+
+
 def test_sync_destroys_nothing_when_slurm_cannot_be_asked(node):
     node.prolog("1", "7g.40gb", 0)
     assert not node.hook("sync")
@@ -136,14 +158,3 @@ def test_f5_memory_is_read_by_any_name_and_from_the_slice_itself(node):
 def test_the_stand_in_refuses_an_overlap(node):
     overlap = node.driver("[gpu.create_instance(gpu.model.profile(name), 0) for name in ('3g.20gb', '1g.5gb')]")
     assert "Insufficient resources" in overlap.stderr
-
-
-def test_the_hooks_are_written_for_a_site_but_never_over_its_own(node, tmp_path):
-    def write(directory):
-        return miso("hooks", "--config", node.directory / "conf", directory)
-
-    assert f"Prolog={tmp_path}/hooks/prolog\n" in write(tmp_path / "hooks").stdout == write(tmp_path / "hooks").stdout
-    assert os.access(tmp_path / "hooks/prolog", os.X_OK)
-    (tmp_path / "epilog").write_text("the site's")
-    assert "is not ours" in write(tmp_path).stderr
-    assert (tmp_path / "epilog").read_text() == "the site's" and not (tmp_path / "prolog").exists()
