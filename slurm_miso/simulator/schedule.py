@@ -69,8 +69,7 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome)
     starts_s, ends_s, gpu_seconds = dict[str, float](), dict[str, float](), defaultdict[str, float](float)
     for it in sorted(outcome.segments, key=lambda it: it.start_s):
         profile = setup.model.profile(it.place.profile) or whole
-        # A slice takes the larger of its two shares from the others: a 3g has half the memory.
-        share = max(profile.compute / whole.compute, profile.slots / whole.slots)
+        share = profile.compute / whole.compute
         held.append((it.start_s, it.end_s, share))
         starts_s.setdefault(it.job_id, it.start_s)
         ends_s[it.job_id] = it.end_s

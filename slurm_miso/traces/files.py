@@ -3,8 +3,10 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -39,9 +41,10 @@ def read_rest(path: Path, file: TextIO, limit_bytes: int) -> str:
     return text
 
 
-def stream_lines(path: Path, file: TextIO) -> Iterator[str]:
+def stream_lines(path: Path, head: Iterable[str], file: TextIO) -> Iterator[str]:
+    """`head` is the lines that have already been read."""
     size = 0
-    while line := file.readline(MAX_LINE):
+    for line in chain(head, iter(partial(file.readline, MAX_LINE), "")):
         size += len(line)
         if len(line) == MAX_LINE:
             raise MisoError(f"{path} has a line of over {MAX_LINE:,} characters, which no job's row needs.")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +49,7 @@ def read_history(path: Path) -> History:
         if re.match(r"\s*\[\s*[{\]]", start):
             return read_philly_log(path, start + read_rest(path, file, _MAX_JSON_BYTES))
         if any(map(is_header, head)):
-            return read_text(path, chain(head, stream_lines(path, file)))
+            return read_text(path, stream_lines(path, head, file))
         table = _nearest_table(path, head)
         rows = rows_of(path, start + read_rest(path, file, MAX_BYTES), table.columns)
     history = History(path, table.name, table.is_dated)

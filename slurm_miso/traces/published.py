@@ -55,7 +55,7 @@ def pollux_or_deepboot(rows: Iterable[Row], history: History) -> Iterator[Record
             record.duration_s = record.gpu_seconds = row.number("duration")
         elif gpus := _gpus(row, "num_replicas", history):
             record.gpus = gpus
-            if (row.cells.get("duration") or "-1").replace(",", ".").rstrip("0").rstrip(".") == "-1":
+            if not row.cells.get("duration") or row.signed("duration") == -1:
                 scaling = scaling_of(application)
                 record.duration_s = scaling.work_s / scaling.at(gpus)
                 history.notes[:] = [_NO_LENGTHS]

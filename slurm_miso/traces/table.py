@@ -34,7 +34,7 @@ class Row:
             raise self.problem(f"{column} is empty.")
         return self.cells[column]
 
-    def number(self, column: str, *, positive: bool = False) -> float:
+    def signed(self, column: str) -> float:
         typed = self.text(column)
         if self.decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", typed):
             raise self.problem(f"{column} is {typed!r}, whose point may group thousands. Save the file with commas.")
@@ -44,6 +44,10 @@ class Row:
             value = math.nan
         if not abs(value) <= _LARGEST:
             raise self.problem(f"{column} is {typed[:40]!r}, where a plain number up to {_LARGEST:g} belongs.")
+        return value
+
+    def number(self, column: str, *, positive: bool = False) -> float:
+        value, typed = self.signed(column), self.cells[column]
         if value < 0 or (positive and value == 0):
             raise self.problem(f"{column} is {typed}, but must {'be above 0' if positive else 'not be negative'}.")
         return value
@@ -81,6 +85,8 @@ def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
             row = Row(path, start + 1 + reader.line_num, dict(zip(columns, cells, strict=False)), delimiter == ";")
             if any(cells[len(columns) :]):
                 raise row.problem(f"it has {len(cells)} values, but the header has {len(columns)}.")
+            if cells and cells[0].lower() in ("total", "totals", "grand total"):
+                raise row.problem("this looks like a row of totals. Remove it.")
             is_comment = len(cells) < len(columns) and "".join(cells).startswith("#")  # an id may begin with # too
             if any(cells) and not is_comment:
                 yield row

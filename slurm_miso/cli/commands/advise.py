@@ -10,7 +10,7 @@ from slurm_miso.cli.report_options import destination_from, echo_table, report_o
 from slurm_miso.cli.simulation_options import FILE, progress_bar
 from slurm_miso.cli.system_options import listed
 from slurm_miso.simulator.advice.search import at_other_loads, search
-from slurm_miso.simulator.advice.site import site_of
+from slurm_miso.simulator.advice.site import Sample, site_of
 from slurm_miso.simulator.advice.trials import Finding
 from slurm_miso.simulator.advice.verdict import advise, shares_in_words
 from slurm_miso.simulator.experiment import Setup
@@ -31,6 +31,7 @@ _WIDTH = 100
 @click.option(
     "--jobs", "most_jobs", type=click.IntRange(1), default=1000, show_default=True, metavar="N", help="To replay."
 )
+@click.option("--busyness", type=Number(0, 1), default=0.5, show_default=True, help="0 replays the calmest stretch.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draw of curves.")
 @report_options
 @json_option
@@ -42,6 +43,7 @@ def command(
     profiles: Path | None,
     restart_cost_s: float,
     most_jobs: int,
+    busyness: float,
     seed: int,
     as_json: bool,
     **options: Any,
@@ -54,7 +56,7 @@ def command(
         --format JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax
     """
     destination = destination_from(options)
-    site = site_of(read_history(history), gpus, gpu_model, listed(partitions), most_jobs)
+    site = site_of(read_history(history), gpus, gpu_model, listed(partitions), Sample(most_jobs, busyness))
     curves = read_profiles(profiles, site.model) if profiles else miso_curves()
     found = search(site, Setup(site.model, site.gpus, curves, restart_cost_s=restart_cost_s, seed=seed), _watch)
     advice = advise(site, found)

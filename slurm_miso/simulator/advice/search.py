@@ -8,7 +8,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.policies.fixed import cut
 from slurm_miso.simulator.advice.site import Site, gpus_held
-from slurm_miso.simulator.advice.trials import ADAPTIVE, AS_TODAY, STATIC, Finding, Scenario, Trial, run_trial
+from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding, Scenario, Trial, run_trial
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
@@ -29,7 +29,7 @@ class Findings:
     static: Tried | None = None
     sizes: Sequence[Tried] = ()  # slurm-miso in the middle scenario, on each number of GPUs
     scenarios: Sequence[Tried] = ()  # slurm-miso on the best number: cautious, middle, hopeful
-    split_only: Tried | None = None  # the same GPUs set apart, but not cut
+    split_only: Tried | None = None  # GPUs set apart for the same jobs, but not cut
 
     @property
     def middle(self) -> Tried | None:
@@ -45,7 +45,8 @@ def search(site: Site, setup: Setup, watch: Watch) -> Findings:
         return Findings(today)
     middle = _best(sizes)
     others = [replace(middle[0], scenario=CAUTIOUS), replace(middle[0], scenario=HOPEFUL)]
-    cautious, hopeful, split_only = _tried([*others, replace(middle[0], policy=AS_TODAY)], watch, "other assumptions")
+    cautious, hopeful = _tried(others, watch, "other assumptions")
+    split_only = _best(_tried([replace(base, handed=count) for count in counts], watch, "set apart, not cut"))
     static = [replace(base, policy=STATIC, handed=n, layout=layout) for layout in _useful_layouts(base) for n in counts]
     statics = _tried(static, watch, "static partitions")
     return Findings(today, _best(statics) if statics else None, sizes, [cautious, middle, hopeful], split_only)

@@ -33,6 +33,14 @@ _NO_MIG = "ran on GPUs without MIG"
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Which consecutive jobs to replay."""
+
+    jobs: int = 1000
+    busyness: float = 0.5  # 0 is the stretch of least load, and 1 that of most
+
+
+@dataclass(frozen=True)
 class Site:
     gpus: int
     model: GpuModel
@@ -61,7 +69,7 @@ def gpu_seconds(job: Record) -> float:
 
 
 def site_of(
-    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], most_jobs: int
+    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], sample: Sample
 ) -> Site:
     jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
     model = catalogue.gpu_model(model_name or _usual_model(jobs))
@@ -75,11 +83,12 @@ def site_of(
         raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
     if len(fitting) < len(jobs):
         notes.append(f"The replay leaves out {len(jobs) - len(fitting):,} jobs that need more than {gpus} GPUs.")
-    carried, stretch = _typical_stretch(fitting, most_jobs)
+    carried, stretch = _stretch(fitting, sample)
     if len(stretch) < len(fitting):
         notes.append(
-            f"The replay covers {len(stretch):,} consecutive jobs of {len(fitting):,}, the stretch of median load, "
-            f"behind the {len(carried):,} that were running when it began; --jobs lengthens it."
+            f"The replay covers {len(stretch):,} consecutive jobs of {len(fitting):,}, behind the {len(carried):,} "
+            f"that were running when they began. Their load is above that of {sample.busyness:.0%} of such stretches, "
+            "and others will differ: see --jobs and --busyness."
         )
     return Site(gpus, model, jobs, [*carried, *stretch], frozenset(job.id for job in stretch), tuple(notes))
 
@@ -110,15 +119,16 @@ def _peak_gpus(jobs: Sequence[Record]) -> int:
     return math.ceil(max(accumulate(change for _, change in sorted(edges))) - 1e-6)
 
 
-def _typical_stretch(jobs: list[Record], count: int) -> tuple[list[Record], list[Record]]:
+def _stretch(jobs: list[Record], sample: Sample) -> tuple[list[Record], list[Record]]:
     """The jobs that were running when the stretch began, with what they had left; and the stretch. It starts at 0."""
+    count = sample.jobs
 
     def load(first: int) -> float:
         stretch = jobs[first : first + count]
         return sum(map(gpu_seconds, stretch)) / max(1.0, stretch[-1].submit_s - stretch[0].submit_s)
 
     firsts = sorted(range(0, max(1, len(jobs) - count + 1), count), key=load)
-    first = firsts[len(firsts) // 2]
+    first = firsts[round(sample.busyness * (len(firsts) - 1))]
     origin_s = jobs[first].submit_s
     carried = [
         structs.replace(job, submit_s=0.0, duration_s=_start_s(job) + job.duration_s - origin_s)

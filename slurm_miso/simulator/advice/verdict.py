@@ -9,6 +9,7 @@ from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding
 
 _WORTHWHILE = 0.05  # of mean JCT
 _SMALL_SHARE = 0.05  # of GPU time
+_OVERLOADED = 0.75  # of JCT spent waiting
 _FEW_JOBS = 100
 
 
@@ -74,7 +75,7 @@ def advise(site: Site, found: Findings) -> Advice:
         rows=[_row(it, today) for it in shown],
         sizes_tried=[_row(it, today) for it in found.sizes],
         assumptions=[_assumed(it) for it in found.scenarios],
-        notes=[*site.notes, *_warnings(site, today, waits_s)],
+        notes=[*site.notes, *_static_instead(found), *_warnings(site, today, waits_s)],
     )
 
 
@@ -124,10 +125,23 @@ def _assumed(tried: Tried) -> str:
     )
 
 
+def _static_instead(found: Findings) -> list[str]:
+    if not found.static or not found.middle:
+        return []
+    rivals_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
+    is_best = found.static[1].mean_jct_s < (1 - _WORTHWHILE) * rivals_s
+    return ["A static partition does better here than slurm-miso under the middle assumptions."] * is_best
+
+
 def _warnings(site: Site, today: Finding, waits_s: list[float]) -> list[str]:
     warnings = []
     if len(site.scored) < _FEW_JOBS:
         warnings.append(f"{len(site.scored)} jobs are too few to judge a site by. Export a few weeks.")
+    if today.mean_wait_s > _OVERLOADED * today.mean_jct_s:
+        warnings.append(
+            f"In the replay of today, jobs spend {today.mean_wait_s / today.mean_jct_s:.0%} of their time waiting. "
+            "Under such overload a little more room changes waits greatly; real users would submit more, and gain less."
+        )
     if waits_s and abs(mean(waits_s) - today.mean_wait_s) > max(60.0, min(mean(waits_s), today.mean_wait_s)):
         warnings.append(
             f"These jobs really waited {mean(waits_s):,.0f} s on average, and {today.mean_wait_s:,.0f} s in the replay "

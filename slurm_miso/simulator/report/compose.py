@@ -19,7 +19,7 @@ Curves = Mapping[str, Sequence[tuple[float, float]]]
 def advice_table(title: str, rows: Sequence[Row]) -> Table:
     return Table(
         title,
-        ["", "GPUs", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
+        ["", "Handed over", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
         [
             [
                 it.name,

@@ -26,6 +26,7 @@ class System:
     def __str__(self) -> str:
         """The shortest name that says it all."""
         parts = [it for it in (self.rule, self.placement, self.admission) if it]
+        parts = list(dict.fromkeys(parts))  # gandiva is its own scheme
         while len(parts) > (self.name != "deepboot") and parts[-1] == _DEFAULTS[self.name][len(parts) - 1]:
             parts.pop()
         return f"{self.name}:{'/'.join(parts)}" if parts else self.name

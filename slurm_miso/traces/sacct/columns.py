@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,8 @@ _STATE = re.compile(r"([A-Za-z_]*)\+?(?: by \d+)?", re.IGNORECASE)
 _ELAPSED = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,5}):)?(\d\d?):(\d\d)")
 _NO_TIME = {"unknown", "none", "", "n/a"}
 _USAGE = ("tresusageinmax", "tresusageinave", "tresusageintot")
-_NEEDED = (("JobID", "JobIDRaw"), ("Submit",), ("Start",), ("End", "ElapsedRaw", "Elapsed"), ("AllocTRES", "AllocGRES"))
+_FORMAT = "JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax"
+_NEEDED = (("JobID", "JobIDRaw"), ("Start",), ("End", "ElapsedRaw", "Elapsed"), ("AllocTRES", "AllocGRES"))
 
 
 class Step(NamedTuple):
@@ -32,8 +34,8 @@ class Columns:
             return next((names.index(name.lower()) for name in choices if name.lower() in names), -1)
 
         if missing := [choices[0] for choices in _NEEDED if position(*choices) < 0]:
-            needed = ",".join(choices[0] for choices in _NEEDED)
-            raise MisoError(f"{path}, line {line}: no column {missing[0]}. Give sacct --format={needed} or more.")
+            raise MisoError(f"{path}, line {line}: no column {missing[0]}. Give sacct --format={_FORMAT}.")
+        self.has_submit = position("Submit") >= 0
         self._has_end = position("End") >= 0
         self._id, self._cluster = position("JobID", "JobIDRaw"), position("Cluster")
         self._usage = [number for number, name in enumerate(names) if name in _USAGE]
@@ -56,7 +58,9 @@ class Columns:
         submit, start, end, state, name, partition, tres, gres, elapsed = map(str.strip, self._run(cells))
         submit_s, start_s, end_s = _instant_s(submit), _instant_s(start), _instant_s(end)
         if submit_s is None:
-            raise ValueError(f"Submit is {submit!r}")
+            if self.has_submit:
+                raise ValueError(f"Submit is {submit!r}")
+            submit_s = start_s or 0.0
         if not (known_state := _STATE.fullmatch(state)):
             raise ValueError(f"{state[:40]!r} is not a job's state")
         if tres and "=" not in tres:
@@ -82,8 +86,10 @@ def _instant_s(typed: str) -> float | None:
 
 
 def _elapsed_s(typed: str) -> float:
-    if typed.isdigit() and len(typed) <= 10:
-        return float(typed)
+    if ":" not in typed:
+        with suppress(ValueError):
+            if 0 <= (seconds := float(typed)) < 1e10:
+                return seconds
     if not (found := _ELAPSED.fullmatch(typed)):
         raise ValueError(f"{typed[:40]!r} is not an elapsed time")
     return float(sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True)))

@@ -46,6 +46,8 @@ class _Rows:
         self._is_csv = self._delimiter in (",", ";", "\t") or (len(self._delimiter) == 1 and '"' in header)
         names = [name.strip().lower() for name in self._split(self._header)]
         self._width, self._columns = len(names), Columns(history.path, number, names)
+        if not self._columns.has_submit:
+            history.notes.append("The export has no column Submit, so each job is taken to come when it started.")
         self._free = [position for position, name in enumerate(names) if _FREE_TEXT.fullmatch(name)]
         self._ends_in_free_text = self._width - 1 in self._free
         if self._delimiter == "," and "alloctres" in names:
