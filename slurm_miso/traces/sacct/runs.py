@@ -1,6 +1,6 @@
 """Joins the runs that `sacct --duplicates` lists into jobs."""
 
-import sys
+from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
@@ -12,6 +12,12 @@ _NO_GPU_TRES = (
     "add gres/gpu to AccountingStorageTRES in slurm.conf."
 )
 _NO_REQUEUE_TAKES_S = 30 * 86400.0
+
+
+@lru_cache(maxsize=4096)
+def _shared(text: str) -> str:
+    """One object for a name that many jobs have. Interning would keep a table of all the others too."""
+    return text
 
 
 class Run(NamedTuple):
@@ -82,11 +88,11 @@ class Joiner:
                 elapsed_s,
                 given.gpus,
                 elapsed_s if given.share == 1 else elapsed_s * given.share,  # one object fewer for most jobs
-                name=sys.intern(run.name[:80]),
+                name=_shared(run.name[:80]),
                 wait_s=start_s - submit_s,
                 slice=given.slice,
                 gpu_type=given.gpu_type,
-                partition=sys.intern(run.partition),
+                partition=_shared(run.partition),
             )
         self._starts[job.id].add(start_s)
         job.submit_s = min(job.submit_s, submit_s)
