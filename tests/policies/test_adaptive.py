@@ -1,51 +1,33 @@
 """The planner, on small scenes and on random clusters."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from slurm_miso import catalogue
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.plan import Rules
-from slurm_miso.model.snapshot import Floor, Gpu, Job, Node, Rate, Snapshot
+from slurm_miso.model.snapshot import Floor, Gpu, Job, Node, Snapshot
 from slurm_miso.policies import make_policy
 from slurm_miso.speed.estimator import Prior
 from slurm_miso.traces.profiles import miso_curves
-
-A100 = catalogue.gpu_model("A100-40GB")
-MODELS = [catalogue.gpu_model(name) for name in catalogue.listings()]
-PRIOR = Prior(miso_curves().values())
-NOW_S = 100_000.0
-WHOLE, HALF = Floor(compute=7), Floor(memory_share=0.5)
-
-
-def rates(*speeds):
-    return tuple(
-        Rate(A100.name, it.name, A100.share(it), speed) for it, speed in zip(A100.profiles, speeds, strict=True)
-    )
-
-
-FLAT, STEEP = rates(10, 10, 10, 10, 10), rates(1, 2, 3, 4, 7)
-
-
-def waiting(name, **facts):
-    return Job(name, **{"submitted_s": NOW_S, **facts})
-
-
-def running(name, profile, start=0, gpu=0, **facts):
-    return waiting(name, place=Place("n", gpu, profile, start), started=True, **facts)
-
-
-def plan(*jobs, gpus=None, policy="adaptive", rules=None, **facts):
-    snapshot = Snapshot(NOW_S, tuple(gpus or [Gpu("n", 0, A100)]), jobs, **facts)
-    return make_policy(policy, rules or Rules(), PRIOR).plan(snapshot, {})
-
-
-def sizes(made):
-    return {change.job_id: change.place and change.place.profile[:2] for change in made.changes}
+from tests.policies.scenes import (
+    A100,
+    FLAT,
+    HALF,
+    MODELS,
+    NOW_S,
+    PRIOR,
+    STEEP,
+    WHOLE,
+    plan,
+    rates,
+    running,
+    sizes,
+    waiting,
+)
 
 
 @pytest.mark.parametrize(
@@ -193,12 +175,21 @@ def applied(snapshot, made):
     return replace(snapshot, jobs=tuple(jobs), nodes=nodes)
 
 
-@pytest.mark.parametrize("name", ["adaptive", "miso", "static", "static-up", "whole"])
+@pytest.mark.parametrize(
+    ("name", "rules"),
+    [
+        *((name, Rules()) for name in ("adaptive", "miso", "mps", "static", "static-up", "whole")),
+        ("adaptive", Rules(order="fifo", max_load=0.5)),
+        ("adaptive", Rules(order="las", kept_sizes=(2, 1))),
+    ],
+)
 @settings(max_examples=150)
 @given(snapshots())
-def test_every_plan_keeps_the_promises(name, snapshot):
-    made = make_policy(name, Rules(), PRIOR).plan(snapshot, {})
-    assert made == make_policy(name, Rules(), Prior(miso_curves().values())).plan(snapshot, {})
+def test_every_plan_keeps_the_promises(name, rules, snapshot):
+    jobs = (replace(job, user=int(row > 3), urgent=row % 3 == 1) for row, job in enumerate(snapshot.jobs))
+    snapshot = replace(snapshot, jobs=tuple(jobs))
+    made = make_policy(name, rules, PRIOR).plan(snapshot, {})
+    assert made == make_policy(name, rules, Prior(miso_curves().values())).plan(snapshot, {})
     gpus, before, after = (
         {gpu.id: gpu for gpu in snapshot.gpus},
         {job.id: job for job in snapshot.jobs},
@@ -217,7 +208,18 @@ def test_every_plan_keeps_the_promises(name, snapshot):
             assert gpu.open and change.place.start in profile.starts and job.floor.admits(gpu.model, profile)
             assert job.nodes is None or gpu.node in job.nodes
     taken = {gpu.id: gpu.blocked for gpu in snapshot.gpus}
-    for place in filter(None, (job.place for job in after.jobs)):
+    sharers = defaultdict(list)
+    for job in (job for job in after.jobs if job.place and job.place.shared):
+        sharers[replace(job.place, part="")].append(job)
+    for place, jobs in sharers.items():
+        model = gpus[place.gpu_id].model
+        parts = [model.profile(job.place.part) for job in jobs]
+        assert len({job.user for job in jobs}) == 1 and all(
+            map(Floor.admits, (job.floor for job in jobs), [model] * 7, parts)
+        )
+        assert sum(it.memory_mib for it in parts) <= model.whole.memory_mib
+        assert sum(it.compute for it in parts) <= model.whole.compute
+    for place in [*sharers, *(job.place for job in after.jobs if job.place and not job.place.shared)]:
         slots = gpus[place.gpu_id].model.profile(place.profile).mask(place.start)
         assert not slots & taken[place.gpu_id]
         taken[place.gpu_id] |= slots

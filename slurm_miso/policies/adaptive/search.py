@@ -65,7 +65,7 @@ class Search:
     def __init__(self, draft: Draft, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
         self._draft, self._worth, self._reserved = draft, worth, reserved
         self._jobs = draft.snapshot.jobs
-        self._held = np.where(worth.outside == NEVER, 0.0, worth.outside)  # each job's worth where the draft has it
+        self._held = np.where(worth.waits, worth.outside, 0.0)  # each job's worth where the draft has it
         self._may_leave = worth.free.copy()
         by_model: dict[GpuModel, list[Gpu]] = {}
         for gpu in draft.snapshot.gpus:
@@ -96,7 +96,8 @@ class Search:
             assert place
             number = grid.number(place)
             held |= grid.masks[number]
-            if not self._may_leave[row] or grid.masks[number] & closed:
+            could_stray = row in self._worth.barred and gpu.id in self._worth.kept  # into the kept room
+            if not self._may_leave[row] or grid.masks[number] & closed or could_stray:
                 closed |= grid.masks[number]
                 self._may_leave[row] = False
             elif job.place is place:
@@ -165,6 +166,9 @@ class Search:
         allowed[rows] = False
         while True:
             callers, gains = self._callers(fleet, allowed)
+            if kept := self._worth.kept.get(gpu.id):
+                barred = np.array([row in self._worth.barred for row in callers], bool)
+                gains[np.ix_(barred, np.array(grid.masks) & grid.compressed(kept) > 0)] = NEVER
             left_out = [*self._worth.outside[rows], *[0.0] * len(callers)]
             total, chosen = grid.best([*fleet.worths(rows, homes), *gains], left_out, own.within, _unused(fleet.model))
             if total <= fleet.present[column] + _LEAST_GAIN:
@@ -210,7 +214,11 @@ class Search:
                 one, other = self._jobs[who[left, taken]], self._jobs[who[taken, left]]
                 steps = [(one, self._draft.place_of(other)), (other, self._draft.place_of(one))]
                 may = all(place and self._draft.may_use(job, self._draft.gpus[place.gpu_id]) for job, place in steps)
-                if may and not self._draft.lacks(steps):
+                if (
+                    may
+                    and not self._worth.barred & {who[left, taken], who[taken, left]}
+                    and not self._draft.lacks(steps)
+                ):
                     return steps
         return []
 
