@@ -22,14 +22,17 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-frameworks test-accounting test-pyslurm test-browser soak lint benchmark setup packages
+.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-browser soak lint benchmark setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run -- python wrappers/demo.py
 
 # The tests mostly wait for Slurm, so several share a core.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 -m 'not (frameworks or accounting or pyslurm or browser)'
+	$(BIN)/pytest -q -n 4 -m 'not (faults or frameworks or accounting or pyslurm or browser)'
+
+test-faults: .venv/dev
+	$(BIN)/pytest -q -n 4 -m faults
 
 test-frameworks: .venv-frameworks/ready
 	$(call need,gromacs)
@@ -59,7 +62,7 @@ lint: .venv/dev
 		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
 
 benchmark: setup
-	for name in scheduling speed latency fidelity; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+	for name in scheduling speed latency fidelity scale replay; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
 setup: .venv/ready
 
