@@ -47,6 +47,11 @@ from tests.policies.scenes import (
             {"a": "4g", "b": "3g"},
             id="a ten-hour job is not put out for a newcomer",
         ),
+        pytest.param(
+            [running("a", "7g.40gb", floor=WHOLE, worked_s=60), waiting("b", floor=WHOLE)],
+            {},
+            id="nor is a job that has just begun, for its twin",
+        ),
         pytest.param([running("a", "3g.20gb", 4, rates=STEEP)], {"a": "7g"}, id="a job that gains grows"),
         pytest.param([running("a", "1g.5gb", rates=FLAT)], {}, id="a job that gains nothing stays"),
         pytest.param(

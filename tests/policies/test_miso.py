@@ -66,8 +66,8 @@ def believed(model, *rates, floor=None):
 
 
 def test_the_belief_passes_through_what_was_seen_and_learns_from_it():
-    steep, flat = believed(A100, ("3g.20gb", 5), ("7g.40gb", 10)), believed(A100, ("3g.20gb", 9.8), ("7g.40gb", 10))
-    assert (steep.speeds[2], flat.speeds[2], steep.whole_rate) == pytest.approx((0.5, 0.98, 10))
+    steep, flat = believed(A100, ("3g.20gb", 5), ("7g.40gb", 10)), believed(A100, ("3g.20gb", 9.5), ("7g.40gb", 10))
+    assert (steep.speeds[2], flat.speeds[2], steep.whole_rate) == pytest.approx((0.5, 0.95, 10))
     assert steep.speeds[0] < 0.25 and flat.speeds[0] > 0.5
 
 

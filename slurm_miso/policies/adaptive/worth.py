@@ -16,6 +16,7 @@ from slurm_miso.policies.packing import NEVER, Values
 _UNKNOWN_LEFT = 2.7  # horizons of work that a job is taken to have left at least, besides as much as it has done
 _NEXT_MOVE = 1.6  # a move tends to bring another, so a restart is counted this many times
 _WEAR = 0.18  # and a little more for each one that the job has had, which keeps it clear of the cap
+_PUT_BACK = 0.8  # of a restart: what a job that is sent back to the queue will pay to resume
 _PATIENCE = 0.22  # of the horizon: how soon a slice must fall free for a job to wait for it
 _PINNED_PRICE = 0.4  # of its worth, for a whole GPU that can never be taken back
 _CROWDED = 0.75  # jobs for each GPU, from which that price sets in
@@ -76,6 +77,7 @@ class Worth:
         self.barred -= set(np.flatnonzero(self.overdue).tolist())  # or a large pinned job could starve
         # An overdue job that runs is not put back, unless the room may be a loan.
         self.outside: Values = np.where(self.overdue & ~waits, -_OVERDUE_BONUS if self.claimants else NEVER, 0.0)
+        self.outside -= ~waits * _PUT_BACK * weight * stall_s / (self._horizon_s + stall_s)
         if rules.order == "fifo":
             self.outside[~waits] = -_FIRST_COME
         self.hopes: dict[int, str] = {}
