@@ -7,9 +7,7 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.ticket import Budget
-
-# A slice can be slower than its share of the multiprocessors suggests: by 1.21 at worst, in MISO's measurements.
-_SLOWDOWN_MARGIN = 1.25
+from slurm_miso.speed.likeness import SLOWDOWN_MARGIN
 
 
 def pace(job: SlurmJob, known: Knowledge, model: GpuModel, profile: Profile) -> float:
@@ -18,13 +16,13 @@ def pace(job: SlurmJob, known: Knowledge, model: GpuModel, profile: Profile) -> 
         return 1.0
     rates = {rate.profile: rate.batches_per_s for rate in known.rates if rate.model == model.name}
     measured = rates.get(profile.name, math.inf) / rates.get(model.whole.name, math.nan)
-    assumed = model.share(profile) / _SLOWDOWN_MARGIN
+    assumed = model.share(profile) / SLOWDOWN_MARGIN
     return max(round(measured if measured < assumed else assumed, 4), 0.01)
 
 
 def shared_pace(model: GpuModel) -> float:
     """Under MPS a job has at worst what the smallest slice has, whatever it asked for."""
-    return round(model.share(model.profiles[0]) / _SLOWDOWN_MARGIN, 4)
+    return round(model.share(model.profiles[0]) / SLOWDOWN_MARGIN, 4)
 
 
 def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
@@ -67,7 +65,7 @@ def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> floa
     """Below this, the stretched time would break the limit of the partition or the QOS."""
     if not (job.ticket.timed and job.ticket.ask == "any" and job.batch) or left is None or cap_s is None:
         return 0.0
-    return min(1.0, left * _SLOWDOWN_MARGIN / cap_s)
+    return min(1.0, left * SLOWDOWN_MARGIN / cap_s)
 
 
 def _whole_minutes(seconds: float) -> int:

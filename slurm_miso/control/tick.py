@@ -15,8 +15,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile, gpu_key
 from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report, Verb
-
-_LENGTHS_KEPT = 500
+from slurm_miso.model.snapshot import LENGTHS_KEPT
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Tick:
         }
         self.history = dict(ledger.history)
         ended_s = (it.served_s for job_id, it in ledger.jobs.items() if job_id not in self.records and it.served_s)
-        self.lengths_s = (*ledger.lengths_s, *ended_s)[-_LENGTHS_KEPT:]
+        self.lengths_s = (*ledger.lengths_s, *ended_s)[-LENGTHS_KEPT:]
         self.moves = list(ledger.moves)
         self.last_move = ledger.last_move
         self.resting = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}

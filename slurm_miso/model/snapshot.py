@@ -10,6 +10,8 @@ from msgspec import Struct, field
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
 
+LENGTHS_KEPT = 500
+
 
 class Floor(Struct, frozen=True, cache_hash=True):
     """The least that a job may be given, and in rare cases the most."""

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Policy
-from slurm_miso.model.snapshot import Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
 from slurm_miso.speed import likeness
 from slurm_miso.speed.curve import Curve
 from slurm_miso.traces.jobs import TraceJob
 
 NODE = "sim"
 _EPSILON = 1e-7
-_LENGTHS_KEPT = 500
 
 
 class Segment(NamedTuple):
@@ -140,7 +139,7 @@ class Engine:
         self._leave(run)
         self._outcome.restarts[run.job.id] = run.starts - 1
         del self._active[run.job.id]
-        self._lengths_s = (*self._lengths_s[1 - _LENGTHS_KEPT :], run.served_s)
+        self._lengths_s = (*self._lengths_s[1 - LENGTHS_KEPT :], run.served_s)
         if self._remembers(run):
             self._like_totals[run.job.workload].append(run.job.duration_s / run.curve.step_s)
 

@@ -23,6 +23,7 @@ _ASSUMED_CURVES = (
     "and that curve's need for memory where none is recorded."
 )
 _STREAM_OVERRUN = 1.25
+OTHER_LOADS = (0.5, 1.5)  # of the rate of arrivals, for a report
 
 
 @dataclass(frozen=True)

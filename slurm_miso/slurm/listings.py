@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import LICENCE, SlurmJob, SlurmNode, State
 from slurm_miso.model.ticket import read_ticket
@@ -51,6 +53,15 @@ class Reservation:
     holds_licence: bool
 
 
+@contextmanager
+def _printed_by(command: str) -> Iterator[None]:
+    """The whole listing is refused, since a job or node that was passed over would be taken to have gone."""
+    try:
+        yield
+    except (KeyError, ValueError) as error:
+        raise MisoError(f"cannot read what {command} printed ({error!r}). Is Slurm's release a tested one?") from error
+
+
 def format_of(fields: Sequence[str]) -> str:
     return ",".join(f"{name}:{SEPARATOR}" for name in fields)
 
@@ -63,6 +74,7 @@ def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
             yield row
 
 
+@_printed_by("squeue")
 def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[SlurmJob]:
     """Those that have a ticket."""
     array_limits, excluded = {}, {}
@@ -137,6 +149,7 @@ def parse_duration(text: str) -> int | None:
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
+@_printed_by("sinfo")
 def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict[str, SlurmNode], dict[str, int]]:
     """The nodes, and each partition's MaxTime. sinfo prints a node once for each of its partitions."""
     reserved = defaultdict(set)
@@ -165,6 +178,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
     return nodes, max_time_s
 
 
+@_printed_by("scontrol")
 def parse_reservations(listing: str) -> list[Reservation]:
     found = []
     for line in listing.splitlines():

@@ -6,7 +6,8 @@ from statistics import median
 from slurm_miso.model.snapshot import Rate
 
 _UNLIKE = 1.3  # the factor beyond which two rates are not of the same work
-_STEEPEST = 1.25  # a slice can be this much slower than its share of the multiprocessors suggests
+# A slice can be slower than its share of the multiprocessors suggests: by 1.21 at worst, in MISO's measurements.
+SLOWDOWN_MARGIN = 1.25
 TOTALS_KEPT = 5
 _SAME_LENGTH = 2.0
 
@@ -15,7 +16,7 @@ def agree(own: Sequence[Rate], earlier: Sequence[Rate]) -> bool:
     """Whether one speed curve could pass through both."""
     for pair in ((one, other) for one in own for other in earlier if one.model == other.model):
         small, large = sorted(pair, key=lambda rate: rate.sm_share)
-        most = large.sm_share / small.sm_share * _STEEPEST if large.sm_share > small.sm_share else 1.0
+        most = large.sm_share / small.sm_share * SLOWDOWN_MARGIN if large.sm_share > small.sm_share else 1.0
         if not 1 / _UNLIKE <= large.batches_per_s / small.batches_per_s <= most * _UNLIKE:
             return False
     return True

@@ -20,7 +20,7 @@ _MAX_FORGET_BYTES = 1 << 18
 _MAX_NODE_BYTES = 1 << 20
 _MAX_BOARD_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
-_FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771, "users": 0o2771}
+FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771, "users": 0o2771}
 
 
 class Spool:
@@ -30,7 +30,7 @@ class Spool:
     def create(self) -> None:
         """Make the folders inside a root directory that the service account already owns."""
         with self.as_service():
-            for name, mode in _FOLDER_MODES.items():
+            for name, mode in FOLDER_MODES.items():
                 (self.root / name).mkdir(exist_ok=True)
                 (self.root / name).chmod(mode)
 

@@ -1,7 +1,8 @@
-"""A large cluster: `python -m tests.benchmarks.scale [ticks] [slurm]`. Run it on an otherwise idle machine.
+"""A large cluster: `python -m tests.benchmarks.scale [ticks] [growth] [slurm]`. Run it on an otherwise idle machine.
 
 `ticks` runs the daemon on a real spool and ledger, with five running and ten gated jobs for each GPU. No Slurm here
 can run that many, so its listing is held in memory; `slurm` times the reading of as many jobs from a real one.
+`growth` passes many jobs through a small cluster, on a clock that runs fast, and watches what the daemon keeps.
 """
 
 import logging
@@ -12,7 +13,10 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
+
+import psutil
 
 from slurm_miso import catalogue
 from slurm_miso.daemon.loop import Daemon
@@ -36,9 +40,10 @@ ENDING_SHARE = 0.001  # of the running jobs in a tick: a job then lasts about a 
 class Listed:
     """Starts what is admitted, ends a few jobs at each reading, and has a new one submitted for each."""
 
-    def __init__(self, nodes):
+    def __init__(self, nodes, kinds):
+        self.kinds = kinds
         self.nodes = {name: SlurmNode(name, cpus=64, free_cpus=44, partitions=frozenset("p")) for name in nodes}
-        self.jobs, self.submitted = {}, 0
+        self.jobs, self.submitted, self.now_s = {}, 0, time.time()
         places = [Place(name, gpu, *slot) for name in nodes for gpu in range(4) for slot in LAYOUT]
         for place in [*places, *[None] * (2 * len(places))]:
             self.submit(place)
@@ -46,58 +51,69 @@ class Listed:
     def submit(self, place=None):
         name, self.submitted = str(self.submitted), self.submitted + 1
         assignment = place and Assignment(0, place)
-        ticket = Ticket("5gb", int(time.time()), True, like=f"kind{self.submitted % 50}", assignment=assignment)
+        ticket = Ticket("5gb", int(self.now_s), True, like=f"kind{self.submitted % self.kinds}", assignment=assignment)
         state = State.RUNNING if place else State.PENDING
         self.jobs[name] = SlurmJob(name, ticket, state, os.getuid(), eligible_s=0, partitions=("p",))
 
     def running(self):
         return [job for job in self.jobs.values() if job.state is State.RUNNING]
 
-    def churn(self):
+    def churn(self, share, step_s):
+        self.now_s += step_s
         running = self.running()
-        for job in running[: max(1, round(len(running) * ENDING_SHARE))]:
+        for job in running[: max(1, round(len(running) * share))]:
             del self.jobs[job.id]
             self.submit()
 
     def cluster(self):
-        return Cluster(time.time(), tuple(self.jobs.values()), self.nodes, {}, 10**10)
+        return Cluster(self.now_s, tuple(self.jobs.values()), self.nodes, {}, 10**10)
 
     def update(self, update):
         job = self.jobs[update.job.id]
         self.jobs[job.id] = replace(job, ticket=update.ticket, state=State.RUNNING if update.node else job.state)
 
 
-def tick_s(gpus, directory):
+def tick_times_s(gpus, directory, *, ending_share=ENDING_SHARE, step_s=1, kinds=50):
+    """Without end. Each comes with the number of jobs so far."""
     nodes, spool = [f"n{node}" for node in range(gpus // 4)], Spool(directory)
     lines = f'spool = "{directory}"', f'state_dir = "{directory}"', "[gpus]", f'"{",".join(nodes)}" = [0, 1, 2, 3]'
     (directory / "c").write_text("\n".join(lines))
     spool.create()
     for node in nodes:
         spool.write_node(NodeReport(node, 1, tuple(GpuReport(gpu, A100) for gpu in range(4))))
-    slurm, times_s = Listed(nodes), []
+    slurm = Listed(nodes, kinds)
     daemon = Daemon(Settings.load(directory / "c"), slurm)
-    for tick in range(9):
+    for tick in count():
         for job in slurm.running():
-            speed = {"rate": 1 + int(job.id) / 1000 + tick / 7000, "rate_s": 60}
+            speed = {"rate": 1 + int(job.id) % 5000 / 1000 + tick % 1000 / 7000, "rate_s": 60}
             spool.create_job_dir(job.uid, job.id)
-            report = Report(0, tick, can_save=True, batches=1000 + tick, total=2000, startup_s=20, **speed)
+            report = Report(0, tick, can_save=True, batches=1000 + tick % 1000, total=2000, startup_s=20, **speed)
             write_message(spool.job_dir(job.uid, job.id) / REPORT_NAME, report)
-        slurm.churn()
+        slurm.churn(ending_share, step_s)
         began_s = time.process_time()
         daemon.tick()
-        times_s.append(time.process_time() - began_s)
-    return statistics.median(times_s)
+        yield time.process_time() - began_s, slurm.submitted
 
 
 def ticks():
     logging.disable()
     for gpus in (100, 1000):
         with tempfile.TemporaryDirectory() as directory:
-            seconds = tick_s(gpus, Path(directory))
+            seconds = statistics.median(it for it, _ in islice(tick_times_s(gpus, Path(directory)), 9))
         megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(
             f"a tick with {gpus:,} GPUs and {15 * gpus:,} jobs: {seconds:.2f} s of CPU, {megabytes:.0f} MB", flush=True
         )
+
+
+def growth():
+    logging.disable()
+    with tempfile.TemporaryDirectory() as directory:
+        run = tick_times_s(8, Path(directory), ending_share=0.25, step_s=300, kinds=10**9)
+        for _, submitted in islice(run, 999, 5000, 1000):
+            megabytes = psutil.Process().memory_info().rss / 2**20
+            ledger_kb, files = Path(directory, "ledger.sqlite").stat().st_size / 1024, Path(directory).rglob("*")
+            print(f"{submitted:,} jobs: {megabytes:.0f} MB, a ledger of {ledger_kb:.0f} kB, {len(list(files))} files")
 
 
 def slurm():
@@ -122,6 +138,6 @@ def slurm():
 
 
 if __name__ == "__main__":
-    for part in (ticks, slurm):
+    for part in (ticks, growth, slurm):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
             part()

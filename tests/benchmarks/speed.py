@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -22,24 +21,29 @@ print((time.perf_counter() - began) / 5)
 """
 
 
+ARRIVALS = {
+    "as in `large`": ["--gap", 10],
+    "every 10 s, with no burst": ["--gap", 10, "--flat"],
+    "every 15 s, which the GPUs keep up with": ["--gap", 15, "--flat"],
+}
+
+
 def simulate(directory, jobs, *arrivals):
     trace = directory / "trace.csv"
-    trace.write_text(miso("generate", "--jobs", jobs, "--gap", 10, "--seed", 9000, *arrivals).stdout)
-    began_s = time.perf_counter()
+    trace.write_text(miso("generate", "--jobs", jobs, "--seed", 9000, *arrivals).stdout)
     child = subprocess.Popen([*MISO, "simulate", "--trace", trace, "--gpus", "40", "--json"], stdout=subprocess.PIPE)
     summary, usage = json.loads(child.stdout.read()), os.wait4(child.pid, 0)[2]
-    return time.perf_counter() - began_s, usage.ru_maxrss / 1024, summary["plan_ms_p99"]
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, summary["plan_ms_p99"]
 
 
 def main():
     with tempfile.TemporaryDirectory() as name, closing(Stage(Path(name))) as stage:
         print(f"job.steps, under the wrapper: {float(stage.run(sys.executable, '-c', STEPS).stdout):.2f} µs a step")
-        for title, arrivals in (("the paper's arrivals", []), ("flat arrivals", ["--flat"])):
+        for title, arrivals in ARRIVALS.items():
             seconds, megabytes, plan_ms = simulate(stage.directory, 1000, *arrivals)
-            print(f"simulate, 1,000 jobs, {title}: {seconds:.1f} s, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
-        # Only flat arrivals keep the load the same: the paper's opening burst overloads the GPUs while it lasts.
-        longer_s, megabytes, _ = simulate(stage.directory, 10_000, "--flat")
-        print(f"10,000 jobs, flat arrivals: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB")
+            print(f"1,000 jobs, {title}: {seconds:.1f} s of CPU, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
+            longer_s, megabytes, _ = simulate(stage.directory, 10_000, *arrivals)
+            print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Whatever comes in, our parsers give a value or their own error."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import fields
@@ -17,16 +18,21 @@ from slurm_miso.model.messages import Report
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.ticket import read_ticket, write_ticket
 from slurm_miso.policies import make_policy
+from slurm_miso.simulator.workload import in_order
+from slurm_miso.slurm import listings
+from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.speed.estimator import Prior
 from slurm_miso.spool.files import read_message
+from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.mixes import MEASURED, read_mixes
 from slurm_miso.traces.profiles import miso_curves, read_profiles
 from tests.control.scene import CONFIG, LEFT, RIGHT, Scene
+from tests.traces.samples import HEADER, SAMPLES, row
 
 A100 = catalogue.gpu_model("A100-40GB")
 ADAPTIVE = make_policy("adaptive", CONFIG.rules, Prior(miso_curves().values()))
 fuzzed = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-ODD = ["", "-1", "0", "1e999", "nan", "9" * 30, "\x00", "\n", '"', ",", ";", "|", "[", "]", "=", "²", "\ufeff"]
+ODD = ["", "-1", "0", "1e999", "nan", "9" * 30, "\x00", "\n", '"', ",", ";", "|", "[", "]", "=", "²", "\ufeff", "\x1f"]
 VALUES = st.sampled_from(
     [0, 1, -1, 1e-9, 1e9, 10**15, 10**30, 0.5, True, "parked", "out_of_memory", "x" * 300, [], [[]]]
 )
@@ -38,6 +44,10 @@ def spoilt(draw, text):
         at = draw(st.integers(0, len(text)))
         text = text[:at] + draw(st.sampled_from(ODD)) + text[at + draw(st.integers(0, 8)) :]
     return text
+
+
+def typable(text):
+    return spoilt(text).filter(lambda typed: "\x00" not in typed)
 
 
 @fuzzed
@@ -97,21 +107,72 @@ def test_a_table_is_read_or_its_file_is_named(tmp_path, sample, read, data):
         assert str(tmp_path / "table") in str(error)
 
 
+TRACES = {
+    **SAMPLES,
+    "sacct": "\n".join([HEADER, row(), row("1.batch"), row("2_3", "a|b", tres="gres/gpu:a100_1g.5gb=1")]),
+    "sacct-json": '{"jobs": [{"job_id": 1, "time": {"submission": 1, "start": 2, "end": 9}, '
+    '"state": {"current": ["COMPLETED"]}, "tres": {"allocated": [{"type": "gres", "name": "gpu", "count": 1}]}}]}',
+    "slurm-miso": "job_id,submit_s,duration_s,workload\n0,0,60,bert_2\n",
+}
+
+
+@pytest.mark.parametrize("form", TRACES)
+@fuzzed
+@given(st.data())
+def test_a_trace_gives_jobs_that_can_be_replayed_or_its_file_is_named(tmp_path, form, data):
+    (tmp_path / "trace").write_text(data.draw(spoilt(TRACES[form])))
+    try:
+        jobs = in_order(read_history(tmp_path / "trace"))
+        assert all(job.gpus > 0 and 0 < job.duration_s < math.inf and 0 <= job.submit_s < math.inf for job in jobs)
+    except MisoError as error:
+        assert str(tmp_path / "trace") in str(error)
+
+
+@pytest.mark.slurm
+def test_slurms_listings_are_read_or_refused(start_cluster):
+    cluster = start_cluster(daemon=False)
+    cluster.submit("true", "--time=5", "--mem=1M", "--array=1-2")
+    slurm = SlurmCommands(cluster.environment)
+    slurm.shut_gate()
+    readers = {
+        ("squeue", "-hr", "-O", listings.format_of(listings.JOB_FIELDS)): lambda text: listings.jobs_of(
+            listings.rows_of(text, listings.JOB_FIELDS)
+        ),
+        ("sinfo", "-hN", "-O", listings.format_of(listings.NODE_FIELDS)): lambda text: listings.parse_nodes(text, [])[
+            0
+        ],
+        ("scontrol", "-o", "show", "reservation"): listings.parse_reservations,
+    }
+    printed = {command: slurm.shell.run(*command) for command in readers}
+    assert [len(read(printed[command])) for command, read in readers.items()] == [2, 1, 1]
+
+    @fuzzed
+    @given(st.sampled_from(list(readers)), st.data())
+    def read_spoilt(command, data):
+        try:
+            assert len(readers[command](data.draw(spoilt(printed[command])))) <= 2
+        except MisoError as error:
+            assert command[0] in str(error)
+
+    read_spoilt()
+
+
 @pytest.mark.slurm
 def test_any_request_is_refused_or_gets_a_ticket(start_cluster):
     cluster = start_cluster(daemon=False)
 
-    @settings(max_examples=120)
-    @given(
-        spoilt("mig:3g.20gb").filter(lambda text: "\x00" not in text),
-        spoilt("a name").filter(lambda t: "\x00" not in t),
-    )
-    def submit(request, name):
+    free_text, accepted = ["job-name", "comment", "account", "constraint", "exclude", "licenses", "reservation"], set()
+
+    @settings(max_examples=160)
+    @given(st.just("mig") | typable("mig:3g.20gb"), st.sampled_from(free_text), typable("n1"))
+    def submit(request, option, text):
         done = cluster.run(
-            "sbatch", "--parsable", "-H", f"--gres={request}", f"--job-name={name}", "--wrap=true", check=False
+            "sbatch", "--parsable", "-H", f"--gres={request}", f"--{option}={text}", "--wrap=true", check=False
         )
         if not done.returncode and "mig" in cluster.field(job := done.stdout.strip(), "tres-per-node"):
             assert read_ticket(cluster.field(job, "admin_comment")) and "mig_slice" in cluster.field(job, "Licenses")
+            accepted.add(job)
 
     submit()
+    assert accepted and {job.id for job in SlurmCommands(cluster.environment).cluster().jobs} == accepted
     assert not re.search("error.*lua", (cluster.layout.logs / "slurmctld.log").read_text())

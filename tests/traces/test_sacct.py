@@ -7,16 +7,7 @@ from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.records import Slice
 from slurm_miso.traces.sacct.tres import allocation_in
 from tests.helpers import miso
-
-HEADER = "JobID|JobName|Submit|Start|End|State|AllocTRES"
-
-
-def at(minute):
-    return minute if isinstance(minute, str) else f"2025-03-01T10:{minute:02}:00"
-
-
-def row(job="1", name="x", submit=0, start=1, end=2, state="COMPLETED", tres="cpu=2,gres/gpu=1"):
-    return "|".join([job, name, at(submit), at(start), at(end), state, tres])
+from tests.traces.samples import HEADER, at, row
 
 
 @pytest.fixture

@@ -14,14 +14,13 @@ from slurm_miso.cli.system_options import POLICY_HELP, Choices, choices_from, ec
 from slurm_miso.simulator.cases import Case, Result, notes_of, run_case
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.report.compose import comparison_report
-from slurm_miso.simulator.workload import Workload, read_workload
+from slurm_miso.simulator.workload import OTHER_LOADS, Workload, read_workload
 
 _FIGURES = {
     "mean_jct_s": ("Mean JCT, s", ",.0f"),
     "p99_jct_s": ("p99 JCT, s", ",.0f"),
     "restarts_per_job": ("Restarts a job", ".2f"),
 }
-_OTHER_LOADS = (0.5, 1.5)
 
 
 @click.command("compare")
@@ -61,7 +60,7 @@ def command(
     else:
         echo_uncut(_table(named))
     if destination.is_wanted:
-        by_load = {1.0: results} | {it: _replayed(chosen, [w.faster(it) for w in workloads]) for it in _OTHER_LOADS}
+        by_load = {1.0: results} | {it: _replayed(chosen, [w.faster(it) for w in workloads]) for it in OTHER_LOADS}
         curves = {
             str(policy): [(load, _means(own, "mean_jct_s")[number]) for load, own in by_load.items()]
             for number, policy in enumerate(chosen.policies)

@@ -12,12 +12,12 @@ from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding, Scenar
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.workload import OTHER_LOADS
 
 CAUTIOUS = Scenario("cautious", Assumptions("steep", "half"), checkpointing=0.1)
 MIDDLE = Scenario("middle", Assumptions("mixed", "half"), checkpointing=0.5)
 HOPEFUL = Scenario("hopeful", Assumptions("flat", "curve"), checkpointing=1.0)
 _POOL_FACTORS = (0.6, 1.0, 1.5)  # of the small jobs' share of the cluster
-_OTHER_LOADS = (0.5, 1.5)
 
 Tried = tuple[Trial, Finding]
 Watch = Callable[[Iterable[Finding | None], int, str], Iterable[Finding | None]]
@@ -54,8 +54,8 @@ def search(site: Site, setup: Setup, watch: Watch) -> Findings:
 
 def at_other_loads(chosen: Sequence[Tried], watch: Watch) -> list[list[Tried]]:
     """Each trial with its arrivals spread out and pressed together, in order of load."""
-    more = iter(_tried([replace(it, load=load) for it, _ in chosen for load in _OTHER_LOADS], watch, "other loads"))
-    return [sorted([own, *(next(more) for _ in _OTHER_LOADS)], key=lambda it: it[0].load) for own in chosen]
+    more = iter(_tried([replace(it, load=load) for it, _ in chosen for load in OTHER_LOADS], watch, "other loads"))
+    return [sorted([own, *(next(more) for _ in OTHER_LOADS)], key=lambda it: it[0].load) for own in chosen]
 
 
 def _tried(trials: Sequence[Trial], watch: Watch, title: str) -> list[Tried]:

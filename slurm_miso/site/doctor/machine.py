@@ -15,12 +15,12 @@ from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.doctor.patient import Patient
 from slurm_miso.site.manifest import read_manifest
 from slurm_miso.slurm.backend import connect, release_of
+from slurm_miso.spool.layout import FOLDER_MODES
 from slurm_miso.spool.lock import LockBusy, locked
 
 _OLDEST_SLURM, _TESTED_SLURM = (22, 5), ((22, 5), (24, 11))
 _SILENT_S = 30
 _INSTALL = "Run `slurm-miso install`."
-_SHARED_FOLDERS = {"nodes": 0o755, "orders": 0o755, "jobs": 0o2771}
 
 
 def configuration(patient: Patient) -> Findings:
@@ -44,7 +44,7 @@ def spool(patient: Patient) -> Findings:
     owner = root.stat()
     if owner.st_mode & 0o022 or not owner.st_mode & stat.S_IXOTH:
         yield failed(f"{root} has mode {stat.S_IMODE(owner.st_mode):o}", f"chmod 755 {root}")
-    for path, mode in ((root / name, mode) for name, mode in _SHARED_FOLDERS.items()):
+    for path, mode in ((root / name, mode) for name, mode in FOLDER_MODES.items()):
         if not path.is_dir():
             yield failed(f"{path} is missing", _INSTALL)
         elif (found := stat.S_IMODE(path.stat().st_mode)) != mode:
