@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -29,6 +30,17 @@ location_options = together(
         help=f"The configuration; the hooks lie beside it.  [default: SLURM_MISO_CONF, or PREFIX/{CONFIG_NAME}]",
     ),
 )
+
+
+@contextmanager
+def for_an_operator() -> Iterator[None]:
+    """Whoever owns the files may do it, as in a sandbox or under a prefix, so it is tried rather than foretold."""
+    try:
+        yield
+    except PermissionError as error:
+        if not os.geteuid():
+            raise
+        raise MisoError(f"that is for an operator, who can write {error.filename}. Run it as root.") from error
 
 
 def locate(prefix: Path | None, config_path: Path | None) -> tuple[Path | None, Path]:

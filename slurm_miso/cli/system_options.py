@@ -1,7 +1,7 @@
 """The options of the whole-GPU systems, and the choice of policies, for `simulate`, `compare` and `sweep`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -21,6 +21,13 @@ from slurm_miso.traces.clusters import Cluster, cluster_of, read_cluster, read_d
 from slurm_miso.traces.scaling import read_scalings
 
 POLICY_HELP = f"{', '.join(NAMES)}, tiresias:NAME, blox:NAME or deepboot."
+_OPTIONS_OF = {
+    "tiresias": ("scheme", "distribution", "exact_demotion"),
+    "blox": ("placement", "admission", "round_s"),
+    "deepboot": ("fast_restart_s", "cold_start_s", "protect_scale"),
+    "adaptive": ("order", "keep", "history", "prior", "rate_noise", "pinned_may_grow"),
+    "static": ("layout",),
+}
 
 
 def _cluster(ctx: click.Context, _: click.Parameter, path: Path | None) -> Cluster | None:
@@ -112,7 +119,17 @@ def choices_from(names: Sequence[str], options: dict[str, Any]) -> Choices:
         restart_s=setup.restart_cost_s,
         **constants,
     )
+    echo_notes(_unused_options(policies))
     return Choices(policies, setup, settings)
+
+
+def _unused_options(policies: Sequence[Policy]) -> Iterator[str]:
+    context = click.get_current_context()
+    for param in context.command.params:
+        owner = next((name for name, own in _OPTIONS_OF.items() if param.name in own), None)
+        is_typed = context.get_parameter_source(param.name or "") is click.core.ParameterSource.COMMANDLINE
+        if owner and is_typed and not any(str(policy).startswith(owner) for policy in policies):
+            yield f"{param.opts[0]} is an option of {owner}, and changes nothing here."
 
 
 def _policy(name: str, scheme: str, placement: str, admission: str) -> Policy:

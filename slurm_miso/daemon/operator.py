@@ -26,6 +26,9 @@ class Operator:
     def set_paused(self, paused: bool) -> None:
         self._edit(lambda controls: replace(controls, paused=paused))
 
+    def is_paused(self) -> bool:
+        return self._spool.read_controls().paused
+
     def set_drained(self, targets: Sequence[str], drain: Drain | None) -> list[GpuId]:
         gpus = [gpu_id for target in targets for gpu_id in self._gpus(target)]
         keys = set(map(gpu_key, gpus))
@@ -72,9 +75,7 @@ class Operator:
         self._edit(edited)
 
     def _compute(self, job: SlurmJob, size: str) -> int:
-        models = frozenset(
-            gpu.model for gpu in self._spool.read_gpus(self._config.managed_gpus()).values() if gpu.model
-        )
+        models = frozenset(self._spool.read_models(self._config.managed_gpus()).values())
         sizes: list[Profile] = [profile for model in models for profile in model.profiles]
         named = [it for it in sizes if size.lower() in (it.name, f"{it.compute}g", str(it.compute))]
         if not named:

@@ -1,14 +1,18 @@
 """The configuration in force, and the policy that it names."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Policy
 from slurm_miso.policies import make_policy, require_live
+from slurm_miso.policies.misfits import misfits
 from slurm_miso.speed.estimator import Prior
+from slurm_miso.spool.layout import Spool
 from slurm_miso.traces.profiles import miso_curves, read_profiles
 
 _NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address")
@@ -31,6 +35,8 @@ class Settings:
             )
         except OSError as error:
             raise MisoError(f"{path}: prior = {config.prior!r}: {error.strerror}.") from error
+        for misfit in misfits(config, _reported(config)):
+            raise MisoError(f"{path}: {misfit}")
         prior = Prior({**miso_curves(), **own}.values())
         return cls(path, policy_flag, config, make_policy(config.policy, config.rules, prior))
 
@@ -40,3 +46,9 @@ class Settings:
             if getattr(new.config, key) != getattr(self.config, key):
                 raise MisoError(f"{self.path}: a change of {key} needs a restart of the daemon.")
         return new
+
+
+def _reported(config: Config) -> dict[GpuId, GpuModel]:
+    with suppress(MisoError):  # each tick warns of a report that cannot be read
+        return Spool(Path(config.spool)).read_models(config.managed_gpus())
+    return {}

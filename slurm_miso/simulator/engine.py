@@ -94,7 +94,7 @@ class Engine:
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> Outcome:
         for job in sorted(jobs, key=lambda job: job.submit_s):
             curve = self._world.curves[job.workload]
-            least = self._world.pinned_share_of_gpu if job.id in self._world.pinned else 0.0
+            least = max(curve.floor.memory_share, self._world.pinned_share_of_gpu * (job.id in self._world.pinned))
             self._at(job.submit_s, self._arrive, _Run(job, curve, replace(curve.floor, memory_share=least)))
         memory: Memory = {}
         wake_at_s: float | None = None

@@ -55,7 +55,8 @@ class Predictor:
         present = np.ones(len(times))
         outputs = network(self.weights, features(times[order], kinds[order], present), present)
         large = np.maximum(np.median(outputs, axis=0), _LEAST_SHARE)[order.argsort()]
-        large /= large.max(axis=1, keepdims=True)
+        large = np.maximum.accumulate(large, axis=1)  # a smaller slice is never faster
+        large /= large[:, -1:]
         return np.concatenate([large, smaller_sizes(large, self.weights["smaller"])], axis=1)
 
 

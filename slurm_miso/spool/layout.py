@@ -8,7 +8,7 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.model.board import Board, Story
 from slurm_miso.model.controls import Controls
-from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.history import Forgotten, Likeness
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
@@ -84,6 +84,9 @@ class Spool:
         nodes = filter(None, map(self.read_node, {node for node, _ in managed}))
         reported = {(node.node, gpu.index): gpu for node in nodes for gpu in node.gpus}
         return {gpu_id: reported[gpu_id] for gpu_id in managed if gpu_id in reported}
+
+    def read_models(self, managed: Sequence[GpuId]) -> dict[GpuId, GpuModel]:
+        return {gpu_id: gpu.model for gpu_id, gpu in self.read_gpus(managed).items() if gpu.model}
 
     def write_node(self, report: NodeReport) -> None:
         with self.as_service():

@@ -55,8 +55,9 @@ def test_drain_lets_jobs_finish_or_moves_them(start_cluster):
     wait_for(lambda: (now := cluster.job(job))["gpu"] == 0 and now["state"] == "RUNNING")
     assert_each_step_ran_once(cluster.directory, "a")
     assert "Did you mean 'n1'" in cluster.run("slurm-miso", "drain", "n11", check=False).stderr
-    for command in (["pause"], ["undrain", "n1"], ["pin", job], ["resize", job, "3g"], ["reload"]) * (not os.geteuid()):
-        refused = cluster.run("slurm-miso", *command, user=65534, check=False)
+    commands = "pause", "undrain n1", f"pin {job}", f"resize {job} 3g", "reload", "node enable-mig", "doctor --hardware"
+    for command in commands * (not os.geteuid()):
+        refused = cluster.run("slurm-miso", *command.split(), user=65534, check=False)
         assert refused.returncode == 1 and "for an operator" in refused.stderr
 
 

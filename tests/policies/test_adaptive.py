@@ -35,6 +35,9 @@ from tests.policies.scenes import (
     [
         pytest.param([waiting("a")], {"a": "7g"}, id="a lone job gets the whole GPU"),
         pytest.param([waiting("a", resizable=False, floor=HALF)], {"a": "3g"}, id="a pinned job gets its floor"),
+        pytest.param(
+            [waiting("a", resizable=False, rates=rates(1e-9, 1, 1, 1, 1))], {"a": "1g"}, id="however slow it is there"
+        ),
         pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE)], {"a": "7g"}, id="the earlier goes first"),
         pytest.param(
             [waiting("a", floor=WHOLE), waiting("b", floor=WHOLE, priority=3)], {"b": "7g"}, id="or the higher"

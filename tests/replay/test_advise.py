@@ -1,11 +1,14 @@
 import json
+from dataclasses import replace
 from statistics import mean
 
 import pytest
+from msgspec import structs
 
 from slurm_miso import catalogue
 from slurm_miso.simulator.advice import search
 from slurm_miso.simulator.advice.site import Sample, site_of
+from slurm_miso.simulator.advice.trials import Finding, Trial
 from slurm_miso.simulator.advice.verdict import advise
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup
@@ -37,6 +40,26 @@ def test_a_crowded_site_of_small_jobs_gains_within_a_range(advice):
     assert rows["hopeful"].mean_jct_s < rows["cautious"].mean_jct_s
     assert rows["middle"].mean_wait_s < rows["today"].mean_wait_s and rows["middle"].gpu_hours_freed > 0
     assert rows["middle"].mean_jct_s == min(row.mean_jct_s for row in it.sizes_tried)
+
+
+def test_a_job_of_unknown_memory_gets_half_a_gpu_or_more(advice):
+    slowest = min(float(curve.at(3 / 7)) for curve in miso_curves().values())
+    changes = {row.name: row.jct_change for row in advice(4, count=1).rows}
+    assert 0 < changes["slurm-miso, cautious"] <= 1 / slowest - 1 + 1e-6
+
+
+def test_the_headline_says_when_a_static_partition_wins_or_the_real_waits_were_long(tmp_path):
+    site = site_of(read_history(history(tmp_path / "history")), 4, None, [], Sample())
+    trial = Trial(site, Setup(A100, 4), search.MIDDLE, handed=2, layout=(4, 3))
+
+    def headline(static_s, wait_s, recorded_wait_s=0):
+        today, static, ours = ((trial, Finding(wait_s, it, it, 1, None)) for it in (1000, static_s, 800))
+        waited = replace(site, replayed=[structs.replace(job, wait_s=recorded_wait_s) for job in site.replayed])
+        return advise(waited, search.Findings(today, static, [ours], [ours] * 3, today)).headline
+
+    assert "static" not in headline(790, 500) and "really waited" not in headline(1000, 0)
+    assert headline(600, 500).endswith("2 GPUs, cut 4+3, does better here: mean completion time falls by 40%.")
+    assert "But they really waited 900 s" in headline(1000, 0, 900)
 
 
 def test_today_is_a_plain_queue(advice, tmp_path):

@@ -29,6 +29,11 @@ def test_every_kind_of_policy_gets_the_same_jobs_of_a_foreign_trace():
     assert "30 that use several GPUs" in notes and "a curve drawn from the profiles" in notes
 
 
+def test_an_option_that_no_chosen_policy_heeds_is_named():
+    _, notes = as_json("simulate", "--trace", SIXTY, "--gpus", 8, "--policy=blox:fifo", "--scheme=yarn", "--round=60")
+    assert notes == "Note: --scheme is an option of tiresias, and changes nothing here.\n"
+
+
 def test_jobs_larger_than_the_cluster_are_left_out_aloud():
     summary, notes = as_json("simulate", "--trace", SIXTY, "--gpus", 1, "--policy", "blox:srtf")
     assert (summary["jobs"], summary["left_out"]) == (30, 30) and "30 that need more GPUs" in notes

@@ -71,6 +71,15 @@ def test_slurms_settings(cluster):
         )
 
 
+def test_keys_that_the_gpus_or_the_node_cannot_meet(cluster):
+    keys = 'policy = "static"\nstatic_layout = [4, 4]\nkept_sizes = [7, 1]\ndefault_memory = "500gb"\n'
+    with edited(cluster.layout.config_path, ("^", keys + 'after_create = ["/nowhere"]\n')):
+        named = (f"failed configuration: {key} = " for key in ("static_layout", "kept_sizes", "default_memory"))
+        assert_named(cluster, *named, "warning configuration: after_create names /nowhere")
+        assert "cannot be cut 4,4" in cluster.run("slurm-miso", "reload", check=False).stderr
+        assert cluster.ended(cluster.submit("true")) == "COMPLETED"
+
+
 def test_our_files_and_slurms(start_cluster):
     cluster = start_cluster(gpus=2)
     here, config = cluster.layout.directory, cluster.layout.config_path

@@ -38,6 +38,11 @@ def test_the_smaller_sizes_follow_from_the_larger():
     assert error[:, 0].mean() < 0.06 and error[:, 1].mean() < 0.15
 
 
+def test_a_smaller_slice_is_never_faster_even_for_times_unlike_any_measured():
+    for times in np.exp(np.random.default_rng(0).uniform(0, 2.5, (100, 3, 3))):
+        assert (np.diff(shipped()(times)) >= 0).all()
+
+
 def test_predict_keeps_the_rows_and_ignores_any_answers_in_them(tmp_path):
     lines = MEASURED.read_text().splitlines()[:15]
     mixed = [lines[0], *lines[1::2], *lines[2::2]]

@@ -76,4 +76,6 @@ def command(
 
 def _watch(findings: Iterable[Finding | None], total: int, title: str) -> list[Finding | None]:
     with progress_bar() as bar:
+        if bar.disable:
+            click.echo(f"Replaying: {title}", err=True)
         return list(bar.track(findings, total, description=title))

@@ -11,6 +11,7 @@ from slurm_miso.cli.options import echo_json, json_option
 from slurm_miso.cli.report_options import destination_from, echo_uncut, report_options
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, Choices, choices_from, echo_notes, system_options
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.cases import Case, Result, notes_of, run_case
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.report.compose import comparison_report
@@ -65,7 +66,7 @@ def command(
             str(policy): [(load, _means(own, "mean_jct_s")[number]) for load, own in by_load.items()]
             for number, policy in enumerate(chosen.policies)
         }
-        title = f"{len(chosen.policies)} policies on {chosen.setup.gpus:,} simulated GPUs"
+        title = f"Policies on {counted(chosen.setup.gpus, 'simulated GPU')}"
         destination.save(comparison_report(title, named, curves, notes))
 
 

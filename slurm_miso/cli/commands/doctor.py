@@ -5,7 +5,7 @@ import click
 import msgspec
 
 from slurm_miso.cli.options import config_option, echo_json, json_option
-from slurm_miso.cli.site_options import listed_gpus, node_option
+from slurm_miso.cli.site_options import for_an_operator, listed_gpus, node_option
 from slurm_miso.config import load_config
 from slurm_miso.site.doctor import CHECKS, examine
 from slurm_miso.site.doctor.findings import Level
@@ -49,6 +49,7 @@ def _checks(config_path: Path, node: str, as_json: bool) -> bool:
     return passed
 
 
+@for_an_operator()
 def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, as_json: bool) -> bool:
     config = load_config(config_path)
     report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus))

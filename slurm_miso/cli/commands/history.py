@@ -6,6 +6,7 @@ from rich.console import Console
 
 from slurm_miso.cli.options import config_option, echo_json, json_option
 from slurm_miso.config import load_config
+from slurm_miso.model.words import counted
 from slurm_miso.spool.layout import Spool
 from slurm_miso.status.history import as_table, forget, remembered
 
@@ -20,7 +21,7 @@ def command(config_path: Path, as_json: bool, names: tuple[str, ...], forget_all
     spool = Spool(Path(load_config(config_path).spool))
     if names or forget_all:
         count = forget(spool, os.getuid(), None if forget_all else names)
-        click.echo(f"Forgot {count} {'kind' if count == 1 else 'kinds'} of job.", err=as_json)
+        click.echo(f"Forgot {counted(count, 'kind')} of job.", err=as_json)
     entries = remembered(spool, os.getuid())
     if as_json:
         echo_json(entries)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from slurm_miso import catalogue
-from slurm_miso.cli.site_options import ABSOLUTE_PATH, locate, location_options
+from slurm_miso.cli.site_options import ABSOLUTE_PATH, for_an_operator, locate, location_options
 from slurm_miso.errors import MisoError
 from slurm_miso.site.install import Installation, Request, plan
 from slurm_miso.site.manifest import ROLES
@@ -32,6 +32,7 @@ from slurm_miso.site.manifest import ROLES
 @click.option("--hook-env", multiple=True, metavar="NAME=VALUE", help="A variable for the hooks, which inherit none.")
 @click.option("--edit-slurm", is_flag=True, help="Also make the edits to Slurm's files, instead of printing them.")
 @click.option("--dry-run", is_flag=True, help="Print a diff, and change nothing.")
+@for_an_operator()
 def command(
     prefix: Path | None,
     config_path: Path | None,
@@ -59,6 +60,8 @@ def command(
     if installation.slurm_changes and edit_slurm and not dry_run:
         installation.edit_slurm()
         click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` takes them back.")
+    elif installation.slurm_changes and edit_slurm:
+        click.echo("\nWould make these edits to Slurm's files.")
     elif installation.slurm_changes:
         click.echo("\nSlurm's files need these edits. Make them as shown, marks included, or add --edit-slurm.")
     else:

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from slurm_miso.cli.options import config_option
-from slurm_miso.cli.site_options import listed_gpus, node_option
+from slurm_miso.cli.site_options import for_an_operator, listed_gpus, node_option
 from slurm_miso.config import load_config
 from slurm_miso.node import hooks
 from slurm_miso.site.mig_mode import enable_mig
@@ -19,6 +19,7 @@ def command() -> None:
 @command.command()
 @config_option
 @node_option
+@for_an_operator()
 def sync(config_path: Path, node: str) -> None:
     """Publish this node's GPUs and slices, and remove slices whose jobs are gone."""
     config = load_config(config_path)
@@ -34,6 +35,7 @@ def sync(config_path: Path, node: str) -> None:
 @config_option
 @node_option
 @click.option("--gpu", "gpus", type=int, multiple=True, help="[default: all that are listed for this node]")
+@for_an_operator()
 def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
     """Turn MIG mode on for this node's listed GPUs. On an A100 or A30 that resets the GPU."""
     config = load_config(config_path)

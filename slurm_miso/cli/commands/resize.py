@@ -14,5 +14,8 @@ from slurm_miso.slurm.commands import SlurmCommands
 @click.argument("size")
 def command(config_path: Path, job: str, size: str) -> None:
     """Hold JOB to SIZE, such as 3g. It gets more only if it has shown that it needs more memory."""
-    Operator(load_config(config_path)).hold(SlurmCommands().jobs(), job, size)
+    operator = Operator(load_config(config_path))
+    operator.hold(SlurmCommands().jobs(), job, size)
     click.echo(f"Job {job} is held to {size}, until `slurm-miso unpin {job}`. It waits if there is no room for that.")
+    if operator.is_paused():
+        click.echo("Moves are paused, so a running job keeps its slice until `slurm-miso resume`.")

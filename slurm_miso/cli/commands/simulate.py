@@ -6,6 +6,7 @@ import click
 from slurm_miso.cli.options import echo_json, json_option
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, choices_from, echo_notes, system_options
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.cases import Case, notes_of, run_case
 from slurm_miso.simulator.workload import read_workload
 
@@ -44,7 +45,7 @@ def command(trace: Path, policy: str, out: Path | None, as_json: bool, **options
         echo_json(result.figures)
         return
     gpus = setup.model.name if chosen.has_mig_policy else "whole GPUs"
-    click.echo(f"{result.figures['jobs']:,} jobs on {setup.gpus} simulated {gpus}, under {result.policy}")
+    click.echo(f"{counted(result.figures['jobs'], 'job')} on {setup.gpus} simulated {gpus}, under {result.policy}")
     for figure, line in _LINES.items():
         if figure in result.figures:
             click.echo(f"  {line.format(result.figures[figure])}")

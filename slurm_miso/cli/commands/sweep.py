@@ -8,6 +8,7 @@ from slurm_miso.cli.options import Number, echo_json, json_option
 from slurm_miso.cli.report_options import FOLDER, destination_from, echo_table, report_options
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, choices_from, echo_notes, listed, system_options
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.cases import Case, notes_of
 from slurm_miso.simulator.report.compose import comparison_report
 from slurm_miso.simulator.report.content import Table
@@ -91,5 +92,5 @@ def command(
         rows = [[policy, *(f"{jct_s:,.0f}" for _, jct_s in points)] for policy, points in curves.items()]
         echo_table(Table("", ["Mean JCT, s, at jobs an hour:", *(f"{load:g}" for load in loads)], rows))
     by_load = {f"{n:.12g} jobs an hour": [results[Point(it, n)] for it in chosen.policies] for n in loads}
-    title = f"{len(chosen.policies)} policies at {len(loads)} loads on {setup.gpus:,} simulated GPUs"
+    title = f"Policies at {counted(len(loads), 'load')} on {counted(setup.gpus, 'simulated GPU')}"
     destination.save(comparison_report(title, by_load, curves, notes, "Jobs an hour"))

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from slurm_miso.cli.options import echo_json, json_option
+from slurm_miso.model.words import counted
 from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.overview import overview
 
@@ -22,7 +23,7 @@ def info(trace: Path, as_json: bool) -> None:
     if as_json:
         echo_json(facts)
     else:
-        click.echo(f"{facts.jobs:,} jobs in the format {facts.format}")
+        click.echo(f"{counted(facts.jobs, 'job')} in the format {facts.format}")
         click.echo(f"  ran on GPUs and ended  {facts.gpu_jobs:12,}")
         click.echo(f"    on one GPU or slice  {facts.single_gpu_jobs:12,}")
         click.echo(f"    on MIG slices        {facts.slice_jobs:12,}")

@@ -6,12 +6,14 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job, Snapshot
 
+Gpus = tuple[tuple[GpuId, GpuModel], ...]
 
-@lru_cache(maxsize=4)
-def kept_slots(gpus: tuple[tuple[GpuId, GpuModel], ...], sizes: tuple[int, ...]) -> dict[GpuId, int]:
-    """From the last slots of the last GPU backward, and the same in every plan."""
-    kept: dict[GpuId, int] = {}
+
+def kept_slices(gpus: Gpus, sizes: tuple[int, ...]) -> list[tuple[GpuId, int]]:
+    """The slots of each that fits: from the last slots of the last GPU backward, and the same in every plan."""
+    kept: list[tuple[GpuId, int]] = []
     for size in sorted(sizes, reverse=True):
+        taken = _by_gpu(kept)
         options = (
             (gpu_id, profile.mask(start))
             for gpu_id, model in reversed(gpus)
@@ -19,9 +21,21 @@ def kept_slots(gpus: tuple[tuple[GpuId, GpuModel], ...], sizes: tuple[int, ...])
             if profile.compute == size
             for start in reversed(profile.starts)
         )
-        if found := next((it for it in options if not it[1] & kept.get(it[0], 0)), None):
-            kept[found[0]] = kept.get(found[0], 0) | found[1]
+        if found := next((it for it in options if not it[1] & taken.get(it[0], 0)), None):
+            kept.append(found)
     return kept
+
+
+@lru_cache(maxsize=4)
+def kept_slots(gpus: Gpus, sizes: tuple[int, ...]) -> dict[GpuId, int]:
+    return _by_gpu(kept_slices(gpus, sizes))
+
+
+def _by_gpu(slices: list[tuple[GpuId, int]]) -> dict[GpuId, int]:
+    slots: dict[GpuId, int] = {}
+    for gpu_id, mask in slices:
+        slots[gpu_id] = slots.get(gpu_id, 0) | mask
+    return slots
 
 
 def may_borrow(job: Job, rules: Rules) -> bool:

@@ -21,6 +21,7 @@ _PATIENCE = 0.22  # of the horizon: how soon a slice must fall free for a job to
 _PINNED_PRICE = 0.4  # of its worth, for a whole GPU that can never be taken back
 _CROWDED = 0.75  # jobs for each GPU, from which that price sets in
 _LIGHTEST = 1e-3
+_LEAST_WORTH = 1e-5  # above what the search ignores, so that no job is left waiting beside idle room
 _EARLIER = 1e-9
 _HOPEFULS = _RUSHED = 8
 _FIRST_COME, _OVERDUE_BONUS = 1e2, 1e4
@@ -55,7 +56,7 @@ class Worth:
         self.staying: dict[GpuModel, Values] = {}
         self.entering: dict[GpuModel, Values] = {}
         for model, speed in self.speeds.items():
-            self.staying[model] = weight[:, None] * speed
+            self.staying[model] = np.maximum(weight[:, None] * speed, _LEAST_WORTH)
             kept = _kept(left_s, speed, stall_s, wear_s, self._horizon_s)
             offered = speed > 0
             if rules.pinned_may_grow:
@@ -64,7 +65,7 @@ class Worth:
                 offered &= resizable[:, None] | (offered.cumsum(axis=1) == 1)
             if snapshot.quotas:
                 offered &= np.array([it.compute for it in model.profiles]) <= self._most_compute(snapshot)[:, None]
-            self.entering[model] = np.where(offered, self.staying[model] * kept, NEVER)
+            self.entering[model] = np.where(offered, np.maximum(self.staying[model] * kept, _LEAST_WORTH), NEVER)
 
         waited_s = snapshot.now_s - submitted_s - worked_s
         self.overdue: Flags = waited_s >= rules.max_wait_s - 1e-6

@@ -12,6 +12,7 @@ from msgspec import structs
 from slurm_miso import catalogue
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.assumptions import why_whole
 from slurm_miso.simulator.workload import in_order
 from slurm_miso.traces.records import History, Record
@@ -77,12 +78,12 @@ def site_of(
         notes.append(f"The GPUs are taken to be {model.name}; --gpu-model changes that.")
     if not gpus:
         gpus = max(_peak_gpus(jobs), *(job.gpus for job in jobs))
-        notes.append(f"The cluster is taken to have {gpus:,} GPUs, the most that were in use at once; --gpus sets it.")
+        notes.append(f"The cluster is taken to have {counted(gpus, 'GPU')}, the most in use at once; --gpus sets it.")
     fitting = [job for job in jobs if job.gpus <= gpus]
     if not fitting:
         raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
     if len(fitting) < len(jobs):
-        notes.append(f"The replay leaves out {len(jobs) - len(fitting):,} jobs that need more than {gpus} GPUs.")
+        notes.append(f"The replay leaves out {counted(len(jobs) - len(fitting), 'job')} larger than the cluster.")
     carried, stretch = _stretch(fitting, sample)
     if len(stretch) < len(fitting):
         notes.append(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import mean
 
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice.search import Findings, Tried
 from slurm_miso.simulator.advice.site import Site, gpu_seconds
 from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding
@@ -58,10 +59,11 @@ def advise(site: Site, found: Findings) -> Advice:
     share = shares.pop("")
     recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.why_whole(job)]
     waits_s = [job.wait_s for job in site.replayed if job.id in site.scored and job.wait_s is not None]
-    obstacle = _why_little(site, found, share)
+    obstacle = _why_little(site, found, share, mean(waits_s or [0.0]))
+    verdict = f"There is little to gain from slurm-miso: {obstacle}." if obstacle else _gain(site, found)
     shown = [it for it in (found.today, found.split_only, found.static, *found.scenarios) if it]
     return Advice(
-        headline=f"There is little to gain: {obstacle}." if obstacle else _gain(site, found),
+        headline=" ".join([verdict, *_static_instead(found)]),
         little_to_gain=bool(obstacle),
         hand_over_gpus=found.middle[0].handed if found.middle and not obstacle else 0,
         gpus=site.gpus,
@@ -75,7 +77,7 @@ def advise(site: Site, found: Findings) -> Advice:
         rows=[_row(it, today) for it in shown],
         sizes_tried=[_row(it, today) for it in found.sizes],
         assumptions=[_assumed(it) for it in found.scenarios],
-        notes=[*site.notes, *_static_instead(found), *_warnings(site, today, waits_s)],
+        notes=[*site.notes, *_warnings(site, today, waits_s)],
     )
 
 
@@ -85,7 +87,7 @@ def _row(tried: Tried, today: Finding) -> Row:
     return Row(name_of(tried), trial.handed, *figures, it.mean_jct_s / today.mean_jct_s - 1)
 
 
-def _why_little(site: Site, found: Findings, share: float) -> str:
+def _why_little(site: Site, found: Findings, share: float, recorded_wait_s: float) -> str:
     today = found.today[1]
     if share < _SMALL_SHARE:
         return f"only {share:.1%} of the GPU time could use a slice"
@@ -94,11 +96,14 @@ def _why_little(site: Site, found: Findings, share: float) -> str:
             return "no job of the replayed stretch could use a slice"
         return "the largest job needs every GPU, so none can be handed over"
     if today.mean_wait_s < _WORTHWHILE * today.mean_jct_s:
-        return f"on {site.gpus:,} GPUs these jobs hardly wait, and a slice is no faster than a whole GPU"
+        calm = f"on {counted(site.gpus, 'GPU')} these jobs hardly wait, and a slice is no faster than a whole GPU"
+        if recorded_wait_s < _WORTHWHILE * today.mean_jct_s:
+            return calm
+        return f"{calm}. But they really waited {recorded_wait_s:,.0f} s on average, so check --gpus"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * today.mean_jct_s:
         return f"at best, mean completion time {_changes(found.middle[1], today)} under the middle assumptions"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * found.split_only[1].mean_jct_s:
-        return "keeping some whole GPUs for one-GPU jobs would do about as well as slices"
+        return "keeping some whole GPUs for one-GPU jobs would do about as well"
     return ""
 
 
@@ -110,7 +115,7 @@ def _changes(it: Finding, today: Finding) -> str:
 def _gain(site: Site, found: Findings) -> str:
     cautious, middle, hopeful = (_changes(it, found.today[1]) for _, it in found.scenarios)
     return (
-        f"Hand over {found.scenarios[1][0].handed:,} of {site.gpus:,} GPUs: mean completion time {middle}. "
+        f"Hand over {found.scenarios[1][0].handed:,} of {counted(site.gpus, 'GPU')}: mean completion time {middle}. "
         f"It {cautious} under the cautious assumptions, and {hopeful} under the hopeful ones."
     )
 
@@ -130,13 +135,15 @@ def _static_instead(found: Findings) -> list[str]:
         return []
     rivals_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
     is_best = found.static[1].mean_jct_s < (1 - _WORTHWHILE) * rivals_s
-    return ["A static partition does better here than slurm-miso under the middle assumptions."] * is_best
+    trial, finding = found.static
+    partition = f"A static partition of {counted(trial.handed, 'GPU')}, cut {'+'.join(map(str, trial.layout))},"
+    return [f"{partition} does better here: mean completion time {_changes(finding, found.today[1])}."] * is_best
 
 
 def _warnings(site: Site, today: Finding, waits_s: list[float]) -> list[str]:
     warnings = []
     if len(site.scored) < _FEW_JOBS:
-        warnings.append(f"{len(site.scored)} jobs are too few to judge a site by. Export a few weeks.")
+        warnings.append(f"A site cannot be judged by {counted(len(site.scored), 'job')}. Export a few weeks.")
     if today.mean_wait_s > _OVERLOADED * today.mean_jct_s:
         warnings.append(
             f"In the replay of today, jobs spend {today.mean_wait_s / today.mean_jct_s:.0%} of their time waiting. "

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import mean
 
+from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice.search import Tried
 from slurm_miso.simulator.advice.site import Site, gpu_seconds
 from slurm_miso.simulator.advice.verdict import Advice, Row, name_of, shares_in_words
@@ -37,7 +38,7 @@ def advice_table(title: str, rows: Sequence[Row]) -> Table:
 
 def advice_title(advice: Advice) -> str:
     hours = advice.rows[0].gpu_hours
-    return f"{advice.replayed_jobs:,} jobs ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
+    return f"{counted(advice.replayed_jobs, 'job')} ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
 
 
 def advice_report(source: str, site: Site, advice: Advice, by_load: Sequence[Sequence[Tried]]) -> Report:

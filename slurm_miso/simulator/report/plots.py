@@ -28,9 +28,10 @@ STYLE = {
 _COLOURS = ("#555555", "#e69f00", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
 _DASHES = ("-", "--", ":", "-.")
 _SIZES = ("#f0e442", "#e69f00", "#56b4e9", "#009e73", "#0072b2")
+_GROUPS = (_SIZES[-1], "#9e9ac8", "#54278f", "#999999", "#8c510a")  # one GPU is a whole slice; the others are no slice
 _FILLS = {
     **dict(zip(("1g", "2g", "3g", "4g", "7g"), _SIZES, strict=True)),
-    **dict(zip(("1 GPU", "2 GPUs", "3-4 GPUs", "5-8 GPUs", "9+ GPUs"), (_SIZES[4], *_SIZES[3::-1]), strict=True)),
+    **dict(zip(("1 GPU", "2 GPUs", "3-4 GPUs", "5-8 GPUs", "9+ GPUs"), _GROUPS, strict=True)),
     "MPS": "#cc79a7",
     "inference": "#cc79a7",
     RESTART: "#222222",

@@ -1,6 +1,7 @@
 """Checks of our own files, the spool, the GPUs and the daemon."""
 
 import os
+import shutil
 import stat
 import tempfile
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import SliceState
 from slurm_miso.nvidia import driver
+from slurm_miso.policies.misfits import misfits
 from slurm_miso.site.changes import read_file
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.doctor.patient import Patient
@@ -24,11 +26,16 @@ _INSTALL = "Run `slurm-miso install`."
 
 
 def configuration(patient: Patient) -> Findings:
-    """it is valid, lists GPUs, and the hooks have been written from it"""
+    """it lists GPUs, suits them, and the hooks have been written from it"""
     if not patient.nodes:
         yield warning("no GPU is listed, so no MIG job can run", f"List one under [gpus] in {patient.config_path}.")
     if patient.config_path.stat().st_mode & stat.S_IWOTH:
         yield failed("any user can edit it, and root's hooks obey it", f"chmod o-w {patient.config_path}")
+    for misfit in misfits(patient.config, patient.spool.read_models(patient.config.managed_gpus())):
+        yield failed(misfit, f"Mend {patient.config_path}, and run `slurm-miso reload`.")
+    for key in ("before_destroy", "after_create") if patient.local_gpus else ():
+        if (command := getattr(patient.config, key)) and not shutil.which(command[0]):
+            yield warning(f"{key} names {command[0]}, which cannot be run here", "Install it, or mend the key.")
     lua, shell = (read_file(patient.hooks / name) for name in ("settings.lua", "settings.sh"))
     node_dir = patient.config.node_dir.split("%n")[0]
     if lua and shell and not (str(patient.config.sizes_path) in lua.text and node_dir in shell.text):
