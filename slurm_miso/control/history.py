@@ -23,7 +23,7 @@ def of(tick: Tick, job: SlurmJob) -> Likeness | None:
 
 def footprint(tick: Tick, job: SlurmJob) -> Footprint:
     entry = of(tick, job)
-    return entry.footprints.get(_sameness(job), _UNKNOWN) if entry else _UNKNOWN
+    return entry.footprints.get(_sameness(job), _UNKNOWN) if entry and entry.footprints else _UNKNOWN
 
 
 def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:

@@ -24,7 +24,7 @@ class _Envelope(msgspec.Struct):
     message: msgspec.Raw
 
 
-def read_message(path: Path, kind: type[T], *, max_bytes: int, owner: int | None = None) -> T | None:
+def read_message(path: Path | str, kind: type[T], *, max_bytes: int, owner: int | None = None) -> T | None:
     """None if there is no such file. Never follows a link, and never blocks on a FIFO or a lock."""
     try:
         envelope = msgspec.json.decode(_read_plain_file(path, max_bytes, owner), type=_Envelope)
@@ -39,11 +39,12 @@ def read_message(path: Path, kind: type[T], *, max_bytes: int, owner: int | None
         raise BadMessage(f"{path} is malformed") from error
 
 
-def _read_plain_file(path: Path, max_bytes: int, owner: int | None) -> bytes:
+def _read_plain_file(path: Path | str, max_bytes: int, owner: int | None) -> bytes:
+    parent, name = os.path.split(path)
     # Opening the directory also makes NFS look again for a file that it remembers as absent.
-    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    directory = os.open(parent or ".", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
     finally:
         os.close(directory)
     try:

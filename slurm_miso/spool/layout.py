@@ -45,7 +45,11 @@ class Spool:
             raise MisoError(f"cannot reach the spool {self.root}: {error.strerror}.") from error
 
     def job_dir(self, uid: int, job_id: str) -> Path:
-        return Path(f"{self.root}/jobs/{uid}.{job_id}")
+        return Path(self._job_dir(uid, job_id))
+
+    def _job_dir(self, uid: int, job_id: str) -> str:
+        """As text, since a tick needs thousands, and a Path costs as much as reading the report."""
+        return f"{self.root}/jobs/{uid}.{job_id}"
 
     def create_job_dir(self, uid: int, job_id: str) -> None:
         with self._as_user(uid):
@@ -63,7 +67,7 @@ class Spool:
 
     def read_report(self, uid: int, job_id: str) -> Report | None:
         with self.as_service():
-            path = self.job_dir(uid, job_id) / REPORT_NAME
+            path = f"{self._job_dir(uid, job_id)}/{REPORT_NAME}"
             return read_message(path, Report, max_bytes=_MAX_MESSAGE_BYTES, owner=uid)
 
     def read_order(self, job_id: str) -> Order | None:

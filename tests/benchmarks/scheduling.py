@@ -38,7 +38,7 @@ OPTIONS = {
     "with history by workload": {"history": True},
     "with 10% noise on every rate": {"rate_noise": 0.1},
     **{f"`order = {order}`": {"rules": Rules(order=order)} for order in ("fifo", "shortest", "las", "gittins")},
-    "`max_load = 1`": {"rules": Rules(max_load=1)},
+    "`max_load = 0.5`": {"rules": Rules(max_load=0.5)},
 }
 FRESH_SEEDS = range(9000, 9012)  # none of these was used for tuning
 

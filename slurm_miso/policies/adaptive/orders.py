@@ -25,7 +25,9 @@ def weights(snapshot: Snapshot, rules: Rules, left_s: Values, served_s: Values) 
             return np.asarray(1 / np.sqrt(1 + np.arange(len(left)) / len(snapshot.gpus)))
         case "gittins" if len(snapshot.lengths_s) >= _ENOUGH_LENGTHS:
             lengths_s, indexes = _gittins(snapshot.lengths_s, rules.las_limits_s[0])
-            return np.asarray(np.sqrt(indexes[np.searchsorted(lengths_s, served_s, "right")] / indexes.max()))
+            own = indexes[np.searchsorted(lengths_s, served_s, "right")]
+            # Long jobs are the last to join the lengths, so outliving them all is no sign that a job will never end.
+            return np.asarray(np.maximum(np.sqrt(own / indexes.max()), _NEXT_QUEUE))
     return np.asarray(_NEXT_QUEUE ** np.searchsorted(sorted(rules.las_limits_s), served_s, "right"))
 
 
