@@ -28,7 +28,7 @@ from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
 
 _PR_SET_CHILD_SUBREAPER = 36
-_START_S = 90
+_START_S, _STOP_S = 90, 20
 
 
 class Keeper:
@@ -59,12 +59,9 @@ class Keeper:
 
     def restart_slurm(self, shape: Shape) -> None:
         """Jobs run on, as on a real cluster."""
-        stopped = [self._services[name] for name in self._services if re.fullmatch("slurmctld|slurmd-.*", name)]
-        for service in stopped:
-            service.terminate()
-        for service in stopped:
-            service.wait()
-        self._services = {name: it for name, it in self._services.items() if it.poll() is None}
+        # The controller goes last: slurmd does not stop while it has something to tell one that does not answer.
+        for pattern in ("slurmd-.*", "slurmctld"):
+            _stop([self._services.pop(name) for name in list(self._services) if re.fullmatch(pattern, name)])
         self._start_slurm(shape)
 
     def _start_accounting(self) -> None:
@@ -109,6 +106,16 @@ class Keeper:
                     raise MisoError(f"the sandbox's {name} stopped: {' '.join(last_words)}")
             if self._stopping.wait(0.05) or time.monotonic() > deadline:
                 raise MisoError(f"the sandbox gave up waiting for {what}")
+
+
+def _stop(services: list[subprocess.Popen[bytes]]) -> None:
+    for service in services:
+        service.terminate()
+    for service in services:
+        with suppress(subprocess.TimeoutExpired):
+            service.wait(_STOP_S)
+        service.kill()
+        service.wait()
 
 
 def _reap() -> None:
