@@ -170,3 +170,8 @@ def test_json_joins_runs_and_reads_the_steps(read):
 def test_a_bad_export_gets_one_message(read, header, line, message):
     with pytest.raises(MisoError, match=message):
         read(line, header=header)
+
+
+def test_ids_that_a_spreadsheet_gave_a_point_are_not_read_as_no_jobs(read):
+    with pytest.raises(MisoError, match="only job steps"):
+        read(row("1.0"), row("2.0"))

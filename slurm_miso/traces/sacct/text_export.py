@@ -25,6 +25,7 @@ def read_text(path: Path, lines: Iterable[str]) -> History:
     number, header = next(it for it in numbered if is_header(it[1]))
     history = History(path, "sacct", is_dated=True)
     joiner, rows = Joiner(history), _Rows(history, number, header)
+    entry = None
     for entry in rows.entries(numbered):
         if isinstance(entry, Run):
             joiner.add(entry)
@@ -33,6 +34,8 @@ def read_text(path: Path, lines: Iterable[str]) -> History:
     joiner.finish()
     if rows.first_problem and not history.records and history.skipped[UNREADABLE] >= history.jobs:
         raise MisoError(f"{path}, {rows.first_problem}.")
+    if entry and not history.jobs:
+        raise MisoError(f"{path} has only job steps, whose JobID has a point, as in 12.0. It needs the jobs' own rows.")
     return history
 
 
