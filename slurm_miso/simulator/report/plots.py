@@ -71,11 +71,12 @@ def _unit(most_s: float) -> tuple[str, float]:
 def _against_load(report: Report) -> Figure:
     figure = Figure((_WIDTH_IN, 3.2))
     axes = figure.subplots()
-    name, size = _unit(max(jct_s for points in report.jct_by_load.values() for _, jct_s in points))
+    most_s = max(jct_s for points in report.jct_by_load.values() for _, jct_s in points)
+    name, size = _unit(most_s)
     for number, (policy, points) in enumerate(report.jct_by_load.items()):
         loads, jct_s = np.array(sorted(points)).T
         _line(axes, number, policy, loads, jct_s / size, marker="o")
-    axes.set(xlabel=report.load_label, ylabel=f"Mean JCT, {name}", ylim=(0, None))
+    axes.set(xlabel=report.load_label, ylabel=f"Mean JCT, {name}", ylim=(0, 1.08 * most_s / size))
     figure.legend(loc="outside right upper")
     return figure
 
