@@ -51,7 +51,8 @@ class Soak:
             self.names[self.cluster.train(name, gres="mig:1", stepping=["--flat", "--step-s", 0.2])] = name
         for job in (job for job in jobs if job.state is State.RUNNING):
             had = self.sizes_had(job.id)
-            if len(had) >= SIZES_EACH:
+            is_pinned = "will not be resized" in self.cluster.log(job.id)  # it began while the spool was gone
+            if len(had) >= SIZES_EACH or is_pinned:
                 self.cluster.release(self.names[job.id])
             elif had and self.held_to.get(job.id, had[0]) in had:
                 self.held_to[job.id] = self.random.choice(
