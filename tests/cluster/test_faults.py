@@ -175,6 +175,32 @@ def test_p1_a_run_whose_prolog_slurmd_skips_still_gets_its_slice(cluster):
     cluster.assert_clean()
 
 
+def lose_a_launch(cluster, job):
+    """Slurm requeues such a job by itself, and counts that in its BatchFlag."""
+    psutil.Process(int((cluster.layout.directory / "slurmd-n1.pid").read_text())).kill()
+    wait_for(lambda: cluster.run("slurm-miso", "daemon", "--once") and cluster.field(job, "State") != "PENDING")
+    cluster.run("slurm-miso", "sandbox", "restart")
+    wait_for(lambda: cluster.run("scontrol", "reconfigure") and cluster.field(job, "BatchFlag") == "2")
+
+
+@pytest.mark.parametrize("fault", ["the driver fails", "no prolog runs"])
+def test_p3_a_job_whose_launch_was_once_lost_still_goes_back_to_the_gate(start_cluster, fault):
+    cluster = start_cluster(daemon=False, slurm_lines=["BatchStartTimeout=1"])
+    job = cluster.submit("echo ran")
+    lose_a_launch(cluster, job)
+    if fault == "the driver fails":
+        cluster.emulator.fail("n1", CREATE, 23)
+    else:
+        (cluster.layout.directory / "hooks/prolog").write_text("#!/bin/sh\n")
+
+    def is_over_or_back():
+        cluster.run("slurm-miso", "daemon", "--once")
+        return cluster.field(job, "State") == "FAILED" or cluster.field(job, "RestartCnt") not in ("0", "1")
+
+    wait_for(is_over_or_back)
+    assert cluster.field(job, "State") != "FAILED" and "ran\n" not in cluster.log(job)
+
+
 def test_p3_a_job_with_no_prolog_at_all_goes_back_to_the_gate(cluster):
     prolog = cluster.layout.directory / "hooks/prolog"
     real = prolog.read_text()
