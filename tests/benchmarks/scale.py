@@ -77,7 +77,7 @@ def tick_times_s(gpus, directory, *, ending_share=ENDING_SHARE, step_s=1, kinds=
     """Without end. Each comes with the number of jobs so far."""
     nodes, spool = [f"n{node}" for node in range(gpus // 4)], Spool(directory)
     lines = f'spool = "{directory}"', f'state_dir = "{directory}"', "[gpus]", f'"{",".join(nodes)}" = [0, 1, 2, 3]'
-    (directory / "c").write_text("\n".join(lines))
+    (directory / "c").write_text("\n".join(["keep_s = 3600", *lines]))
     spool.create()
     for node in nodes:
         spool.write_node(NodeReport(node, 1, tuple(GpuReport(gpu, A100) for gpu in range(4))))
@@ -112,8 +112,9 @@ def growth():
         run = tick_times_s(8, Path(directory), ending_share=0.25, step_s=300, kinds=10**9)
         for _, submitted in islice(run, 999, 5000, 1000):
             megabytes = psutil.Process().memory_info().rss / 2**20
-            ledger_kb, files = Path(directory, "ledger.sqlite").stat().st_size / 1024, Path(directory).rglob("*")
-            print(f"{submitted:,} jobs: {megabytes:.0f} MB, a ledger of {ledger_kb:.0f} kB, {len(list(files))} files")
+            ledger_kb = Path(directory, "ledger.sqlite").stat().st_size / 1024
+            files = sum(len(names) for _, _, names in os.walk(directory))  # it passes over what is being removed
+            print(f"{submitted:,} jobs: {megabytes:.0f} MB, a ledger of {ledger_kb:.0f} kB, {files} files", flush=True)
 
 
 def slurm():
