@@ -56,7 +56,7 @@ def test_phillys_json_log_sums_the_attempts(tmp_path):
         (b"", "is empty"),
         (b"a,b\n1,2\n", "line 1: not the header of a known trace"),
         (SAMPLES["philly"].encode("utf-16"), "not UTF-8"),
-        (gzip.compress(SAMPLES["philly"].encode())[:-12], "cut-off gzip"),
+        (gzip.compress(SAMPLES["philly"].encode(), mtime=0)[:-12], "cut-off gzip"),  # the bytes are in the test's id
         (SAMPLES["philly"].replace("2017-01-01", "01/02/2017").encode(), "line 2: timestamp is '01/02/2017"),
         (SAMPLES["philly"].replace(",2,", ",2.5,").encode(), "line 2: num_gpus is 2.5, where a whole number"),
         (SAMPLES["tiresias"].encode() + b"Total,2,0,5,,60\n", "line 3: this looks like a row of totals"),
