@@ -1,4 +1,5 @@
 import shutil
+import signal
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,6 +14,11 @@ from tests.stage import Stage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+# `make test &` and nohup ignore these. Children inherit that, but not a handler, and tests send them these signals.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
