@@ -27,6 +27,10 @@ def say(text: str) -> None:
         print(f"slurm-miso: {text}", file=sys.stderr, flush=True)
 
 
+def _waits(report: Report | None) -> bool:
+    return report is not None and report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY)
+
+
 class SpoolLink:
     def __init__(self, journal: Journal, redirects: Redirects) -> None:
         self._journal, self._redirects = journal, redirects
@@ -91,8 +95,7 @@ class SpoolLink:
             if is_last:
                 return
             self._attempt(self._read)
-            waiting = self._report and self._report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY)
-            self._wake.wait(_WAITING_POLL_S if waiting else self._poll_s)
+            self._wake.wait(_WAITING_POLL_S if _waits(self._written) else self._poll_s)
 
     def _attempt(self, call: Callable[[], None]) -> None:
         try:
@@ -109,6 +112,8 @@ class SpoolLink:
             self._redirects.keep()
             self._journal.add_stint(stint)
         if report and report is not self._written:
+            if _waits(report) and not _waits(self._written) and not self._pinned_because:
+                self._redirects.keep()  # a job whose output cannot be kept must not be told to go
             write_message(self._journal.directory / REPORT_NAME, report, mode=0o640)
             self._written = report
 

@@ -4,10 +4,12 @@ import errno
 import fcntl
 import os
 import random
+import resource
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -138,6 +140,21 @@ def test_a_save_that_fails_pins_the_job_and_training_goes_on(stage):
     (stage.directory / "a.stop").touch()
     assert wrapper.wait() == 0 and "No space left" in stage.log
     assert_each_step_ran_once(stage.directory, "a")
+
+
+def test_a_save_is_not_confirmed_while_its_redirected_output_cannot_be_kept(stage):
+    small_files_only = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+    lifted = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1)); print('x' * 9999, flush=True)"
+    with (stage.directory / "results").open("wb") as results, (stage.directory / "log").open("ab") as log:
+        streams = {"stdout": results, "stderr": log}
+        command = [*MISO, "run", *python(before=lifted)]
+        stage.process = subprocess.Popen(command, env=stage.environment, preexec_fn=small_files_only, **streams)
+    stage.report(lambda report: report.can_save)
+    stage.order(Verb.SAVE)
+    wait_for(lambda: "trouble with the spool" in stage.log or stage.report().phase is Phase.SAVED)
+    assert stage.report().phase is not Phase.SAVED
+    stage.order(Verb.STAY)
+    wait_for(lambda: (stage.directory / "results").read_text().count("x" * 9999) == 2)
 
 
 def test_f10_an_existing_handler_is_neither_replaced_nor_run(stage):
