@@ -75,7 +75,8 @@ def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:
 
 def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
     if "\ufffd" in text:
-        raise MisoError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        raise MisoError(f"{path}, line {line}: this is not UTF-8 text. Save the file as 'CSV UTF-8'.")
     lines = io.StringIO(text).readlines()
     start, delimiter, columns = _header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)

@@ -7,6 +7,7 @@ import pytest
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.scaling import read_scalings
+from slurm_miso.traces.table import read_rows
 from tests.helpers import miso
 from tests.traces.samples import SAMPLES
 
@@ -80,3 +81,9 @@ def test_speedups_are_joined_by_straight_lines(tmp_path):
     (tmp_path / "curves").write_text("application,gpus,speedup,restart_s\nBert,2,1.8,\nbert,4,3,40\n")
     it = read_scalings(tmp_path / "curves")["bert"]
     assert (it.speedups, it.at(9), it.restart_s) == (pytest.approx((1, 1.8, 2.4, 3)), 3, 40)
+
+
+def test_a_table_that_is_not_utf_8_is_refused_with_the_line(tmp_path):
+    (tmp_path / "trace").write_bytes("job_id,submit_s\na,1\nmüller,2\n".encode("cp1252"))
+    with pytest.raises(MisoError, match="line 3: this is not UTF-8"):
+        list(read_rows(tmp_path / "trace", ["job_id"]))
