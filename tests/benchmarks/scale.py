@@ -110,7 +110,7 @@ def growth():
     logging.disable()
     with tempfile.TemporaryDirectory() as directory:
         run = tick_times_s(8, Path(directory), ending_share=0.25, step_s=300, kinds=10**9)
-        for _, submitted in islice(run, 999, 5000, 1000):
+        for _, submitted in islice(run, 999, 4000, 1000):
             megabytes = psutil.Process().memory_info().rss / 2**20
             ledger_kb = Path(directory, "ledger.sqlite").stat().st_size / 1024
             files = sum(len(names) for _, _, names in os.walk(directory))  # it passes over what is being removed
