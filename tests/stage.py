@@ -24,9 +24,9 @@ class Stage:
         command = [*MISO, "run", *map(str, arguments)]
         return subprocess.run(command, env=self.environment, cwd=self.directory, **{"capture_output": True, **options})
 
-    def start(self, *arguments):
+    def start(self, *arguments, within=()):
         with (self.directory / "log").open("ab") as log:
-            command = [*MISO, "run", *map(str, arguments)]
+            command = [*within, *MISO, "run", *map(str, arguments)]
             self.process = subprocess.Popen(command, env=self.environment, cwd=self.directory, stdout=log, stderr=log)
         return self.process
 

@@ -25,6 +25,7 @@ from slurm_miso.spool.lock import LockBusy, locked
 
 _UNNAMED = "a requeue would repeat an earlier `slurm-miso run` of its script (give each a --stage NAME)"
 _CROWDED = "it has several `slurm-miso run` at once"
+_MARKS_OF_A_RUN = ("SLURM_MISO_JOB", "SLURM_MISO_RUN", "SLURM_MISO_SPOOL")  # a script may change SLURM_MISO_RUN_ID
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _supervise(spec: Spec, journal: Journal, first: Report, redirects: Redirects
     status = supervisor.run()
     link.close()
     if supervisor.report.phase is Phase.PARKED:
-        processes.end_batch_script({name: os.environ[name] for name in ("SLURM_MISO_RUN_ID", "SLURM_MISO_SPOOL")})
+        processes.end_batch_script({name: os.environ[name] for name in _MARKS_OF_A_RUN})
         _end_with(status)
     with suppress(OSError, MisoError):  # the link has already said if the spool is gone
         journal.add_stint(link.stint(supervisor.report))

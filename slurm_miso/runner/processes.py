@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -39,14 +40,30 @@ def _name(pid: int) -> str:
     return ""
 
 
-def _marked(variables: Mapping[str, str]) -> list[psutil.Process]:
+def _is_marked(process: psutil.Process, marks: Mapping[str, str]) -> bool:
+    with suppress(psutil.Error):
+        return process.uids().real == os.getuid() and marks.items() <= process.environ().items()
+    return False
+
+
+def _marked(marks: Mapping[str, str]) -> list[psutil.Process]:
     """Our own processes that were started with these variables, oldest first. They include srun's tasks."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.uids().real == os.getuid() and variables.items() <= process.environ().items():
+            if _is_marked(process, marks):
                 found.append((process.create_time(), process.pid, process))
     return [process for *_, process in sorted(found)]
+
+
+def _marked_ancestors(pid: int, marks: Mapping[str, str]) -> list[psutil.Process]:
+    """Up to the last one that has the marks. Beyond it is Slurm, or for an orphan init, with all the user's jobs."""
+    with suppress(psutil.Error):
+        ancestors = list(takewhile(lambda parent: parent.name() != "slurmstepd", psutil.Process(pid).parents()))
+        while ancestors and not _is_marked(ancestors[-1], marks):
+            ancestors.pop()
+        return ancestors
+    return []
 
 
 def has_exit_trap(pid: int) -> bool:
@@ -69,23 +86,21 @@ def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
     return next(filter(listens, others), None)
 
 
-def _launchers(child: int, savers: Iterable[int]) -> set[psutil.Process]:
+def _launchers(child: int, savers: set[int], marks: Mapping[str, str]) -> set[psutil.Process]:
     """The processes between us and the savers. srun only passes a status on, so it is left to end by itself."""
-    found, savers = set(), set(savers)
+    found = {parent for pid in savers for parent in _marked_ancestors(pid, marks)}
     with suppress(psutil.Error):
         ours = {psutil.Process(child), *psutil.Process(child).children(recursive=True)}
-        inner = [psutil.Process(pid) for pid in savers] + [process for process in ours if process.name() == "srun"]
-        for process in inner:
-            for parent in process.parents():
-                if parent.name() == "slurmstepd" or parent.pid == os.getpid():
-                    break
-                found.add(parent)
+        found.add(psutil.Process(child))  # it may be waiting for a saver that has detached itself
+        for process in ours:
+            if process.pid in savers or _name(process.pid) == "srun":
+                found |= ours.intersection(process.parents())
     return {process for process in found if process.pid not in savers and _name(process.pid) != "srun"}
 
 
-def hold_launchers(child: int, savers: Iterable[int]) -> set[psutil.Process]:
+def hold_launchers(child: int, savers: Iterable[int], marks: Mapping[str, str]) -> set[psutil.Process]:
     """A shell would run its next line, and torchrun would restart its workers, once the savers exit."""
-    launchers = _launchers(child, savers)
+    launchers = _launchers(child, set(savers), marks)
     _signal_all(launchers, signal.SIGSTOP)
     return launchers
 
@@ -110,15 +125,8 @@ def end_after_save(savers: Iterable[int], launchers: set[psutil.Process]) -> Non
 
 def end_batch_script(marks: Mapping[str, str]) -> None:
     """Slurm is requeueing a parked job. If we died before the script did, its next line would run."""
-    script = set()
-    for process in _marked(marks):
-        with suppress(psutil.Error):
-            if _name(process.pid) in _SHELLS:
-                script.add(process)
-    with suppress(psutil.Error):
-        parents = psutil.Process().parents()
-        script.update(parents[: next((n for n, p in enumerate(parents) if p.name() == "slurmstepd"), 0)])
-    _await_or_kill(script, _SCRIPT_GRACE_S)
+    shells = {process for process in _marked(marks) if _name(process.pid) in _SHELLS}
+    _await_or_kill({*shells, *_marked_ancestors(os.getpid(), marks)}, _SCRIPT_GRACE_S)
 
 
 def signal_family(number: int) -> None:

@@ -122,9 +122,8 @@ class Program:
         savers = [member for member, packet in self._members.items() if packet.saved]
         pids = [member.pid for member in savers]
         self._confirmed = True
-        ending = threading.Thread(
-            target=processes.end_after_save, args=(pids, processes.hold_launchers(self.pid, pids)), daemon=True
-        )
+        launchers = processes.hold_launchers(self.pid, pids, self._marks)
+        ending = threading.Thread(target=processes.end_after_save, args=(pids, launchers), daemon=True)
         ending.start()
         self._ending = ending
         for member in savers:

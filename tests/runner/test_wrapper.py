@@ -278,6 +278,22 @@ def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(st
     assert_each_step_ran_once(stage.directory, "a")
 
 
+def test_p1_the_save_of_a_detached_program_ends_nothing_outside_its_job(stage):
+    # In a namespace, so that a failure cannot reach this machine's own processes.
+    contained = "unshare", "--map-current-user", "--pid", "--fork", "--mount-proc"
+    if subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("this machine allows no namespaces")
+    beside_another_job = 'sleep 600 & "$@"; kill -0 $! && echo the other job lives'
+    detached = '("$@" &); until [ -e a.stop ]; do sleep 0.05; done'
+    wrapper = stage.start("sh", "-c", detached, "sh", *STEP, within=(*contained, "sh", "-c", beside_another_job, "sh"))
+    saved = stage.restart_in_place()
+    stage.report(lambda report: report.batches > saved.batches)
+    (stage.directory / "a.stop").touch()
+    wrapper.wait()
+    assert "the other job lives" in stage.log
+    assert_each_step_ran_once(stage.directory, "a")
+
+
 def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_nothing(stage):
     starting = 'if [ -e slow ]; then rm slow; kill -USR1 $$; fi; exec "$@"'
     wrapper = stage.start("sh", "-c", starting, "sh", *STEP)
