@@ -21,6 +21,7 @@ from slurm_miso.runner.receipt import receipt
 from slurm_miso.runner.redirects import TOO_MUCH, Piped, Redirects
 from slurm_miso.runner.spec import CannotStart, Spec
 from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
+from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.lock import LockBusy, locked
 
 _UNNAMED = "a requeue would repeat an earlier `slurm-miso run` of its script (give each a --stage NAME)"
@@ -52,6 +53,15 @@ class _Line:
         except OSError as error:
             say(f"cannot note that this is finished, so a requeue would repeat it: {error}")
 
+    def keep_run_id(self) -> None:
+        """A script that makes up a name in each run would lose its checkpoint at each resize."""
+        kept, wanted = self.marker.with_name(f"run_id.{self.marker.name}"), os.environ.get("SLURM_MISO_RUN_ID", "")
+        if not kept.exists():
+            replace_file(kept, os.fsencode(wanted), mode=0o600)
+        elif (first := os.fsdecode(kept.read_bytes())) != wanted:
+            say(f"SLURM_MISO_RUN_ID stays {first!r}, which names its checkpoint, although the script set {wanted!r}")
+            os.environ["SLURM_MISO_RUN_ID"] = first
+
 
 def run(spec: Spec) -> NoReturn:
     journal = Journal.of_this_job()
@@ -65,6 +75,7 @@ def run(spec: Spec) -> NoReturn:
                 spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
             line = _Line(journal, marker, redirects := Redirects(marker))
             line.skip_if_finished(f"the stage {spec.stage}")
+            line.keep_run_id()
             first = _first_report(journal, spec) if _is_alone(journal, stack) else None
         except (OSError, MisoError) as error:
             say(f"cannot use the spool, so the job will not be resized, but it runs: {error}")

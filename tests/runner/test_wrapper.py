@@ -294,6 +294,15 @@ def test_p1_the_save_of_a_detached_program_ends_nothing_outside_its_job(stage):
     assert_each_step_ran_once(stage.directory, "a")
 
 
+def test_a_script_that_names_each_run_anew_keeps_its_checkpoint(stage):
+    show = "sh", "-c", "echo $SLURM_MISO_RUN_ID"
+    for run, name in enumerate(["first", "second"]):
+        stage.environment |= {"SLURM_MISO_RUN": str(run), "SLURM_MISO_RUN_ID": name}
+        done = stage.run(*show, text=True)
+        assert done.stdout == "first\n"
+        assert ("stays 'first'" in done.stderr) == bool(run)
+
+
 def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_nothing(stage):
     starting = 'if [ -e slow ]; then rm slow; kill -USR1 $$; fi; exec "$@"'
     wrapper = stage.start("sh", "-c", starting, "sh", *STEP)
