@@ -1,6 +1,7 @@
 """The lines that close a job's log."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 from slurm_miso.model.geometry import MIB_PER_GB
@@ -14,7 +15,8 @@ def receipt(stints: Sequence[Stint], ending: Exit | None, run_id: str) -> list[s
     slice_s = sum(stint.seconds * _compute(stint.profile) for stint in stints)
     lines = [f"{sizes}. In all, {_duration(slice_s)} of one compute slice.", _advice(stints, ending)]
     if ending is Exit.SAVED:
-        lines.append(f"to go on from its checkpoint in a new job, put this first: export SLURM_MISO_RUN_ID={run_id}")
+        export = f"export SLURM_MISO_RUN_ID={shlex.quote(run_id)}"
+        lines.append(f"unless it is requeued, go on from its checkpoint in a new job that begins: {export}")
     return [f"receipt: {line}" for line in lines]
 
 

@@ -51,7 +51,9 @@ def test_drain_lets_jobs_finish_or_moves_them(start_cluster):
     wait_for(lambda: cluster.profile("a"))
     assert cluster.job(job)["gpu"] == 1
     cluster.run("slurm-miso", "undrain", "n1:0")
-    cluster.run("slurm-miso", "drain", "n1:1", "--move")
+    cluster.run("slurm-miso", "pause")
+    assert "moves are paused" in cluster.run("slurm-miso", "drain", "n1:1", "--move").stdout
+    cluster.run("slurm-miso", "resume")
     wait_for(lambda: (now := cluster.job(job))["gpu"] == 0 and now["state"] == "RUNNING")
     assert_each_step_ran_once(cluster.directory, "a")
     assert "Did you mean 'n1'" in cluster.run("slurm-miso", "drain", "n11", check=False).stderr

@@ -15,6 +15,9 @@ from slurm_miso.model.controls import Drain
 @click.option("--move", is_flag=True, help="Also move the jobs that can save. Otherwise they finish where they are.")
 def command(config_path: Path, targets: tuple[str, ...], reason: str, move: bool) -> None:
     """Start no more jobs on these nodes or GPUs, such as gpu[01-04] or gpu01:2."""
-    drain = Drain(" ".join(reason.split()), move)
-    for node, gpu in Operator(load_config(config_path)).set_drained(targets, drain):
+    operator = Operator(load_config(config_path))
+    for node, gpu in operator.set_drained(targets, Drain(" ".join(reason.split()), move)):
         click.echo(f"{node}:{gpu} is drained.")
+    if move:
+        when = "after `slurm-miso resume`, since moves are paused" if operator.is_paused() else "now"
+        click.echo(f"Jobs that can save are moved off {when}. Pinned ones finish where they are.")

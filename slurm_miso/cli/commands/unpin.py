@@ -14,4 +14,4 @@ from slurm_miso.slurm.commands import SlurmCommands
 def command(config_path: Path, job: str) -> None:
     """Hand JOB back to the planner, after `pin` or `resize`."""
     Operator(load_config(config_path)).release(SlurmCommands().jobs(), job)
-    click.echo(f"The planner sizes job {job} again.")
+    click.echo(f"No operator's hold is left on job {job}.")

@@ -15,7 +15,7 @@ _WORTH_SAYING = 0.05
 def why_changed(draft: Draft, worth: Worth, job: Job, place: Place | None) -> str:
     before, after = _speed(draft, worth, job, job.place), _speed(draft, worth, job, place)
     if job.floor.compute == job.floor.most_compute and place:
-        return "it is held to this size"
+        return "it was held to this size"
     if place and job.place and before and after > before * 1.01:
         gain = f"it should run {after / before:.2f} times as fast there{_doubt(draft, worth, job, place)}"
         return f"{gain}, which pays for a restart of {job.restart_cost_s:.0f} s"
