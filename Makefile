@@ -29,7 +29,7 @@ demo: setup
 
 # The tests mostly wait for Slurm, so several share a core.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 -m 'not (faults or frameworks or accounting or pyslurm or browser)'
+	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not (faults or frameworks or accounting or pyslurm or browser)'
 
 test-faults: .venv/dev
 	$(BIN)/pytest -q -n 4 -m faults

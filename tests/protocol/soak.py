@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import click
+
 from tests.protocol.schedule import Schedule
 
 BATCH = 500
@@ -24,15 +26,19 @@ def run(seeds, log=None):
     return resizes, failures
 
 
-def main(arguments):
-    if arguments[:1] == ["--replay"]:
+@click.command(help="Runs COUNT schedules, by default 100,000, on all cores.")
+@click.argument("count", type=click.IntRange(1), default=100_000)
+@click.option("--replay", type=int, metavar="SEED", help="Prints one schedule, step by step.")
+def main(count, replay):
+    if replay is not None:
         log = []
-        _, failures = run([int(arguments[1])], log)
+        _, failures = run([replay], log)
         print(*log, sep="\n")
         for _, error in failures:
             raise error
+        print(f"seed {replay} keeps every promise")
         return
-    count, began_s, resizes, failed = int(*arguments or [100_000]), time.monotonic(), 0, 0
+    began_s, resizes, failed = time.monotonic(), 0, 0
     batches = [range(first, min(first + BATCH, count)) for first in range(0, count, BATCH)]
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for batch, (more, failures) in zip(batches, pool.map(run, batches), strict=True):
@@ -45,4 +51,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
