@@ -12,6 +12,7 @@ from slurm_miso.model.ticket import Assignment, as_note
 _RENEW_BEFORE_S = 30 * 86400
 _REQUEUE_DELAY_S = 125  # Slurm holds a requeued job back for 120 s or so
 _AHEAD_OF_SIBLINGS = 100
+_LEAST_NICE = -2_147_483_645
 _NOTES_PER_TICK = 5
 
 
@@ -43,9 +44,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         pace = budget.shared_pace(model) if place.shared else budget.pace(job, tick.record(job).knowledge, *shape)
         cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
         allowed = budget.for_run(left_s, pace, needs.restart_s(tick, job) * bool(job.run), cap_s)
-    # Slurm passes over a requeued task for as long as a gated sibling comes before it.
-    jumps = bool(job.array and job.run)
-    own_nice = job.nice if jumps and job.ticket.own_nice is None else job.ticket.own_nice
+    own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
     assignment = Assignment(job.run, place)
     update = Update(
         job,
@@ -56,11 +55,25 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         node=place.node,
         compute=(model.profile(place.part) or profile).compute,
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
-        nice=own_nice - _AHEAD_OF_SIBLINGS if own_nice is not None else None,
+        nice=_ahead_of_siblings(tick, job),
         start_now=_delayed_by_requeue(job),
     )
     tick.actions.append(update)
     tick.amend(job, admitted_s=tick.now_s, why=reason)
+
+
+def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
+    """A nice value. Slurm passes over a task for as long as a gated one of its array comes before it."""
+    if not job.array:
+        return None
+    behind = max(0, tick.top_gated_priority.get(job.array, 0) - job.priority)
+    return max(job.nice - behind - _AHEAD_OF_SIBLINGS, _LEAST_NICE)
+
+
+def _shut_behind(job: SlurmJob, what: str, why: str) -> Update:
+    own_nice = job.ticket.own_nice
+    ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
+    return Update(job, what, why, ticket=ticket, gated=True, nice=own_nice)
 
 
 def keep_shut(tick: Tick) -> None:
@@ -71,13 +84,10 @@ def keep_shut(tick: Tick) -> None:
         if job.gated or job.state is State.COMPLETING:
             continue
         if job.state is not State.PENDING:
-            own_nice = job.ticket.own_nice
-            ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
-            why = "so that any requeue lands at the gate"
-            tick.actions.append(Update(job, "gate", why, ticket=ticket, gated=True, nice=own_nice))
+            tick.actions.append(_shut_behind(job, "gate", "so that any requeue lands at the gate"))
             tick.actions.extend(limits.rebilling(tick, job))
         elif not job.place:
-            tick.actions.append(Update(job, "gate", "it was requeued before the gate had shut behind it", gated=True))
+            tick.actions.append(_shut_behind(job, "gate", "it was requeued before the gate had shut behind it"))
         else:
             _watch_admission(tick, job, job.place)
 
@@ -91,7 +101,7 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
     late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
     if late or stopped_by(tick, job):
         why = f"Slurm did not start it on {place.node} ({job.reason})"
-        tick.actions.append(Update(job, "withdraw its admission", why, gated=True))
+        tick.actions.append(_shut_behind(job, "withdraw its admission", why))
         tick.tell(job, f"Its admission was withdrawn: {why}")
         if late:
             avoid = {node: until_s for node, until_s in record.avoid.items() if until_s > tick.now_s}

@@ -89,6 +89,15 @@ class Tick:
     def models(self) -> frozenset[GpuModel]:
         return frozenset().union(*self.models_on.values())
 
+    @cached_property
+    def top_gated_priority(self) -> dict[str, int]:
+        """Of each array."""
+        found: dict[str, int] = {}
+        for job in self.jobs.values():
+            if job.array and job.waiting:
+                found[job.array] = max(job.priority, found.get(job.array, 0))
+        return found
+
     def is_in_service(self, gpu_id: GpuId) -> bool:
         node, gpu = self.world.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
         is_set_aside = gpu_key(gpu_id) in self.resting or gpu_key(gpu_id) in self.world.controls.drained

@@ -97,6 +97,16 @@ def test_holds_dependencies_begin_times_and_array_limits_still_apply(cluster):
     assert (cluster.ended(held), cluster.ended(after)) == ("COMPLETED", "COMPLETED")
 
 
+def test_a_task_starts_although_a_gated_sibling_comes_before_it(cluster):
+    cluster.run("slurm-miso", "drain", "n1")
+    array = cluster.submit("true", "--array=1-3", gres="mig:7")
+    for task, nice in ((1, 1), (2, 5000)):
+        cluster.run("scontrol", "update", f"JobId={array}_{task}", f"Nice={nice}")
+    cluster.run("slurm-miso", "undrain", "n1")
+    assert [cluster.ended(f"{array}_{task}") for task in (1, 2, 3)] == ["COMPLETED"] * 3
+    assert "withdraw" not in cluster.daemon_log()
+
+
 def test_two_nodes_with_two_mixed_gpus_each(start_cluster):
     cluster = start_cluster(nodes=2, gpus=2, models=("A100-40GB", "A30", "H100-80GB", "RTX-PRO-6000"))
     jobs = [cluster.train(name) for name in "abcd"]
