@@ -3,3 +3,8 @@
 from pathlib import Path
 
 __path__ = [str(Path(__file__).parents[1])]
+
+if __name__ == "__main__":  # `python -m slurm_miso` finds this file in place of the package
+    from slurm_miso.__main__ import main
+
+    main()

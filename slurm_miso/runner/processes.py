@@ -1,12 +1,14 @@
 """Finds the right process to signal, and keeps those around it from taking a save for the end."""
 
+import math
 import os
 import re
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import psutil
@@ -121,6 +123,39 @@ def end_after_save(savers: Iterable[int], launchers: set[psutil.Process]) -> Non
     _signal_all({process for process in launchers if _name(process.pid) in _SHELLS}, signal.SIGKILL)
     _signal_all(launchers, signal.SIGCONT)
     _await_or_kill(family, _EXIT_GRACE_S)
+
+
+def _started_by_a_shell(child: int, listener: int, marks: Mapping[str, str]) -> tuple[psutil.Process, psutil.Process]:
+    """The process nearest to the listener whose status goes to a shell, and that shell."""
+    line = [psutil.Process(listener), *_marked_ancestors(listener, marks)]
+    pairs = list(pairwise(line))
+    if child not in (process.pid for process in line):
+        family = psutil.Process(child).children(recursive=True)
+        pairs += [(process, psutil.Process(process.ppid())) for process in family if _name(process.pid) == "srun"]
+    return next(pair for pair in pairs if _name(pair[1].pid) in _SHELLS)
+
+
+def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tell: Callable[[int], None]) -> set[int]:
+    """`program | tee` ends with 0 after a save. While the shell is stopped, the program's zombie shows its status.
+
+    Returns the shells that are stopped until then.
+    """
+    try:
+        program, shell = _started_by_a_shell(child, listener, marks)
+        shell.suspend()
+    except (psutil.Error, StopIteration):
+        return set()
+    with suppress(psutil.Error):
+        _wait_until(lambda: shell.status() == psutil.STATUS_STOPPED, _SCRIPT_GRACE_S)
+
+    def watch() -> None:
+        _wait_until(lambda: not _is_alive(program), math.inf)
+        with suppress(OSError, ValueError):
+            tell(os.waitstatus_to_exitcode(int(Path(f"/proc/{program.pid}/stat").read_bytes().split()[-1])))
+        _signal_all([shell], signal.SIGCONT)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return {shell.pid}
 
 
 def end_batch_script(marks: Mapping[str, str]) -> None:

@@ -19,6 +19,10 @@ from slurm_miso.runner.spec import CannotStart, Spec
 Defer = Callable[[Callable[[], None]], None]  # runs a call in the wrapper's main thread
 PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 _SEARCH_S = 0.5
+_SECOND_TRAINING = (
+    "its command starts a second training, which shares the first's checkpoint "
+    "(give each its own `slurm-miso run --stage NAME`)"
+)
 
 
 def environment_for(spec: Spec) -> dict[str, str]:
@@ -37,12 +41,14 @@ class Program:
         self.startup_s: float | None = None
         self.status: int | None = None  # negative for a signal
         self._members: dict[Member, Packet] = {}
-        self._uses_job = self._confirmed = self.has_declared_a_save = False
+        self._uses_job = self._confirmed = self._a_training_has_ended = self.has_declared_a_save = False
         self._withdrawn_because = ""
         self._listener: int | None = None
         self._searched_s = 0.0
         self._files_when_asked: Mapping[str, object] | None = None
         self._ending: threading.Thread | None = None
+        self._stopped: set[int] = set()
+        self._statuses: list[int] = []  # its own, and any that a shell hid
 
         self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)))
         self._marks = {"SLURM_MISO_SOCKET": self._channel.name}
@@ -90,6 +96,7 @@ class Program:
             relay.finish()
         self._channel.close()
         self.status = status
+        self._statuses.append(status)
         self._defer(on_exit)
 
     def _count(self, at_s: float, batches: int) -> None:
@@ -104,8 +111,12 @@ class Program:
 
     def _on_packet(self, member: Member, packet: Packet | None) -> None:
         if not packet:
-            self._members.pop(member, None)
+            last = self._members.pop(member, None)
+            self._a_training_has_ended |= bool(last and last.signal and not last.saved)
             return
+        before = self._members.get(member)
+        if self._a_training_has_ended and packet.signal and not (before and before.signal):
+            self._withdrawn_because = _SECOND_TRAINING
         self._members[member] = packet
         self.has_declared_a_save |= bool(packet.signal)
         self._withdrawn_because = self._withdrawn_because or packet.pinned_because
@@ -174,8 +185,14 @@ class Program:
         # A second signal tells many programs to stop without saving.
         if not registered and self._files_when_asked is None and self._listener and self._spec.signal:
             self._files_when_asked = self._saved_files()
+            self._stopped = processes.watch_hidden_status(self.pid, self._listener, self._marks, self._statuses.append)
             if has_had != self._spec.signal:
                 processes.send(self._listener, self._spec.signal)
+
+    def pass_on(self, number: int) -> None:
+        processes.send(self.pid, number)
+        if self.pid in self._stopped:
+            processes.send(self.pid, signal.SIGCONT)
 
     def cancel_save(self) -> None:
         for member in self._members:
@@ -197,13 +214,14 @@ class Program:
             written = self._saved_files().items() - self._files_when_asked.items()
             if written or not self._spec.saved_file:
                 return Exit.SAVED
+        if self._withdrawn_because == _SECOND_TRAINING:
+            return Exit.OTHER
         errors = self._relays[2].tail.decode(errors="replace")
         needs_another_slice = ran_out_of_memory(errors) or (sharing.is_shared() and had_gpu_fault(errors))
         return Exit.OUT_OF_MEMORY if self.status and needs_another_slice else Exit.OTHER
 
     def _has_saved_status(self) -> bool:
-        assert self.status is not None
-        return self._spec.saved_exit in (self.status, 128 - self.status if self.status < 0 else None)
+        return any(self._spec.saved_exit in (it, 128 - it if it < 0 else None) for it in self._statuses)
 
     @property
     def was_warned_too_early(self) -> bool:

@@ -153,7 +153,7 @@ class Supervisor:
         if not reached_program:
             if sharing.is_shared() and number in _ENDING and not processes.catches(self.program.pid, number):
                 sharing.disconnect()
-            processes.send(self.program.pid, number)
+            self.program.pass_on(number)
 
     def _publish(self) -> None:
         program, state, before = self.program, self._state, self.report

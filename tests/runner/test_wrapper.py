@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -301,6 +302,26 @@ def test_a_script_that_names_each_run_anew_keeps_its_checkpoint(stage):
         done = stage.run(*show, text=True)
         assert done.stdout == "first\n"
         assert ("stays 'first'" in done.stderr) == bool(run)
+
+
+@pytest.mark.parametrize("ending", ["| cat", "; true", "& wait"])
+def test_p1_a_shell_that_hides_the_status_of_a_save_does_not_end_the_job(stage, ending):
+    wrapper = stage.start(
+        "--signal=USR1", "--progress", r"step (\d+)", "bash", "-c", f"{WRAPPERS / 'count.sh'} 60 {ending}"
+    )
+    stage.restart_in_place()
+    assert wrapper.wait() == 0
+    assert re.findall(r"step (\d+) of", stage.log) == [str(step) for step in range(1, 61)]
+
+
+def test_p1_a_second_training_under_one_wrapper_pins_the_job(stage):
+    stage.start("sh", "-c", '"$@" --steps=3; "$@"', "sh", *STEP)
+    assert not stage.report(lambda report: "--stage" in report.pinned_because).can_save
+
+
+def test_our_own_commands_work_under_the_wrapper(stage):
+    done = stage.run(sys.executable, "-m", "slurm_miso", "once", "echo", "inside", text=True)
+    assert (done.returncode, done.stdout) == (0, "inside\n")
 
 
 def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_nothing(stage):

@@ -17,5 +17,6 @@ def command(config_path: Path, job: str, size: str) -> None:
     operator = Operator(load_config(config_path))
     operator.hold(SlurmCommands().jobs(), job, size)
     click.echo(f"Job {job} is held to {size}, until `slurm-miso unpin {job}`. It waits if there is no room for that.")
+    click.echo("A running job moves only once its program has declared a way to save.")
     if operator.is_paused():
         click.echo("Moves are paused, so a running job keeps its slice until `slurm-miso resume`.")
