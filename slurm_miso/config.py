@@ -11,8 +11,8 @@ from msgspec import Meta
 
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model import hostlist
-from slurm_miso.model.geometry import GpuId
-from slurm_miso.model.plan import LIVE_POLICIES, QueueOrder, Rules
+from slurm_miso.model.geometry import GpuId, GpuModel
+from slurm_miso.model.plan import LIVE_POLICIES, QueueOrder, Rules, static_sizes
 
 _YEAR_S = 365 * 86400
 Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
@@ -74,6 +74,14 @@ class Config:
     def sizes_path(self) -> Path:
         """Where the daemon tells the gate which sizes exist."""
         return Path(self.state_dir) / "sizes"
+
+    def sizes_cut(self, model: GpuModel) -> set[int]:
+        """The compute sizes that the policy ever gives a job to itself."""
+        if self.policy in ("whole", "full", "mps"):
+            return {model.whole.compute}
+        if self.policy.startswith("static"):
+            return set(static_sizes(model, self.static_layout))
+        return {profile.compute for profile in model.profiles}
 
     def with_policy(self, policy: str | None) -> "Config":
         return replace(self, policy=policy or self.policy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from slurm_miso.control import needs
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.geometry import Place, gpu_key
@@ -24,6 +25,8 @@ def _must_leave(tick: Tick, job: Job, place: Place) -> str:
         return "the site's policy no longer shares slices"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
         return "an operator is emptying its GPU"
-    if job.id in controls.holds and controls.hold_on(tick.jobs[job.id]) and (shape := tick.shape(place)):
+    # A shared slice is of no one size, and the policy would only put the job back on it.
+    is_held = job.id in controls.holds and not place.shared and needs.is_held(tick, tick.jobs[job.id])
+    if is_held and (shape := tick.shape(place)):
         return "" if job.floor.admits(*shape) else "an operator has set its size"
     return ""

@@ -31,17 +31,21 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
         for name in planned.quotas:
             under[name].append(planned)
     for name, members in under.items():
-        for job_id, most in _shares(tick, members, left[name]).items():
+        shares = _shares(tick, members, left[name])
+        if shares is None:  # Slurm would not let a job that we stopped start again
+            jobs |= {job.id: replace(jobs[job.id], movable=False) for job in members if job.place}
+            continue
+        for job_id, most in shares.items():
             floor = jobs[job_id].floor
             jobs[job_id] = replace(jobs[job_id], floor=replace(floor, most_compute=min(floor.most_compute, most)))
     return replace(snapshot, jobs=tuple(jobs.values()), quotas=left)
 
 
-def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int]:
+def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int] | None:
     """Ceilings that keep room under one total for the jobs that wait, if running ones can shrink to give it.
 
     A policy trades the room on a GPU among jobs, but takes a total as spent: a job that we had grown into all of it
-    would keep its owner's next job out.
+    would keep its owner's next job out. None if the total was lowered to less than the running jobs can shrink to.
     """
     smallest = cache(lambda floor: min((it.compute for it in map(floor.smallest, tick.models) if it), default=0))
     now = {job.id: _held(tick, tick.jobs[job.id], job.place) for job in members if job.place}
@@ -49,6 +53,8 @@ def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int]:
         job.id: min(smallest(job.floor) or now[job.id], now[job.id]) for job in members if job.place and job.movable
     }
     spare, running = left + sum(now[job_id] - size for job_id, size in least.items()), len(least)
+    if spare < 0:
+        return None
     for job in members:
         if not job.place and job.nodes != frozenset() and 0 < smallest(job.floor) <= spare:
             least[job.id] = smallest(job.floor)

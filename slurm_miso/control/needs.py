@@ -1,14 +1,16 @@
 """What a job may be given: its floor, its nodes, and whether it may be resized."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from slurm_miso.config import Config
 from slurm_miso.control import budget, history, limits
 from slurm_miso.control.learning import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
+from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.model.ticket import CALIBRATION
@@ -16,14 +18,35 @@ from slurm_miso.model.ticket import CALIBRATION
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
     least = limits.capped(tick, job, _least(tick, job))
+    return _exactly(tick, least, least.compute) if job.ticket.name == CALIBRATION else _held(tick, job, least) or least
+
+
+def is_held(tick: Tick, job: SlurmJob) -> bool:
+    return _held(tick, job, limits.capped(tick, job, _least(tick, job))) is not None
+
+
+def _held(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
+    """A hold that cannot be met is ignored, or the job would be stopped for good."""
     hold = tick.world.controls.hold_on(job)
-    exact = least.compute if job.ticket.name == CALIBRATION else hold and hold.compute
-    if not exact:
-        return least
-    # The operator's word overrules the site's default, but not the job's request or what it has shown to need.
-    held = replace(least, compute=max(exact, least.compute), memory_share=0.0)
+    if not (hold and hold.compute):
+        return None
+    held = _exactly(tick, least, hold.compute)
+    return None if never_given_because(tick.config, tick.models, job, max(held.compute, held.most_compute)) else held
+
+
+def _exactly(tick: Tick, least: Floor, compute: int) -> Floor:
+    """This overrules the site's default, but not the job's request or what it has shown to need."""
+    held = replace(least, compute=max(compute, least.compute), memory_share=0.0)
     sizes = (profile.compute for model in tick.models if (profile := held.smallest(model)))
     return replace(held, most_compute=min(sizes, default=held.most_compute))
+
+
+def never_given_because(config: Config, models: Iterable[GpuModel], job: SlurmJob, compute: int) -> str:
+    """Empty if the job could have a slice of this size."""
+    if job.most_compute is not None and compute > job.most_compute:
+        return f"its QOS or association allows gres/mig={job.most_compute}"
+    sizes = sorted({size for model in models for size in config.sizes_cut(model)})
+    return "" if compute in sizes else f"the policy {config.policy} cuts only {', '.join(f'{it}g' for it in sizes)}"
 
 
 def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:

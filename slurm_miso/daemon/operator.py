@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
+from slurm_miso.control.needs import never_given_because
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import SlurmJob
@@ -83,6 +84,10 @@ class Operator:
         asked = floor_of(job.ticket.ask, models)
         if not any(it in model.profiles and asked.admits(model, it) for it in named for model in models):
             raise MisoError(f"job {job.id} asked for mig:{job.ticket.ask}, and is never given less.")
+        board = self._spool.read_board()  # the daemon's --policy overrules the file
+        in_force = self._config.with_policy(board.policy if board else None)
+        if why := never_given_because(in_force, models, job, named[0].compute):
+            raise MisoError(f"job {job.id} cannot have {size}: {why}.")
         return named[0].compute
 
     def reload(self) -> None:

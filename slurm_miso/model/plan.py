@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
-from slurm_miso.model.geometry import Place
+from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.snapshot import Snapshot
 
 Memory = Mapping[str, Any]  # what a policy carries from one plan to the next; plain JSON, and safe to lose
@@ -28,6 +28,10 @@ class Rules:
         0.0  # new jobs are held while the others' floors add up to more GPUs than this times all; 0 is off
     )
     kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent meanwhile
+
+
+def static_sizes(model: GpuModel, layout: tuple[int, ...]) -> tuple[int, ...]:
+    return layout or ((3, 2, 2) if model.whole.compute >= 7 else (2, 1, 1))
 
 
 class Change(Struct, frozen=True):

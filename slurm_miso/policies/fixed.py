@@ -7,7 +7,7 @@ import numpy as np
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel, Place, Profile
-from slurm_miso.model.plan import Memory, Plan
+from slurm_miso.model.plan import Memory, Plan, static_sizes
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.draft import Draft
 from slurm_miso.policies.packing import NEVER, grid_of
@@ -16,7 +16,7 @@ from slurm_miso.policies.packing import NEVER, grid_of
 @lru_cache(maxsize=256)
 def cut(model: GpuModel, sizes: tuple[int, ...]) -> tuple[tuple[Profile, int], ...]:
     """Each slice of the layout with its start."""
-    sizes = sizes or ((3, 2, 2) if model.whole.compute >= 7 else (2, 1, 1))
+    sizes = static_sizes(model, sizes)
     grid = grid_of(model)
     computes = np.array([model.profiles[size].compute for size in grid.sizes])
     total, chosen = grid.best(

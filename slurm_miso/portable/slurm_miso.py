@@ -5,6 +5,6 @@ from pathlib import Path
 __path__ = [str(Path(__file__).parents[1])]
 
 if __name__ == "__main__":  # `python -m slurm_miso` finds this file in place of the package
-    from slurm_miso.__main__ import main
+    import runpy
 
-    main()
+    runpy.run_path(str(Path(__path__[0], "__main__.py")), run_name="__main__")

@@ -41,6 +41,14 @@ def test_pause_pin_and_resize(cluster):
     assert_each_step_ran_once(cluster.directory, "a")
 
 
+def test_resize_and_calibrate_refuse_a_size_that_the_policy_never_cuts(start_cluster):
+    cluster = start_cluster(settings={"policy": "whole"})
+    job = cluster.train("a", gres="mig:1")
+    cluster.await_profile("a", WHOLE.__eq__)
+    assert "whole cuts only 7g" in cluster.run("slurm-miso", "resize", job, "3g", check=False).stderr
+    assert "whole cuts only some" in cluster.run("slurm-miso", "calibrate", "true", check=False).stderr
+
+
 def test_drain_lets_jobs_finish_or_moves_them(start_cluster):
     cluster = start_cluster(gpus=2)
     cluster.run("slurm-miso", "drain", "n1", "--reason", "firmware")

@@ -8,6 +8,7 @@ from slurm_miso.control.reconcile import reconcile
 from slurm_miso.control.tick import World
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
+from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import GpuReport, NodeReport, Report, SliceReport, SliceState
@@ -26,6 +27,7 @@ class Scene:
     def __init__(self):
         self.now_s, self.ledger, self.gate_until_s, self.max_time_s = 1000.5, Ledger(), 10**9, {}
         self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
+        self.config, self.controls, self.quotas = CONFIG, Controls(), {}
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -56,9 +58,9 @@ class Scene:
         self.wanted, self.now_s = wanted, self.now_s + after_s
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": NODE}, self.max_time_s, self.gate_until_s)
         node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),))
-        decision = reconcile(
-            World(cluster, {"n": node}, dict(self.reports), dict(self.orders)), self.ledger, CONFIG, self
-        )
+        facts = dict(self.reports), dict(self.orders), self.controls
+        world = World(replace(cluster, quotas=self.quotas), {"n": node}, *facts)
+        decision = reconcile(world, self.ledger, self.config, self)
         self.ledger, self.actions, done = decision.ledger, decision.actions, []
         for action in decision.actions:
             match action:

@@ -6,6 +6,7 @@ import pytest
 
 from slurm_miso.control.needs import satisfies
 from slurm_miso.model.cluster import State
+from slurm_miso.model.controls import Controls, Hold
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.ticket import Assignment, Budget
@@ -24,6 +25,31 @@ def swap(scene):
     scene.add("2", RIGHT)
     assert scene.tick(("1", RIGHT), ("2", LEFT)) == ["save 1", "save 2"]
     return scene
+
+
+@pytest.mark.parametrize(
+    ("policy", "limit", "size", "expected"),
+    [
+        ("adaptive", None, 3, ["save 1"]),
+        ("static", None, 3, ["save 1"]),
+        ("static", None, 7, []),
+        ("whole", None, 3, []),
+        ("mps", None, 3, []),
+        ("adaptive", 4, 7, []),
+    ],
+)
+def test_a_hold_stops_a_job_only_for_a_size_that_it_can_have(scene, policy, limit, size, expected):
+    scene.add("1", LEFT, ask="1", most_compute=limit)
+    scene.config, scene.controls = scene.config.with_policy(policy), Controls(holds={"1": Hold(900, size)})
+    assert scene.tick() == expected
+
+
+@pytest.mark.parametrize(("total", "movable"), [(4, True), (2, True), (1, False)])
+def test_a_job_that_cannot_shrink_to_a_lowered_limit_is_left_running(scene, total, movable):
+    scene.add("1", LEFT, ask="2", compute=4, quotas=("user",))
+    scene.quotas = {"user": total}
+    scene.tick()
+    assert scene.seen["1"].movable == movable
 
 
 def test_each_step_of_a_move_waits_for_the_one_before(swap):

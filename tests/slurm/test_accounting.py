@@ -73,6 +73,7 @@ def test_a_total_holds_as_jobs_grow_and_shrink(start_cluster, limit):
     manage(cluster, limit)
     job = cluster.train("a", "--account=main", gres="mig:1")
     assert cluster.await_profile("a", bool) == "4g.20gb"  # alone, and without the limit it would have all 7
+    assert "allows gres/mig=" in cluster.run("slurm-miso", "resize", job, "7g", check=False).stderr
     neighbour = cluster.occupy("b", "--account=main", gres="mig:3")
     wait_for(lambda: cluster.has_begun("b"))
     assert cluster.await_profile("a", "4g.20gb".__ne__) == "2g.10gb"

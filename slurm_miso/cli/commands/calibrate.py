@@ -52,6 +52,8 @@ def command(
         return
     config, name = load_config(config_path), (name or _name_of(spec)).strip()
     bench = Bench.of(config, gpu_model)
+    if any(profile.compute not in config.sizes_cut(bench.model) for profile in bench.model.profiles):
+        raise MisoError(f"calibrate needs every size of slice, and the policy {config.policy} cuts only some.")
     _check_outputs(bench, name, out, plot)
     flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]
     flags += [f"--progress={spec.progress.pattern}"] if spec.progress else []

@@ -15,7 +15,7 @@ from slurm_miso.slurm.commands import SlurmCommands
 def command(config_path: Path, job: str, size: str) -> None:
     """Hold JOB to SIZE, such as 3g. It gets more only if it has shown that it needs more memory."""
     operator = Operator(load_config(config_path))
-    operator.hold(SlurmCommands().jobs(), job, size)
+    operator.hold(SlurmCommands().cluster().jobs, job, size)
     click.echo(f"Job {job} is held to {size}, until `slurm-miso unpin {job}`. It waits if there is no room for that.")
     click.echo("A running job moves only once its program has declared a way to save.")
     if operator.is_paused():
