@@ -36,6 +36,7 @@ class Database:
             # Nothing here outlives the sandbox, so nothing waits for the disk.
             *("innodb-flush-log-at-trx-commit=0", "innodb-flush-method=nosync", "innodb-log-file-size=16M"),
             *("innodb-file-per-table=0", "sync-frm=0"),
+            f"tmpdir={here}",  # as it starts, it deletes every server's temporary tables there
         ]
         dbd = [
             *("DbdHost=localhost", "DbdAddr=127.0.0.1", f"DbdPort={dbd_port}", f"SlurmUser={user}"),
