@@ -19,6 +19,12 @@ from slurm_miso.spool.layout import Spool
 _ANSWER_S = 15
 
 
+def in_force(config: Config) -> Config:
+    """The daemon's --policy overrules the file."""
+    board = Spool(Path(config.spool)).read_board()
+    return config.with_policy(board.policy if board else None)
+
+
 class Operator:
     def __init__(self, config: Config) -> None:
         self._config, self._spool = config, Spool(Path(config.spool))
@@ -84,9 +90,7 @@ class Operator:
         asked = floor_of(job.ticket.ask, models)
         if not any(it in model.profiles and asked.admits(model, it) for it in named for model in models):
             raise MisoError(f"job {job.id} asked for mig:{job.ticket.ask}, and is never given less.")
-        board = self._spool.read_board()  # the daemon's --policy overrules the file
-        in_force = self._config.with_policy(board.policy if board else None)
-        if why := never_given_because(in_force, models, job, named[0].compute):
+        if why := never_given_because(in_force(self._config), models, job, named[0].compute):
             raise MisoError(f"job {job.id} cannot have {size}: {why}.")
         return named[0].compute
 

@@ -49,6 +49,12 @@ def test_resize_and_calibrate_refuse_a_size_that_the_policy_never_cuts(start_clu
     assert "whole cuts only some" in cluster.run("slurm-miso", "calibrate", "true", check=False).stderr
 
 
+def test_calibrate_goes_by_the_daemons_policy_and_not_the_files(start_cluster):
+    cluster = start_cluster(daemon=False)
+    cluster.run("slurm-miso", "daemon", "--once", "--policy=whole")
+    assert "whole cuts only some" in cluster.run("slurm-miso", "calibrate", "true", check=False).stderr
+
+
 def test_drain_lets_jobs_finish_or_moves_them(start_cluster):
     cluster = start_cluster(gpus=2)
     cluster.run("slurm-miso", "drain", "n1", "--reason", "firmware")

@@ -11,6 +11,7 @@ from slurm_miso.calibration.trials import Bench
 from slurm_miso.cli.options import Number, config_option, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.config import load_config
+from slurm_miso.daemon.operator import in_force
 from slurm_miso.errors import MisoError
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.trial import try_here
@@ -50,7 +51,7 @@ def command(
     if here and seconds:
         _print_trial(spec, seconds, limit_s)
         return
-    config, name = load_config(config_path), (name or _name_of(spec)).strip()
+    config, name = in_force(load_config(config_path)), (name or _name_of(spec)).strip()
     bench = Bench.of(config, gpu_model)
     if any(profile.compute not in config.sizes_cut(bench.model) for profile in bench.model.profiles):
         raise MisoError(f"calibrate needs every size of slice, and the policy {config.policy} cuts only some.")
