@@ -17,12 +17,12 @@ from slurm_miso.model.ticket import CALIBRATION
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
-    least = limits.capped(tick, job, _least(tick, job))
+    least = _least(tick, job)
     return _exactly(tick, least, least.compute) if job.ticket.name == CALIBRATION else _held(tick, job, least) or least
 
 
 def is_held(tick: Tick, job: SlurmJob) -> bool:
-    return _held(tick, job, limits.capped(tick, job, _least(tick, job))) is not None
+    return _held(tick, job, _least(tick, job)) is not None
 
 
 def _held(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
@@ -69,9 +69,9 @@ def _least(tick: Tick, job: SlurmJob) -> Floor:
     memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0)
     cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
     sm_share = budget.least_sm_share(job, time_left_s(tick, job), cap_s) if cap_s else 0.0
-    if (memory_mib, sm_share) == (asked.memory_mib, 0.0):
-        return asked
-    return replace(asked, memory_mib=memory_mib, sm_share=sm_share)
+    if (memory_mib, sm_share) != (asked.memory_mib, 0.0):
+        asked = replace(asked, memory_mib=memory_mib, sm_share=sm_share)
+    return limits.capped(tick, job, asked)
 
 
 def restart_s(tick: Tick, job: SlurmJob) -> float:

@@ -4,7 +4,7 @@ from slurm_miso.control import needs
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Requeue
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.messages import Phase, Report, Verb
+from slurm_miso.model.messages import WAITING, Phase, Report, Verb
 
 _WORTH_A_RUN_S = 120  # Slurm sends --signal=USR1@60 up to a minute early
 
@@ -19,7 +19,7 @@ def answer(tick: Tick) -> None:
         order = order if order and order.run == job.run else None
         if report.phase is Phase.PARKED and job.gated and job.batch and job.requeue:
             tick.actions.append(Requeue(job, f"it has parked, {order.reason}" if order else "it has parked"))
-        elif report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY) and job.id not in moving:
+        elif report.phase in WAITING and job.id not in moving:
             on_its_way = order and order.verb is not Verb.SAVE and order.move > report.answered
             if not on_its_way:
                 verb, why = _verdict(tick, job, report)

@@ -25,6 +25,9 @@ class Phase(StrEnum):
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
 
 
+WAITING = (Phase.SAVED, Phase.OUT_OF_MEMORY)  # the program has stopped, and its wrapper awaits an order
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     """From a job's wrapper to the daemon."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import Order, Phase, Report
+from slurm_miso.model.messages import WAITING, Order, Report
 from slurm_miso.runner import sharing
 from slurm_miso.runner.journal import Journal, Stint
 from slurm_miso.runner.redirects import TOO_MUCH, Redirects
@@ -28,7 +28,7 @@ def say(text: str) -> None:
 
 
 def _waits(report: Report | None) -> bool:
-    return report is not None and report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY)
+    return report is not None and report.phase in WAITING
 
 
 class SpoolLink:

@@ -135,16 +135,16 @@ def _started_by_a_shell(child: int, listener: int, marks: Mapping[str, str]) -> 
     return next(pair for pair in pairs if _name(pair[1].pid) in _SHELLS)
 
 
-def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tell: Callable[[int], None]) -> set[int]:
+def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tell: Callable[[int], None]) -> int | None:
     """`program | tee` ends with 0 after a save. While the shell is stopped, the program's zombie shows its status.
 
-    Returns the shells that are stopped until then.
+    Returns the shell that is stopped until then, if there is one.
     """
     try:
         program, shell = _started_by_a_shell(child, listener, marks)
         shell.suspend()
     except (psutil.Error, StopIteration):
-        return set()
+        return None
     with suppress(psutil.Error):
         _wait_until(lambda: shell.status() == psutil.STATUS_STOPPED, _SCRIPT_GRACE_S)
 
@@ -155,7 +155,7 @@ def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tel
         _signal_all([shell], signal.SIGCONT)
 
     threading.Thread(target=watch, daemon=True).start()
-    return {shell.pid}
+    return shell.pid
 
 
 def end_batch_script(marks: Mapping[str, str]) -> None:

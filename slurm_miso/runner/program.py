@@ -47,7 +47,7 @@ class Program:
         self._searched_s = 0.0
         self._files_when_asked: Mapping[str, object] | None = None
         self._ending: threading.Thread | None = None
-        self._stopped: set[int] = set()
+        self._stopped: int | None = None  # a shell that waits for the listener
         self._statuses: list[int] = []  # its own, and any that a shell hid
 
         self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)))
@@ -191,7 +191,7 @@ class Program:
 
     def pass_on(self, number: int) -> None:
         processes.send(self.pid, number)
-        if self.pid in self._stopped:
+        if self.pid == self._stopped:
             processes.send(self.pid, signal.SIGCONT)
 
     def cancel_save(self) -> None:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.model.messages import WAITING, Order, Phase, Verb
 
 ANSWER_WAIT_S = 60.0  # for an order, when no move has said how long to wait
-_WAITING = (Phase.SAVED, Phase.OUT_OF_MEMORY)
 
 
 class Effect(Enum):
@@ -45,9 +44,9 @@ def on_order(state: State, order: Order, *, can_save: bool, now_s: float) -> Ste
     if order.verb is Verb.SAVE:
         return _on_save(state, order, can_save, now_s) if order.move > state.taken else (state, Effect.NONE)
     state = replace(state, answered=order.move, taken=order.move)
-    if state.phase in _WAITING and order.verb is Verb.GO:
+    if state.phase in WAITING and order.verb is Verb.GO:
         return replace(state, phase=Phase.PARKED, deadline_s=now_s + ANSWER_WAIT_S), Effect.PARK
-    if state.phase in _WAITING and order.verb is Verb.STOP:
+    if state.phase in WAITING and order.verb is Verb.STOP:
         return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
     if state.phase is Phase.OUT_OF_MEMORY:
         return state, Effect.NONE  # this "stay" was about an earlier move

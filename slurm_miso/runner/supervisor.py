@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
-from slurm_miso.model.messages import Order, Phase, Report, Verb
+from slurm_miso.model.messages import WAITING, Order, Phase, Report, Verb
 from slurm_miso.runner import processes, protocol, sharing
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, State, Step
@@ -98,7 +98,7 @@ class Supervisor:
             case Effect.REQUEUE:
                 self._link.requeue()
             case Effect.FINISH:
-                self._finish(why if before.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY) else "")
+                self._finish(why if before.phase in WAITING else "")
         if self._state != before:
             self._publish()
 

@@ -33,7 +33,7 @@ RULES = {
     "a wrapper does not wait for ever": (protocol.on_tick, "state.deadline_s is None", "True", "P5"),
     "only a wrapper that waits parks": (
         protocol.on_order,
-        "state.phase in _WAITING and order.verb is Verb.GO",
+        "state.phase in WAITING and order.verb is Verb.GO",
         "order.verb is Verb.GO",
         "P1",
     ),

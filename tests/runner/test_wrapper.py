@@ -36,6 +36,13 @@ def python(before="", inside="pass"):
     return sys.executable, "-c", LOOP.format(before=before, inside=inside)
 
 
+def namespaces(mapping):
+    command = "unshare", mapping, "--pid", "--fork", "--mount-proc"
+    if subprocess.run([*command, "true"]).returncode:
+        pytest.skip("this machine allows no namespaces")
+    return command
+
+
 def own_lines(output):
     return b"".join(line for line in output.splitlines(keepends=True) if not line.startswith(b"slurm-miso: receipt"))
 
@@ -269,9 +276,7 @@ def test_a_python_without_our_package_imports_job_under_the_wrapper_and_from_a_c
 
 
 def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(stage):
-    contained = "unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"
-    if subprocess.run([*contained, "true"]).returncode:
-        pytest.skip("this machine allows no namespaces")
+    contained = namespaces("--map-root-user")
     stage.start(*contained, "sh", "-c", 'mount -t tmpfs none spool && "$@"; echo over', "sh", *STEP)
     saved = stage.restart_in_place()
     stage.report(lambda report: report.batches > saved.batches)
@@ -281,9 +286,7 @@ def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(st
 
 def test_p1_the_save_of_a_detached_program_ends_nothing_outside_its_job(stage):
     # In a namespace, so that a failure cannot reach this machine's own processes.
-    contained = "unshare", "--map-current-user", "--pid", "--fork", "--mount-proc"
-    if subprocess.run([*contained, "true"]).returncode:
-        pytest.skip("this machine allows no namespaces")
+    contained = namespaces("--map-current-user")
     beside_another_job = 'sleep 600 & "$@"; kill -0 $! && echo the other job lives'
     detached = '("$@" &); until [ -e a.stop ]; do sleep 0.05; done'
     wrapper = stage.start("sh", "-c", detached, "sh", *STEP, within=(*contained, "sh", "-c", beside_another_job, "sh"))
