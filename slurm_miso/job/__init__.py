@@ -70,6 +70,8 @@ def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | 
         wrapper.batches += 1
         if time.monotonic() >= wrapper.due:
             wrapper.report()
+        if wrapper.save_at:
+            wrapper.check_save_points()
         # After the last item, a nested loop's `save` could not tell the end of one pass from the start of the next.
         if wrapper.flag and save and count != length and save_requested():
             save_and_exit(_given(save, wrapper.batches))
@@ -90,11 +92,23 @@ def _given(save: Callable[..., object], done: int) -> Callable[[], object]:
     return save
 
 
-def begin(done: int | None = None, total: int | None = None, *, can_save: bool = True, ranks: int = 1) -> None:
-    """For a loop of your own: declares that it checks `save_requested`. `ranks` processes always save together."""
+def begin(
+    done: int | None = None,
+    total: int | None = None,
+    *,
+    can_save: bool = True,
+    ranks: int = 1,
+    resumed_from: str | os.PathLike[str] | None = None,
+) -> None:
+    """For a loop of your own: declares that it checks `save_requested`. `ranks` processes always save together.
+
+    `resumed_from` is the checkpoint that the program has loaded, for the job's log.
+    """
     wrapper = _wrapper()
     if wrapper:
         wrapper.batches = wrapper.batches if done is None else int(done)
+        wrapper.save_at = [point for point in wrapper.save_at if point > wrapper.batches]
+        wrapper.resumed_from = os.fspath(resumed_from or wrapper.resumed_from)
         wrapper.total = None if total is None else int(total)
         wrapper.can_save, wrapper.ranks = wrapper.can_save or can_save, ranks
         wrapper.report()
@@ -108,6 +122,8 @@ def advance(batches: int = 1) -> None:
         wrapper.batches += batches
         if time.monotonic() >= wrapper.due:
             wrapper.report()
+        if wrapper.save_at:
+            wrapper.check_save_points()
 
 
 def save_requested() -> bool:
@@ -193,7 +209,9 @@ class _Session:
         self.stop: int | None = None
         self.ranks = 1
         self.can_save = self.flag = False
-        self.pinned_because = ""
+        self.pinned_because = self.resumed_from = ""
+        # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
+        self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
         self.due = 0.0
         self.handler = lambda *_: setattr(self, "flag", True)  # saving waits for a batch boundary
         atexit.register(self.close)
@@ -211,11 +229,17 @@ class _Session:
             "ranks": self.ranks,
             "world": int(os.environ.get("WORLD_SIZE", "1")),
             "peak_mib": max(self.peak_mib, _allocator_peak_mib()),
-            "pinned_because": self.pinned_because[:150],
+            "pinned_because": self.pinned_because[:200],
+            "resumed_from": self.resumed_from[-400:],
             "saved": saved,
         }
         with contextlib.suppress(OSError):  # training never waits, or dies, for a report
             self.channel.send(json.dumps(state).encode(), socket.MSG_NOSIGNAL | (0 if saved else socket.MSG_DONTWAIT))
+
+    def check_save_points(self) -> None:
+        if self.batches >= self.save_at[0]:
+            self.save_at = [point for point in self.save_at if point > self.batches]
+            self.flag = True
 
     def _listen(self) -> None:
         """Takes the first signal that nobody else handles, so that no handler is ever replaced."""
