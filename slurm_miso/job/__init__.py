@@ -166,15 +166,23 @@ def report_memory(peak_mib: float) -> None:
         wrapper.peak_mib = max(wrapper.peak_mib, int(peak_mib))
 
 
-def checkpoint_dir() -> Path:
-    """A directory for this job, array task and stage alone, the same in every run of it."""
+def _job_checkpoints() -> Path:
     # Not the working directory, which a script may have moved to a disk that the next run's node lacks.
     default = Path(os.environ.get("SLURM_SUBMIT_DIR", "")) / "checkpoints"
     owner = os.environ.get("SLURM_MISO_RUN_ID") or os.environ.get("SLURM_JOB_ID") or "local"
-    base = Path(os.environ.get("SLURM_MISO_CHECKPOINTS") or default).absolute() / owner
-    directory = base / os.environ.get("SLURM_MISO_STAGE", "")
+    return Path(os.environ.get("SLURM_MISO_CHECKPOINTS") or default).absolute() / owner
+
+
+def _checkpoint_path() -> Path:
+    """The path that `checkpoint_dir` returns. This function creates nothing and never exits."""
+    return _job_checkpoints() / os.environ.get("SLURM_MISO_STAGE", "")
+
+
+def checkpoint_dir() -> Path:
+    """A directory for this job, array task and stage alone, the same in every run of it."""
+    directory = _checkpoint_path()
     try:
-        base.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _job_checkpoints().mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(exist_ok=True)
         problem = "" if os.access(directory, os.W_OK) else "Permission denied"
     except OSError as error:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ _SECOND_TRAINING = (
 
 def environment_for(spec: Spec) -> dict[str, str]:
     portable = str(Path(__file__).parents[1] / "portable")
-    added = {"PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), portable)))}
+    added = {"PYTHONPATH": os.pathsep.join(filter(None, (portable, os.environ.get("PYTHONPATH"))))}
     return {**os.environ, **added, **({"SLURM_MISO_STAGE": spec.stage} if spec.stage else {})}
 
 
@@ -72,6 +73,9 @@ class Program:
             environment["SLURM_MISO_SIGNAL"] = str(int(spec.signal))
         if spec.progress:
             environment.setdefault("PYTHONUNBUFFERED", "1")
+        if run_id := environment.get("SLURM_MISO_RUN_ID"):
+            # Python orders a set of strings by their hashes, which otherwise differ each time that it starts.
+            environment.setdefault("PYTHONHASHSEED", str(zlib.crc32(os.fsencode(run_id))))
         redirects = [(os.POSIX_SPAWN_DUP2, relay.inlet, target) for target, relay in self._relays.items()]
         try:
             return os.posix_spawnp(

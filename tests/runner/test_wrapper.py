@@ -357,3 +357,13 @@ def test_an_exit_trap_is_pointed_out(stage):
         (stage.spool.job_dir(os.getuid(), "7") / "report.json").unlink(missing_ok=True)
         command = ["bash", "-c", f'{trap}; "$@" run true; true', "bash", *MISO]
         assert subprocess.run(command, env=stage.environment, capture_output=True).stderr.count(b"EXIT trap") == notes
+
+
+def test_every_run_of_a_job_orders_its_sets_alike_unless_the_user_has_chosen_a_seed(stage):
+    stage.environment.pop("PYTHONHASHSEED", None)
+    show = sys.executable, "-c", "import os; print(os.environ['PYTHONHASHSEED'], hash('label'))"
+    first = stage.run(*show).stdout
+    stage.environment["SLURM_MISO_RUN"] = "1"
+    assert stage.run(*show).stdout == first
+    stage.environment["PYTHONHASHSEED"] = "5"
+    assert stage.run(*show).stdout.startswith(b"5 ")
