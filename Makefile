@@ -58,6 +58,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	shellcheck $(filter-out %.lua,$(wildcard prolog_epilog/*)) \
 		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
 
@@ -71,7 +72,7 @@ packages:
 
 .venv/ready: pyproject.toml | packages
 	$(call venv,.venv)
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e '.[plots]'
 	touch $@
 
 .venv/dev: .venv/ready

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Meta
 
 from slurm_miso.errors import MisoError, unknown_choice
-from slurm_miso.model import hostlist
-from slurm_miso.model.geometry import GpuId, GpuModel
-from slurm_miso.model.plan import LIVE_POLICIES, QueueOrder, Rules, static_sizes
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.managed import ManagedGpus
+from slurm_miso.model.plan import QueueOrder, Rules
 
 _YEAR_S = 365 * 86400
 Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
@@ -22,6 +22,7 @@ _EXAMPLES = {
     **dict.fromkeys(("before_destroy", "after_create"), '["/path/to/program", "argument"]'),
     **dict.fromkeys(("static_layout", "kept_sizes"), "[3, 2, 2]"),
 }
+_BACKENDS = ("auto", "commands", "pyslurm")
 _PATH_KEYS = ("spool", "state_dir", "node_dir", "driver_root")
 
 
@@ -72,23 +73,18 @@ class Config:
 
     @property
     def sizes_path(self) -> Path:
-        """Where the daemon tells the gate which sizes exist."""
+        """The file in which the daemon lists the cluster's slice sizes, for the submit plugin to read."""
         return Path(self.state_dir) / "sizes"
-
-    def sizes_cut(self, model: GpuModel) -> set[int]:
-        """The compute sizes that the policy ever gives a job to itself."""
-        if self.policy in ("whole", "full", "mps"):
-            return {model.whole.compute}
-        if self.policy.startswith("static"):
-            return set(static_sizes(model, self.static_layout))
-        return {profile.compute for profile in model.profiles}
 
     def with_policy(self, policy: str | None) -> "Config":
         return replace(self, policy=policy or self.policy)
 
+    @property
+    def managed(self) -> ManagedGpus:
+        return ManagedGpus(self.gpus)
+
     def managed_gpus(self) -> list[GpuId]:
-        listed = {(node, gpu) for nodes, gpus in self.gpus.items() for node in hostlist.expand(nodes) for gpu in gpus}
-        return sorted(listed)
+        return list(self.managed)
 
     def node_dir_of(self, node: str) -> Path:
         return Path(self.node_dir.replace("%n", node))
@@ -116,7 +112,7 @@ def _checked(table: dict[str, Any]) -> Config:
         raise unknown_choice("key", key, keys)
     if isinstance(table.get("gpus"), dict):
         for key in table["gpus"].keys() & keys:
-            raise MisoError(f"{key} stands below [gpus], where it reads as a node's name. Move it above that line.")
+            raise MisoError(f"the key {key} is below [gpus], so it is read as a node name. Move it above that line.")
     if "spool" not in table:
         raise MisoError("the key spool is missing. Set it to a directory that the controller and the nodes share.")
     try:
@@ -135,9 +131,11 @@ def _checked(table: dict[str, Any]) -> Config:
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
     if not re.fullmatch(r"(100|[1-9]?\d)%|\d{1,4}gb?", config.default_memory, re.IGNORECASE):
         raise MisoError(f'default_memory = {config.default_memory!r}: expected a share ("50%") or a size ("20gb").')
-    for key, choices in (("policy", LIVE_POLICIES), ("slurm_backend", ("auto", "commands", "pyslurm"))):
-        if getattr(config, key).lower() not in choices:
-            raise unknown_choice(key, getattr(config, key), choices)
+    # The daemon and `doctor` check that the policy exists. A node may not have the package that defines it.
+    if not re.fullmatch(r"[\w.-]+", config.policy):
+        raise MisoError(f"policy = {config.policy!r}: expected the name of a policy.{_hint('policy')}")
+    if config.slurm_backend.lower() not in _BACKENDS:
+        raise unknown_choice("slurm_backend", config.slurm_backend, _BACKENDS)
     address = re.fullmatch(r"(?:\S+:(\d{1,5}))?", config.metrics_address)
     if not address or int(address[1] or 0) >= 1 << 16:
         raise MisoError(f"metrics_address = {config.metrics_address!r}: expected HOST:PORT.{_hint('metrics_address')}")

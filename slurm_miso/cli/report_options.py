@@ -10,6 +10,7 @@ from rich.table import Table as TerminalTable
 from rich.text import Text
 
 from slurm_miso.cli.options import together
+from slurm_miso.extras import PLOTS_MISSING, can_plot, require_plots
 from slurm_miso.simulator.report.content import Report, Table
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -31,6 +32,9 @@ class Destination:
         return bool(self.page or self.plots)
 
     def save(self, report: Report) -> None:
+        if not can_plot():  # only a default report gets here: `destination_from` refuses one that was asked for
+            click.echo(f"Note: no report was written, because {PLOTS_MISSING}", err=True)
+            return
         from slurm_miso.simulator.report.page import save_report  # matplotlib takes a second to load
 
         save_report(report, self.page, self.plots, self.plot_format)
@@ -39,6 +43,8 @@ class Destination:
 
 def destination_from(options: dict[str, Any], default_page: Path | None = None) -> Destination:
     """Makes the folders now, so that a wrong path shows before the replays and not after them."""
+    if options["page"] or options["plots"]:
+        require_plots()
     it = Destination(options.pop("page") or default_page, options.pop("plots"), options.pop("plot_format"))
     for folder in filter(None, (it.page and it.page.parent, it.plots)):
         folder.mkdir(parents=True, exist_ok=True)

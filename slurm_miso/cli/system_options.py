@@ -13,6 +13,7 @@ from slurm_miso.cli.options import Number, together
 from slurm_miso.cli.simulation_options import FILE, setup_from
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.policies import NAMES, require_known
+from slurm_miso.policies.registry import installed_names
 from slurm_miso.simulator.cases import Policy
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.systems.choice import SYSTEMS, is_system, system_named
@@ -20,7 +21,7 @@ from slurm_miso.simulator.systems.settings import Settings
 from slurm_miso.traces.clusters import Cluster, cluster_of, read_cluster, read_distribution
 from slurm_miso.traces.scaling import read_scalings
 
-POLICY_HELP = f"{', '.join(NAMES)}, tiresias:NAME, blox:NAME or deepboot."
+POLICY_HELP = f"{', '.join(NAMES)}, tiresias:NAME, blox:NAME, deepboot, or a policy from an installed package."
 _OPTIONS_OF = {
     "tiresias": ("scheme", "distribution", "exact_demotion"),
     "blox": ("placement", "admission", "round_s"),
@@ -125,9 +126,12 @@ def choices_from(names: Sequence[str], options: dict[str, Any]) -> Choices:
 
 def _unused_options(policies: Sequence[Policy]) -> Iterator[str]:
     context = click.get_current_context()
+    has_plugin = any(isinstance(it, str) and it not in NAMES for it in policies)  # it may read any MIG policy's option
     for param in context.command.params:
         owner = next((name for name, own in _OPTIONS_OF.items() if param.name in own), None)
         is_typed = context.get_parameter_source(param.name or "") is click.core.ParameterSource.COMMANDLINE
+        if has_plugin and owner not in SYSTEMS:
+            continue
         if owner and is_typed and not any(str(policy).startswith(owner) for policy in policies):
             yield f"{param.opts[0]} is an option of {owner}, and changes nothing here."
 
@@ -138,9 +142,10 @@ def _policy(name: str, scheme: str, placement: str, admission: str) -> Policy:
     try:
         return require_known(name)
     except MisoError:
-        if name.lower().partition(":")[0] in NAMES:
+        names = installed_names()
+        if name.lower().partition(":")[0] in names:
             raise
-        raise unknown_choice("policy", name, [*NAMES, *(f"{it}:NAME" for it in SYSTEMS[:2]), SYSTEMS[2]]) from None
+        raise unknown_choice("policy", name, [*names, *(f"{it}:NAME" for it in SYSTEMS[:2]), SYSTEMS[2]]) from None
 
 
 def echo_notes(notes: Iterable[str]) -> None:

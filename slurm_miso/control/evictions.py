@@ -1,4 +1,4 @@
-"""Running jobs that must leave their slices whatever the policy thinks. They wait, and the policy places them anew."""
+"""Running jobs that must leave their slices regardless of the plan. They return to the queue to be placed again."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,11 +6,12 @@ from slurm_miso.control import needs
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.geometry import Place, gpu_key
-from slurm_miso.model.plan import MPS_POLICIES, Change
+from slurm_miso.model.plan import Change
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.registry import definition_of
 
 
-def besides(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterator[Change]:
+def forced(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterator[Change]:
     changed = {change.job_id for change in planned}
     busy = gpus_of([leg for move in tick.moves for leg in move.legs])
     for job in snapshot.jobs:
@@ -21,11 +22,11 @@ def besides(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterat
 
 def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     controls = tick.world.controls
-    if place.shared and tick.config.policy not in MPS_POLICIES:
+    if place.shared and not definition_of(tick.config.policy).uses_mps:
         return "the site's policy no longer shares slices"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
         return "an operator is emptying its GPU"
-    # A shared slice is of no one size, and the policy would only put the job back on it.
+    # A hold does not apply to a share of an MPS slice: the policy would only put the job back on it.
     is_held = job.id in controls.holds and not place.shared and needs.is_held(tick, tick.jobs[job.id])
     if is_held and (shape := tick.shape(place)):
         return "" if job.floor.admits(*shape) else "an operator has set its size"

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import Place
+from slurm_miso.model.geometry import GpuModel, Place, Profile
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.registry import sizes_cut
 
 
 def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
-    """The snapshot with what is left of each total."""
+    """The snapshot, with the compute slices that are left under each limit."""
     left = dict(tick.world.cluster.quotas)
     if not left:
         return snapshot
@@ -26,28 +27,34 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
         for name in job.quotas:
             left[name] -= _held(tick, job, places.get(job.id))
     jobs = {job.id: replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs}
+    offered = [
+        (model, it) for model in tick.models for it in model.profiles if it.compute in sizes_cut(tick.config, model)
+    ]
     under = defaultdict(list)
     for planned in jobs.values():
         for name in planned.quotas:
             under[name].append(planned)
     for name, members in under.items():
-        shares = _shares(tick, members, left[name])
-        if shares is None:  # Slurm would not let a job that we stopped start again
+        ceilings = _ceilings(tick, members, left[name], offered)
+        if ceilings is None:  # Slurm would not let a job that we stopped start again
             jobs |= {job.id: replace(jobs[job.id], movable=False) for job in members if job.place}
             continue
-        for job_id, most in shares.items():
+        for job_id, most in ceilings.items():
             floor = jobs[job_id].floor
             jobs[job_id] = replace(jobs[job_id], floor=replace(floor, most_compute=min(floor.most_compute, most)))
     return replace(snapshot, jobs=tuple(jobs.values()), quotas=left)
 
 
-def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int] | None:
-    """Ceilings that keep room under one total for the jobs that wait, if running ones can shrink to give it.
+def _ceilings(
+    tick: Tick, members: Sequence[Job], left: int, offered: Sequence[tuple[GpuModel, Profile]]
+) -> dict[str, int] | None:
+    """The most compute slices that each job may have, so that waiting jobs fit under the limit when others shrink.
 
-    A policy trades the room on a GPU among jobs, but takes a total as spent: a job that we had grown into all of it
-    would keep its owner's next job out. None if the total was lowered to less than the running jobs can shrink to.
+    A policy redistributes the slots of a GPU, but treats used quota as gone. Without ceilings, a job that had grown to
+    the whole limit would keep its owner's next job waiting. `offered` has the sizes that the policy cuts. The result
+    is None if the limit was lowered to less than the running jobs can shrink to.
     """
-    smallest = cache(lambda floor: min((it.compute for it in map(floor.smallest, tick.models) if it), default=0))
+    smallest = cache(lambda floor: min((it.compute for model, it in offered if floor.admits(model, it)), default=0))
     now = {job.id: _held(tick, tick.jobs[job.id], job.place) for job in members if job.place}
     least = {
         job.id: min(smallest(job.floor) or now[job.id], now[job.id]) for job in members if job.place and job.movable
@@ -71,7 +78,7 @@ def _shares(tick: Tick, members: Sequence[Job], left: int) -> dict[str, int] | N
 def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:
     """A job in a move holds the larger of its two sizes, until it has left the old one."""
     shape = tick.shape(planned)
-    coming = (shape[0].profile(planned.part) or shape[1]).compute if planned and shape else 0
+    coming = planned.billed_profile(shape[0]).compute if planned and shape else 0
     return max(0 if job.waiting else job.compute, coming)
 
 

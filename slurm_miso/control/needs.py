@@ -14,6 +14,7 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.model.ticket import CALIBRATION
+from slurm_miso.policies.registry import sizes_cut
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
@@ -45,7 +46,7 @@ def never_given_because(config: Config, models: Iterable[GpuModel], job: SlurmJo
     """Empty if the job could have a slice of this size."""
     if job.most_compute is not None and compute > job.most_compute:
         return f"its QOS or association allows gres/mig={job.most_compute}"
-    sizes = sorted({size for model in models for size in config.sizes_cut(model)})
+    sizes = sorted({size for model in models for size in sizes_cut(config, model)})
     return "" if compute in sizes else f"the policy {config.policy} cuts only {', '.join(f'{it}g' for it in sizes)}"
 
 

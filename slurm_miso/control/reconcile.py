@@ -1,4 +1,4 @@
-"""From what is, and what the policy wants, to the next safe actions."""
+"""Turns the state of the cluster and the policy's plan into the next safe actions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from slurm_miso.control.tick import Tick, World
 from slurm_miso.model.actions import Action, SendOrder
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.ledger import Ledger
-from slurm_miso.model.plan import Plan, Policy
+from slurm_miso.model.plan import Memory, Plan, Policy
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.registry import definition_of
+from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Decision:
     events: tuple[tuple[SlurmJob, str], ...]  # for the jobs' stories
     reasons: Mapping[str, str]
     busy: bool  # something is under way, so the next tick should come soon
+    refusal: str = ""  # why the policy's plan was not carried out, for the operator
 
 
 def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> Decision:
@@ -35,19 +38,33 @@ def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> D
     stopped.answer(tick)
 
     snapshot = view.snapshot(tick, space)
-    plan = policy.plan(snapshot, ledger.memory)
+    # A policy cannot be expected to understand the memory of the one before it.
+    memory = ledger.memory if ledger.policy in ("", config.policy) else {}
+    plan, refusal = _checked_plan(config, policy, snapshot, memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, [*plan.changes, *evictions.besides(tick, snapshot, plan.changes)], space)
+    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], space)
 
     _send_orders(tick)
     _describe_moves(tick)
     gate.post_notes(tick)
     kept = tick.last_move, tick.resting, plan.memory, tick.history, tick.lengths_s
-    after = Ledger(tick.records, tuple(tick.moves), *kept)
+    after = Ledger(tick.records, tuple(tick.moves), *kept, policy=config.policy if plan.memory else "")
     busy = bool(tick.moves or space.clearing) or any(
         job.state is State.PENDING and job.place for job in world.cluster.jobs
     )
-    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy)
+    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal)
+
+
+def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Memory) -> tuple[Plan, str]:
+    """A refused plan is replaced by one that changes nothing. The rest of the tick goes on, so moves still finish."""
+    try:
+        plan = call_policy(policy, snapshot, memory)
+        validate(snapshot, plan, uses_mps=definition_of(config.policy).uses_mps)
+    except PlanRefused as error:
+        reason = f"the plan of the policy {config.policy} was refused; `slurm-miso status` shows why"
+        waiting = dict.fromkeys((job.id for job in snapshot.jobs if not job.place), reason)
+        return Plan(waiting=waiting, memory=memory), f"the plan of the policy {config.policy} was refused: {error}"
+    return plan, ""
 
 
 def _send_orders(tick: Tick) -> None:

@@ -19,7 +19,7 @@ class Space:
         self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
         self.clearing: set[GpuId] = set()  # an epilog is at work there
         self.admitted: dict[str, Place] = {}  # in this tick
-        self.shared: dict[GpuId, tuple[str, int, int]] = {}  # the profile, start and user of its slice under MPS
+        self.shared: dict[GpuId, tuple[Place, int]] = {}  # a share of the GPU's MPS slice, and the slice's user
 
         for job in tick.jobs.values():
             if place := job.place:
@@ -39,7 +39,7 @@ class Space:
     def _hold(self, job: SlurmJob, place: Place) -> None:
         self.held[place.gpu_id] |= self._tick.slots(place)
         if place.shared:
-            self.shared[place.gpu_id] = place.profile, place.start, job.uid
+            self.shared[place.gpu_id] = place, job.uid
 
     def cpus(self, job: SlurmJob) -> int:
         """Slurm hands out whole cores."""
@@ -52,7 +52,8 @@ class Space:
     def claim(self, job: SlurmJob, place: Place) -> bool:
         """Take the place for the job, if it and the CPUs and RAM that go with it are free now."""
         slots = self._tick.slots(place)
-        joins = place.shared and self.shared.get(place.gpu_id) == (place.profile, place.start, job.uid)
+        share, user = self.shared.get(place.gpu_id, (None, None))
+        joins = share is not None and share.can_share_with(place) and user == job.uid
         taken = (0 if joins else self.held[place.gpu_id]) | self.blocked[place.gpu_id]
         fits = self.cpus(job) <= self.free_cpus[place.node] and job.ram_mib <= self.free_ram_mib[place.node]
         if not slots or slots & taken or not fits:

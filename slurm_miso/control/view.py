@@ -10,8 +10,8 @@ from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.messages import Phase
-from slurm_miso.model.plan import MPS_POLICIES
 from slurm_miso.model.snapshot import Gpu, Job, Node, Snapshot
+from slurm_miso.policies.registry import definition_of
 from slurm_miso.speed import likeness
 
 
@@ -19,7 +19,7 @@ def snapshot(tick: Tick, space: Space) -> Snapshot:
     """Also notes, in `tick.reasons`, why each job that is left out waits."""
     legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
     eligibility, closed = needs.Eligibility(tick), gpus_of(list(legs.values())) | space.clearing
-    if tick.config.policy not in MPS_POLICIES:
+    if not definition_of(tick.config.policy).uses_mps:
         closed |= space.shared.keys()
     active = Counter(job.array for job in tick.jobs.values() if job.array and (not job.waiting or job.id in legs))
     jobs = []

@@ -85,6 +85,8 @@ class Daemon:
         decision = reconcile(self._observe(), self._store.load(), self._config, self._settings.policy)
         for action in decision.actions:
             log.info("would: %s", action)
+        if decision.refusal:
+            self._warn(decision.refusal)
         if not decision.actions:
             log.info("would do nothing")
         return decision

@@ -32,6 +32,7 @@ class Metrics:
         self._waits = self._histogram("wait_seconds", "From submission to the first start.", _WAIT_BUCKETS_S)
         self._ticks = self._histogram("tick_seconds", "The time that a tick takes.", _TICK_BUCKETS_S)
         self.failed_ticks = self._counter("failed_ticks", "Ticks that did not finish.")
+        self._refused = self._counter("refused_plans", "Plans that broke a rule, or in which the policy failed.")
         self._moves = self._counter("moves", "Moves that asked a running job to save.")
         self._called_off = self._counter("saves_called_off", "Jobs that were asked to save, and stayed.")
         self._restarts = self._counter("restarts", "Runs that followed an earlier one.")
@@ -58,6 +59,7 @@ class Metrics:
         self._world = world
         self._ticks.observe(time.time() - world.cluster.now_s)
         self._last_tick.set_to_current_time()
+        self._refused.inc(bool(decision.refusal))
         orders = [action.order for action in decision.actions if isinstance(action, SendOrder)]
         self._moves.inc(len({order.move for order in orders if order.verb is Verb.SAVE}))
         self._called_off.inc(sum(order.verb is Verb.STAY for order in orders))

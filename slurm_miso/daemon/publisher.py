@@ -35,6 +35,8 @@ class Publisher:
         for job, text in decision.events:
             self._add_to_story(job, Event(now_s, text))
         problems = [*_problems(self._config, world), *self._publish_history(decision.ledger.history)]
+        if decision.refusal:
+            problems, notices = [*problems, decision.refusal], (*notices, decision.refusal)
         board = Board(self._board.written_s, self._config.policy, decision.reasons, notices, world.controls.reloads)
         if board != self._board or now_s > board.written_s + _HEARTBEAT_S:
             self._board = replace(board, written_s=now_s)

@@ -10,10 +10,10 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Policy
 from slurm_miso.policies import make_policy, require_live
-from slurm_miso.policies.misfits import misfits
+from slurm_miso.policies.config_checks import config_problems
 from slurm_miso.speed.estimator import Prior
+from slurm_miso.speed.profiles import miso_curves, read_profiles
 from slurm_miso.spool.layout import Spool
-from slurm_miso.traces.profiles import miso_curves, read_profiles
 
 _NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address")
 
@@ -27,16 +27,15 @@ class Settings:
 
     @classmethod
     def load(cls, path: Path, policy_flag: str | None = None) -> "Settings":
-        config = load_config(path)
-        config = config.with_policy(require_live(policy_flag or config.policy))
+        config = load_config(path).with_policy(policy_flag and require_live(policy_flag))
         try:
             own = (
                 read_profiles(Path(config.prior), catalogue.gpu_model(catalogue.DEFAULT_MODEL)) if config.prior else {}
             )
         except OSError as error:
             raise MisoError(f"{path}: prior = {config.prior!r}: {error.strerror}.") from error
-        for misfit in misfits(config, _reported(config)):
-            raise MisoError(f"{path}: {misfit}")
+        for problem in config_problems(config, _reported(config)):
+            raise MisoError(f"{path}: {problem}")
         prior = Prior({**miso_curves(), **own}.values())
         return cls(path, policy_flag, config, make_policy(config.policy, config.rules, prior))
 

@@ -88,3 +88,4 @@ class Ledger:
     memory: Memory = field(default_factory=dict)
     history: History = field(default_factory=dict)
     lengths_s: tuple[float, ...] = ()
+    policy: str = ""  # the one that wrote `memory`

@@ -1,4 +1,4 @@
-"""What a policy answers, and the site's settings that it obeys."""
+"""A policy's input settings and its output, the plan."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,32 +6,24 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
-from slurm_miso.model.geometry import GpuModel, Place
+from slurm_miso.model.geometry import Place
 from slurm_miso.model.snapshot import Snapshot
 
 Memory = Mapping[str, Any]  # what a policy carries from one plan to the next; plain JSON, and safe to lose
-LIVE_POLICIES = ("adaptive", "miso", "mps", "static", "static-up", "whole", "full")
-MPS_POLICIES = ("miso", "mps")
 QueueOrder = Literal["worth", "fifo", "shortest", "las", "gittins"]
 
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    max_wait_s: float = 4 * 3600.0  # after this long, room is reserved for a waiting job
-    max_restarts: int = 20  # a job that has had this many is pinned
+    max_wait_s: float = 4 * 3600.0  # a job that has waited this long is overdue, and slots are reserved for it
+    max_restarts: int = 20  # a job that has been restarted this often is not moved again
     pinned_may_grow: bool = False  # whether a pinned job may start on more than its floor
-    horizon_s: float = 300.0  # how long a layout is expected to last, and so the time in which a restart must pay
-    static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty is 3,2,2 or 2,1,1
-    order: QueueOrder = "worth"  # whose turn comes first under `adaptive`
+    horizon_s: float = 300.0  # how long a layout is expected to last; a move must repay its restart within this time
+    static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty means 3,2,2 or 2,1,1
+    order: QueueOrder = "worth"  # how `adaptive` weights jobs against each other
     las_limits_s: tuple[float, ...] = (3250.0, 7200.0)  # GPU-seconds at which a job drops a queue, as in Tiresias
-    max_load: float = (
-        0.0  # new jobs are held while the others' floors add up to more GPUs than this times all; 0 is off
-    )
-    kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent meanwhile
-
-
-def static_sizes(model: GpuModel, layout: tuple[int, ...]) -> tuple[int, ...]:
-    return layout or ((3, 2, 2) if model.whole.compute >= 7 else (2, 1, 1))
+    max_load: float = 0.0  # new jobs are held while started jobs' floors exceed this multiple of the GPUs; 0 is off
+    kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent to other jobs until needed
 
 
 class Change(Struct, frozen=True):

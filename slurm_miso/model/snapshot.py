@@ -1,4 +1,4 @@
-"""All that a policy may know. The daemon and the simulator build the same values.
+"""Everything that a policy can see. The daemon and the simulator build the same values.
 
 There is no field for a job's name, its true duration, its true curve or later arrivals.
 These are structs, since a tick builds and hashes thousands of them.
@@ -14,13 +14,13 @@ LENGTHS_KEPT = 500
 
 
 class Floor(Struct, frozen=True, cache_hash=True):
-    """The least that a job may be given, and in rare cases the most."""
+    """The smallest slice that a job may be given, and the largest if a limit or an operator sets one."""
 
     memory_mib: int = 0
     compute: int = 1
     memory_share: float = 0.0  # of the GPU's memory, for a job whose need is unknown
     sm_share: float = 0.0  # of the GPU's multiprocessors, below which its stretched time would break a limit
-    most_compute: int = 99  # for a job that is held to one size
+    most_compute: int = 99  # set by a QOS or association limit, or by `slurm-miso resize`
 
     def admits(self, model: GpuModel, profile: Profile) -> bool:
         # "Half a GPU" has to admit a 3g slice, which the driver's overhead leaves just short of half.
@@ -46,7 +46,7 @@ class Rate(Struct, frozen=True, cache_hash=True):
 
 
 class Job(Struct, frozen=True, cache_hash=True):
-    """A job that has a place, or that only we are keeping from one."""
+    """A job that has a place, or one that Slurm would start if slurm-miso gave it a place."""
 
     id: str  # as Slurm's commands take it: "12", or "12_3" for an array task
     submitted_s: float  # the first submission
@@ -66,12 +66,12 @@ class Job(Struct, frozen=True, cache_hash=True):
     ram_mib: int = 0
     nodes: frozenset[str] | None = None  # where it may run; None is anywhere
     quotas: tuple[str, ...] = ()  # the keys of `Snapshot.quotas` that its compute slices count against
-    like_rates: tuple[Rate, ...] = ()  # of its owner's earlier jobs that were like it
+    like_rates: tuple[Rate, ...] = ()  # measured on similar earlier jobs of the same user
     predicted: tuple[float, ...] = ()  # step times on `predictor.SIZES`, from a run under MPS
     user: int = 0
     may_share: bool = True  # false once it has died under MPS
-    profiled: bool = False  # it has been under MPS, or a like job has
-    sampled: bool = False  # its rate at the cap that it now has is known
+    profiled: bool = False  # whether it, or a similar job, has been profiled under MPS
+    sampled: bool = False  # whether its rate at its present MPS cap has been measured
     served_s: float = 0.0  # its time so far, weighted by its share of a GPU
     urgent: bool = False  # interactive or inference work, for which a site may keep room
 
@@ -89,7 +89,7 @@ class Gpu(Struct, frozen=True):
 
 
 class Node(Struct, frozen=True):
-    """What is left once every job that has a place, ours or not, is counted."""
+    """What is free on a node, after all running and admitted jobs, with or without slices."""
 
     free_cpus: int
     free_ram_mib: int

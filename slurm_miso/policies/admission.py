@@ -1,6 +1,7 @@
 """Blox's admission by load (Agarwal et al., EuroSys 2024): a policy sees a new job only when the load allows."""
 
 from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -24,12 +25,14 @@ class ByLoad:
             if is_exempt or load <= self.rules.max_load * len(snapshot.gpus):
                 load += _demand(job, models)
             else:
-                held[job.id] = "the site holds new jobs back while the GPUs are this loaded"
+                held[job.id] = "the site holds new jobs back while the load on the GPUs is above max_load"
         made = self.policy.plan(replace(snapshot, jobs=tuple(j for j in snapshot.jobs if j.id not in held)), memory)
+        if not (isinstance(made, Plan) and isinstance(made.waiting, Mapping)):
+            return made  # `validate` will say what is wrong with it
         return replace(made, waiting=ChainMap(held, made.waiting))  # type: ignore[arg-type]
 
 
 def _demand(job: Job, models: set[GpuModel]) -> float:
-    """The part of a GPU that its smallest slice takes."""
+    """The fraction of a GPU that the job's smallest possible slice takes."""
     shares = (least.slots / model.whole.slots for model in models if (least := job.floor.smallest(model)))
     return min(shares, default=0.0)

@@ -3,80 +3,96 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from slurm_miso.model.geometry import GpuModel, Place, gpu_key
+from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Memory, Plan, Rules
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.draft import Draft
+from slurm_miso.policies.builder import PlanBuilder
+from slurm_miso.policies.mps_profiling import Layout, MeasuredProfiling, Profiling, TimedProfiling
 from slurm_miso.policies.packing import NEVER, grid_of
 from slurm_miso.speed.estimator import Speeds
 
 _TIE = 1e-9
-_WORTH_RELAYING = 0.95  # of the present slowdown, when no slice is idle and only the believed curves have changed
+# A full GPU is rearranged only if that cuts its mean slowdown to this fraction, since only the estimates have changed.
+_REARRANGE_BELOW = 0.95
 
 
 @lru_cache(maxsize=1 << 14)
 def optimise(
-    model: GpuModel, speeds: tuple[tuple[float, ...], ...], taken: int = 0
+    model: GpuModel, speeds: tuple[tuple[float, ...], ...], occupied: int = 0
 ) -> tuple[float, tuple[int, ...]] | None:
-    """The least mean slowdown and each job's place; None if they do not all fit. A speed of 0 does not fit.
+    """The lowest mean slowdown and each job's place, or None if they do not all fit. A speed of 0 rules a size out.
 
-    On a tie a job gets the larger slice. Where the jobs are now counts for nothing.
+    On a tie a job gets the larger slice. The jobs' present places are ignored, as in the paper.
     """
     grid = grid_of(model)
-    worths = []
+    scores = []
     for row in speeds:
         speed = (np.maximum.accumulate(row) * (np.array(row) > 0))[grid.sizes]
-        worths.append(np.divide(-1.0, speed, out=np.full(len(speed), NEVER), where=speed > 0) + _TIE * grid.sizes)
-    total, chosen = grid.best(worths, [NEVER] * len(worths), grid.all & ~grid.compressed(taken))
-    return None if total == NEVER else (-total / len(worths), tuple(n for n in chosen if n is not None))
+        scores.append(np.divide(-1.0, speed, out=np.full(len(speed), NEVER), where=speed > 0) + _TIE * grid.sizes)
+    total, chosen = grid.best(scores, [NEVER] * len(scores), grid.all & ~grid.compressed(occupied))
+    return None if total == NEVER else (-total / len(scores), tuple(n for n in chosen if n is not None))
 
 
 @dataclass(frozen=True)
 class Miso:
+    """With neither `profiling_s` nor `measures`, no job is profiled."""
+
     rules: Rules
     speeds: Speeds
-    profiling_s: float = 0.0  # how long a GPU's jobs run together under MPS after each arrival
+    profiling_s: float = 0.0  # in the simulator: how long a GPU's jobs run together under MPS after each arrival
+    measures: bool = False  # on a cluster: profile until the daemon has measured the jobs at each MPS cap
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
-        draft = Draft(snapshot)
-        phases = dict(memory.get("profiling", {}))
-        for gpu in snapshot.gpus if phases else ():
-            if gpu_key(gpu.id) in phases and phases[gpu_key(gpu.id)]["until_s"] <= snapshot.now_s:
-                self._end_profiling(draft, gpu, phases.pop(gpu_key(gpu.id)))
-        waiting = self._serve_queue(draft, phases)
+        builder = PlanBuilder(snapshot)
+        profiling = self._profiling(builder)
+        profiling.advance(memory)
+        waiting = self._serve_queue(builder, profiling)
         if not waiting:
             for gpu in snapshot.gpus:
-                if gpu.open and gpu_key(gpu.id) not in phases:
-                    self._rearrange(draft, gpu)
-        wake_at_s = min((phase["until_s"] for phase in phases.values()), default=None)
-        return Plan(draft.changes(), waiting, wake_at_s, {"profiling": phases} if phases else {})
+                if gpu.open and not profiling.is_active(gpu):
+                    self._rearrange(builder, gpu)
+        return Plan(builder.changes(), waiting, profiling.wake_at_s, profiling.phases)
 
-    def _serve_queue(self, draft: Draft, phases: dict[str, Any]) -> dict[str, str]:
-        queue = draft.queue()
+    def _profiling(self, builder: PlanBuilder) -> Profiling:
+        def best_layout(gpu: Gpu) -> Layout | None:
+            found = self.layout(builder, gpu, [])
+            return found[1] if found else None
+
+        if self.measures:
+            return MeasuredProfiling(builder, self.rules, best_layout)
+        return TimedProfiling(builder, self.profiling_s) if self.profiling_s else Profiling(builder)
+
+    def _serve_queue(self, builder: PlanBuilder, profiling: Profiling) -> dict[str, str]:
+        """Places jobs in order, each on the GPU with the fewest jobs. Returns the reasons of those that must wait."""
+        queue = builder.queue()
         for position, job in enumerate(queue):
-            able = [gpu for gpu in draft.snapshot.gpus if _could_ever_hold(job, gpu)]
-            gpus = [gpu for gpu in able if gpu.open and gpu_key(gpu.id) not in phases]
-            for gpu in sorted(gpus, key=lambda gpu: len(draft.residents[gpu.id])):
-                if layout := self.layout(draft, gpu, [job]):
-                    self._admit(draft, gpu, job, layout[1], phases)
+            suitable = [gpu for gpu in builder.snapshot.gpus if _could_ever_hold(job, gpu)]
+            gpus = [gpu for gpu in suitable if gpu.open and not profiling.is_active(gpu)]
+            for gpu in sorted(gpus, key=lambda gpu: len(builder.residents[gpu.id])):
+                if layout := self.layout(builder, gpu, [job]):
+                    if not profiling.begin_on_arrival(gpu, job, layout[1]):
+                        _admit(builder, job, layout[1])
                     break
             else:
-                if able:
-                    behind = dict.fromkeys((other.id for other in queue[position:]), "an earlier job waits for room")
-                    return behind | {job.id: "no GPU has room for it, even with its jobs on their smallest slices"}
+                if suitable:
+                    later = (other.id for other in queue[position:])
+                    behind = dict.fromkeys(
+                        later, "jobs start in order, and an earlier job is still waiting for a slice"
+                    )
+                    return behind | {job.id: "no GPU can hold this job, even if its other jobs shrink to their floors"}
         return {}
 
-    def layout(self, draft: Draft, gpu: Gpu, newcomers: Sequence[Job]) -> tuple[float, list[tuple[Job, Place]]] | None:
-        grid, residents = grid_of(gpu.model), draft.residents[gpu.id]
-        jobs = [*(job for job in residents if _is_free(job)), *newcomers]
-        taken = draft.taken(gpu, (job for job in residents if not _is_free(job)))
-        best = optimise(gpu.model, tuple(self._speeds(job, gpu.model) for job in jobs), taken) if jobs else None
+    def layout(self, builder: PlanBuilder, gpu: Gpu, newcomers: Sequence[Job]) -> tuple[float, Layout] | None:
+        """The mean slowdown and the places of the best layout of the GPU's movable jobs and the newcomers."""
+        grid, residents = grid_of(gpu.model), builder.residents[gpu.id]
+        jobs = [*(job for job in residents if _may_be_placed(job)), *newcomers]
+        occupied = builder.occupied_slots(gpu, (job for job in residents if not _may_be_placed(job)))
+        best = optimise(gpu.model, tuple(self._speeds(job, gpu.model) for job in jobs), occupied) if jobs else None
         steps = [(job, grid.place(gpu.id, number)) for job, number in zip(jobs, best[1], strict=True)] if best else []
-        return (best[0], steps) if best and not draft.lacks(steps) else None
+        return (best[0], steps) if best and not builder.exceeds_limits(steps) else None
 
     def _speeds(self, job: Job, model: GpuModel) -> tuple[float, ...]:
         speeds = self.speeds(job, model).speeds
@@ -85,42 +101,29 @@ class Miso:
         floor = next((size for size, speed in enumerate(speeds) if speed), None)
         return tuple(speed * (size == floor) for size, speed in enumerate(speeds))
 
-    def _admit(self, draft: Draft, gpu: Gpu, job: Job, steps: list[tuple[Job, Place]], phases: dict[str, Any]) -> None:
-        everyone = [*draft.residents[gpu.id], job]
-        can_share = all(other.resizable and _is_free(other) for other in everyone) and not gpu.blocked
-        if self.profiling_s and len(everyone) > 1 and can_share:
-            # The phase can begin only when the residents have restarted.
-            until_s = draft.snapshot.now_s + self.profiling_s + max(other.restart_cost_s for other in everyone)
-            places = {other.id: [place.profile, place.start] for other, place in steps}
-            phases[gpu_key(gpu.id)] = {"until_s": until_s, "places": places}
-            for other in everyone:
-                draft.put(other, Place(*gpu.id, gpu.model.whole.name, 0, shared=True), f"profiling with job {job.id}")
+    def _rearrange(self, builder: PlanBuilder, gpu: Gpu) -> None:
+        layout, grid = self.layout(builder, gpu, []), grid_of(gpu.model)
+        if not layout or all(builder.place_of(job) == place for job, place in layout[1]):
             return
-        for other, place in steps:
-            why = f"to make room for job {job.id}, in " if other is not job else ""
-            draft.put(other, place, f"{why}the layout that slows its GPU's jobs least")
-
-    def _end_profiling(self, draft: Draft, gpu: Gpu, phase: dict[str, Any]) -> None:
-        for job in list(draft.residents[gpu.id]):
-            draft.put(job, Place(*gpu.id, *phase["places"][job.id]), "the layout that its profile calls for")
-
-    def _rearrange(self, draft: Draft, gpu: Gpu) -> None:
-        layout, grid = self.layout(draft, gpu, []), grid_of(gpu.model)
-        if not layout or all(draft.place_of(job) == place for job, place in layout[1]):
-            return
-        places = [(job, draft.place_of(job) or place) for job, place in layout[1]]
+        places = [(job, builder.place_of(job) or place) for job, place in layout[1]]
         speeds = [max(self._speeds(job, gpu.model)[: grid.sizes[grid.number(at)] + 1]) for job, at in places]
         slowdown = sum(1 / max(speed, _TIE) for speed in speeds) / len(speeds)
-        has_idle = grid.fits[:, grid.all & ~grid.compressed(draft.taken(gpu))].any()
-        if layout[0] < slowdown * (1 - 1e-6 if has_idle else _WORTH_RELAYING):
+        has_idle = grid.fits[:, grid.all & ~grid.compressed(builder.occupied_slots(gpu))].any()
+        if layout[0] < slowdown * (1 - 1e-6 if has_idle else _REARRANGE_BELOW):
             for job, place in layout[1]:
-                draft.put(job, place, "another layout now slows its GPU's jobs less")
+                builder.assign(job, place, "a new layout gives the GPU's jobs a lower mean slowdown")
 
 
-def _is_free(job: Job) -> bool:
+def _admit(builder: PlanBuilder, newcomer: Job, layout: Layout) -> None:
+    for job, place in layout:
+        cause = "" if job is newcomer else f"job {newcomer.id} is joining the GPU, and "
+        builder.assign(job, place, f"{cause}this layout gives the GPU's jobs the lowest mean slowdown")
+
+
+def _may_be_placed(job: Job) -> bool:
     return job.movable or not job.place
 
 
 def _could_ever_hold(job: Job, gpu: Gpu) -> bool:
-    """A job that none could would block the queue for good."""
+    """A job that no GPU can ever hold is skipped, or it would block the queue for ever."""
     return (job.nodes is None or gpu.node in job.nodes) and bool(job.floor.smallest(gpu.model))

@@ -5,38 +5,37 @@ from dataclasses import dataclass
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.plan import Memory, Plan
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.draft import Draft
+from slurm_miso.policies.builder import PlanBuilder
 
-_JOBS = 3
+_JOBS_PER_GPU = 3
+_SHARED = "the policy gives each job a share of a GPU under MPS"
+_ALONE = "the job gets a whole GPU, because it cannot share one under MPS"
 
 
 @dataclass(frozen=True)
 class Mps:
-    minds_memory: bool = True  # the paper's does not, which only a simulator can afford
+    minds_memory: bool = True  # the paper's version ignores memory, which is safe only in the simulator
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
-        draft = Draft(snapshot)
+        builder = PlanBuilder(snapshot)
         gpus = [gpu for gpu in snapshot.gpus if not gpu.blocked]
-        for job in draft.queue():
-            gpus = [gpu for gpu in gpus if len(draft.residents[gpu.id]) < _JOBS]
-            places = (self._place(draft, job, gpu) for gpu in gpus if draft.may_use(job, gpu))
-            if place := next((it for it in places if it and not draft.lacks([(job, it)])), None):
-                draft.put(job, place, "a share of a GPU" if place.shared else "a whole GPU, since it cannot share one")
-        return Plan(draft.changes())
+        for job in builder.queue():
+            gpus = [gpu for gpu in gpus if len(builder.residents[gpu.id]) < _JOBS_PER_GPU]
+            places = (self._place(builder, job, gpu) for gpu in gpus if builder.may_use(job, gpu))
+            if place := next((it for it in places if it and not builder.exceeds_limits([(job, it)])), None):
+                builder.assign(job, place, _SHARED if place.shared else _ALONE)
+        return Plan(builder.changes())
 
-    def _place(self, draft: Draft, job: Job, gpu: Gpu) -> Place | None:
-        model, residents, part = gpu.model, draft.residents[gpu.id], job.floor.smallest(gpu.model)
+    def _place(self, builder: PlanBuilder, job: Job, gpu: Gpu) -> Place | None:
+        model, residents, part = gpu.model, builder.residents[gpu.id], job.floor.smallest(gpu.model)
         if not part:
             return None
-        if self.minds_memory and not (job.may_share and job.floor.compute * _JOBS <= model.whole.compute):
-            return None if residents else Place(*gpu.id, model.whole.name, 0)
-        parts = [part]
+        if self.minds_memory and not (job.may_share and job.floor.compute * _JOBS_PER_GPU <= model.whole.compute):
+            return Place.whole_gpu(gpu.id, model) if not residents and job.floor.admits(model, model.whole) else None
+        share, parts = Place.mps_share(gpu.id, model, 100 // _JOBS_PER_GPU, part.name), [part]
         for other in residents if self.minds_memory else ():
-            place = draft.place_of(other)
-            theirs = model.profile(place.part) if place and other.user == job.user else None
-            if not theirs:
+            place = builder.place_of(other)
+            if not (place and place.can_share_with(share) and other.user == job.user):
                 return None
-            parts.append(theirs)
-        if sum(it.slots for it in parts) > model.whole.slots or sum(it.compute for it in parts) > model.whole.compute:
-            return None
-        return Place(*gpu.id, model.whole.name, 0, shared=True, cap=100 // _JOBS, part=part.name)
+            parts.append(place.billed_profile(model))
+        return share if model.whole.holds(parts) else None

@@ -1,6 +1,7 @@
 """The event loop. It alone knows each job's true curve and length; a policy sees a snapshot."""
 
 import heapq
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -12,14 +13,16 @@ from msgspec.structs import replace
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
-from slurm_miso.model.plan import Change, Memory, Policy
+from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 from slurm_miso.speed import likeness
 from slurm_miso.speed.curve import Curve
 from slurm_miso.traces.jobs import TraceJob
 
 NODE = "sim"
 _EPSILON = 1e-7
+_MAX_IDLE_PLANS = 100_000  # ends a run whose policy keeps asking to be woken, with no job running or yet to arrive
 
 
 class Segment(NamedTuple):
@@ -48,6 +51,9 @@ class World:
     history: bool = False  # whether a job's rates and length are known to later jobs of its workload
     pinned_share_of_gpu: float = 0.0  # the least memory that a pinned job is given, since nobody measures its peak
     urgent: frozenset[str] = frozenset()
+    max_restarts: float = math.inf  # a job that has had this many is no longer movable
+    allows_mps: bool = True
+    checks_mps_memory: bool = False
 
 
 @dataclass
@@ -98,19 +104,30 @@ class Engine:
             self._at(job.submit_s, self._arrive, _Run(job, curve, replace(curve.floor, memory_share=least)))
         memory: Memory = {}
         wake_at_s: float | None = None
-        while self._advance(wake_at_s, on_finish):
+        idle_plans = 0
+        while idle_plans < _MAX_IDLE_PLANS and self._advance(wake_at_s, on_finish):
             seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
             snapshot = Snapshot(self._now_s, self._gpus, seen, lengths_s=self._lengths_s)
-            began_s = time.perf_counter()
-            plan = self._policy.plan(snapshot, memory)
-            self._outcome.plan_s.append(time.perf_counter() - began_s)
+            plan = self._checked_plan(snapshot, memory)
             memory, wake_at_s = plan.memory, plan.wake_at_s
             for change in plan.changes:
                 self._move(change)
+            idle_plans = 0 if self._events else idle_plans + 1
         if self._active:
             stuck = next(iter(self._active.values())).job
             raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
         return self._outcome
+
+    def _checked_plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
+        """A refusal ends the run, since results would no longer be those of the policy as it was written."""
+        try:
+            began_s = time.perf_counter()
+            plan = call_policy(self._policy, snapshot, memory, wants_reasons=False)
+            self._outcome.plan_s.append(time.perf_counter() - began_s)
+            validate(snapshot, plan, uses_mps=self._world.allows_mps, checks_mps_memory=self._world.checks_mps_memory)
+        except PlanRefused as error:
+            raise PlanRefused(f"at {self._now_s:,.0f} s: {error}") from error
+        return plan
 
     def _at(self, at_s: float, happen: Callable[[_Run], None], run: _Run) -> None:
         heapq.heappush(self._events, (at_s, next(self._order), happen, run, run.version))
@@ -151,8 +168,8 @@ class Engine:
 
     def _measure(self, run: _Run) -> None:
         model = self._world.model
-        profile = model.profile(run.place.profile) if run.place else None
-        assert profile
+        assert run.place
+        profile = run.place.slice_profile(model)
         rate = run.speed / run.curve.step_s * self._world.misread()
         run.rates = (*run.rates, Rate(model.name, profile.name, model.share(profile), rate))
         if self._remembers(run):
@@ -172,8 +189,7 @@ class Engine:
             self._sharers[change.place.gpu_id].append(run)
             self._reshare(change.place.gpu_id)
             return
-        profile = world.model.profile(change.place.profile)
-        assert profile
+        profile = change.place.slice_profile(world.model)
         self._go(run, world.model.share(profile))
         if world.measure_s is not None and all(rate.profile != profile.name for rate in run.rates):
             self._at(run.ready_s + world.measure_s, self._measure, run)
@@ -225,7 +241,7 @@ class Engine:
             floor=run.floor,
             place=run.place,
             resizable=resizable,
-            movable=not run.place or (resizable and can_save),
+            movable=not run.place or (resizable and can_save and run.starts <= world.max_restarts),
             started=run.starts > 0,
             restarts=run.starts and run.starts - 1,
             restart_cost_s=world.restart_cost_s,

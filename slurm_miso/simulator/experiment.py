@@ -1,23 +1,22 @@
 """One policy on one trace: what the policy may know, and the figures that come out."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.model.plan import Policy, Rules
+from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies import behind_admission, make_policy
-from slurm_miso.policies.miso import Miso
-from slurm_miso.policies.mps import Mps
+from slurm_miso.policies import PlanRefused, make_policy
+from slurm_miso.policies.registry import definition_of
 from slurm_miso.simulator.engine import Engine, Outcome, World
 from slurm_miso.speed.curve import Curve
 from slurm_miso.speed.estimator import Belief, Prior, Speeds
+from slurm_miso.speed.profiles import miso_curves
 from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.profiles import miso_curves
 
-_PROFILING_S = 30.0
 _PREDICTION_ERROR = 0.016, 0.0032  # mean and deviation, from MISO's paper
 
 
@@ -54,24 +53,35 @@ class Summary:
 def simulate(
     setup: Setup, policy: str, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None
 ) -> Outcome:
-    random = np.random.default_rng(setup.seed)
+    definition = definition_of(policy)
+    options, random = definition.simulation, np.random.default_rng(setup.seed)
     pinned, urgent = _pinned_and_urgent(setup, jobs, random)
     world = World(
         setup.model,
         setup.gpus,
         setup.curves,
-        restart_cost_s=0.0 if policy == "oracle" else setup.restart_cost_s,
+        restart_cost_s=0.0 if options.free_restarts else setup.restart_cost_s,
         first_start_s=setup.first_start_s,
-        measure_s=setup.measure_s if policy == "adaptive" else None,
+        measure_s=None if options.paper_rules else setup.measure_s,
         totals=setup.totals,
-        moves_while_restarting=policy != "adaptive",
+        moves_while_restarting=options.paper_rules,
         pinned=pinned,
         misread=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
         history=setup.history,
-        pinned_share_of_gpu=setup.default_memory_share if policy in ("adaptive", "miso", "oracle") else 0.0,
+        pinned_share_of_gpu=setup.default_memory_share if options.default_memory else 0.0,
         urgent=urgent,
+        max_restarts=math.inf if options.paper_rules else setup.rules.max_restarts,
+        allows_mps=definition.uses_mps,
+        checks_mps_memory=not options.paper_rules,
     )
-    return Engine(world, _policy(setup, policy, jobs, random)).run(jobs, on_finish)
+    if options.speeds == "estimated":
+        speeds = _estimated_speeds(setup, jobs)
+    else:
+        speeds = _true_speeds(setup, jobs, random if options.speeds == "predicted" and setup.prediction_noise else None)
+    try:
+        return Engine(world, make_policy(policy, setup.rules, speeds, simulated=True)).run(jobs, on_finish)
+    except PlanRefused as error:
+        raise PlanRefused(f"the plan of the policy {policy} was refused {error}") from error
 
 
 def _pinned_and_urgent(
@@ -83,16 +93,7 @@ def _pinned_and_urgent(
     return frozenset(drawn[: max(pinned, urgent)]), frozenset(drawn[:urgent])
 
 
-def _policy(setup: Setup, name: str, jobs: Sequence[TraceJob], random: np.random.Generator) -> Policy:
-    if name == "miso":
-        speeds = _foreseen(setup, jobs, random if setup.prediction_noise else None)
-        return behind_admission(Miso(setup.rules, speeds, _PROFILING_S), setup.rules)
-    if name == "mps":
-        return behind_admission(Mps(minds_memory=False), setup.rules)
-    return make_policy(name, setup.rules, _foreseen(setup, jobs, None) if name == "oracle" else _learnt(setup, jobs))
-
-
-def _learnt(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
+def _estimated_speeds(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
     """The daemon's estimator, with the job's own workload taken out of its prior."""
     known = {**miso_curves(), **setup.prior}
     priors = {
@@ -103,7 +104,7 @@ def _learnt(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
     return lambda job, model: prior_of[job.id](job, model)
 
 
-def _foreseen(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator | None) -> Speeds:
+def _true_speeds(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator | None) -> Speeds:
     """MISO's predictor, as its artifact has it: the truth, perhaps with noise on the normalised step times."""
     model, beliefs = setup.model, {}
     shares = [model.share(profile) for profile in model.profiles]

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from slurm_miso.simulator.engine import Outcome, Segment
 from slurm_miso.simulator.experiment import Setup, summarise
 from slurm_miso.speed.curve import Vector
+from slurm_miso.tables.rows import write_rows
 from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.table import write_rows
 
 _STEP_S, _PROGRESS_STEP_S = 10.0, 60.0  # MISO's control step, and how often it notes progress
 _MAX_SAMPLES = 100_000

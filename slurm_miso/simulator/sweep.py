@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from slurm_miso.simulator.cases import Case, Policy, Result, run_case
 from slurm_miso.simulator.comparison import on_all_cores
-from slurm_miso.traces.table import save_rows
+from slurm_miso.tables.rows import save_rows
 
 _RESULT = "result.json"
 

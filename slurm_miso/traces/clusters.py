@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.traces.table import read_rows
+from slurm_miso.tables.rows import read_rows
 
 MAX_CLUSTER_GPUS = 100_000
 _CPUS_PER_GPU, _GB_PER_GPU = 10, 64.0  # as in Tiresias's sample cluster

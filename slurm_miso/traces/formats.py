@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_miso.errors import MisoError
+from slurm_miso.tables.files import MAX_LINE, open_text, read_rest, stream_lines
+from slurm_miso.tables.rows import DELIMITERS, HEADER_WITHIN, MAX_BYTES, Row, column_names, rows_of
 from slurm_miso.traces import jobs, published
-from slurm_miso.traces.files import MAX_LINE, open_text, read_rest, stream_lines
 from slurm_miso.traces.philly_log import read_philly_log
 from slurm_miso.traces.records import History, Record
 from slurm_miso.traces.sacct.json_export import read_json
 from slurm_miso.traces.sacct.text_export import is_header, read_text
-from slurm_miso.traces.table import DELIMITERS, HEADER_WITHIN, MAX_BYTES, Row, column_names, rows_of
 
 OWN = "slurm-miso"
 _MAX_JSON_BYTES = 1 << 30

@@ -3,8 +3,8 @@
 import numpy as np
 
 from slurm_miso import assets
+from slurm_miso.tables.rows import read_rows
 from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.table import read_rows
 
 
 def generate(

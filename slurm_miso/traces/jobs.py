@@ -9,8 +9,8 @@ from typing import TextIO
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.speed.curve import Curve
+from slurm_miso.tables.rows import Row, read_rows, write_rows
 from slurm_miso.traces.records import History, Record
-from slurm_miso.traces.table import Row, read_rows, write_rows
 
 COLUMNS = ("job_id", "submit_s", "duration_s", "workload")
 

@@ -10,7 +10,7 @@ from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.speed.curve import Vector
 from slurm_miso.speed.predictor import CAPS, MOST_JOBS, SIZES
-from slurm_miso.traces.table import Row, read_rows
+from slurm_miso.tables.rows import Row, read_rows
 
 MEASURED = assets.DATA / "miso/mps-mixes.csv"
 MPS_COLUMNS = tuple(f"mps_{cap}" for cap in CAPS)

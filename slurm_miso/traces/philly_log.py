@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from slurm_miso.errors import MisoError
+from slurm_miso.tables.times import epoch_s
 from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
-from slurm_miso.traces.times import epoch_s
 
 _NO_TIME = (None, "", "None")
 

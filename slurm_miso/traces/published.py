@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from slurm_miso.tables.rows import Row, write_rows
 from slurm_miso.traces.jobs import with_unique_ids
 from slurm_miso.traces.records import MAX_GPUS, NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
 from slurm_miso.traces.scaling import scaling_of
-from slurm_miso.traces.table import Row, write_rows
 
 _MAX_MODEL_SCALE = 1000
 _NO_LENGTHS = "Training jobs have no recorded length: gpu_seconds leaves them out, and a replay assumes one."

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from slurm_miso.errors import MisoError
-from slurm_miso.traces.table import read_rows
+from slurm_miso.tables.rows import read_rows
 
 MOST_GPUS = 64
 _SERIAL_SHARE = 0.05

@@ -102,9 +102,11 @@ def test_jobs_leave_a_shared_slice_when_the_policy_has_changed(scene):
 
 
 def test_another_user_is_never_admitted_to_a_shared_slice(scene):
+    scene.config = scene.config.with_policy("mps")
     submit(scene, "1", SHARED)
     scene.says("1", Phase.RUNNING, can_save=False)
     submit(scene, "2", uid=7)
     submit(scene, "3")
-    assert scene.tick(("2", SHARED), ("3", SHARED)) == ["admit 3"]
+    assert scene.tick(("2", SHARED), ("3", SHARED)) == []
+    assert scene.tick(("3", SHARED)) == ["admit 3"]
     assert scene.update().compute == 1

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Floor, Gpu, Job, Node, Snapshot
-from slurm_miso.policies import make_policy
+from slurm_miso.policies import make_policy, validate
+from slurm_miso.policies.registry import definition_of
 from slurm_miso.speed.estimator import Prior
 from slurm_miso.traces.profiles import miso_curves
 from tests.policies.scenes import (
@@ -197,6 +198,7 @@ def test_every_plan_keeps_the_promises(name, rules, snapshot):
     jobs = (replace(job, user=int(row > 3), urgent=row % 3 == 1) for row, job in enumerate(snapshot.jobs))
     snapshot = replace(snapshot, jobs=tuple(jobs))
     made = make_policy(name, rules, PRIOR).plan(snapshot, {})
+    validate(snapshot, made, uses_mps=definition_of(name).uses_mps)
     assert made == make_policy(name, rules, Prior(miso_curves().values())).plan(snapshot, {})
     gpus, before, after = (
         {gpu.id: gpu for gpu in snapshot.gpus},
@@ -225,13 +227,37 @@ def test_every_plan_keeps_the_promises(name, rules, snapshot):
         assert len({job.user for job in jobs}) == 1 and all(
             map(Floor.admits, (job.floor for job in jobs), [model] * 7, parts)
         )
-        assert sum(it.memory_mib for it in parts) <= model.whole.memory_mib
+        # On a B200, the published memory of a 3g and a 4g adds up to 512 MiB more than that of the 7g.
+        assert sum(it.memory_mib for it in parts) <= model.whole.memory_mib + 512 * (model.name == "B200")
         assert sum(it.compute for it in parts) <= model.whole.compute
     for place in [*sharers, *(job.place for job in after.jobs if job.place and not job.place.shared)]:
         slots = gpus[place.gpu_id].model.profile(place.profile).mask(place.start)
         assert not slots & taken[place.gpu_id]
         taken[place.gpu_id] |= slots
     assert all(node.free_cpus >= 0 and node.free_ram_mib >= 0 for node in after.nodes.values())
+
+
+@pytest.mark.parametrize("first", ["adaptive", "miso", "mps", "static-up"])
+@settings(max_examples=120)
+@given(snapshots(), st.randoms(use_true_random=True))
+def test_no_built_in_plan_is_refused_as_limits_floors_and_the_policy_change(first, snapshot, random):
+    """A refusal would stop the daemon from starting any job."""
+    name, memory = first, {}
+    for _ in range(6):
+        jobs = []
+        for job in snapshot.jobs:
+            floor = random.choice([job.floor] * 12 + [Floor(), HALF, replace(job.floor, most_compute=3)])
+            facts = {"sampled": random.random() < 0.9, "may_share": random.random() < 0.95}
+            jobs.append(replace(job, floor=floor, quotas=("lab",) * (int(job.id) % 3 > 0), **facts))
+        uses_mps = definition_of(name).uses_mps
+        closed = set() if uses_mps else {job.place.gpu_id for job in jobs if job.place and job.place.shared}
+        gpus = tuple(replace(gpu, open=gpu.open and gpu.id not in closed) for gpu in snapshot.gpus)
+        snapshot = replace(snapshot, gpus=gpus, jobs=tuple(jobs), quotas={"lab": random.choice([-1, 0, 2, 5, 50])})
+        made = make_policy(name, Rules(), PRIOR).plan(snapshot, memory)
+        validate(snapshot, made, uses_mps=uses_mps)
+        snapshot, memory = applied(snapshot, made), made.memory
+        if random.random() < 0.15:
+            name, memory = random.choice(["adaptive", "miso", "mps", "static", "whole"]), {}
 
 
 @settings(max_examples=300)

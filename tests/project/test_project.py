@@ -1,6 +1,5 @@
-"""The layers, the docs and the wheel."""
+"""What each entry point loads, the docs and the wheel."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -11,29 +10,33 @@ import pytest
 from slurm_miso.cli import main
 from tests.helpers import ROOT, miso
 
-LAYERS = (
-    "errors assets job portable",
-    "model",
-    "catalogue config speed",
-    "policies control",
-    "slurm nvidia spool traces",
-    "calibration daemon node runner simulator status training",
-    "site",
-    "sandbox",
-    "cli",
-    "__main__",
-)
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_imports_point_only_downward():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    for path in ROOT.glob("slurm_miso/**/*.py"):
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("slurm_miso"):
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert name == own or level[name] < level[own], f"{path} imports {name}"
+@pytest.mark.parametrize("command", ["daemon", "node"])
+def test_what_root_runs_loads_no_research_code(command):
+    """The command line imports its commands by name, which import-linter cannot follow."""
+    listing = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    start = f"{listing}; from slurm_miso.__main__ import main; main()"
+    done = subprocess.run([sys.executable, "-c", start, command, "--help"], capture_output=True, text=True, check=True)
+    loaded = set(done.stderr.split())
+    assert f"slurm_miso.cli.commands.{command}" in loaded
+    assert not loaded & {"slurm_miso.simulator", "slurm_miso.traces", "slurm_miso.training", "matplotlib", "jinja2"}
+
+
+def test_without_the_plots_extra_only_plots_are_missing(tmp_path):
+    def run(*arguments):
+        start = (
+            "import sys; sys.modules.update(matplotlib=None, jinja2=None); import slurm_miso.__main__ as m; m.main()"
+        )
+        return subprocess.run([sys.executable, "-c", start, *arguments], capture_output=True, text=True, cwd=tmp_path)
+
+    (tmp_path / "t.csv").write_text(run("generate", "--jobs=3").stdout)
+    assert run("--help").returncode == run("compare", "t.csv", "--gpus=1", "--policy=whole").returncode == 0
+    for refused in (run("compare", "t.csv", "--gpus=1", "--report=r.html"), run("calibrate", "--plot=p.png", "true")):
+        assert refused.returncode == 1 and refused.stderr.count("\n") == 1 and "slurm-miso[plots]" in refused.stderr
+    swept = run("sweep", "--policy=whole", "--load=9", "--jobs=3", "--gpus=1", "--out=out")
+    assert swept.returncode == 0 and "no report was written" in swept.stderr
 
 
 @pytest.mark.parametrize("module", ["slurm_miso.node.__main__", "slurm_miso.cli.commands.run"])

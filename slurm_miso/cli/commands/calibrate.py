@@ -13,6 +13,8 @@ from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_f
 from slurm_miso.config import load_config
 from slurm_miso.daemon.operator import in_force
 from slurm_miso.errors import MisoError
+from slurm_miso.extras import require_plots
+from slurm_miso.policies.registry import sizes_cut
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.trial import try_here
 from slurm_miso.spool.files import replace_file
@@ -48,12 +50,14 @@ def command(
 ) -> None:
     """Run PROGRAM briefly on each size, print its speed curve and the best size, and add it to profiles.csv."""
     spec = spec_from(**options)
+    if plot:
+        require_plots()
     if here and seconds:
         _print_trial(spec, seconds, limit_s)
         return
     config, name = in_force(load_config(config_path)), (name or _name_of(spec)).strip()
     bench = Bench.of(config, gpu_model)
-    if any(profile.compute not in config.sizes_cut(bench.model) for profile in bench.model.profiles):
+    if any(profile.compute not in sizes_cut(config, bench.model) for profile in bench.model.profiles):
         raise MisoError(f"calibrate needs every size of slice, and the policy {config.policy} cuts only some.")
     _check_outputs(bench, name, out, plot)
     flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]

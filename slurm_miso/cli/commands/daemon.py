@@ -41,7 +41,5 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
                 daemon.metrics.serve(config.metrics_address)
             except MisoError as error:
                 logging.error("%s", error)  # jobs matter more
-        logging.info(
-            "started, with the policy %s and %d GPUs, through %s", config.policy, len(config.managed_gpus()), slurm
-        )
+        logging.info("started, with the policy %s and %d GPUs, through %s", config.policy, len(config.managed), slurm)
         daemon.run(tick, stopping)

@@ -5,8 +5,8 @@ import click
 
 from slurm_miso.cli.simulation_options import FILE
 from slurm_miso.speed.predictor import shipped
+from slurm_miso.tables.rows import write_rows
 from slurm_miso.traces.mixes import MIG_COLUMNS, MPS_COLUMNS, read_mixes
-from slurm_miso.traces.table import write_rows
 
 
 @click.command("predict")

@@ -28,7 +28,7 @@ _shape_options = together(
         show_default=True,
         help="Several, with commas between, are given to the GPUs in turn.",
     ),
-    click.option("--policy", help="The daemon's policy."),
+    click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
     click.option("--no-daemon", is_flag=True, help="Leave it to you to run `slurm-miso daemon`."),
     click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
     click.option("--plain", is_flag=True, help="Leave it to you to run `slurm-miso install`."),
@@ -39,7 +39,9 @@ _shape_options = together(
 
 def _shape(gpu_model: str, policy: str | None, no_daemon: bool, settings: tuple[str, ...], **rest: Any) -> Shape:
     models = tuple(catalogue.gpu_model(name.strip()).name for name in gpu_model.split(","))
-    keys = dict(map(_setting, settings)) | ({"policy": require_live(policy)} if policy else {})
+    keys = dict(map(_setting, settings)) | ({"policy": policy} if policy else {})
+    if "policy" in keys:
+        keys["policy"] = require_live(str(keys["policy"]))
     return Shape(models=models, daemon=not no_daemon, settings=keys, **rest)
 
 

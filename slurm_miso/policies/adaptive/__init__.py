@@ -10,7 +10,7 @@ from slurm_miso.policies.adaptive.reasons import Waiting, why_changed
 from slurm_miso.policies.adaptive.reservation import reserve
 from slurm_miso.policies.adaptive.search import Search
 from slurm_miso.policies.adaptive.worth import Worth
-from slurm_miso.policies.draft import Draft
+from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.speed.estimator import Speeds
 
 
@@ -21,12 +21,14 @@ class Adaptive:
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         if not snapshot.jobs or not snapshot.gpus:
             return Plan()
-        worth, draft = Worth(snapshot, self.rules, self._facts), Draft(snapshot)
-        is_settled = Search(draft, worth, {}).improve()
-        reserved, promised = reserve(draft, worth)
+        worth, builder = Worth(snapshot, self.rules, self._facts), PlanBuilder(snapshot)
+        is_settled = Search(builder, worth, {}).improve()
+        reserved, promised = reserve(builder, worth)
         if reserved:
-            draft = Draft(snapshot)
-            is_settled = Search(draft, worth, reserved).improve()
-        changes = tuple(Change(job.id, place, why_changed(draft, worth, job, place)) for job, place, _ in draft.moved())
+            builder = PlanBuilder(snapshot)
+            is_settled = Search(builder, worth, reserved).improve()
+        changes = tuple(
+            Change(job.id, place, why_changed(builder, worth, job, place)) for job, place, _ in builder.moved()
+        )
         wake_at_s = worth.next_change_s if is_settled else snapshot.now_s + 1
-        return Plan(changes, Waiting(draft, worth, promised), wake_at_s)
+        return Plan(changes, Waiting(builder, worth, promised), wake_at_s)

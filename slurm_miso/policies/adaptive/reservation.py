@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.snapshot import Gpu, Job
 from slurm_miso.policies.adaptive.worth import Worth
-from slurm_miso.policies.draft import Draft
+from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.policies.packing import NEVER
 
 
-def reserve(tried: Draft, worth: Worth) -> tuple[dict[GpuId, int], dict[str, GpuId]]:
+def reserve(tried: PlanBuilder, worth: Worth) -> tuple[dict[GpuId, int], dict[str, GpuId]]:
     """The reserved slots, and the GPU that each such job is promised."""
     reserved: dict[GpuId, int] = {}
     promised: dict[str, GpuId] = {}
     unplaced = [job for job in map(tried.snapshot.jobs.__getitem__, worth.rushed) if not tried.place_of(job)]
     if not unplaced:
         return reserved, promised
-    present = Draft(tried.snapshot)
+    present = PlanBuilder(tried.snapshot)
     for job in unplaced:
         gpus = (gpu for gpu in tried.snapshot.gpus if gpu.id not in reserved and present.may_use(job, gpu))
         # Nothing new enters reserved slots, so the fewest that are in the way can only fall, and the job's turn comes.
@@ -29,7 +29,7 @@ def reserve(tried: Draft, worth: Worth) -> tuple[dict[GpuId, int], dict[str, Gpu
     return reserved, promised
 
 
-def _options(present: Draft, worth: Worth, job: Job, gpu: Gpu) -> Iterator[tuple[bool, int, GpuId, int]]:
+def _options(present: PlanBuilder, worth: Worth, job: Job, gpu: Gpu) -> Iterator[tuple[bool, int, GpuId, int]]:
     offered = worth.entering[gpu.model][worth.rows[job.id]] > NEVER
     free_cpus, free_ram_mib = present.free_on(gpu.node)
     ours = present.on_node(gpu.node) if job.cpus > free_cpus or job.ram_mib > free_ram_mib else None
@@ -41,7 +41,7 @@ def _options(present: Draft, worth: Worth, job: Job, gpu: Gpu) -> Iterator[tuple
     ):
         return  # jobs that are not ours hold them, so keeping the GPUs idle would not help
     rows = ((other, worth.rows[other.id]) for other in present.residents[gpu.id])
-    staying = present.taken(gpu, (other for other, row in rows if worth.overdue[row] or not worth.free[row]))
+    staying = present.occupied_slots(gpu, (other for other, row in rows if worth.overdue[row] or not worth.free[row]))
     smallest = gpu.model.profiles[int(offered.argmax())]
     for slots in map(smallest.mask, smallest.starts):
         if not slots & gpu.blocked:

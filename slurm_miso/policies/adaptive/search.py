@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Gpu
 from slurm_miso.policies.adaptive.worth import Flags, Worth
-from slurm_miso.policies.draft import Draft, Step
+from slurm_miso.policies.builder import PlanBuilder, Step
 from slurm_miso.policies.packing import NEVER, Values, grid_of
 
 _LEAST_GAIN = 1e-6
@@ -36,7 +36,7 @@ def _unused(model: GpuModel) -> Values:
 class _Own(NamedTuple):
     """A GPU's movable jobs."""
 
-    seats: list[tuple[int, int, int]]  # each one's row, its place in the draft, and its place before, or -1
+    seats: list[tuple[int, int, int]]  # each one's row, its place in the builder, and its place before, or -1
     within: int  # the slots that are open to them
     free: int
 
@@ -62,17 +62,17 @@ class _Fleet:
 
 
 class Search:
-    def __init__(self, draft: Draft, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
-        self._draft, self._worth, self._reserved = draft, worth, reserved
-        self._jobs = draft.snapshot.jobs
-        self._held = np.where(worth.waits, worth.outside, 0.0)  # each job's worth where the draft has it
+    def __init__(self, builder: PlanBuilder, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
+        self._builder, self._worth, self._reserved = builder, worth, reserved
+        self._jobs = builder.snapshot.jobs
+        self._held = np.where(worth.waits, worth.outside, 0.0)  # each job's worth where the builder has it
         self._may_leave = worth.free.copy()
         by_model: dict[GpuModel, list[Gpu]] = {}
-        for gpu in draft.snapshot.gpus:
+        for gpu in builder.snapshot.gpus:
             if gpu.open:
                 by_model.setdefault(gpu.model, []).append(gpu)
             else:
-                self._may_leave[[worth.rows[job.id] for job in draft.residents[gpu.id]]] = False
+                self._may_leave[[worth.rows[job.id] for job in builder.residents[gpu.id]]] = False
         self._fleets = [_Fleet(gpus, worth) for gpus in by_model.values()]
         self._columns = {gpu.id: (fleet, n) for fleet in self._fleets for n, gpu in enumerate(fleet.gpus)}
         for fleet in self._fleets:
@@ -91,8 +91,8 @@ class Search:
         grid, seats = fleet.grid, []
         closed = gpu.blocked | self._reserved.get(gpu.id, 0)
         closed = held = closed and grid.compressed(closed)
-        for job in self._draft.residents[gpu.id]:
-            row, place = self._worth.rows[job.id], self._draft.place_of(job)
+        for job in self._builder.residents[gpu.id]:
+            row, place = self._worth.rows[job.id], self._builder.place_of(job)
             assert place
             number = grid.number(place)
             held |= grid.masks[number]
@@ -177,7 +177,7 @@ class Search:
             steps: list[Step] = [(self._jobs[row], place) for row, place in zip(rows, places, strict=False)]
             coming = [(row, place) for row, place in zip(callers, places[len(rows) :], strict=True) if place]
             steps += [(self._jobs[row], place) for row, place in coming]
-            if not self._draft.lacks(steps):
+            if not self._builder.exceeds_limits(steps):
                 return steps
             if not coming:
                 return []
@@ -193,11 +193,11 @@ class Search:
 
     def _fit_on(self, node: str) -> Flags:
         cpus, ram_mib, kinds, kind_of = self._needs
-        free_cpus, free_ram_mib = self._draft.free_on(node)
+        free_cpus, free_ram_mib = self._builder.free_on(node)
         has_room = (cpus <= free_cpus) & (ram_mib <= free_ram_mib)
         has_room[self._worth.rushed] = True  # it may take the CPUs of the jobs that it puts out
         if free_cpus < np.inf:
-            has_room[[self._worth.rows[job.id] for job in self._draft.on_node(node)]] = True
+            has_room[[self._worth.rows[job.id] for job in self._builder.on_node(node)]] = True
         eligible: Flags = np.array([nodes is None or node in nodes for nodes in kinds])
         return has_room & (eligible[kind_of] if len(kinds) > 1 else eligible[0])
 
@@ -212,21 +212,23 @@ class Search:
             best, who = gains.max(axis=0), rows[gains.argmax(axis=0)]  # by the size left and the size taken
             for left, taken in np.argwhere(np.triu(best + best.T > _LEAST_GAIN, 1)):
                 one, other = self._jobs[who[left, taken]], self._jobs[who[taken, left]]
-                steps = [(one, self._draft.place_of(other)), (other, self._draft.place_of(one))]
-                may = all(place and self._draft.may_use(job, self._draft.gpus[place.gpu_id]) for job, place in steps)
+                steps = [(one, self._builder.place_of(other)), (other, self._builder.place_of(one))]
+                may = all(
+                    place and self._builder.may_use(job, self._builder.gpus[place.gpu_id]) for job, place in steps
+                )
                 if (
                     may
                     and not self._worth.barred & {who[left, taken], who[taken, left]}
-                    and not self._draft.lacks(steps)
+                    and not self._builder.exceeds_limits(steps)
                 ):
                     return steps
         return []
 
     def _apply(self, steps: Sequence[Step]) -> None:
-        touched = {it.gpu_id for job, place in steps for it in (place, self._draft.place_of(job)) if it}
+        touched = {it.gpu_id for job, place in steps for it in (place, self._builder.place_of(job)) if it}
         for job, place in steps:
             row = self._worth.rows[job.id]
-            self._draft.put(job, place, "")
+            self._builder.assign(job, place, "")
             self._held[row] = self._worth.outside[row]
             for fleet in self._fleets:
                 fleet.size_of[row] = -1

@@ -17,8 +17,8 @@ from slurm_miso.simulator.systems.deepboot.usage import write_usage
 from slurm_miso.simulator.systems.loop import ANYWHERE, Job, Log, replay
 from slurm_miso.simulator.systems.settings import Settings
 from slurm_miso.simulator.systems.tiresias.tables import write_tables
+from slurm_miso.tables.rows import save_rows
 from slurm_miso.traces.records import Record
-from slurm_miso.traces.table import save_rows
 
 _JOB_COLUMNS = "job_id,workload,submit_s,duration_s,start_s,end_s,jct_s,queued_s,restarts,gpus,ran_s,name"
 _SEGMENT_COLUMNS = "job_id,start_s,end_s,gpus,nodes,kind"

@@ -11,7 +11,7 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import SliceState
 from slurm_miso.nvidia import driver
-from slurm_miso.policies.misfits import misfits
+from slurm_miso.policies.config_checks import config_problems
 from slurm_miso.site.changes import read_file
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.doctor.patient import Patient
@@ -31,8 +31,9 @@ def configuration(patient: Patient) -> Findings:
         yield warning("no GPU is listed, so no MIG job can run", f"List one under [gpus] in {patient.config_path}.")
     if patient.config_path.stat().st_mode & stat.S_IWOTH:
         yield failed("any user can edit it, and root's hooks obey it", f"chmod o-w {patient.config_path}")
-    for misfit in misfits(patient.config, patient.spool.read_models(patient.config.managed_gpus())):
-        yield failed(misfit, f"Mend {patient.config_path}, and run `slurm-miso reload`.")
+    models, board = patient.spool.read_models(patient.config.managed_gpus()), patient.spool.read_board()
+    for problem in config_problems(patient.config, models, board.policy if board else ""):
+        yield failed(problem, f"Mend {patient.config_path}, and run `slurm-miso reload`.")
     for key in ("before_destroy", "after_create") if patient.local_gpus else ():
         if (command := getattr(patient.config, key)) and not shutil.which(command[0]):
             yield warning(f"{key} names {command[0]}, which cannot be run here", "Install it, or mend the key.")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_miso.errors import MisoError
+from slurm_miso.tables.times import epoch_s
 from slurm_miso.traces.sacct.runs import Run
 from slurm_miso.traces.sacct.tres import allocation_in, usage_in
-from slurm_miso.traces.times import epoch_s
 
 _JOB_ID = re.compile(r"(\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?)(\.[\w+.-]+)?")
 _STATE = re.compile(r"([A-Za-z_]*)\+?(?: by \d+)?", re.IGNORECASE)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_miso.simulator.systems.loop import Log
-from slurm_miso.traces.table import save_rows
+from slurm_miso.tables.rows import save_rows
 
 
 def write_usage(directory: Path, log: Log) -> None:

@@ -12,8 +12,8 @@ from slurm_miso.simulator.systems.tiresias.gandiva import SET_SIZES
 from slurm_miso.simulator.systems.tiresias.network import network_loads
 from slurm_miso.simulator.systems.tiresias.simple import DEMAND_SIZES
 from slurm_miso.speed.curve import Vector
+from slurm_miso.tables.rows import save_rows
 from slurm_miso.traces.clusters import Cluster
-from slurm_miso.traces.table import save_rows
 
 _JOB = "time,job_id,num_gpu,submit_time,start_time,end_time,executed_time,JCT,duration,pending_time,preempt"
 _CLUSTER = "time,idle_node,busy_node,full_node,idle_gpu,busy_gpu,pending_job,running_job,completed_job"

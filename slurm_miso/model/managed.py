@@ -1,0 +1,33 @@
+"""Which GPUs slurm-miso manages."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from slurm_miso.model import hostlist
+from slurm_miso.model.geometry import GpuId
+
+
+class ManagedGpus:
+    """The GPUs that slurm-miso may cut into slices, in order of node and index. It touches no other GPU."""
+
+    def __init__(self, listed: Mapping[str, Iterable[int]]) -> None:
+        """`listed` is the configuration's [gpus] table, which maps hostlist expressions to NVML indexes."""
+        ids = {
+            (node, index) for nodes, indexes in listed.items() for node in hostlist.expand(nodes) for index in indexes
+        }
+        self._ids = dict.fromkeys(sorted(ids))
+
+    def __iter__(self) -> Iterator[GpuId]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __contains__(self, gpu_id: GpuId) -> bool:
+        return gpu_id in self._ids
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(node for node, _ in self._ids))
+
+    def indexes_on(self, node: str) -> list[int]:
+        return [index for name, index in self._ids if name == node]
