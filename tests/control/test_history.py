@@ -105,8 +105,8 @@ def test_another_user_is_never_admitted_to_a_shared_slice(scene):
     scene.config = scene.config.with_policy("mps")
     submit(scene, "1", SHARED)
     scene.says("1", Phase.RUNNING, can_save=False)
-    submit(scene, "2", uid=7)
-    submit(scene, "3")
+    submit(scene, "2", ask="1", uid=7)
+    submit(scene, "3", ask="1")
     assert scene.tick(("2", SHARED), ("3", SHARED)) == []
     assert scene.tick(("3", SHARED)) == ["admit 3"]
     assert scene.update().compute == 1
