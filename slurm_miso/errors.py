@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class MisoError(Exception):
-    """Something that a user or an operator can put right. The text names the thing, the problem and the next step."""
+    """A problem that a user or an operator can fix. The text names the thing, the problem and the next step."""
 
     exit_status = 1
 

@@ -23,11 +23,11 @@ def forced(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterato
 def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     controls = tick.world.controls
     if place.shared and not definition_of(tick.config.policy).uses_mps:
-        return "the site's policy no longer shares slices"
+        return "the site's policy no longer shares slices under MPS"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
-        return "an operator is emptying its GPU"
+        return "an operator is draining the job's GPU"
     # A hold does not apply to a share of an MPS slice: the policy would only put the job back on it.
     is_held = job.id in controls.holds and not place.shared and needs.is_held(tick, tick.jobs[job.id])
     if is_held and (shape := tick.shape(place)):
-        return "" if job.floor.admits(*shape) else "an operator has set its size"
+        return "" if job.floor.admits(*shape) else "an operator has set the job's size"
     return ""

@@ -1,6 +1,6 @@
 """Keeps plans within the QOS and association limits on `gres/mig`.
 
-Slurm checks them only as it starts a job. By then we would have checkpointed others for a move that cannot happen.
+Slurm checks a limit only when it starts a job. By then, other jobs would have saved for a move that cannot happen.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
             under[name].append(planned)
     for name, members in under.items():
         ceilings = _ceilings(tick, members, left[name], offered)
-        if ceilings is None:  # Slurm would not let a job that we stopped start again
+        if ceilings is None:  # Slurm would not restart a job that a move had stopped
             jobs |= {job.id: replace(jobs[job.id], movable=False) for job in members if job.place}
             continue
         for job_id, most in ceilings.items():
@@ -83,7 +83,7 @@ def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:
 
 
 def capped(tick: Tick, job: SlurmJob, floor: Floor) -> Floor:
-    """The site's default share of memory is only a guess, so it gives way to a limit that would keep the job out."""
+    """The site's default share of memory is only a guess, so it is lowered if a limit would otherwise block the job."""
     if job.most_compute is None:
         return floor
     floor = replace(floor, most_compute=min(floor.most_compute, job.most_compute))
@@ -95,7 +95,7 @@ def capped(tick: Tick, job: SlurmJob, floor: Floor) -> Floor:
 
 
 def forbidden_because(tick: Tick, job: SlurmJob, floor: Floor) -> str:
-    """Empty unless every slice that would do is above the job's limit."""
+    """Why the job can never start, if every slice that is large enough exceeds its limit. Otherwise empty."""
     if job.most_compute is None or any(map(floor.smallest, tick.models)):
         return ""
     uncapped = replace(floor, most_compute=Floor().most_compute)

@@ -1,4 +1,4 @@
-"""Takes each job's rate at each MPS cap, and from a full set makes the prediction."""
+"""Records each job's rate at each MPS cap, and predicts its speed on slices once every cap has been measured."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,15 +22,15 @@ def sample(tick: Tick) -> None:
     moving = {leg.job_id for move in tick.moves for leg in move.legs}
     for place, jobs in mixes.items():
         if place.cap in predictor.CAPS and not any(job.id in moving or is_sampled(tick, job) for job in jobs):
-            _take(tick, sorted(jobs, key=lambda job: job.id), place.cap)
+            _record_samples(tick, sorted(jobs, key=lambda job: job.id), place.cap)
 
 
 def is_sampled(tick: Tick, job: SlurmJob) -> bool:
     return any(it.run == job.run for it in tick.record(job).knowledge.samples)
 
 
-def _take(tick: Tick, jobs: Sequence[SlurmJob], cap: int) -> None:
-    """All at once, since each job's rate depends on the others being at work."""
+def _record_samples(tick: Tick, jobs: Sequence[SlurmJob], cap: int) -> None:
+    """Samples all jobs at once, because each job's rate depends on the others running too."""
     rates = [_steady_rate(tick, job) for job in jobs]
     if not all(rates):
         return
@@ -45,7 +45,7 @@ def _take(tick: Tick, jobs: Sequence[SlurmJob], cap: int) -> None:
         for job, times in zip(jobs, predicted.round(4).tolist(), strict=True):
             tick.amend(job, knowledge=replace(tick.record(job).knowledge, predicted=tuple(times)))
             speeds = (f"{times[0] / time:.0%} on {size}g" for size, time in zip(predictor.SIZES, times, strict=True))
-            tick.tell(job, f"Its profile under MPS predicts these speeds: {', '.join(speeds)}")
+            tick.tell(job, f"The job's MPS profile predicts these speeds: {', '.join(speeds)}")
 
 
 def _steady_rate(tick: Tick, job: SlurmJob) -> float:

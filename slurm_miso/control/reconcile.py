@@ -27,7 +27,7 @@ class Decision:
 
 
 def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> Decision:
-    """Pure. Whatever became of the last tick's actions, this one starts from what it sees."""
+    """Pure. Each tick starts from what it observes, whether or not the last tick's actions succeeded."""
     tick = Tick(world, ledger, config)
     space = Space(tick)
     learning.learn(tick)
@@ -80,7 +80,7 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
         job = tick.jobs[seen.id]
         if not seen.place:
             tick.reasons[job.id] = _unplaceable(tick, seen, serving) or plan.waiting.get(
-                job.id, "no slice is free for it"
+                job.id, "no slice is free for this job"
             )
         elif pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
@@ -92,9 +92,9 @@ def _unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
     if not tick.models:
         return "no node has reported a usable GPU"
     if job.nodes is not None and not job.nodes:
-        return "no node with managed GPUs can take it now: see its partition, --nodelist, --exclude and --constraint"
+        return "no node with managed GPUs suits this job now: see its partition, --nodelist, --exclude and --constraint"
     if not serving or (job.nodes and job.nodes.isdisjoint(serving)):
-        return "the GPUs that it may use are drained or out of service"
+        return "the GPUs that this job may use are drained or out of service"
     if not any(job.floor.smallest(model) for model in tick.models):
         return "no GPU in service has a slice that large"
     return ""

@@ -17,7 +17,7 @@ class Space:
         self.free_ram_mib = defaultdict(int, {node.name: node.free_ram_mib for node in nodes})
         self.held: defaultdict[GpuId, int] = defaultdict(int)  # by jobs that run or have been admitted
         self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
-        self.clearing: set[GpuId] = set()  # an epilog is at work there
+        self.clearing: set[GpuId] = set()  # the GPUs on which an epilog is removing a slice
         self.admitted: dict[str, Place] = {}  # in this tick
         self.shared: dict[GpuId, tuple[Place, int]] = {}  # a share of the GPU's MPS slice, and the slice's user
 
@@ -42,7 +42,7 @@ class Space:
             self.shared[place.gpu_id] = place, job.uid
 
     def cpus(self, job: SlurmJob) -> int:
-        """Slurm hands out whole cores."""
+        """The CPUs that the job will be allocated. Slurm allocates whole cores."""
         return self._whole_node if job.exclusive else -(-job.cpus // self._threads) * self._threads
 
     def charge(self, job: SlurmJob, node: str) -> None:

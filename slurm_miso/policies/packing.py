@@ -1,6 +1,6 @@
-"""The best way to lay jobs out on one GPU, with real placements.
+"""Finds the best layout of jobs on one GPU, by dynamic programming over the placements that the driver allows.
 
-A table holds, for every set of slots, the most that the jobs added so far can be worth within that set.
+A table holds, for every set of slots, the highest total score that the jobs added so far can reach within that set.
 Adding a job is one vectorised step, and many GPUs can take that step at once.
 """
 
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, slot_mask
 
 Values = NDArray[np.float64]
-NEVER = -np.inf
+NEVER = -np.inf  # the score of something that is not allowed
 
 
 class Grid:
-    """A model's places. A set of slots is a bit mask here too, but slots that always go together share a bit."""
+    """A GPU model's places, numbered. In its bit masks, slots that are always allocated together share one bit."""
 
     def __init__(self, model: GpuModel) -> None:
         self.model = model
@@ -46,28 +46,28 @@ class Grid:
         return Place(*gpu_id, self.model.profiles[size].name, start)
 
     def table(self, unused: Values | float = 0.0) -> Values:
-        """With no jobs yet. `unused` is what each set is worth when it is left free."""
+        """The table for no jobs. `unused` is the score of each set of slots when it is left free."""
         return np.append(np.broadcast_to(unused, self.all + 1), NEVER)
 
-    def added(self, table: Values, worth: Values, left_out: Values | float) -> Values:
-        """`worth` has a row for each place. For many GPUs at once, all three have one more, last axis."""
+    def added(self, table: Values, score: Values, left_out: Values | float) -> Values:
+        """The table with one more job, which has a score for each place. A further last axis handles many GPUs."""
         result = table + left_out
         options = table[self._rest]
-        options += worth[:, None]
+        options += score[:, None]
         np.maximum(result[:-1], options.max(axis=0), out=result[:-1])
         return result
 
     def best(
-        self, worths: Sequence[Values], left_out: Sequence[float], within: int, unused: Values | float = 0.0
+        self, scores: Sequence[Values], left_out: Sequence[float], within: int, unused: Values | float = 0.0
     ) -> tuple[float, list[int | None]]:
-        """The greatest total, and each job's place in it."""
+        """The highest total score, and the number of each job's place in that layout, or None if it is left out."""
         tables = [self.table(unused)]
-        for worth, absent in zip(worths, left_out, strict=True):
-            tables.append(self.added(tables[-1], worth, absent))
+        for score, absent in zip(scores, left_out, strict=True):
+            tables.append(self.added(tables[-1], score, absent))
         total = float(tables[-1][within])
-        chosen: list[int | None] = [None] * len(worths)
-        for job in reversed(range(len(worths))):
-            options = tables[job][self._rest[:, within]] + worths[job]
+        chosen: list[int | None] = [None] * len(scores)
+        for job in reversed(range(len(scores))):
+            options = tables[job][self._rest[:, within]] + scores[job]
             number = int(options.argmax())
             if options[number] > tables[job][within] + left_out[job]:
                 chosen[job], within = number, within & ~self.masks[number]

@@ -1,4 +1,4 @@
-"""From a mix's step times under MPS to each job's step times on MIG slices. docs/speed.md has its method and errors.
+"""Predicts step times on MIG slices from those of a mix of jobs under MPS. docs/speed.md has the method and errors.
 
 The network treats a mix as a set: each job sees itself and the mean of all, so their order cannot matter.
 """
@@ -44,14 +44,14 @@ def network(weights: Mapping[str, Any], inputs: Any, present: Any) -> Any:
 
 @dataclass(frozen=True)
 class Predictor:
-    """Each of the network's arrays has a first axis of members, whose median is the prediction."""
+    """An ensemble of networks, along the first axis of each array. The prediction is their median."""
 
     weights: Mapping[str, Vector]
 
     def __call__(self, times: Vector, kinds: Vector | None = None) -> Vector:
         """A row of step times at `CAPS` for each job. Gives its times on `SIZES`, scaled as MISO does."""
         kinds = np.full(len(times), -1.0) if kinds is None else kinds
-        order = np.lexsort([*times.T, kinds])  # sums round alike only in one order
+        order = np.lexsort([*times.T, kinds])  # a fixed order, so that rounding does not depend on the input's
         present = np.ones(len(times))
         outputs = network(self.weights, features(times[order], kinds[order], present), present)
         large = np.maximum(np.median(outputs, axis=0), _LEAST_SHARE)[order.argsort()]

@@ -127,7 +127,7 @@ def test_an_interactive_job_gets_lent_room_back_within_one_checkpoint(start_clus
     assert said == "3g.20gb\n"
     wait_for(lambda: cluster.job(job)["state"] == "RUNNING")
     assert cluster.job(job)["restarts"] == 1
-    assert "its room was lent" in cluster.run("slurm-miso", "explain", job).stdout
+    assert "the slice was on loan" in cluster.run("slurm-miso", "explain", job).stdout
     cluster.release("a")
     assert cluster.ended(job) == "COMPLETED"
     assert_each_step_ran_once(cluster.directory, "a")

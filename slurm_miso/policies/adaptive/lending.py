@@ -1,4 +1,4 @@
-"""DeepBoot's lending (Chen et al., TPDS 2023): room that is kept for urgent jobs serves others that can leave it."""
+"""DeepBoot's lending (Chen et al., TPDS 2023): slots kept for urgent jobs are lent to jobs that can be moved."""
 
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ Gpus = tuple[tuple[GpuId, GpuModel], ...]
 
 
 def kept_slices(gpus: Gpus, sizes: tuple[int, ...]) -> list[tuple[GpuId, int]]:
-    """The slots of each that fits: from the last slots of the last GPU backward, and the same in every plan."""
+    """The GPU and slots of each kept slice that fits. They fill the last GPU from its end, the same in every plan."""
     kept: list[tuple[GpuId, int]] = []
     for size in sorted(sizes, reverse=True):
         taken = _by_gpu(kept)
@@ -42,8 +42,8 @@ def may_borrow(job: Job, rules: Rules) -> bool:
     return job.urgent or (job.resizable and job.restarts + 1 < rules.max_restarts)
 
 
-def claimants(snapshot: Snapshot, rules: Rules) -> list[int]:
-    """The rows of the waiting urgent jobs that fit in what other urgent jobs have left of the kept room."""
+def reclaiming_rows(snapshot: Snapshot, rules: Rules) -> list[int]:
+    """The rows of the waiting urgent jobs that fit in the kept total, after the urgent jobs that already run."""
     models = {gpu.model for gpu in snapshot.gpus}
     urgent = [(row, job) for row, job in enumerate(snapshot.jobs) if job.urgent]
     left, rows = sum(rules.kept_sizes), []

@@ -1,74 +1,78 @@
-"""The planner's decisions, in words for a job's owner."""
+"""The planner's decisions in words, as `slurm-miso explain` and `squeue` show them to a job's owner."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import compress
 
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.snapshot import Gpu, Job
-from slurm_miso.policies.adaptive.worth import Worth
+from slurm_miso.policies.adaptive.scoring import Scores
 from slurm_miso.policies.builder import PlanBuilder
-from slurm_miso.policies.packing import NEVER
 
-_WORTH_SAYING = 0.05
+_LEAST_UNCERTAINTY_SHOWN = 0.05
 
 
-def why_changed(builder: PlanBuilder, worth: Worth, job: Job, place: Place | None) -> str:
-    before, after = _speed(builder, worth, job, job.place), _speed(builder, worth, job, place)
+def why_changed(builder: PlanBuilder, scores: Scores, job: Job, place: Place | None) -> str:
     if job.floor.compute == job.floor.most_compute and place:
-        return "it was held to this size"
-    if place and job.place and before and after > before * 1.01:
-        gain = f"it should run {after / before:.2f} times as fast there{_doubt(builder, worth, job, place)}"
-        return f"{gain}, which pays for a restart of {job.restart_cost_s:.0f} s"
-    if job.place:
-        return _making_room(builder, worth, job, job.place) + (
-            f"; it should keep {after / before:.0%} of its speed" if before and after else ""
-        )
-    assert place
-    if worth.rows[job.id] in worth.claimants:
-        return "the site keeps room for interactive and inference jobs"
-    if worth.rows[job.id] in worth.rushed:
-        return "it has waited as long as the site allows"
-    if not job.resizable and (worth.entering[builder.gpus[place.gpu_id].model][worth.rows[job.id]] > NEVER).sum() == 1:
-        return "the smallest slice that meets its request, since it cannot be shrunk later"
-    if place.profile == builder.gpus[place.gpu_id].model.whole.name:
-        return "no other job gains more from this GPU"
-    source = "going by its owner's like jobs, " if job.like_rates and not job.rates else ""
-    speed = f"{after:.0%} of its speed on a whole GPU{_doubt(builder, worth, job, place)}"
-    return f"the best use of the room that there is; {source}it should run at {speed}"
+        return "an operator or a limit has fixed the job at this size"
+    if not job.place:
+        assert place
+        return _why_started(scores, job, place)
+    before, after = _speed(scores, job, job.place), _speed(scores, job, place)
+    if place and before and after > before * 1.01:
+        gain = f"the job should run {after / before:.2f} times as fast there{_uncertainty(scores, job, place)}"
+        return f"{gain}, which outweighs a restart of {job.restart_cost_s:.0f} s"
+    loss = f"; this job should keep {after / before:.0%} of its present speed" if before and after else ""
+    return _why_displaced(builder, scores, job, job.place) + loss
 
 
-def _speed(builder: PlanBuilder, worth: Worth, job: Job, place: Place | None) -> float:
+def _why_started(scores: Scores, job: Job, place: Place) -> str:
+    row, model = scores.table.rows[job.id], scores.table.model_of[place.gpu_id]
+    if row in scores.priority.reclaiming:
+        return "the site keeps slices for interactive and inference jobs"
+    if row in scores.priority.escalated:
+        return "the job has waited as long as the site allows, so it goes before other jobs"
+    if not job.resizable and scores.feasibility.sizes[model][row].sum() == 1:
+        return "this is the smallest slice that meets the request; the job gets no more, as it cannot be shrunk later"
+    if place == Place.whole_gpu(place.gpu_id, model):
+        return "the job gets the whole GPU, because no other job would gain more from a part of it"
+    source = ", judging by its owner's similar jobs" if job.like_rates and not job.rates else ""
+    speed = f"{_speed(scores, job, place):.0%} of a whole GPU{_uncertainty(scores, job, place)}"
+    return f"this size gives the best overall progress for all jobs; expected speed: {speed}{source}"
+
+
+def _why_displaced(builder: PlanBuilder, scores: Scores, job: Job, old: Place) -> str:
+    others = ((other, builder.place_of(other)) for other in builder.residents[old.gpu_id] if other is not job)
+    successor = next((other for other, place in others if place and builder.slots(place) & builder.slots(old)), None)
+    if not successor:
+        return "the job's present slice no longer suits it"
+    if scores.table.rows[successor.id] in scores.priority.reclaiming:
+        return f"the slice was on loan, and the urgent job {successor.id} needs it"
+    if scores.table.rows[successor.id] in scores.priority.escalated:
+        return f"job {successor.id} has waited as long as the site allows, and needs the slice"
+    return f"job {successor.id} gains more from the slice, given its speed, remaining work and priority"
+
+
+def _speed(scores: Scores, job: Job, place: Place | None) -> float:
     if not place:
         return 0.0
-    model = builder.gpus[place.gpu_id].model
-    return float(worth.speeds[model][worth.rows[job.id], model.size_of(place.profile)])
+    model, size = scores.table.size_of(place)
+    return float(scores.table.speeds[model][scores.table.rows[job.id], size])
 
 
-def _doubt(builder: PlanBuilder, worth: Worth, job: Job, place: Place) -> str:
-    model = builder.gpus[place.gpu_id].model
-    spread = worth.believe(job, model).spread
-    doubt = max(spread[model.size_of(place.profile)], spread[-1]) if spread else 0.0
-    return f" (give or take {doubt:.0%})" if doubt >= _WORTH_SAYING else ""
+def _uncertainty(scores: Scores, job: Job, place: Place) -> str:
+    model, size = scores.table.size_of(place)
+    spread = scores.table.estimate(job, model).spread
+    uncertainty = max(spread[size], spread[-1]) if spread else 0.0
+    return f" (give or take {uncertainty:.0%})" if uncertainty >= _LEAST_UNCERTAINTY_SHOWN else ""
 
 
-def _making_room(builder: PlanBuilder, worth: Worth, job: Job, left: Place) -> str:
-    others = ((other, builder.place_of(other)) for other in builder.residents[left.gpu_id] if other is not job)
-    heirs = [other for other, place in others if place and builder.slots(place) & builder.slots(left)]
-    if not heirs:
-        return "the slice that it has no longer suits it"
-    if worth.rows[heirs[0].id] in worth.claimants:
-        return f"its room was lent, and job {heirs[0].id} needs it"
-    if worth.rows[heirs[0].id] in worth.rushed:
-        return f"job {heirs[0].id} has waited as long as the site allows"
-    return f"job {heirs[0].id} gains more from the room, by its speed, work left and priority"
+class WaitReasons(Mapping[str, str]):
+    """Why each job is left without a place. A reason is computed on demand, and the simulator never asks for one."""
 
-
-class Waiting(Mapping[str, str]):
-    """Why each job is left without a place. It is worked out when it is asked for, which the simulator never does."""
-
-    def __init__(self, builder: PlanBuilder, worth: Worth, promised: Mapping[str, GpuId]) -> None:
-        self._builder, self._worth, self._promised = builder, worth, promised
-        self._known: dict[object, str] = {}
+    def __init__(self, builder: PlanBuilder, scores: Scores, reserved_gpus: Mapping[str, GpuId]) -> None:
+        self._builder, self._scores, self._reserved_gpus = builder, scores, reserved_gpus
+        self._by_request: dict[object, str] = {}
 
     @cached_property
     def _jobs(self) -> dict[str, Job]:
@@ -81,44 +85,37 @@ class Waiting(Mapping[str, str]):
         return len(self._jobs)
 
     def __getitem__(self, job_id: str) -> str:
-        job, row = self._jobs[job_id], self._worth.rows[job_id]
-        if job_id in self._promised:
-            return "room is reserved for it on {} GPU {}, once jobs that cannot be moved end".format(
-                *self._promised[job_id]
-            )
-        if row in self._worth.hopes:
-            return f"job {self._worth.hopes[row]} is about to end and leave it a slice"
-        kind = job.floor, job.resizable, job.nodes, job.cpus, job.ram_mib, job.quotas
-        if kind not in self._known:
-            self._known[kind] = self._obstacle(job, row)
-        return self._known[kind]
+        job, row = self._jobs[job_id], self._scores.table.rows[job_id]
+        if job_id in self._reserved_gpus:
+            node, index = self._reserved_gpus[job_id]
+            return f"a slice on {node} GPU {index} is reserved for this job, once jobs that cannot be moved have ended"
+        if row in self._scores.deferred:
+            return f"job {self._scores.deferred[row]} is about to end, and this job is waiting for its slice"
+        request = job.floor, job.resizable, job.nodes, job.cpus, job.ram_mib, job.quotas
+        if request not in self._by_request:
+            self._by_request[request] = self._obstacle(job, row)
+        return self._by_request[request]
 
     def _obstacle(self, job: Job, row: int) -> str:
         builder = self._builder
         gpus = [gpu for gpu in builder.snapshot.gpus if builder.may_use(job, gpu)]
         if not gpus:
-            return "slices are being changed on the GPUs that it may use"
-        roomy = [
-            gpu
-            for gpu in gpus
-            if job.cpus <= builder.free_on(gpu.node)[0] and job.ram_mib <= builder.free_on(gpu.node)[1]
-        ]
-        if not roomy:
-            return f"no node that it may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
+            return "slices are being changed on all the GPUs that this job may use"
+        free = {node: builder.free_on(node) for node in {gpu.node for gpu in gpus}}
+        gpus = [gpu for gpu in gpus if job.cpus <= free[gpu.node][0] and job.ram_mib <= free[gpu.node][1]]
+        if not gpus:
+            return f"no node that this job may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
         if any(builder.snapshot.quotas.get(name, 1) <= 0 for name in job.quotas):
             return "a limit on gres/mig has been reached"
-        if row in self._worth.barred:
-            return "the room that it needs is taken, or is kept for interactive and inference jobs"
-        if not any(self._could_clear(gpu, row) for gpu in roomy):
-            return "the room that it needs is held by jobs or slices that cannot be moved now"
-        return "other jobs gain more from the room, by their speed, work left and priority"
+        if row in self._scores.feasibility.cannot_borrow:
+            return "every slice that is large enough is in use, or is kept for interactive and inference jobs"
+        if not any(self._could_make_room(gpu, row) for gpu in gpus):
+            return "every slice that is large enough is blocked by jobs or slices that cannot be moved now"
+        return "other jobs gain more from the GPUs, given their speed, remaining work and priority"
 
-    def _could_clear(self, gpu: Gpu, row: int) -> bool:
-        worth = self._worth
-        fixed = self._builder.occupied_slots(
-            gpu, (it for it in self._builder.residents[gpu.id] if not worth.free[worth.rows[it.id]])
-        )
-        offered = (
-            it for it, value in zip(gpu.model.profiles, worth.entering[gpu.model][row], strict=True) if value > NEVER
-        )
-        return any(not profile.mask(start) & fixed for profile in offered for start in profile.starts)
+    def _could_make_room(self, gpu: Gpu, row: int) -> bool:
+        feasibility, rows = self._scores.feasibility, self._scores.table.rows
+        immovable = (job for job in self._builder.residents[gpu.id] if not feasibility.may_move[rows[job.id]])
+        fixed = self._builder.occupied_slots(gpu, immovable)
+        profiles = compress(gpu.model.profiles, feasibility.sizes[gpu.model][row])
+        return any(not profile.mask(start) & fixed for profile in profiles for start in profile.starts)

@@ -1,48 +1,51 @@
-"""P7: slots are kept clear for an overdue job that not even putting others out can place now."""
+"""Prevents starvation (promise P7): reserves slots for an overdue job that cannot start even if others are evicted."""
 
 from collections.abc import Iterator
 
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.snapshot import Gpu, Job
-from slurm_miso.policies.adaptive.worth import Worth
+from slurm_miso.policies.adaptive.scoring import Scores
 from slurm_miso.policies.builder import PlanBuilder
-from slurm_miso.policies.packing import NEVER
 
 
-def reserve(tried: PlanBuilder, worth: Worth) -> tuple[dict[GpuId, int], dict[str, GpuId]]:
-    """The reserved slots, and the GPU that each such job is promised."""
+def reserve(attempt: PlanBuilder, scores: Scores) -> tuple[dict[GpuId, int], dict[str, GpuId]]:
+    """For the escalated jobs that this attempt at a plan left waiting: the reserved slots, and each job's GPU."""
+    snapshot = attempt.snapshot
     reserved: dict[GpuId, int] = {}
-    promised: dict[str, GpuId] = {}
-    unplaced = [job for job in map(tried.snapshot.jobs.__getitem__, worth.rushed) if not tried.place_of(job)]
+    gpu_of: dict[str, GpuId] = {}
+    unplaced = [job for job in map(snapshot.jobs.__getitem__, scores.priority.escalated) if not attempt.place_of(job)]
     if not unplaced:
-        return reserved, promised
-    present = PlanBuilder(tried.snapshot)
+        return reserved, gpu_of
+    present = PlanBuilder(snapshot)
     for job in unplaced:
-        gpus = (gpu for gpu in tried.snapshot.gpus if gpu.id not in reserved and present.may_use(job, gpu))
-        # Nothing new enters reserved slots, so the fewest that are in the way can only fall, and the job's turn comes.
-        best = min((option for gpu in gpus for option in _options(present, worth, job, gpu)), default=None)
+        gpus = (gpu for gpu in snapshot.gpus if gpu.id not in reserved and present.may_use(job, gpu))
+        # No job enters reserved slots, so the number of slots in the way can only fall, until the job starts.
+        best = min((option for gpu in gpus for option in _options(present, scores, job, gpu)), default=None)
         if best:
             lacks_cpus_or_ram, _, gpu_id, slots = best
-            promised[job.id], reserved[gpu_id] = gpu_id, slots
+            gpu_of[job.id], reserved[gpu_id] = gpu_id, slots
             if lacks_cpus_or_ram:
-                reserved |= {gpu.id: gpu.model.whole.mask(0) for gpu in tried.snapshot.gpus if gpu.node == gpu_id[0]}
-    return reserved, promised
+                reserved |= {gpu.id: gpu.model.whole.mask(0) for gpu in snapshot.gpus if gpu.node == gpu_id[0]}
+    return reserved, gpu_of
 
 
-def _options(present: PlanBuilder, worth: Worth, job: Job, gpu: Gpu) -> Iterator[tuple[bool, int, GpuId, int]]:
-    offered = worth.entering[gpu.model][worth.rows[job.id]] > NEVER
-    free_cpus, free_ram_mib = present.free_on(gpu.node)
-    ours = present.on_node(gpu.node) if job.cpus > free_cpus or job.ram_mib > free_ram_mib else None
-    if not offered.any():
+def _options(present: PlanBuilder, scores: Scores, job: Job, gpu: Gpu) -> Iterator[tuple[bool, int, GpuId, int]]:
+    """For each position: whether the node lacks CPUs or RAM, how many slots are in the way, the GPU, and the slots."""
+    rows, feasibility = scores.table.rows, scores.feasibility
+    sizes = feasibility.sizes[gpu.model][rows[job.id]]
+    if not sizes.any():
         return
-    if ours is not None and (
-        job.cpus > free_cpus + sum(it.cpus for it in ours)
-        or job.ram_mib > free_ram_mib + sum(it.ram_mib for it in ours)
-    ):
-        return  # jobs that are not ours hold them, so keeping the GPUs idle would not help
-    rows = ((other, worth.rows[other.id]) for other in present.residents[gpu.id])
-    staying = present.occupied_slots(gpu, (other for other, row in rows if worth.overdue[row] or not worth.free[row]))
-    smallest = gpu.model.profiles[int(offered.argmax())]
+    free_cpus, free_ram_mib = present.free_on(gpu.node)
+    lacks_cpus_or_ram = job.cpus > free_cpus or job.ram_mib > free_ram_mib
+    if lacks_cpus_or_ram:
+        mig_jobs = present.on_node(gpu.node)
+        free_cpus += sum(it.cpus for it in mig_jobs)
+        free_ram_mib += sum(it.ram_mib for it in mig_jobs)
+        if job.cpus > free_cpus or job.ram_mib > free_ram_mib:
+            return  # jobs without slices hold them, so keeping the GPUs idle would not help
+    residents = ((other, rows[other.id]) for other in present.residents[gpu.id])
+    staying = (other for other, row in residents if scores.priority.protected[row] or not feasibility.may_move[row])
+    in_the_way, smallest = present.occupied_slots(gpu, staying), gpu.model.profiles[int(sizes.argmax())]
     for slots in map(smallest.mask, smallest.starts):
         if not slots & gpu.blocked:
-            yield ours is not None, (slots & staying).bit_count(), gpu.id, slots
+            yield lacks_cpus_or_ram, (slots & in_the_way).bit_count(), gpu.id, slots

@@ -1,7 +1,9 @@
-"""Lays out one GPU at a time, always the one that gains most, until none gains and no two jobs gain by swapping.
+"""Finds the layout with the highest total score. This is where each job's size and place are finally chosen.
 
-A GPU's best layout draws on its own jobs and on callers: jobs that wait, or would be better off leaving another GPU.
-Each step raises the sum of all worths, so the search ends, and a plan that has been carried out asks for no more.
+The search repeatedly re-plans the one GPU whose score would rise most, until no GPU gains and no swap of two jobs does.
+A GPU's best layout is made from its residents and from candidates: waiting jobs, and jobs that would gain by leaving
+another GPU. Each step raises the total, so the search ends, and planning again after a plan is carried out changes
+nothing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,73 +15,76 @@ from numpy.typing import NDArray
 
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Gpu
-from slurm_miso.policies.adaptive.worth import Flags, Worth
+from slurm_miso.policies.adaptive.job_table import Flags
+from slurm_miso.policies.adaptive.scoring import Scores
 from slurm_miso.policies.builder import PlanBuilder, Step
 from slurm_miso.policies.packing import NEVER, Values, grid_of
 
-_LEAST_GAIN = 1e-6
-_TIDY = 1e-8  # for each compute slice that the free slots could still hold: enough to break ties
-_MAX_STEPS = 100  # bounds a tick when a large cluster starts cold; the next one goes on
+_MIN_GAIN = 1e-6
+_FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
+_MAX_STEPS = 100  # limits the length of a tick when a large cluster starts empty; the next tick continues
 
 
 @lru_cache(maxsize=64)
-def _unused(model: GpuModel) -> Values:
-    """Prefers layouts that strand no compute slice, and leave the free slots in one piece."""
+def _free_slot_scores(model: GpuModel) -> Values:
+    """A small score for each set of free slots. It favours sets that are contiguous and waste no compute slice."""
     grid = grid_of(model)
     computes = np.array([model.profiles[size].compute for size in grid.sizes], float)
     table = grid.table()
     for _ in range(model.whole.compute):
         table = grid.added(table, computes + 0.01 * computes**2, 0.0)
-    return _TIDY * table[:-1]
+    return _FREE_SLOT_SCORE * table[:-1]
 
 
-class _Own(NamedTuple):
+class _Residents(NamedTuple):
     """A GPU's movable jobs."""
 
-    seats: list[tuple[int, int, int]]  # each one's row, its place in the builder, and its place before, or -1
-    within: int  # the slots that are open to them
-    free: int
+    positions: list[tuple[int, int, int]]  # each job's row, its place in the plan, and its present place here or -1
+    within: int  # the slots that they may occupy
+    free: int  # the slots that no job occupies
 
 
-class _Fleet:
-    """The open GPUs of one model, with a column of each array for each."""
+class _GpuGroup:
+    """The open GPUs of one model, as arrays with one column for each GPU."""
 
-    def __init__(self, gpus: Sequence[Gpu], worth: Worth) -> None:
+    def __init__(self, gpus: Sequence[Gpu], scores: Scores) -> None:
         self.gpus, self.model, self.grid = gpus, gpus[0].model, grid_of(gpus[0].model)
-        self.entering, self.staying = worth.entering[self.model], worth.staying[self.model]
-        self.own = np.zeros((self.grid.all + 1, len(gpus)))  # the most that its own jobs make of each set of slots
-        self.present = np.zeros(len(gpus))
+        self.entering, self.staying = scores.entering[self.model], scores.staying[self.model]
+        # The best score that each GPU's residents can reach in each set of slots.
+        self.resident_scores = np.zeros((self.grid.all + 1, len(gpus)))
+        self.present = np.zeros(len(gpus))  # its score in the plan so far
         self.within = np.zeros(len(gpus), int)
-        self.spent = np.zeros(len(gpus), bool)  # it was solved, and the gain that it promised was not to be had
+        self.exhausted = np.zeros(len(gpus), bool)  # solved exactly, and found to have no gain
         self.size_of = np.full(len(self.entering), -1)  # for each movable job that is on one of these GPUs
 
-    def worths(self, rows: NDArray[np.int_], homes: NDArray[np.int_]) -> Values:
-        """Of each job, in each place. Only in its home does it need no restart."""
-        worths = self.entering[rows][:, self.grid.sizes]
-        housed = np.flatnonzero(homes >= 0)
-        worths[housed, homes[housed]] = self.staying[rows[housed], self.grid.sizes[homes[housed]]]
-        return worths
+    def place_scores(self, rows: NDArray[np.int_], origins: NDArray[np.int_]) -> Values:
+        """Each job's score in each place. `origins` are their present places, which need no restart, or -1."""
+        by_place = self.entering[rows][:, self.grid.sizes]
+        home = np.flatnonzero(origins >= 0)
+        by_place[home, origins[home]] = self.staying[rows[home], self.grid.sizes[origins[home]]]
+        return by_place
 
 
 class Search:
-    def __init__(self, builder: PlanBuilder, worth: Worth, reserved: Mapping[GpuId, int]) -> None:
-        self._builder, self._worth, self._reserved = builder, worth, reserved
-        self._jobs = builder.snapshot.jobs
-        self._held = np.where(worth.waits, worth.outside, 0.0)  # each job's worth where the builder has it
-        self._may_leave = worth.free.copy()
+    def __init__(self, builder: PlanBuilder, scores: Scores, reserved: Mapping[GpuId, int]) -> None:
+        self._builder, self._scores, self._reserved = builder, scores, reserved
+        self._jobs, self._rows = builder.snapshot.jobs, scores.table.rows
+        self._kept_slots, self._cannot_borrow = scores.feasibility.kept_slots, scores.feasibility.cannot_borrow
+        self._current = np.where(scores.table.waiting, scores.unplaced, 0.0)  # in the plan so far
+        self._may_leave = scores.feasibility.may_move.copy()
         by_model: dict[GpuModel, list[Gpu]] = {}
         for gpu in builder.snapshot.gpus:
             if gpu.open:
                 by_model.setdefault(gpu.model, []).append(gpu)
             else:
-                self._may_leave[[worth.rows[job.id] for job in builder.residents[gpu.id]]] = False
-        self._fleets = [_Fleet(gpus, worth) for gpus in by_model.values()]
-        self._columns = {gpu.id: (fleet, n) for fleet in self._fleets for n, gpu in enumerate(fleet.gpus)}
-        for fleet in self._fleets:
-            self._tabulate(fleet, range(len(fleet.gpus)))
+                self._may_leave[[self._rows[job.id] for job in builder.residents[gpu.id]]] = False
+        self._groups = [_GpuGroup(gpus, scores) for gpus in by_model.values()]
+        self._columns = {gpu.id: (group, n) for group in self._groups for n, gpu in enumerate(group.gpus)}
+        for group in self._groups:
+            self._tabulate(group, range(len(group.gpus)))
 
     def improve(self) -> bool:
-        """False if it stopped early."""
+        """Returns false if the search was cut off before it converged."""
         for _ in range(_MAX_STEPS):
             steps = self._best_layout() or self._best_swap()
             if not steps:
@@ -87,130 +92,144 @@ class Search:
             self._apply(steps)
         return False
 
-    def _own(self, fleet: _Fleet, gpu: Gpu) -> _Own:
-        grid, seats = fleet.grid, []
+    def _residents(self, group: _GpuGroup, gpu: Gpu) -> _Residents:
+        grid, positions = group.grid, []
         closed = gpu.blocked | self._reserved.get(gpu.id, 0)
         closed = held = closed and grid.compressed(closed)
         for job in self._builder.residents[gpu.id]:
-            row, place = self._worth.rows[job.id], self._builder.place_of(job)
+            row, place = self._rows[job.id], self._builder.place_of(job)
             assert place
             number = grid.number(place)
             held |= grid.masks[number]
-            could_stray = row in self._worth.barred and gpu.id in self._worth.kept  # into the kept room
-            if not self._may_leave[row] or grid.masks[number] & closed or could_stray:
+            # A job that may not borrow stays put on a GPU with kept slots, or it could be moved into them.
+            is_confined = row in self._cannot_borrow and gpu.id in self._kept_slots
+            if not self._may_leave[row] or grid.masks[number] & closed or is_confined:
                 closed |= grid.masks[number]
                 self._may_leave[row] = False
             elif job.place is place:
-                seats.append((row, number, number))
+                positions.append((row, number, number))
             else:
-                seats.append((row, number, grid.number(job.place) if job.place and job.place.gpu_id == gpu.id else -1))
-        return _Own(seats, grid.all & ~closed, grid.all & ~held)
+                origin = grid.number(job.place) if job.place and job.place.gpu_id == gpu.id else -1
+                positions.append((row, number, origin))
+        return _Residents(positions, grid.all & ~closed, grid.all & ~held)
 
-    def _tabulate(self, fleet: _Fleet, columns: Sequence[int]) -> None:
-        grid = fleet.grid
-        # The fullest first, so that each step of the tables works on a leading run of the GPUs.
-        owns = sorted(((n, self._own(fleet, fleet.gpus[n])) for n in columns), key=lambda it: -len(it[1].seats))
-        order = [n for n, _ in owns]
-        seats = [(gpu, level, *seat) for gpu, (_, own) in enumerate(owns) for level, seat in enumerate(own.seats)]
-        gpus, levels, rows, at, homes = np.array(seats, int).reshape(-1, 5).T
-        worths = fleet.worths(rows, homes)
-        self._held[rows] = worths[np.arange(len(rows)), at]
-        fleet.size_of[rows] = grid.sizes[at]
-        unused = _unused(fleet.model)[[own.free for _, own in owns]]
-        fleet.present[order] = unused + np.bincount(gpus, self._held[rows], len(owns))
-        fleet.within[order], fleet.spent[order] = [own.within for _, own in owns], False
-        tables = np.repeat(grid.table()[:, None], len(owns), axis=1)
-        for level in range(len(owns[0][1].seats)):
+    def _tabulate(self, group: _GpuGroup, columns: Sequence[int]) -> None:
+        """Recomputes the arrays of these GPUs."""
+        grid = group.grid
+        # With the fullest GPUs first, each step of the dynamic programme applies to a prefix of the columns.
+        by_gpu = [(n, self._residents(group, group.gpus[n])) for n in columns]
+        by_gpu.sort(key=lambda it: -len(it[1].positions))
+        order = [n for n, _ in by_gpu]
+        positions = [
+            (gpu, level, *position)
+            for gpu, (_, residents) in enumerate(by_gpu)
+            for level, position in enumerate(residents.positions)
+        ]
+        gpus, levels, rows, at, origins = np.array(positions, int).reshape(-1, 5).T
+        by_place = group.place_scores(rows, origins)
+        self._current[rows] = by_place[np.arange(len(rows)), at]
+        group.size_of[rows] = grid.sizes[at]
+        unused = _free_slot_scores(group.model)[[residents.free for _, residents in by_gpu]]
+        group.present[order] = unused + np.bincount(gpus, self._current[rows], len(by_gpu))
+        group.within[order], group.exhausted[order] = [residents.within for _, residents in by_gpu], False
+        tables = np.repeat(grid.table()[:, None], len(by_gpu), axis=1)
+        for level in range(len(by_gpu[0][1].positions)):
             here = np.flatnonzero(levels == level)
             tables[:, : len(here)] = grid.added(
-                tables[:, : len(here)].copy(), worths[here].T, self._worth.outside[rows[here]]
+                tables[:, : len(here)].copy(), by_place[here].T, self._scores.unplaced[rows[here]]
             )
-        fleet.own[:, order] = np.where(grid.sets[:, None] & ~fleet.within[order] == 0, tables[:-1], NEVER)
+        group.resident_scores[:, order] = np.where(grid.sets[:, None] & ~group.within[order] == 0, tables[:-1], NEVER)
 
-    def _callers(self, fleet: _Fleet, allowed: Flags) -> tuple[list[int], Values]:
-        """For each size, as many of the jobs that gain most from it as a GPU has such slices; and their gains."""
+    def _candidates(self, group: _GpuGroup, allowed: Flags) -> tuple[list[int], Values]:
+        """The jobs that gain most from each size, up to the number of such slices on one GPU; and their gains."""
         among = np.flatnonzero(allowed)
-        gains = fleet.entering[among].T - self._held[among]
+        gains = group.entering[among].T - self._current[among]
         chosen: set[int] = set()
-        for of_size, profile in zip(gains, fleet.model.profiles, strict=True):
-            gaining = np.flatnonzero(of_size > _LEAST_GAIN)
+        for of_size, profile in zip(gains, group.model.profiles, strict=True):
+            gaining = np.flatnonzero(of_size > _MIN_GAIN)
             if len(gaining) > profile.max_count:
                 gaining = gaining[np.argpartition(-of_size[gaining], profile.max_count)[: profile.max_count]]
             chosen.update(gaining.tolist())
-        return among[sorted(chosen)].tolist(), gains[:, sorted(chosen)][fleet.grid.sizes].T
+        return among[sorted(chosen)].tolist(), gains[:, sorted(chosen)][group.grid.sizes].T
 
-    def _promised(self, fleet: _Fleet) -> Values:
-        """Each GPU's gain, leaving out nodes, CPUs, RAM and quotas. The true one may be smaller."""
-        grid, table = fleet.grid, fleet.grid.table(_unused(fleet.model))
-        for gains in self._callers(fleet, self._may_leave)[1]:
+    def _gain_bounds(self, group: _GpuGroup) -> Values:
+        """An upper bound on each GPU's gain. It ignores nodes, CPUs, RAM and quotas."""
+        grid, table = group.grid, group.grid.table(_free_slot_scores(group.model))
+        for gains in self._candidates(group, self._may_leave)[1]:
             table = grid.added(table, gains, 0.0)
-        totals: Values = (fleet.own + table[fleet.within & ~grid.sets[:, None]]).max(axis=0)
-        return np.where(fleet.spent, NEVER, totals - fleet.present)
+        totals: Values = (group.resident_scores + table[group.within & ~grid.sets[:, None]]).max(axis=0)
+        return np.where(group.exhausted, NEVER, totals - group.present)
 
     def _best_layout(self) -> list[Step]:
         promising = []
-        for fleet in self._fleets:
-            gains = self._promised(fleet)
-            promising += [(gains[n], fleet, n) for n in np.flatnonzero(gains > _LEAST_GAIN).tolist()]
-        for _, fleet, n in sorted(promising, key=lambda it: -it[0]):
-            if steps := self._solve(fleet, n):
+        for group in self._groups:
+            gains = self._gain_bounds(group)
+            promising += [(gains[n], group, n) for n in np.flatnonzero(gains > _MIN_GAIN).tolist()]
+        for _, group, n in sorted(promising, key=lambda it: -it[0]):
+            if steps := self._solve(group, n):
                 return steps
-            fleet.spent[n] = True
+            group.exhausted[n] = True
         return []
 
-    def _solve(self, fleet: _Fleet, column: int) -> list[Step]:
-        gpu, grid = fleet.gpus[column], fleet.grid
-        own = self._own(fleet, gpu)
-        rows, _, homes = np.array(own.seats, int).reshape(-1, 3).T
-        allowed = self._may_leave & self._fit_on(gpu.node)
+    def _solve(self, group: _GpuGroup, column: int) -> list[Step]:
+        """One GPU's best layout. While it exceeds a limit, the candidate that gains least is dropped."""
+        gpu, grid = group.gpus[column], group.grid
+        residents = self._residents(group, gpu)
+        rows, _, origins = np.array(residents.positions, int).reshape(-1, 3).T
+        allowed = self._may_leave & self._jobs_that_fit_on(gpu.node)
         allowed[rows] = False
         while True:
-            callers, gains = self._callers(fleet, allowed)
-            if kept := self._worth.kept.get(gpu.id):
-                barred = np.array([row in self._worth.barred for row in callers], bool)
+            candidates, gains = self._candidates(group, allowed)
+            if kept := self._kept_slots.get(gpu.id):
+                barred = np.array([row in self._cannot_borrow for row in candidates], bool)
                 gains[np.ix_(barred, np.array(grid.masks) & grid.compressed(kept) > 0)] = NEVER
-            left_out = [*self._worth.outside[rows], *[0.0] * len(callers)]
-            total, chosen = grid.best([*fleet.worths(rows, homes), *gains], left_out, own.within, _unused(fleet.model))
-            if total <= fleet.present[column] + _LEAST_GAIN:
+            left_out = [*self._scores.unplaced[rows], *[0.0] * len(candidates)]
+            total, chosen = grid.best(
+                [*group.place_scores(rows, origins), *gains],
+                left_out,
+                residents.within,
+                _free_slot_scores(group.model),
+            )
+            if total <= group.present[column] + _MIN_GAIN:
                 return []
             places = [None if number is None else grid.place(gpu.id, number) for number in chosen]
             steps: list[Step] = [(self._jobs[row], place) for row, place in zip(rows, places, strict=False)]
-            coming = [(row, place) for row, place in zip(callers, places[len(rows) :], strict=True) if place]
-            steps += [(self._jobs[row], place) for row, place in coming]
+            arriving = [(row, place) for row, place in zip(candidates, places[len(rows) :], strict=True) if place]
+            steps += [(self._jobs[row], place) for row, place in arriving]
             if not self._builder.exceeds_limits(steps):
                 return steps
-            if not coming:
+            if not arriving:
                 return []
-            allowed[min((fleet.entering[row].max() - self._held[row], row) for row, _ in coming)[1]] = False
+            allowed[min((group.entering[row].max() - self._current[row], row) for row, _ in arriving)[1]] = False
 
     @cached_property
     def _needs(self) -> tuple[Values, Values, list[frozenset[str] | None], list[int]]:
-        """Each job's CPUs and RAM, the distinct sets of nodes, and each job's set."""
+        """Each job's CPUs and RAM, the distinct sets of nodes, and the index of each job's set."""
         kinds: dict[frozenset[str] | None, int] = {}
         kind_of = [kinds.setdefault(job.nodes, len(kinds)) for job in self._jobs]
         cpus, ram_mib = np.array([(job.cpus, job.ram_mib) for job in self._jobs], float).T
         return cpus, ram_mib, list(kinds), kind_of
 
-    def _fit_on(self, node: str) -> Flags:
+    def _jobs_that_fit_on(self, node: str) -> Flags:
         cpus, ram_mib, kinds, kind_of = self._needs
         free_cpus, free_ram_mib = self._builder.free_on(node)
         has_room = (cpus <= free_cpus) & (ram_mib <= free_ram_mib)
-        has_room[self._worth.rushed] = True  # it may take the CPUs of the jobs that it puts out
+        has_room[self._scores.priority.escalated] = True  # they may take the CPUs of jobs that they evict
         if free_cpus < np.inf:
-            has_room[[self._worth.rows[job.id] for job in self._builder.on_node(node)]] = True
+            has_room[[self._rows[job.id] for job in self._builder.on_node(node)]] = True
         eligible: Flags = np.array([nodes is None or node in nodes for nodes in kinds])
         return has_room & (eligible[kind_of] if len(kinds) > 1 else eligible[0])
 
     def _best_swap(self) -> list[Step]:
-        """No one GPU sees the gain when two jobs on two of them trade places."""
-        for fleet in self._fleets:
-            rows = np.flatnonzero(self._may_leave & (fleet.size_of >= 0))
+        """Finds two jobs that gain by trading places, which re-planning one GPU at a time cannot see."""
+        for group in self._groups:
+            rows = np.flatnonzero(self._may_leave & (group.size_of >= 0))
             if len(rows) < 2:
                 continue
-            is_on = fleet.size_of[rows, None] == np.arange(fleet.entering.shape[1])
-            gains = np.where(is_on[:, :, None], (fleet.entering[rows] - self._held[rows, None])[:, None, :], NEVER)
+            is_on = group.size_of[rows, None] == np.arange(group.entering.shape[1])
+            gains = np.where(is_on[:, :, None], (group.entering[rows] - self._current[rows, None])[:, None, :], NEVER)
             best, who = gains.max(axis=0), rows[gains.argmax(axis=0)]  # by the size left and the size taken
-            for left, taken in np.argwhere(np.triu(best + best.T > _LEAST_GAIN, 1)):
+            for left, taken in np.argwhere(np.triu(best + best.T > _MIN_GAIN, 1)):
                 one, other = self._jobs[who[left, taken]], self._jobs[who[taken, left]]
                 steps = [(one, self._builder.place_of(other)), (other, self._builder.place_of(one))]
                 may = all(
@@ -218,7 +237,7 @@ class Search:
                 )
                 if (
                     may
-                    and not self._worth.barred & {who[left, taken], who[taken, left]}
+                    and not self._cannot_borrow & {who[left, taken], who[taken, left]}
                     and not self._builder.exceeds_limits(steps)
                 ):
                     return steps
@@ -227,11 +246,11 @@ class Search:
     def _apply(self, steps: Sequence[Step]) -> None:
         touched = {it.gpu_id for job, place in steps for it in (place, self._builder.place_of(job)) if it}
         for job, place in steps:
-            row = self._worth.rows[job.id]
+            row = self._rows[job.id]
             self._builder.assign(job, place, "")
-            self._held[row] = self._worth.outside[row]
-            for fleet in self._fleets:
-                fleet.size_of[row] = -1
-        for fleet in self._fleets:
-            if columns := [n for owner, n in map(self._columns.__getitem__, sorted(touched)) if owner is fleet]:
-                self._tabulate(fleet, columns)
+            self._current[row] = self._scores.unplaced[row]
+            for group in self._groups:
+                group.size_of[row] = -1
+        for group in self._groups:
+            if columns := [n for owner, n in map(self._columns.__getitem__, sorted(touched)) if owner is group]:
+                self._tabulate(group, columns)

@@ -1,0 +1,54 @@
+"""Step 1: what each job may be given. These are hard limits, and no score can outweigh them.
+
+The search checks the limits that depend on the layout: slots, nodes, CPUs and RAM.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slurm_miso.model.geometry import GpuId, GpuModel
+from slurm_miso.model.snapshot import Job
+from slurm_miso.policies.adaptive import lending
+from slurm_miso.policies.adaptive.job_table import Flags, JobTable
+
+
+@dataclass(frozen=True)
+class Feasibility:
+    sizes: dict[GpuModel, Flags]  # for each job and size, whether the job may start on that size
+    may_move: Flags  # whether this plan may change the job's place
+    kept_slots: dict[GpuId, int]  # the slots that the site keeps for urgent jobs
+    cannot_borrow: set[int]  # the rows of the jobs that must stay out of those slots
+
+
+def feasibility_of(table: JobTable) -> Feasibility:
+    rules = table.rules
+    kept_slots = lending.kept_slots(tuple(table.model_of.items()), rules.kept_sizes) if rules.kept_sizes else {}
+    return Feasibility(
+        sizes={model: _feasible_sizes(table, model) for model in table.speeds},
+        may_move=table.waiting | (table.movable & table.resizable & (table.restarts < rules.max_restarts)),
+        kept_slots=kept_slots,
+        cannot_borrow=_cannot_borrow(table) if kept_slots else set(),
+    )
+
+
+def _feasible_sizes(table: JobTable, model: GpuModel) -> Flags:
+    feasible = table.speeds[model] > 0
+    if not table.rules.pinned_may_grow:  # a pinned job cannot be shrunk later, so it gets only its smallest size
+        feasible &= table.resizable[:, None] | (feasible.cumsum(axis=1) == 1)
+    if table.snapshot.quotas:
+        most_compute = np.array([_most_compute(table, job) for job in table.jobs])
+        feasible &= np.array([profile.compute for profile in model.profiles]) <= most_compute[:, None]
+    return feasible
+
+
+def _most_compute(table: JobTable, job: Job) -> float:
+    """What the job holds now, plus what is left under its tightest limit on gres/mig."""
+    left = min((table.snapshot.quotas.get(name, np.inf) for name in job.quotas), default=np.inf)
+    return max(left, 0) + (job.place.slice_profile(table.model_of[job.place.gpu_id]).compute if job.place else 0)
+
+
+def _cannot_borrow(table: JobTable) -> set[int]:
+    """An overdue job may always use the kept slots, or a large pinned job could starve."""
+    rows = {row for row, job in enumerate(table.jobs) if not lending.may_borrow(job, table.rules)}
+    return rows - set(np.flatnonzero(table.overdue).tolist())
