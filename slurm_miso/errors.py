@@ -1,12 +1,24 @@
-"""The one kind of error that is shown to people as a message."""
+"""Errors that are shown to people as a message, without a traceback."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class MisoError(Exception):
     """A problem that a user or an operator can fix. The text names the thing, the problem and the next step."""
 
     exit_status = 1
+
+
+class LockBusy(MisoError):
+    """Another process holds the lock."""
+
+
+def no_file_locks(path: Path, error: OSError) -> MisoError:
+    return MisoError(
+        f"the file system of {path.parent} gives no file locks ({error.strerror}). "
+        "Mount it with flock support, or use another directory."
+    )
 
 
 def unknown_choice(kind: str, typed: str, choices: Iterable[str]) -> MisoError:

@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from slurm_miso.model.messages import SliceFailure
+from slurm_miso.node.lock import locked
 from slurm_miso.nvidia.driver import Device, Instance
 from slurm_miso.spool.files import read_message, write_message
-from slurm_miso.spool.lock import locked
 
 _LOCK_WAIT_S = 60.0  # a driver under load has taken 10 s for one call
 

@@ -12,7 +12,6 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.history import Forgotten, Likeness
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
-from slurm_miso.spool.lock import locked
 
 REPORT_NAME = "report.json"
 _MAX_MESSAGE_BYTES = 4096
@@ -120,6 +119,8 @@ class Spool:
         return read_message(self.root / "controls.json", Controls, max_bytes=_MAX_NODE_BYTES) or Controls()
 
     def edit_controls(self, edit: Callable[[Controls], Controls]) -> Controls:
+        from slurm_miso.spool.lock import locked  # the hooks import this module, and filelock is slow to load
+
         if os.geteuid() not in (0, self._status().st_uid):
             raise MisoError("that is for an operator. Run it as root, or as the account that owns the spool.")
         with self.as_service(), locked(self.root / "controls.lock", wait_s=10):

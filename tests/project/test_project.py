@@ -43,6 +43,7 @@ def test_without_the_plots_extra_only_plots_are_missing(tmp_path):
 def test_the_hooks_and_the_wrapper_load_nothing_heavy(module):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
     assert not {"numpy", "rich", "sqlite3"} & set(loaded.split())
+    assert ".node." not in module or not {"filelock", "importlib.metadata"} & set(loaded.split())
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
