@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,7 +18,7 @@ from slurm_miso.runner.rehearsal import as_lines, rehearse
     default=1.0,
     show_default=True,
     metavar="S",
-    help="How long it works before it is interrupted.",
+    help="Interrupt the program after this many seconds of work.",
 )
 @click.option(
     "--timeout",
@@ -26,16 +27,45 @@ from slurm_miso.runner.rehearsal import as_lines, rehearse
     default=120.0,
     show_default=True,
     metavar="S",
-    help="How long it may take to start, or to save.",
+    help="The seconds that the program may take to start, or to save. "
+    "A program that ends within about half of this is compared at its end.",
 )
+@click.option(
+    "--compare-at",
+    type=click.IntRange(2, 10**15),
+    metavar="BATCH",
+    help="Stop both runs at this batch and compare them there.",
+)
+@click.option(
+    "--isolate",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    multiple=True,
+    metavar="DIR",
+    help="Protect and compare this directory as well as the working directory. Can be repeated.",
+)
+@click.option("--copy", is_flag=True, help="Run in a copy of the working directory, instead of an overlay mount.")
 @json_option
 @program_options
-def command(work_s: float, limit_s: float, as_json: bool, **options: Any) -> None:
-    """Interrupt PROGRAM as a resize would, restart it, and say whether it lost anything. Needs no cluster."""
+def command(
+    work_s: float,
+    limit_s: float,
+    compare_at: int | None,
+    isolate: tuple[Path, ...],
+    copy: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Check that a resize would not change a program's results.
+
+    Runs PROGRAM undisturbed, then interrupts and resumes it as a resize would, and reports what differs in its state
+    and in the files that it wrote. The working directory is not changed, and no cluster is needed.
+    """
     spec, own_output = spec_from(**options), os.dup(1)
     if as_json:
         os.dup2(2, 1)  # the program's output
-    findings = rehearse(spec, work_s=work_s, limit_s=limit_s + work_s)
+    findings = rehearse(
+        spec, work_s=work_s, limit_s=limit_s + work_s, compare_at=compare_at, isolate=isolate, copy=copy
+    )
     os.dup2(own_output, 1)
     if as_json:
         echo_json(findings)
