@@ -30,7 +30,7 @@ VARIATIONS = {
     "restarts cost 120 s": {"restart_cost_s": 120},
     "no batch totals": {"totals": False},
     "half pinned, stating no size": {"pinned_share": 0.5, "default_memory_share": 0.5},
-    "half pinned, stating the least that they fit": {"pinned_share": 0.5},
+    "half pinned, asking for the smallest size that fits": {"pinned_share": 0.5},
     "half pinned, `pinned_may_grow`": {"pinned_share": 0.5, "rules": Rules(pinned_may_grow=True)},
 }
 OPTIONS = {
