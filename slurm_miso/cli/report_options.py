@@ -11,7 +11,7 @@ from rich.text import Text
 
 from slurm_miso.cli.options import together
 from slurm_miso.extras import PLOTS_MISSING, can_plot, require_plots
-from slurm_miso.simulator.report.content import Report, Table
+from slurm_miso.simulator.report.content import ReportContent, Table
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 report_options = together(
@@ -31,7 +31,7 @@ class Destination:
     def is_wanted(self) -> bool:
         return bool(self.page or self.plots)
 
-    def save(self, report: Report) -> None:
+    def save(self, report: ReportContent) -> None:
         if not can_plot():  # only a default report gets here: `destination_from` refuses one that was asked for
             click.echo(f"Note: no report was written, because {PLOTS_MISSING}", err=True)
             return

@@ -17,8 +17,8 @@ from slurm_miso.policies.registry import installed_names
 from slurm_miso.simulator.cases import Policy
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.systems.choice import SYSTEMS, is_system, system_named
-from slurm_miso.simulator.systems.settings import Settings
-from slurm_miso.traces.clusters import Cluster, cluster_of, read_cluster, read_distribution
+from slurm_miso.simulator.systems.settings import SystemSettings
+from slurm_miso.traces.clusters import ClusterSpec, cluster_of, read_cluster, read_distribution
 from slurm_miso.traces.scaling import read_scalings
 
 POLICY_HELP = f"{', '.join(NAMES)}, tiresias:NAME, blox:NAME, deepboot, or a policy from an installed package."
@@ -31,7 +31,7 @@ _OPTIONS_OF = {
 }
 
 
-def _cluster(ctx: click.Context, _: click.Parameter, path: Path | None) -> Cluster | None:
+def _cluster(ctx: click.Context, _: click.Parameter, path: Path | None) -> ClusterSpec | None:
     """A cluster file stands in for --gpus."""
     if not path:
         return None
@@ -87,7 +87,7 @@ def listed(typed: Iterable[str]) -> list[str]:
 class Choices:
     policies: list[Policy]  # every combination of the names and stages
     setup: Setup
-    settings: Settings
+    settings: SystemSettings
 
     @property
     def has_mig_policy(self) -> bool:
@@ -112,7 +112,7 @@ def choices_from(names: Sequence[str], options: dict[str, Any]) -> Choices:
     constants = {name: options.pop(name) for name in own}
     policies = list(dict.fromkeys(_policy(name, *stage) for name in listed(names) for stage in product(*stages)))
     setup = setup_from(**options)
-    settings = Settings(
+    settings = SystemSettings(
         described or cluster_of(setup.gpus, min(per_node, setup.gpus)),
         seed=setup.seed,
         distribution=read_distribution(distribution) if distribution else (),

@@ -15,14 +15,14 @@ from slurm_miso.speed import predictor
 
 
 def sample(tick: Tick) -> None:
-    mixes: defaultdict[Place, list[SlurmJob]] = defaultdict(list)
+    mixes: defaultdict[tuple[Place, int], list[SlurmJob]] = defaultdict(list)
     for job in tick.jobs.values():
         if (place := job.place) and place.shared:
-            mixes[replace(place, part="")].append(job)
+            mixes[place.slice, place.cap].append(job)
     moving = {leg.job_id for move in tick.moves for leg in move.legs}
-    for place, jobs in mixes.items():
-        if place.cap in predictor.CAPS and not any(job.id in moving or is_sampled(tick, job) for job in jobs):
-            _record_samples(tick, sorted(jobs, key=lambda job: job.id), place.cap)
+    for (_, cap), jobs in mixes.items():
+        if cap in predictor.CAPS and not any(job.id in moving or is_sampled(tick, job) for job in jobs):
+            _record_samples(tick, sorted(jobs, key=lambda job: job.id), cap)
 
 
 def is_sampled(tick: Tick, job: SlurmJob) -> bool:

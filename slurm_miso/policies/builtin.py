@@ -8,7 +8,7 @@ from slurm_miso.policies.adaptive import Adaptive
 from slurm_miso.policies.definition import PolicyDefinition, SimulationOptions, whole_gpu_only
 from slurm_miso.policies.fixed import Static, cut
 from slurm_miso.policies.miso import Miso
-from slurm_miso.policies.mps import Mps
+from slurm_miso.policies.mps import MpsPacking
 
 _PAPER_PROFILING_S = 30.0
 _BASELINE = SimulationOptions(paper_rules=True, default_memory=False)
@@ -30,10 +30,10 @@ BUILT_IN = {
         ),
     ),
     "mps": PolicyDefinition(
-        lambda *_: Mps(),
+        lambda *_: MpsPacking(),
         whole_gpu_only,
         uses_mps=True,
-        simulation=SimulationOptions(lambda *_: Mps(minds_memory=False), paper_rules=True, default_memory=False),
+        simulation=SimulationOptions(lambda *_: MpsPacking(minds_memory=False), paper_rules=True, default_memory=False),
     ),
     "static": PolicyDefinition(lambda rules, _: Static(rules.static_layout), _static_sizes, simulation=_BASELINE),
     "static-up": PolicyDefinition(

@@ -13,7 +13,7 @@ _ALONE = "the job gets a whole GPU, because it cannot share one under MPS"
 
 
 @dataclass(frozen=True)
-class Mps:
+class MpsPacking:
     minds_memory: bool = True  # the paper's version ignores memory, which is safe only in the simulator
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
@@ -39,3 +39,6 @@ class Mps:
                 return None
             parts.append(place.billed_profile(model))
         return share if model.whole.holds(parts) else None
+
+
+Mps = MpsPacking  # its name in release 0.1.0

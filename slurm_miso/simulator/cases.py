@@ -12,7 +12,7 @@ from slurm_miso.simulator.outputs import write_outputs
 from slurm_miso.simulator.schedule import Picture, picture_of, schedule_on_slices, schedule_on_whole_gpus
 from slurm_miso.simulator.systems.choice import System
 from slurm_miso.simulator.systems.running import SystemRun
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.workload import Workload
 
 Policy = str | System  # the name of a MIG policy, or a whole-GPU system
@@ -23,7 +23,7 @@ class Case:
     policy: Policy
     workload: Workload  # for a MIG policy, what `for_slices` returned
     setup: Setup
-    settings: Settings
+    settings: SystemSettings
     out: Path | None = None
     wants_picture: bool = False
 

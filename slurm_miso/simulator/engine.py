@@ -37,7 +37,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class World:
+class EngineSettings:
     model: GpuModel
     gpus: int
     curves: Mapping[str, Curve]
@@ -57,7 +57,7 @@ class World:
 
 
 @dataclass
-class Outcome:
+class SimulationResult:
     segments: list[Segment] = field(default_factory=list)
     restarts: dict[str, int] = field(default_factory=dict)
     plan_s: list[float] = field(default_factory=list)
@@ -84,7 +84,7 @@ class _Run:
 
 
 class Engine:
-    def __init__(self, world: World, policy: Policy) -> None:
+    def __init__(self, world: EngineSettings, policy: Policy) -> None:
         self._world, self._policy = world, policy
         self._gpus = tuple(Gpu(NODE, index, world.model) for index in range(world.gpus))
         self._active: dict[str, _Run] = {}
@@ -92,12 +92,12 @@ class Engine:
         self._events: list[tuple[float, int, Callable[[_Run], None], _Run, int]] = []
         self._order = count()
         self._now_s = 0.0
-        self._outcome = Outcome(urgent=world.urgent)
+        self._outcome = SimulationResult(urgent=world.urgent)
         self._lengths_s: tuple[float, ...] = ()
         self._like_rates: dict[str, tuple[Rate, ...]] = {}
         self._like_totals: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=likeness.TOTALS_KEPT))
 
-    def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> Outcome:
+    def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> SimulationResult:
         for job in sorted(jobs, key=lambda job: job.submit_s):
             curve = self._world.curves[job.workload]
             least = max(curve.floor.memory_share, self._world.pinned_share_of_gpu * (job.id in self._world.pinned))
@@ -255,3 +255,7 @@ class Engine:
         )
         run.waiting_view = None if run.place else view
         return view
+
+
+World = EngineSettings  # its name in release 0.1.0
+Outcome = SimulationResult  # its name in release 0.1.0

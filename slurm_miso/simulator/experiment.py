@@ -11,7 +11,7 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job
 from slurm_miso.policies import PlanRefused, make_policy
 from slurm_miso.policies.registry import definition_of
-from slurm_miso.simulator.engine import Engine, Outcome, World
+from slurm_miso.simulator.engine import Engine, EngineSettings, SimulationResult
 from slurm_miso.speed.curve import Curve
 from slurm_miso.speed.estimator import Belief, Prior, Speeds
 from slurm_miso.speed.profiles import miso_curves
@@ -52,11 +52,11 @@ class Summary:
 
 def simulate(
     setup: Setup, policy: str, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None
-) -> Outcome:
+) -> SimulationResult:
     definition = definition_of(policy)
     options, random = definition.simulation, np.random.default_rng(setup.seed)
     pinned, urgent = _pinned_and_urgent(setup, jobs, random)
-    world = World(
+    world = EngineSettings(
         setup.model,
         setup.gpus,
         setup.curves,
@@ -126,11 +126,11 @@ def _true_speeds(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Genera
     return speeds
 
 
-def end_times(outcome: Outcome) -> dict[str, float]:
+def end_times(outcome: SimulationResult) -> dict[str, float]:
     return {segment.job_id: segment.end_s for segment in outcome.segments}
 
 
-def summarise(jobs: Sequence[TraceJob], outcome: Outcome) -> Summary:
+def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> Summary:
     ends = end_times(outcome)
     jct_s = np.array([ends.get(job.id, job.submit_s) - job.submit_s for job in jobs])
     return Summary(

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from slurm_miso.simulator.engine import Outcome, Segment
+from slurm_miso.simulator.engine import Segment, SimulationResult
 from slurm_miso.simulator.experiment import Setup, summarise
 from slurm_miso.speed.curve import Vector
 from slurm_miso.tables.rows import write_rows
@@ -21,7 +21,7 @@ _SEGMENT_COLUMNS = ("job_id", "start_s", "end_s", "gpu", "profile", "slot", "kin
 _JOB_COLUMNS = ("job_id", "workload", "submit_s", "duration_s", "start_s", "end_s", "jct_s", "queued_s", "restarts")
 
 
-def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome) -> None:
+def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -> None:
     of_job: defaultdict[str, list[Segment]] = defaultdict(list)
     for segment in outcome.segments:
         of_job[segment.job_id].append(segment)
@@ -49,7 +49,7 @@ def _job_row(job: TraceJob, own: Sequence[Segment], restarts: int) -> tuple[obje
 
 
 def _per_job(
-    setup: Setup, jobs: Sequence[TraceJob], of_job: Mapping[str, Sequence[Segment]], outcome: Outcome
+    setup: Setup, jobs: Sequence[TraceJob], of_job: Mapping[str, Sequence[Segment]], outcome: SimulationResult
 ) -> dict[str, object]:
     def averaged(values: Mapping[str, float]) -> dict[str, float]:
         return {**values, "average": sum(values.values()) / len(values)}
@@ -78,7 +78,7 @@ def _overheads(own: Sequence[Segment]) -> list[float]:
     return [after.start_s - before.end_s for before, after in pairwise(working) if after.start_s > before.end_s]
 
 
-def _series(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome) -> dict[str, object]:
+def _series(setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -> dict[str, object]:
     starts_s, ends_s, speeds = np.array([(it.start_s, it.end_s, it.speed) for it in outcome.segments]).T
     first_s = min(job.submit_s for job in jobs)
     span_s = float(ends_s.max()) - first_s

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from slurm_miso.simulator.engine import Outcome
+from slurm_miso.simulator.engine import SimulationResult
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.systems.loop import ANYWHERE, Log
 from slurm_miso.speed.curve import Vector
-from slurm_miso.traces.clusters import Cluster
+from slurm_miso.traces.clusters import ClusterSpec
 from slurm_miso.traces.jobs import TraceJob
 
 _POINTS, _MOST_BARS = 400, 1500
@@ -64,7 +64,7 @@ class Picture(Struct, frozen=True):
     bars: list[Bar]
 
 
-def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome) -> Schedule:
+def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -> Schedule:
     whole, held, bars = setup.model.whole, [], list[Bar]()
     starts_s, ends_s, gpu_seconds = dict[str, float](), dict[str, float](), defaultdict[str, float](float)
     for it in sorted(outcome.segments, key=lambda it: it.start_s):
@@ -87,7 +87,7 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Outcome)
     return Schedule(setup.gpus, lives, held, bars)
 
 
-def schedule_on_whole_gpus(log: Log, cluster: Cluster, units_per_gpu: int = 1) -> Schedule:
+def schedule_on_whole_gpus(log: Log, cluster: ClusterSpec, units_per_gpu: int = 1) -> Schedule:
     """With `units_per_gpu` above 1 the run counted parts of GPUs, and has no timeline."""
     lives = [
         Life(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
@@ -97,7 +97,7 @@ def schedule_on_whole_gpus(log: Log, cluster: Cluster, units_per_gpu: int = 1) -
     return Schedule(cluster.gpus // units_per_gpu, lives, held, _lanes(log, cluster) if units_per_gpu == 1 else [])
 
 
-def _lanes(log: Log, cluster: Cluster) -> list[Bar]:
+def _lanes(log: Log, cluster: ClusterSpec) -> list[Bar]:
     """A placement names only nodes, so each worker is drawn on the first GPU of its node that is free."""
     free_at_s, bars = [0.0] * min(cluster.gpus, _WHOLE_GPUS_SHOWN), list[Bar]()
     for it in sorted(log.stints, key=lambda it: it.start_s):

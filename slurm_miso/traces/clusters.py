@@ -12,7 +12,7 @@ _DEFAULTS = {"num_switch": 1, "num_node_p_switch": 32, "num_gpu_p_node": 8, "num
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterSpec:
     node_gpus: tuple[int, ...]
     nodes_per_switch: int
     cpus_per_node: int
@@ -27,14 +27,14 @@ class Cluster:
         return self.node_gpus[0]
 
 
-def cluster_of(gpus: int, gpus_per_node: int = 4) -> Cluster:
+def cluster_of(gpus: int, gpus_per_node: int = 4) -> ClusterSpec:
     """One switch. The last node is smaller if the GPUs do not divide evenly."""
     full, rest = divmod(gpus, gpus_per_node)
     nodes = (gpus_per_node,) * full + (rest,) * bool(rest)
-    return Cluster(nodes, len(nodes), _CPUS_PER_GPU * gpus_per_node, _GB_PER_GPU * gpus_per_node)
+    return ClusterSpec(nodes, len(nodes), _CPUS_PER_GPU * gpus_per_node, _GB_PER_GPU * gpus_per_node)
 
 
-def read_cluster(path: Path) -> Cluster:
+def read_cluster(path: Path) -> ClusterSpec:
     rows = list(read_rows(path, ["num_node_p_switch", "num_gpu_p_node"]))
     if len(rows) != 1:
         raise MisoError(f"{path} has {len(rows)} rows below its header, but a cluster file has one.")
@@ -44,7 +44,7 @@ def read_cluster(path: Path) -> Cluster:
     )
     if switches * nodes * gpus > MAX_CLUSTER_GPUS:
         raise rows[0].problem(f"the cluster has more than {MAX_CLUSTER_GPUS:,} GPUs.")
-    return Cluster((gpus,) * (switches * nodes), nodes, cpus, memory_gb)
+    return ClusterSpec((gpus,) * (switches * nodes), nodes, cpus, memory_gb)
 
 
 def read_distribution(path: Path) -> tuple[int, ...]:
@@ -52,3 +52,6 @@ def read_distribution(path: Path) -> tuple[int, ...]:
     if len(samples) < 2:
         raise MisoError(f"{path} needs at least two samples of a job's GPU-seconds.")
     return tuple(samples)
+
+
+Cluster = ClusterSpec  # its name in release 0.1.0

@@ -7,8 +7,8 @@ from msgspec import structs
 
 from slurm_miso import catalogue
 from slurm_miso.simulator.advice import search
-from slurm_miso.simulator.advice.site import Sample, site_of
-from slurm_miso.simulator.advice.trials import Finding, Trial
+from slurm_miso.simulator.advice.site import ReplayWindow, site_of
+from slurm_miso.simulator.advice.trials import Replay, ReplayResult
 from slurm_miso.simulator.advice.verdict import advise
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup
@@ -26,7 +26,7 @@ def advice(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "on_all_cores", map)  # starting workers takes longer than these replays
 
     def advice(gpus, **shape):
-        site = site_of(read_history(history(tmp_path / "history", **shape)), gpus, None, [], Sample())
+        site = site_of(read_history(history(tmp_path / "history", **shape)), gpus, None, [], ReplayWindow())
         return advise(site, search.search(site, Setup(site.model, site.gpus), lambda findings, *_: findings))
 
     return advice
@@ -49,13 +49,13 @@ def test_a_job_of_unknown_memory_gets_half_a_gpu_or_more(advice):
 
 
 def test_the_headline_says_when_a_static_partition_wins_or_the_real_waits_were_long(tmp_path):
-    site = site_of(read_history(history(tmp_path / "history")), 4, None, [], Sample())
-    trial = Trial(site, Setup(A100, 4), search.MIDDLE, handed=2, layout=(4, 3))
+    site = site_of(read_history(history(tmp_path / "history")), 4, None, [], ReplayWindow())
+    trial = Replay(site, Setup(A100, 4), search.MIDDLE, handed=2, layout=(4, 3))
 
     def headline(static_s, wait_s, recorded_wait_s=0):
-        today, static, ours = ((trial, Finding(wait_s, it, it, 1, None)) for it in (1000, static_s, 800))
+        today, static, ours = ((trial, ReplayResult(wait_s, it, it, 1, None)) for it in (1000, static_s, 800))
         waited = replace(site, replayed=[structs.replace(job, wait_s=recorded_wait_s) for job in site.replayed])
-        return advise(waited, search.Findings(today, static, [ours], [ours] * 3, today)).headline
+        return advise(waited, search.SearchResults(today, static, [ours], [ours] * 3, today)).headline
 
     assert "static" not in headline(790, 500) and "really waited" not in headline(1000, 0)
     assert headline(600, 500).endswith("2 GPUs, cut 4+3, does better here: mean completion time falls by 40%.")
@@ -114,7 +114,7 @@ def test_records_decide_a_jobs_floor_and_its_curve():
 def test_a_long_history_is_replayed_in_part_behind_its_running_jobs(tmp_path, busyness, first):
     lengths_s = [500] * 9 + [5000] + [10] * 10 + [9000] * 10
     (tmp_path / "h").write_text(HEADER + "".join(job_rows(n + 1, 100 * n, it) for n, it in enumerate(lengths_s)))
-    site = site_of(read_history(tmp_path / "h"), 8, None, [], Sample(10, busyness))
+    site = site_of(read_history(tmp_path / "h"), 8, None, [], ReplayWindow(10, busyness))
     assert site.scored == {str(int(first) + it) for it in range(10)}
     left_s = [job.duration_s for job in site.replayed if job.id not in site.scored]
     assert left_s == {"1": [], "11": [100, 200, 300, 4900], "21": [3900]}[first]

@@ -2,7 +2,7 @@ import random
 
 from slurm_miso.simulator.systems.choice import system_named
 from slurm_miso.simulator.systems.running import SystemRun
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.traces.clusters import cluster_of
 from slurm_miso.traces.records import Record
 
@@ -23,7 +23,7 @@ def random_jobs(seed, count=60, sizes=(1, 1, 1, 2, 4, 8)):
 
 
 def run(policy, jobs, gpus, **settings):
-    return SystemRun(system_named(policy), Settings(cluster_of(gpus), **settings), jobs)
+    return SystemRun(system_named(policy), SystemSettings(cluster_of(gpus), **settings), jobs)
 
 
 def ends(done):

@@ -10,8 +10,8 @@ from slurm_miso.cli.report_options import destination_from, echo_table, report_o
 from slurm_miso.cli.simulation_options import FILE, progress_bar
 from slurm_miso.cli.system_options import listed
 from slurm_miso.simulator.advice.search import at_other_loads, search
-from slurm_miso.simulator.advice.site import Sample, site_of
-from slurm_miso.simulator.advice.trials import Finding
+from slurm_miso.simulator.advice.site import ReplayWindow, site_of
+from slurm_miso.simulator.advice.trials import ReplayResult
 from slurm_miso.simulator.advice.verdict import advise, shares_in_words
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.report.compose import advice_report, advice_table, advice_title
@@ -56,7 +56,7 @@ def command(
         --format JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax
     """
     destination = destination_from(options)
-    site = site_of(read_history(history), gpus, gpu_model, listed(partitions), Sample(most_jobs, busyness))
+    site = site_of(read_history(history), gpus, gpu_model, listed(partitions), ReplayWindow(most_jobs, busyness))
     curves = read_profiles(profiles, site.model) if profiles else miso_curves()
     found = search(site, Setup(site.model, site.gpus, curves, restart_cost_s=restart_cost_s, seed=seed), _watch)
     advice = advise(site, found)
@@ -74,7 +74,7 @@ def command(
         destination.save(advice_report(history.name, site, advice, by_load))
 
 
-def _watch(findings: Iterable[Finding | None], total: int, title: str) -> list[Finding | None]:
+def _watch(findings: Iterable[ReplayResult | None], total: int, title: str) -> list[ReplayResult | None]:
     with progress_bar() as bar:
         if bar.disable:
             click.echo(f"Replaying: {title}", err=True)

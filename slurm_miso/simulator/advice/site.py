@@ -34,7 +34,7 @@ _NO_MIG = "ran on GPUs without MIG"
 
 
 @dataclass(frozen=True)
-class Sample:
+class ReplayWindow:
     """Which consecutive jobs to replay."""
 
     jobs: int = 1000
@@ -42,7 +42,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteWorkload:
     gpus: int
     model: GpuModel
     history: Sequence[Record]
@@ -70,8 +70,8 @@ def gpu_seconds(job: Record) -> float:
 
 
 def site_of(
-    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], sample: Sample
-) -> Site:
+    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], sample: ReplayWindow
+) -> SiteWorkload:
     jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
     model = catalogue.gpu_model(model_name or _usual_model(jobs))
     if not model_name:
@@ -91,7 +91,7 @@ def site_of(
             f"that were running when they began. Their load is above that of {sample.busyness:.0%} of such stretches, "
             "and others will differ: see --jobs and --busyness."
         )
-    return Site(gpus, model, jobs, [*carried, *stretch], frozenset(job.id for job in stretch), tuple(notes))
+    return SiteWorkload(gpus, model, jobs, [*carried, *stretch], frozenset(job.id for job in stretch), tuple(notes))
 
 
 def _in_partitions(jobs: list[Record], partitions: Sequence[str]) -> list[Record]:
@@ -120,7 +120,7 @@ def _peak_gpus(jobs: Sequence[Record]) -> int:
     return math.ceil(max(accumulate(change for _, change in sorted(edges))) - 1e-6)
 
 
-def _stretch(jobs: list[Record], sample: Sample) -> tuple[list[Record], list[Record]]:
+def _stretch(jobs: list[Record], sample: ReplayWindow) -> tuple[list[Record], list[Record]]:
     """The jobs that were running when the stretch began, with what they had left; and the stretch. It starts at 0."""
     count = sample.jobs
 
@@ -137,3 +137,6 @@ def _stretch(jobs: list[Record], sample: Sample) -> tuple[list[Record], list[Rec
         if _start_s(job) <= origin_s < _start_s(job) + job.duration_s
     ]
     return carried, [structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]]
+
+
+Sample = ReplayWindow  # its name in release 0.1.0

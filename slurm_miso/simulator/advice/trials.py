@@ -8,13 +8,13 @@ import numpy as np
 from msgspec import structs
 
 from slurm_miso.model.plan import Rules
-from slurm_miso.simulator.advice.site import Site, gpus_held
+from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup, simulate
 from slurm_miso.simulator.schedule import Picture, Schedule, picture_of, schedule_on_slices, schedule_on_whole_gpus
 from slurm_miso.simulator.systems.choice import system_named
 from slurm_miso.simulator.systems.loop import replay
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.workload import faster
 from slurm_miso.traces.clusters import cluster_of
 from slurm_miso.traces.records import Record
@@ -31,8 +31,8 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Trial:
-    site: Site
+class Replay:
+    site: SiteWorkload
     setup: Setup
     scenario: Scenario
     policy: str = AS_TODAY  # of the GPUs that are set apart
@@ -42,7 +42,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ReplayResult:
     mean_wait_s: float
     mean_jct_s: float
     p99_jct_s: float
@@ -50,7 +50,7 @@ class Finding:
     picture: Picture
 
 
-def run_trial(trial: Trial) -> Finding | None:
+def run_trial(trial: Replay) -> ReplayResult | None:
     """None if the GPUs that are left could not run the jobs that are left to them."""
     site, jobs = trial.site, faster(trial.site.replayed, trial.load)
     small = [job for job in jobs if trial.handed and not site.why_whole(job)]
@@ -77,7 +77,7 @@ def run_trial(trial: Trial) -> Finding | None:
         schedule = schedule_on_slices(setup, on_slices, simulate(setup, trial.policy, on_slices)).beside(schedule)
     scored = sorted((it for it in schedule.lives if it.id in site.scored), key=lambda it: it.submit_s)
     jct_s = [it.end_s - it.submit_s for it in scored]
-    return Finding(
+    return ReplayResult(
         mean_wait_s=float(np.mean([it.start_s - it.submit_s for it in scored])),
         mean_jct_s=float(np.mean(jct_s)),
         p99_jct_s=float(np.percentile(jct_s, 99)),
@@ -91,7 +91,11 @@ def _as_today(jobs: Sequence[Record], gpus: int) -> Schedule:
     if not jobs:
         return Schedule(gpus, [], [], [])
     units = _UNITS if any(job.slice for job in jobs) else 1
-    settings = Settings(cluster_of(gpus * units))
+    settings = SystemSettings(cluster_of(gpus * units))
     in_units = (structs.replace(job, gpus=math.ceil(gpus_held(job) * units - 1e-9)) for job in jobs)
     log = replay(system_named("tiresias:fjf").scheduler(settings), in_units)
     return schedule_on_whole_gpus(log, settings.cluster, units)
+
+
+Finding = ReplayResult  # its name in release 0.1.0
+Trial = Replay  # its name in release 0.1.0

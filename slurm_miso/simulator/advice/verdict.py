@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from statistics import mean
 
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.search import Findings, Tried
-from slurm_miso.simulator.advice.site import Site, gpu_seconds
-from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Finding
+from slurm_miso.simulator.advice.search import SearchResults, Tried
+from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
+from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, ReplayResult
 
 _WORTHWHILE = 0.05  # of mean JCT
 _SMALL_SHARE = 0.05  # of GPU time
@@ -15,7 +15,7 @@ _FEW_JOBS = 100
 
 
 @dataclass(frozen=True)
-class Row:
+class AdviceRow:
     name: str
     gpus_handed_over: int
     mean_wait_s: float
@@ -39,8 +39,8 @@ class Advice:
     sliceable_share_recorded: float  # the part of that for which a record of memory or of a slice vouches
     whole_gpu_shares: dict[str, float]
     recorded_mean_wait_s: float | None
-    rows: list[Row]
-    sizes_tried: list[Row]
+    rows: list[AdviceRow]
+    sizes_tried: list[AdviceRow]
     assumptions: list[str]
     notes: list[str]
 
@@ -54,7 +54,7 @@ def name_of(tried: Tried) -> str:
     return "set apart, not cut" if trial.handed else "today"
 
 
-def advise(site: Site, found: Findings) -> Advice:
+def advise(site: SiteWorkload, found: SearchResults) -> Advice:
     shares, today = site.shares(), found.today[1]
     share = shares.pop("")
     recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.why_whole(job)]
@@ -81,13 +81,13 @@ def advise(site: Site, found: Findings) -> Advice:
     )
 
 
-def _row(tried: Tried, today: Finding) -> Row:
+def _row(tried: Tried, today: ReplayResult) -> AdviceRow:
     trial, it = tried
     figures = it.mean_wait_s, it.mean_jct_s, it.p99_jct_s, it.gpu_hours, today.gpu_hours - it.gpu_hours
-    return Row(name_of(tried), trial.handed, *figures, it.mean_jct_s / today.mean_jct_s - 1)
+    return AdviceRow(name_of(tried), trial.handed, *figures, it.mean_jct_s / today.mean_jct_s - 1)
 
 
-def _why_little(site: Site, found: Findings, share: float, recorded_wait_s: float) -> str:
+def _why_little(site: SiteWorkload, found: SearchResults, share: float, recorded_wait_s: float) -> str:
     today = found.today[1]
     if share < _SMALL_SHARE:
         return f"only {share:.1%} of the GPU time could use a slice"
@@ -107,12 +107,12 @@ def _why_little(site: Site, found: Findings, share: float, recorded_wait_s: floa
     return ""
 
 
-def _changes(it: Finding, today: Finding) -> str:
+def _changes(it: ReplayResult, today: ReplayResult) -> str:
     change = it.mean_jct_s / today.mean_jct_s - 1
     return f"{'falls' if change < 0 else 'rises'} by {abs(change):.0%}"
 
 
-def _gain(site: Site, found: Findings) -> str:
+def _gain(site: SiteWorkload, found: SearchResults) -> str:
     cautious, middle, hopeful = (_changes(it, found.today[1]) for _, it in found.scenarios)
     return (
         f"Hand over {found.scenarios[1][0].handed:,} of {counted(site.gpus, 'GPU')}: mean completion time {middle}. "
@@ -130,7 +130,7 @@ def _assumed(tried: Tried) -> str:
     )
 
 
-def _static_instead(found: Findings) -> list[str]:
+def _static_instead(found: SearchResults) -> list[str]:
     if not found.static or not found.middle:
         return []
     rivals_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
@@ -140,7 +140,7 @@ def _static_instead(found: Findings) -> list[str]:
     return [f"{partition} does better here: mean completion time {_changes(finding, found.today[1])}."] * is_best
 
 
-def _warnings(site: Site, today: Finding, waits_s: list[float]) -> list[str]:
+def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> list[str]:
     warnings = []
     if len(site.scored) < _FEW_JOBS:
         warnings.append(f"A site cannot be judged by {counted(len(site.scored), 'job')}. Export a few weeks.")

@@ -6,10 +6,10 @@ from statistics import mean
 
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice.search import Tried
-from slurm_miso.simulator.advice.site import Site, gpu_seconds
-from slurm_miso.simulator.advice.verdict import Advice, Row, name_of, shares_in_words
+from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
+from slurm_miso.simulator.advice.verdict import Advice, AdviceRow, name_of, shares_in_words
 from slurm_miso.simulator.cases import Result
-from slurm_miso.simulator.report.content import Report, Table, duration
+from slurm_miso.simulator.report.content import ReportContent, Table, duration
 from slurm_miso.simulator.schedule import Picture
 
 _LARGEST_JOBS = 10
@@ -17,7 +17,7 @@ _RELATIVE_LOAD = "Rate of arrivals, relative to the trace's"
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 
 
-def advice_table(title: str, rows: Sequence[Row]) -> Table:
+def advice_table(title: str, rows: Sequence[AdviceRow]) -> Table:
     return Table(
         title,
         ["", "Handed over", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
@@ -41,7 +41,7 @@ def advice_title(advice: Advice) -> str:
     return f"{counted(advice.replayed_jobs, 'job')} ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
 
 
-def advice_report(source: str, site: Site, advice: Advice, by_load: Sequence[Sequence[Tried]]) -> Report:
+def advice_report(source: str, site: SiteWorkload, advice: Advice, by_load: Sequence[Sequence[Tried]]) -> ReportContent:
     small = sorted((job for job in site.history if not site.why_whole(job)), key=gpu_seconds, reverse=True)
     largest = [
         [
@@ -57,7 +57,7 @@ def advice_report(source: str, site: Site, advice: Advice, by_load: Sequence[Seq
         advice_table("Each number of GPUs that was tried", advice.sizes_tried),
         Table("The largest jobs that could use a slice", ["Job", "Name", "GPU-hours", "Memory", "Use"], largest, 2),
     )
-    return Report(
+    return ReportContent(
         title=f"What {source} would gain from MIG slices",
         headline=advice.headline,
         lead=shares_in_words(advice),
@@ -76,7 +76,7 @@ def comparison_report(
     jct_by_load: Curves,
     notes: Sequence[str],
     load_label: str = _RELATIVE_LOAD,
-) -> Report:
+) -> ReportContent:
     """`results` has every policy's result for each trace, or for each load."""
     jcts_s: defaultdict[str, list[float]] = defaultdict(list)
     pictures: defaultdict[str, dict[str, Picture]] = defaultdict(dict)
@@ -88,7 +88,7 @@ def comparison_report(
             times = (f"{it.figures[name]:,.0f}" for name in ("jobs", "mean_jct_s", "p99_jct_s", "makespan_s"))
             rows.append([group if it is own[0] else "", it.policy, *times, f"{it.figures['restarts_per_job']:.2f}"])
     columns = ["", "Policy", "Jobs", "Mean JCT, s", "p99 JCT, s", "Makespan, s", "Restarts a job"]
-    return Report(
+    return ReportContent(
         title=title,
         headline=_ranking({policy: mean(own) for policy, own in jcts_s.items()}),
         lead="A job's completion time (JCT) runs from its submission to its end. All figures are simulated.",

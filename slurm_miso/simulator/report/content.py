@@ -15,7 +15,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportContent:
     title: str
     headline: str
     lead: str

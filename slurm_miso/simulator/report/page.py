@@ -10,11 +10,11 @@ from typing import Any, cast
 import jinja2
 import matplotlib
 
-from slurm_miso.simulator.report.content import Report
+from slurm_miso.simulator.report.content import ReportContent
 from slurm_miso.simulator.report.plots import STYLE, Plot, plots_of
 
 
-def save_report(report: Report, page: Path | None, plots: Path | None = None, plot_format: str = "png") -> None:
+def save_report(report: ReportContent, page: Path | None, plots: Path | None = None, plot_format: str = "png") -> None:
     with matplotlib.rc_context(cast(Any, STYLE)), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         images = []

@@ -10,7 +10,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from slurm_miso.simulator.report.content import Report
+from slurm_miso.simulator.report.content import ReportContent
 from slurm_miso.simulator.schedule import RESTART, Picture
 
 STYLE = {
@@ -45,7 +45,7 @@ class Plot(NamedTuple):
     figure: Figure
 
 
-def plots_of(report: Report) -> Iterator[Plot]:
+def plots_of(report: ReportContent) -> Iterator[Plot]:
     """Call it, and save what it gives, under `matplotlib.rc_context(STYLE)`."""
     groups = [(group, pictures) for group, pictures in report.pictures.items() if pictures]
     if drawn := {policy: it for policy, it in list(groups[-1][1].items())[-_MOST_TIMELINES:] if it.bars}:
@@ -68,7 +68,7 @@ def _unit(most_s: float) -> tuple[str, float]:
     return next((it for it in units if most_s >= 3 * it[1]), ("seconds", 1.0))
 
 
-def _against_load(report: Report) -> Figure:
+def _against_load(report: ReportContent) -> Figure:
     figure = Figure((_WIDTH_IN, 3.2))
     axes = figure.subplots()
     most_s = max(jct_s for points in report.jct_by_load.values() for _, jct_s in points)

@@ -10,7 +10,7 @@ from slurm_miso.simulator.systems.blox import stages
 from slurm_miso.simulator.systems.blox.rounds import Blox
 from slurm_miso.simulator.systems.deepboot import lending
 from slurm_miso.simulator.systems.loop import Scheduler
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.settings import SystemSettings
 
 SYSTEMS = ("tiresias", "blox", "deepboot")
 _DEFAULTS = {"tiresias": ("fifo", "count"), "blox": ("fifo", "scattered", "all"), "deepboot": ("lend",)}
@@ -31,7 +31,7 @@ class System:
             parts.pop()
         return f"{self.name}:{'/'.join(parts)}" if parts else self.name
 
-    def scheduler(self, settings: Settings) -> Scheduler:
+    def scheduler(self, settings: SystemSettings) -> Scheduler:
         if self.name == "tiresias":
             return tiresias.make_scheduler(self.rule, self.placement, settings)
         if self.name == "blox":

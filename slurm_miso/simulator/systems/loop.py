@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class GangJob:
     record: Record
     number: int  # in order of arrival
     gpus: int  # what it asked for
@@ -54,17 +54,17 @@ class Job:
         return self.work_s - self.done_s - lately_s * self.speed
 
 
-class Stint(NamedTuple):
+class GangSegment(NamedTuple):
     """A stretch of one job in one placement. It does no work before `ready_s`."""
 
-    job: Job
+    job: GangJob
     start_s: float
     ready_s: float
     end_s: float
     placement: Placement
 
 
-class Sample(NamedTuple):
+class ClusterSample(NamedTuple):
     """The cluster just after an event."""
 
     time_s: float
@@ -79,23 +79,23 @@ class Sample(NamedTuple):
 
 @dataclass
 class Log:
-    jobs: list[Job] = field(default_factory=list)
-    finished: list[Job] = field(default_factory=list)
-    stints: list[Stint] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    jobs: list[GangJob] = field(default_factory=list)
+    finished: list[GangJob] = field(default_factory=list)
+    stints: list[GangSegment] = field(default_factory=list)
+    samples: list[ClusterSample] = field(default_factory=list)
     plan_s: list[float] = field(default_factory=list)
 
 
-class Floor:
+class ClusterState:
     """What a scheduler acts on."""
 
     def __init__(self) -> None:
         self.now_s = 0.0
         self.busy_gpus = self.running = self.preemptions = 0
         self.log = Log()
-        self._ends: list[tuple[float, int, int, Job]] = []
+        self._ends: list[tuple[float, int, int, GangJob]] = []
 
-    def run(self, job: Job, placement: Placement | None = None, speed: float = 1.0, delay_s: float = 0.0) -> None:
+    def run(self, job: GangJob, placement: Placement | None = None, speed: float = 1.0, delay_s: float = 0.0) -> None:
         """Starts a job, or moves one that is running. With no placement its GPUs are only counted."""
         placement = placement or Placement((ANYWHERE,) * job.gpus)
         if placement == job.placement:
@@ -109,7 +109,7 @@ class Floor:
         self.running += 1
         heapq.heappush(self._ends, (job.ready_s + (job.work_s - job.done_s) / speed, job.number, job.version, job))
 
-    def stop(self, job: Job) -> None:
+    def stop(self, job: GangJob) -> None:
         if job.placement:
             self._vacate(job)
             job.preemptions += 1
@@ -120,7 +120,7 @@ class Floor:
             heapq.heappop(self._ends)
         return self._ends[0][0] if self._ends else math.inf
 
-    def remove_finished(self) -> Iterator[tuple[Job, Placement]]:
+    def remove_finished(self) -> Iterator[tuple[GangJob, Placement]]:
         while self.next_end_s() <= self.now_s:
             job = heapq.heappop(self._ends)[3]
             placement, job.end_s = job.placement, self.now_s
@@ -129,11 +129,13 @@ class Floor:
             self.log.finished.append(job)
             yield job, placement
 
-    def _vacate(self, job: Job) -> None:
+    def _vacate(self, job: GangJob) -> None:
         if not job.placement:
             return
         if self.now_s > job.since_s:
-            self.log.stints.append(Stint(job, job.since_s, min(job.ready_s, self.now_s), self.now_s, job.placement))
+            self.log.stints.append(
+                GangSegment(job, job.since_s, min(job.ready_s, self.now_s), self.now_s, job.placement)
+            )
         job.done_s = job.work_s - job.remaining_s(self.now_s)
         job.ran_s += self.now_s - job.since_s
         job.gpu_s += (self.now_s - job.since_s) * job.held
@@ -158,13 +160,13 @@ class Scheduler(ABC):
         return record.gpus <= cluster_gpus
 
     @abstractmethod
-    def arrive(self, job: Job) -> None: ...
+    def arrive(self, job: GangJob) -> None: ...
 
     @abstractmethod
-    def leave(self, job: Job, placement: Placement) -> None: ...
+    def leave(self, job: GangJob, placement: Placement) -> None: ...
 
     @abstractmethod
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         """Returns a later time at which to be called even if no job comes or goes, or infinity."""
 
     def extra_figures(self) -> tuple[int, ...]:
@@ -178,7 +180,7 @@ def replay(
     on_finish: Callable[[], object] = lambda: None,
 ) -> Log:
     """`records` come in order of submission. With `tracked` they may be endless: the run ends with those numbers."""
-    floor, coming = Floor(), iter(records)
+    floor, coming = ClusterState(), iter(records)
     log, record = floor.log, next(coming, None)
     wake_s, wanted, awaited = math.inf, 0, math.inf if tracked is None else len(tracked)
     while awaited and (record or len(log.finished) < len(log.jobs)):
@@ -195,7 +197,7 @@ def replay(
                 awaited -= 1
                 on_finish()
         while record and record.submit_s <= now_s:
-            log.jobs.append(Job(record, len(log.jobs), record.gpus, record.submit_s, scheduler.work_s(record)))
+            log.jobs.append(GangJob(record, len(log.jobs), record.gpus, record.submit_s, scheduler.work_s(record)))
             scheduler.arrive(log.jobs[-1])
             wanted += record.gpus
             record = next(coming, None)
@@ -206,8 +208,10 @@ def replay(
         log.plan_s.append(time.perf_counter() - began_s)
         done, running = len(log.finished), floor.running
         pending, extra = len(log.jobs) - done - running, scheduler.extra_figures()
-        log.samples.append(Sample(now_s, floor.busy_gpus, wanted, running, pending, done, floor.preemptions, extra))
+        log.samples.append(
+            ClusterSample(now_s, floor.busy_gpus, wanted, running, pending, done, floor.preemptions, extra)
+        )
     for job in log.jobs:
         if job.placement:
-            log.stints.append(Stint(job, job.since_s, job.since_s, floor.now_s, job.placement))
+            log.stints.append(GangSegment(job, job.since_s, job.since_s, floor.now_s, job.placement))
     return log

@@ -14,8 +14,8 @@ from slurm_miso.simulator.experiment import Summary
 from slurm_miso.simulator.systems.blox.statistics import write_statistics
 from slurm_miso.simulator.systems.choice import System
 from slurm_miso.simulator.systems.deepboot.usage import write_usage
-from slurm_miso.simulator.systems.loop import ANYWHERE, Job, Log, replay
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.loop import ANYWHERE, GangJob, Log, replay
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.systems.tiresias.tables import write_tables
 from slurm_miso.tables.rows import save_rows
 from slurm_miso.traces.records import Record
@@ -28,7 +28,7 @@ class SystemRun:
     def __init__(
         self,
         system: System,
-        settings: Settings,
+        settings: SystemSettings,
         records: Iterable[Record],
         on_finish: Callable[[], object] = lambda: None,
     ) -> None:
@@ -54,7 +54,7 @@ class SystemRun:
             else:
                 yield record
 
-    def restarts(self, job: Job) -> int:
+    def restarts(self, job: GangJob) -> int:
         """Only DeepBoot pays for a move, so elsewhere a move is no restart."""
         return job.starts - 1 if self.system.name == "deepboot" else job.preemptions
 
@@ -89,7 +89,7 @@ class SystemRun:
         else:
             write_usage(directory, self.log)
 
-    def _job_row(self, job: Job) -> Sequence[object]:
+    def _job_row(self, job: GangJob) -> Sequence[object]:
         record, jct_s, queued_s = job.record, job.end_s - job.submit_s, job.start_s - job.submit_s
         times = (round(it, 3) for it in (job.submit_s, record.duration_s, job.start_s, job.end_s, jct_s, queued_s))
         return record.id, record.workload, *times, self.restarts(job), job.gpus, round(job.ran_s, 3), record.name
@@ -103,5 +103,5 @@ class SystemRun:
                     yield it.job.record.id, start_s, end_s, len(workers), nodes, kind
 
 
-def _jct_s(jobs: Sequence[Job]) -> list[float]:
+def _jct_s(jobs: Sequence[GangJob]) -> list[float]:
     return [job.end_s - job.submit_s for job in jobs]

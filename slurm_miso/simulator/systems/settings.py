@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from slurm_miso.traces.clusters import Cluster
+from slurm_miso.traces.clusters import ClusterSpec
 from slurm_miso.traces.scaling import Scaling
 
 
 @dataclass(frozen=True)
-class Settings:
-    cluster: Cluster
+class SystemSettings:
+    cluster: ClusterSpec
     seed: int = 0
     tracked: range | None = None  # the numbers of the jobs that are scored; None is all
     # Tiresias
@@ -23,3 +23,6 @@ class Settings:
     fast_restart_s: float | None = None  # None turns fast elasticity off
     cold_start_s: float = 5.0
     protect_scale: float = 1.0  # 0 turns the replicas' life cycle off
+
+
+Settings = SystemSettings  # its name in release 0.1.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slurm_miso.errors import MisoError
 from slurm_miso.tables.times import epoch_s
-from slurm_miso.traces.sacct.runs import Run
+from slurm_miso.traces.sacct.runs import SacctRun
 from slurm_miso.traces.sacct.tres import allocation_in, usage_in
 
 _JOB_ID = re.compile(r"(\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?)(\.[\w+.-]+)?")
@@ -44,7 +44,7 @@ class Columns:
             position("ElapsedRaw", "Elapsed"),
         )
 
-    def read(self, cells: list[str]) -> Run | Step:
+    def read(self, cells: list[str]) -> SacctRun | Step:
         """Raises ValueError if a cell does not hold what its column should, which is how a shifted row shows."""
         cells = [*cells, ""]
         found = _JOB_ID.fullmatch(cells[self._id].strip())
@@ -73,7 +73,7 @@ class Columns:
         elif (elapsed_s := end_s - start_s) < 0:
             raise ValueError("it ends before it starts")
         given = allocation_in(tres if "gres/" in tres else gres)
-        return Run(job_id, submit_s, start_s, elapsed_s, known_state[1].upper(), given, name, partition)
+        return SacctRun(job_id, submit_s, start_s, elapsed_s, known_state[1].upper(), given, name, partition)
 
 
 def _instant_s(typed: str) -> float | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.records import History
-from slurm_miso.traces.sacct.runs import Joiner, Run
+from slurm_miso.traces.sacct.runs import Joiner, SacctRun
 from slurm_miso.traces.sacct.tres import allocation_in
 
 _UNSET = 0xFFFFFFFE  # Slurm's NO_VAL
@@ -88,10 +88,10 @@ def read_json(path: Path, text: str) -> History:
     return joiner.finish()
 
 
-def _run(job_id: str, job: _Job) -> Run:
+def _run(job_id: str, job: _Job) -> SacctRun:
     start_s, end_s, elapsed_s = _value(job.time.start), _value(job.time.end), _value(job.time.elapsed)
     state = job.state.current if isinstance(job.state.current, str) else next(iter(job.state.current), "")
-    return Run(
+    return SacctRun(
         job_id,
         _value(job.time.submission) or start_s,
         start_s or None,

@@ -20,7 +20,7 @@ def _shared(text: str) -> str:
     return text
 
 
-class Run(NamedTuple):
+class SacctRun(NamedTuple):
     job_id: str
     submit_s: float
     start_s: float | None
@@ -39,7 +39,7 @@ class Joiner:
         self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
         self._has_gpu_tres = False
 
-    def add(self, run: Run) -> None:
+    def add(self, run: SacctRun) -> None:
         job_id, given = run.job_id, run.allocation
         self._has_gpu_tres |= given.gpus > 0
         job = self._jobs.get(job_id)
@@ -79,7 +79,7 @@ class Joiner:
     def _has_run(self, job: Record, start_s: float) -> bool:
         return start_s in self._starts.setdefault(job.id, {job.submit_s + (job.wait_s or 0)})
 
-    def _joined(self, job: Record | None, run: Run, start_s: float, elapsed_s: float) -> Record:
+    def _joined(self, job: Record | None, run: SacctRun, start_s: float, elapsed_s: float) -> Record:
         given, submit_s = run.allocation, min(run.submit_s, start_s)
         if job is None:
             return Record(

@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.records import UNREADABLE, History
 from slurm_miso.traces.sacct.columns import Columns, Step
-from slurm_miso.traces.sacct.runs import Joiner, Run
+from slurm_miso.traces.sacct.runs import Joiner, SacctRun
 
 _FREE_TEXT = re.compile(r"jobname|workdir|submitline|\w*comment|constraints|extra|container|std(in|out|err)|wckey")
 _MOST_LINES_IN_A_ROW = 200
@@ -27,7 +27,7 @@ def read_text(path: Path, lines: Iterable[str]) -> History:
     joiner, rows = Joiner(history), _Rows(history, number, header)
     entry = None
     for entry in rows.entries(numbered):
-        if isinstance(entry, Run):
+        if isinstance(entry, SacctRun):
             joiner.add(entry)
         else:
             joiner.add_usage(*entry)
@@ -57,7 +57,7 @@ class _Rows:
             self._free.insert(0, names.index("alloctres"))
         self.first_problem = ""
 
-    def entries(self, lines: Iterable[tuple[int, str]]) -> Iterator[Run | Step]:
+    def entries(self, lines: Iterable[tuple[int, str]]) -> Iterator[SacctRun | Step]:
         pieces: list[str] = []  # the lines so far of a row that a line break has split
         first, problem = 0, ""
         for number, typed in lines:
@@ -99,7 +99,7 @@ class _Rows:
                 return next(csv.reader([text], delimiter=self._delimiter, skipinitialspace=True))
         return text.split(self._delimiter)
 
-    def _read(self, text: str) -> Run | Step:
+    def _read(self, text: str) -> SacctRun | Step:
         cells = self._split(text)
         surplus = len(cells) - self._width
         if not surplus:
@@ -110,6 +110,6 @@ class _Rows:
             joined = self._delimiter.join(cells[at : at + surplus + 1])
             with suppress(ValueError):
                 readings.append(self._columns.read([*cells[:at], joined, *cells[at + surplus + 1 :]]))
-        if len({it._replace(name="", partition="") if isinstance(it, Run) else it for it in readings}) != 1:
+        if len({it._replace(name="", partition="") if isinstance(it, SacctRun) else it for it in readings}) != 1:
             raise ValueError(f"it has {len(cells)} values, but the header has {self._width}")
         return readings[0]

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from slurm_miso.simulator.systems.blox.stages import ORDERS, PLACERS, admission_named
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.traces.scaling import scaling_of
 
 _STARVED_AFTER_S = 3_600_000
 
 
 class Blox(Scheduler):
-    def __init__(self, order: str, placement: str, admission: str, settings: Settings) -> None:
+    def __init__(self, order: str, placement: str, admission: str, settings: SystemSettings) -> None:
         self._settings, self._gpus = settings, settings.cluster.gpus
         self._admits, self._order = admission_named(admission), ORDERS[order]
         self._placer = PLACERS[placement](settings.cluster.gpus_per_node)
         self._deals_spare_gpus = order == "optimus"
         self._free = list(settings.cluster.node_gpus)
-        self._held: deque[Job] = deque()
-        self._admitted: dict[Job, None] = {}  # in order of number, which a stable sort keeps for ties
-        self._starved: set[Job] = set()
+        self._held: deque[GangJob] = deque()
+        self._admitted: dict[GangJob, None] = {}  # in order of number, which a stable sort keeps for ties
+        self._starved: set[GangJob] = set()
         self._wanted = 0
 
     def notices(self, at_s: float) -> float:
@@ -32,16 +32,16 @@ class Blox(Scheduler):
         at_s = number * self._settings.round_s
         return at_s if at_s >= not_before_s else (number + 1) * self._settings.round_s
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._held.append(job)
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         del self._admitted[job]
         self._starved.discard(job)
         self._wanted -= job.gpus
         self._count(placement, 1)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         self._admit(floor.now_s)
         jobs = self._ordered(floor.now_s)
         self._place(floor, jobs, self._dealt(jobs) if self._deals_spare_gpus else {})
@@ -59,14 +59,14 @@ class Blox(Scheduler):
             self._admitted[job] = None
             self._wanted += job.gpus
 
-    def _ordered(self, now_s: float) -> list[Job]:
+    def _ordered(self, now_s: float) -> list[GangJob]:
         order, long_ago_s = self._order, now_s - _STARVED_AFTER_S
         if long_ago_s >= 0:
             self._starved.update([job for job in self._admitted if job.since_s <= long_ago_s and not job.placement])
         jobs = sorted(self._admitted, key=lambda job: order(job, now_s))
         return sorted(jobs, key=self._starved.__contains__, reverse=True) if self._starved else jobs
 
-    def _dealt(self, jobs: Sequence[Job]) -> dict[Job, int]:
+    def _dealt(self, jobs: Sequence[GangJob]) -> dict[GangJob, int]:
         """Optimus deals the GPUs beyond all demand round the order, one at a time, as far as a job's curve goes."""
         counts = {job: job.gpus for job in jobs}
         most = {
@@ -79,7 +79,7 @@ class Blox(Scheduler):
                 spare -= 1
         return counts
 
-    def _place(self, floor: Floor, jobs: Sequence[Job], dealt: dict[Job, int]) -> None:
+    def _place(self, floor: ClusterState, jobs: Sequence[GangJob], dealt: dict[GangJob, int]) -> None:
         for job, count in dealt.items():
             if job.placement and job.held != count:
                 self._suspend(floor, job)
@@ -98,10 +98,10 @@ class Blox(Scheduler):
             floor.run(job, Placement(tuple(workers)), scaling.at(len(workers)) / scaling.at(job.gpus))
             self._count(Placement(tuple(workers)), -1)
 
-    def _workers(self, floor: Floor, gpus: int) -> list[int] | None:
+    def _workers(self, floor: ClusterState, gpus: int) -> list[int] | None:
         return self._placer(self._free, gpus) if gpus <= self._gpus - floor.busy_gpus else None
 
-    def _suspend(self, floor: Floor, job: Job) -> None:
+    def _suspend(self, floor: ClusterState, job: GangJob) -> None:
         assert job.placement
         self._count(job.placement, 1)
         floor.stop(job)

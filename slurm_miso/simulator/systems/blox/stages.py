@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from slurm_miso.simulator.systems.loop import Job
+from slurm_miso.simulator.systems.loop import GangJob
 
 Admission = Callable[[int, int], bool]  # given the GPUs that admitted jobs want and that the cluster has: one more?
-Order = Callable[[Job, float], float]  # lowest first
+Order = Callable[[GangJob, float], float]  # lowest first
 Placer = Callable[[Sequence[int], int], list[int] | None]  # from each node's free GPUs, a node for each GPU
 
 
@@ -19,11 +19,11 @@ def admission_named(name: str) -> Admission:
     return load_based(math.inf if name == "all" else float(name))
 
 
-def _attained(job: Job, now_s: float) -> float:
+def _attained(job: GangJob, now_s: float) -> float:
     return job.run_time_s(now_s)
 
 
-def _remaining(job: Job, now_s: float) -> float:
+def _remaining(job: GangJob, now_s: float) -> float:
     return job.remaining_s(now_s)
 
 

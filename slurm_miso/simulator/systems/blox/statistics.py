@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from slurm_miso.simulator.systems.loop import Job, Log, Sample
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.loop import ClusterSample, GangJob, Log
+from slurm_miso.simulator.systems.settings import SystemSettings
 
 _MAX_IDLE_ROUNDS = 10_000  # a longer stretch with no change is written once
 
 
-def write_statistics(directory: Path, log: Log, scored: Sequence[Job], settings: Settings) -> None:
+def write_statistics(directory: Path, log: Log, scored: Sequence[GangJob], settings: SystemSettings) -> None:
     rounds = dict(_rounds(log.samples, settings.round_s))
     files = {
         "job_stats": {job.number: (job.submit_s, job.end_s) for job in scored},
@@ -28,7 +28,7 @@ def write_statistics(directory: Path, log: Log, scored: Sequence[Job], settings:
         (directory / f"{name}.json").write_bytes(msgspec.json.encode(value) + b"\n")
 
 
-def _rounds(samples: Sequence[Sample], round_s: float) -> Iterator[tuple[str, Sample]]:
+def _rounds(samples: Sequence[ClusterSample], round_s: float) -> Iterator[tuple[str, ClusterSample]]:
     """The loop skips rounds in which nothing can change; they repeat the one before."""
     for sample, after in pairwise([*samples, samples[-1]]):
         count = round((after.time_s - sample.time_s) / round_s)
@@ -36,7 +36,7 @@ def _rounds(samples: Sequence[Sample], round_s: float) -> Iterator[tuple[str, Sa
             yield f"{sample.time_s + number * round_s:.12g}", sample
 
 
-def _cluster_stats(it: Sample, gpus: int) -> dict[str, int]:
+def _cluster_stats(it: ClusterSample, gpus: int) -> dict[str, int]:
     admitted, wanted = it.extra
     return {
         "total_jobs": admitted,
@@ -47,7 +47,7 @@ def _cluster_stats(it: Sample, gpus: int) -> dict[str, int]:
     }
 
 
-def _final_record(job: Job) -> dict[str, object]:
+def _final_record(job: GangJob) -> dict[str, object]:
     return {
         "job_id": job.record.id,
         "model": job.record.workload,

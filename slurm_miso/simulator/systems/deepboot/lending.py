@@ -8,8 +8,8 @@ import numpy as np
 
 from slurm_miso.simulator.systems.deepboot.allocator import Nodes, Trainee, allocate, cheapest_loss, restart_delay_s
 from slurm_miso.simulator.systems.deepboot.replicas import Replica, Replicas
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.traces.records import Record
 from slurm_miso.traces.scaling import Scaling, scaling_of
 
@@ -18,15 +18,15 @@ _PERIOD_S = 60
 
 
 class DeepBoot(Scheduler):
-    def __init__(self, placer: str, settings: Settings) -> None:
+    def __init__(self, placer: str, settings: SystemSettings) -> None:
         self._settings, self._sizes = settings, settings.cluster.node_gpus
         self._nodes = range(len(self._sizes))
         self._find_gpu = {"lend": self._lend, "aryl": self._aryl, "random": self._first_without_inference}[placer]
         self._replicas = Replicas(len(self._sizes), settings.protect_scale)
-        self._most_held: dict[Job, int] = {}  # the training jobs, with the most GPUs that each has run on
+        self._most_held: dict[GangJob, int] = {}  # the training jobs, with the most GPUs that each has run on
         self._training_on = Counter[int]()
-        self._requests: list[Job] = []
-        self._serving: dict[Job, Replica] = {}
+        self._requests: list[GangJob] = []
+        self._serving: dict[GangJob, Replica] = {}
 
     def notices(self, at_s: float) -> float:
         return math.ceil(at_s)
@@ -41,20 +41,20 @@ class DeepBoot(Scheduler):
         scaling = self._scaling(record)
         return record.duration_s * scaling.at(record.gpus) if record.gpu_seconds else scaling.work_s
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         if job.record.is_inference:
             self._requests.append(job)
         else:
             self._most_held[job] = 0
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         if job.record.is_inference:
             self._replicas.finish(self._serving.pop(job), job.end_s)
         else:
             del self._most_held[job]
             self._training_on.subtract(placement.workers)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         self._replicas.age(floor.now_s)
         self._requests = [job for job in self._requests if not self._serve(floor, job)]
         if self._most_held and floor.now_s % _PERIOD_S == 0:
@@ -73,10 +73,10 @@ class DeepBoot(Scheduler):
     def _room(self) -> list[int]:
         return [size - len(awake) for size, awake in zip(self._sizes, self._replicas.awake, strict=True)]
 
-    def _least_served_first(self, now_s: float) -> list[Job]:
+    def _least_served_first(self, now_s: float) -> list[GangJob]:
         return sorted(self._most_held, key=lambda job: (job.gpu_s + job.held * (now_s - job.since_s), job.submit_s))
 
-    def _trainees(self, jobs: Sequence[Job], now_s: float) -> list[Trainee]:
+    def _trainees(self, jobs: Sequence[GangJob], now_s: float) -> list[Trainee]:
         fair = max(1, math.ceil(sum(self._room()) / max(1, len(jobs))))
         trainees = []
         for job in jobs:
@@ -89,7 +89,7 @@ class DeepBoot(Scheduler):
             trainees.append(Trainee(speedups, now_s - job.submit_s, max(0, job.starts - 1), holds))
         return trainees
 
-    def _resize(self, floor: Floor, job: Job, nodes: Nodes) -> None:
+    def _resize(self, floor: ClusterState, job: GangJob, nodes: Nodes) -> None:
         before = job.placement.workers if job.placement else ()
         if nodes == before:
             return
@@ -108,7 +108,7 @@ class DeepBoot(Scheduler):
         )
         floor.run(job, Placement(nodes), scaling.at(len(nodes)), delay_s)
 
-    def _serve(self, floor: Floor, request: Job) -> bool:
+    def _serve(self, floor: ClusterState, request: GangJob) -> bool:
         replica, delay_s = self._replicas.reuse(request.record.workload), 0.0
         if not replica:
             node = self._find_gpu(floor)
@@ -128,7 +128,7 @@ class DeepBoot(Scheduler):
 
     # Each of the three placers returns a node that has an empty GPU or a sleeping replica, making room if it must.
 
-    def _lend(self, floor: Floor) -> int | None:
+    def _lend(self, floor: ClusterState) -> int | None:
         nodes = [it for it in self._nodes if self._empty_on(it)] or [
             it for it in self._nodes if self._replicas.asleep[it]
         ]
@@ -138,7 +138,7 @@ class DeepBoot(Scheduler):
         loser = cheapest_loss(self._trainees(jobs, floor.now_s))
         return None if loser is None else self._take_from(floor, jobs[loser], min(_workers(jobs[loser])))
 
-    def _aryl(self, floor: Floor) -> int | None:
+    def _aryl(self, floor: ClusterState) -> int | None:
         room = self._room()
         nodes = [node for node in self._nodes[len(room) // 2 :] if room[node]]
         node = min(nodes, key=self._training_on.__getitem__, default=None)
@@ -146,20 +146,20 @@ class DeepBoot(Scheduler):
             self._resize(floor, job, tuple(it for it in _workers(job) if it != node))
         return node
 
-    def _first_without_inference(self, floor: Floor) -> int | None:
+    def _first_without_inference(self, floor: ClusterState) -> int | None:
         node = next((node for node, room in enumerate(self._room()) if room), None)
         if node is None or self._empty_on(node) or self._replicas.asleep[node]:
             return node
         return self._take_from(floor, next(job for job in self._most_held if node in _workers(job)), node)
 
-    def _take_from(self, floor: Floor, job: Job, node: int) -> int:
+    def _take_from(self, floor: ClusterState, job: GangJob, node: int) -> int:
         kept = list(_workers(job))
         kept.remove(node)
         self._resize(floor, job, tuple(kept))
         return node
 
 
-def _workers(job: Job) -> Nodes:
+def _workers(job: GangJob) -> Nodes:
     return job.placement.workers if job.placement else ()
 
 

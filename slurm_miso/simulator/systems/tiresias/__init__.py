@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from slurm_miso.simulator.systems.loop import Scheduler
-from slurm_miso.simulator.systems.settings import Settings
+from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.systems.tiresias.distribution import QUANTUM, distribution_of
 from slurm_miso.simulator.systems.tiresias.dlas import Dlas
 from slurm_miso.simulator.systems.tiresias.gandiva import Gandiva
@@ -13,19 +13,19 @@ from slurm_miso.simulator.systems.tiresias.simple import Demands, FirstCome, Ran
 
 SCHEMES = (*PLACERS, "gandiva")
 _PROMOTIONS = {"05": 0.5, "1": 1, "2": 2, "4": 4, "8": 8, "10": 10, "100": 100, "1000": 1000}
-_Maker = Callable[[Settings, Nodes], Scheduler]
+_Maker = Callable[[SystemSettings, Nodes], Scheduler]
 
 
 def _ranked(rank: Rank) -> _Maker:
     return lambda _, nodes: Ranked(nodes, rank)
 
 
-def _shortest_expected(settings: Settings, nodes: Nodes) -> Scheduler:
+def _shortest_expected(settings: SystemSettings, nodes: Nodes) -> Scheduler:
     known = distribution_of(settings.distribution)
     return Ranked(nodes, lambda job, now_s: known.mean_above(job.run_time_s(now_s)))
 
 
-def _gittins(settings: Settings, nodes: Nodes) -> Scheduler:
+def _gittins(settings: SystemSettings, nodes: Nodes) -> Scheduler:
     known = distribution_of(settings.distribution)
     return Ranked(nodes, lambda job, now_s: -known.gittins_index(job.run_time_s(now_s) * job.gpus), QUANTUM)
 
@@ -69,6 +69,6 @@ def scheme_in_use(schedule: str, scheme: str) -> str:
     return scheme if schedule in _PLACING else "gandiva" if schedule == "gandiva" else "count"
 
 
-def make_scheduler(schedule: str, scheme: str, settings: Settings) -> Scheduler:
+def make_scheduler(schedule: str, scheme: str, settings: SystemSettings) -> Scheduler:
     nodes = Nodes(settings.cluster, scheme if schedule in _PLACING else "count", settings.seed)
     return (_PLACING | _IGNORING_THE_SCHEME)[schedule](settings, nodes)

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
-from slurm_miso.simulator.systems.waiting import Line
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
+from slurm_miso.simulator.systems.waiting import WaitQueue
 
 LIMITS = (3250, 7200)
 
@@ -20,28 +20,28 @@ class _Queue:
     """Its order is the jobs that the last pass ran, and then the others."""
 
     def __init__(self) -> None:
-        self.chosen: dict[Job, None] = {}
+        self.chosen: dict[GangJob, None] = {}
         self.chosen_gpus = 0
-        self.others = Line()
+        self.others = WaitQueue()
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: GangJob) -> None:
         if job in self.chosen:
             del self.chosen[job]
             self.chosen_gpus -= job.gpus
         else:
             self.others.remove(job)
 
-    def sort(self, key: Callable[[Job], tuple[float, float]]) -> None:
+    def sort(self, key: Callable[[GangJob], tuple[float, float]]) -> None:
         jobs = sorted([*self.chosen, *self.others.in_order()], key=key)
-        self.chosen, self.chosen_gpus, self.others = dict.fromkeys(jobs), sum(job.gpus for job in jobs), Line()
+        self.chosen, self.chosen_gpus, self.others = dict.fromkeys(jobs), sum(job.gpus for job in jobs), WaitQueue()
 
-    def greedy_pass(self, free: int) -> tuple[list[Job], list[Job]]:
+    def greedy_pass(self, free: int) -> tuple[list[GangJob], list[GangJob]]:
         """Returns the jobs that it weighed and chose, and those that it dropped. The head that still fits stays."""
-        tail: list[Job] = []
+        tail: list[GangJob] = []
         while self.chosen_gpus > free:
             tail.append(self.chosen.popitem()[0])
             self.chosen_gpus -= tail[-1].gpus
-        taken, dropped = list[Job](), list[Job]()
+        taken, dropped = list[GangJob](), list[GangJob]()
         free -= self.chosen_gpus
         for job in reversed(tail):
             if job.gpus <= free:
@@ -67,7 +67,7 @@ class _Standing:
     waited_s: float = 0.0  # `w`, as of its last start
 
 
-_Entry = tuple[float, int, int, Job]  # a time, the job's number and version, the job
+_Entry = tuple[float, int, int, GangJob]  # a time, the job's number and version, the job
 
 
 class Dlas(Scheduler):
@@ -85,24 +85,24 @@ class Dlas(Scheduler):
         self._by_gpus, self._promotion, self._index, self._exact = by_gpus, promotion, index, exact
         self._limits = limits
         self._queues = [_Queue() for _ in range(len(limits) + 1)]
-        self._standings: dict[Job, _Standing] = {}
+        self._standings: dict[GangJob, _Standing] = {}
         # Running jobs that may yet be demoted, for each level and weight, by the time at which `e` would have been 0.
         self._serving: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
         self._starving: list[_Entry] = []  # waiting jobs, by the time at which they earn promotion
-        self._overdue: list[Job] = []  # those that had earned it when they were stopped
+        self._overdue: list[GangJob] = []  # those that had earned it when they were stopped
 
     @property
     def used_gpus(self) -> int:
         return sum(queue.chosen_gpus for queue in self._queues)
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._standings[job] = _Standing()
         self._queues[0].others.append(job)
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         self._queues[self._standings.pop(job).level].remove(job)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         now_s = floor.now_s
         demoted = self._demote(now_s)
         self._promote(now_s)
@@ -121,10 +121,10 @@ class Dlas(Scheduler):
                 self._stop(floor, job)
         return self._wake_s(now_s)
 
-    def _e(self, job: Job, now_s: float) -> float:
+    def _e(self, job: GangJob, now_s: float) -> float:
         return job.run_time_s(now_s) - self._standings[job].forgiven_s
 
-    def _demote(self, now_s: float) -> list[Job]:
+    def _demote(self, now_s: float) -> list[GangJob]:
         """A running job at or over its queue's limit goes to the tail of the next, one level for each event."""
         over = []
         for (level, weight), heap in self._serving.items():
@@ -147,13 +147,13 @@ class Dlas(Scheduler):
             self._standings[job] = _Standing(forgiven_s=job.ran_s)
             job.promotions += 1
 
-    def _move(self, job: Job, level: int) -> None:
+    def _move(self, job: GangJob, level: int) -> None:
         standing = self._standings[job]
         self._queues[standing.level].remove(job)
         self._queues[level].others.append(job)
         standing.level = level
 
-    def _run(self, floor: Floor, job: Job) -> None:
+    def _run(self, floor: ClusterState, job: GangJob) -> None:
         if job.placement:
             return
         if self._e(job, floor.now_s) > 0:
@@ -161,7 +161,7 @@ class Dlas(Scheduler):
         floor.run(job)
         self._watch_service(job, floor.now_s)
 
-    def _stop(self, floor: Floor, job: Job) -> None:
+    def _stop(self, floor: ClusterState, job: GangJob) -> None:
         if not job.placement:
             return
         floor.stop(job)
@@ -173,7 +173,7 @@ class Dlas(Scheduler):
             else:
                 self._overdue.append(job)
 
-    def _watch_service(self, job: Job, now_s: float) -> None:
+    def _watch_service(self, job: GangJob, now_s: float) -> None:
         if (level := self._standings[job].level) < len(self._limits):
             entry = now_s - self._e(job, now_s), job.number, job.version, job
             heapq.heappush(self._serving[level, job.gpus if self._by_gpus else 1], entry)

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
-from slurm_miso.traces.clusters import Cluster
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
+from slurm_miso.traces.clusters import ClusterSpec
 from slurm_miso.traces.records import Record
 
 SET_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -16,16 +16,16 @@ _TICK_S, _TURN_S = 10, 60
 class _NodeSet:
     nodes: list[int]
     slots: int
-    jobs: list[Job] = field(default_factory=list)  # the first `slots` of them run
+    jobs: list[GangJob] = field(default_factory=list)  # the first `slots` of them run
 
 
 class Gandiva(Scheduler):
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ClusterSpec) -> None:
         self._per_node = cluster.gpus_per_node
         self._free = [node for node, gpus in enumerate(cluster.node_gpus) if gpus == self._per_node]
         self._gpus = len(self._free) * self._per_node
         self._sets: defaultdict[int, list[_NodeSet]] = defaultdict(list)
-        self._waiting: list[Job] = []
+        self._waiting: list[GangJob] = []
 
     def notices_end(self, at_s: float) -> float:
         return math.ceil(at_s / _TICK_S) * _TICK_S
@@ -33,13 +33,13 @@ class Gandiva(Scheduler):
     def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
         return record.gpus <= self._gpus
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._waiting.append(job)
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         next(it for it in self._sets[job.gpus] if job in it.jobs).jobs.remove(job)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         for size, sets in self._sets.items():
             for node_set in [it for it in sets if not it.jobs]:
                 self._close(size, node_set)
@@ -57,7 +57,7 @@ class Gandiva(Scheduler):
     def extra_figures(self) -> tuple[int, ...]:
         return len(self._free), *(len(self._sets.get(size, ())) for size in SET_SIZES)
 
-    def _join(self, job: Job) -> bool:
+    def _join(self, job: GangJob) -> bool:
         lightest = min(self._sets[job.gpus], key=lambda it: len(it.jobs), default=None)
         has_spare_slot = lightest and len(lightest.jobs) + 1 < lightest.slots
         chosen = lightest if has_spare_slot else self._open(job.gpus) or lightest
@@ -98,7 +98,7 @@ class Gandiva(Scheduler):
         self._sets[size].remove(node_set)
         self._free = sorted(self._free + node_set.nodes)
 
-    def _run(self, floor: Floor, node_set: _NodeSet) -> None:
+    def _run(self, floor: ClusterState, node_set: _NodeSet) -> None:
         for job in node_set.jobs[node_set.slots :]:
             floor.stop(job)
         for job in node_set.jobs[: node_set.slots]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
 from slurm_miso.simulator.systems.tiresias.dlas import Dlas
 
 _PERIOD_S, _LIMIT = 600, 3600
@@ -32,17 +32,17 @@ class MultiDlas(Scheduler):
         self._groups: dict[int, Dlas] = {}
         self._demand: Counter[int] = Counter()
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         if job.gpus not in self._groups:
             self._groups[job.gpus] = Dlas(0, limits=[_LIMIT], exact=self._exact)
         self._groups[job.gpus].arrive(job)
         self._demand[job.gpus] += job.gpus
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         self._groups[job.gpus].leave(job, placement)
         self._demand[job.gpus] -= job.gpus
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         if not self._demand.total():
             return math.inf
         wakes_s = [group.allocate(floor) for group in self._groups.values()]

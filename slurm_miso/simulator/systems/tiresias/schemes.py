@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-from slurm_miso.simulator.systems.loop import ANYWHERE, Job, Placement
+from slurm_miso.simulator.systems.loop import ANYWHERE, GangJob, Placement
 from slurm_miso.simulator.systems.tiresias.network import network_loads
-from slurm_miso.traces.clusters import Cluster
+from slurm_miso.traces.clusters import ClusterSpec
 
 _WORKER_CPUS, _SERVER_CPUS, _ONE_NODE_GB = 2, 4, 5.0
 _PAIR_CPUS = _WORKER_CPUS + _SERVER_CPUS
@@ -16,7 +16,7 @@ _PAIR_CPUS = _WORKER_CPUS + _SERVER_CPUS
 class Nodes:
     """What is free on each node."""
 
-    def __init__(self, cluster: Cluster, scheme: str, seed: int) -> None:
+    def __init__(self, cluster: ClusterSpec, scheme: str, seed: int) -> None:
         self.cluster, self.random = cluster, random.Random(seed)
         self._placer, self._total = PLACERS[scheme], cluster.gpus
         self._only_counts = scheme == "count"
@@ -30,13 +30,13 @@ class Nodes:
         self.memory_gb = [self.cluster.memory_gb_per_node for _ in self.all]
         self.network_mb = [0.0 for _ in self.all]
 
-    def place(self, job: Job) -> Placement | None:
+    def place(self, job: GangJob) -> Placement | None:
         placement = self._placer(self, job.gpus) if job.gpus <= self.free_gpus else None
         if placement:
             self._count(job, placement, -1)
         return placement
 
-    def release(self, job: Job, placement: Placement) -> None:
+    def release(self, job: GangJob, placement: Placement) -> None:
         self._count(job, placement, 1)
 
     def fits(self, node: int, gpus: int, cpus: int, memory_gb: float = 0.0) -> bool:
@@ -46,7 +46,7 @@ class Nodes:
         first = self.random.randrange(len(self.all))
         return [*self.all[first:], *self.all[:first]]
 
-    def _count(self, job: Job, placement: Placement, sign: int) -> None:
+    def _count(self, job: GangJob, placement: Placement, sign: int) -> None:
         self.free_gpus += sign * job.gpus
         if self._only_counts:
             return

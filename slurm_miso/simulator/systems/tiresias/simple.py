@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from slurm_miso.simulator.systems.loop import Floor, Job, Placement, Scheduler
+from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
 from slurm_miso.simulator.systems.tiresias.schemes import Nodes
-from slurm_miso.simulator.systems.waiting import Line
+from slurm_miso.simulator.systems.waiting import WaitQueue
 from slurm_miso.traces.records import Record
 
-Rank = Callable[[Job, float], float]
+Rank = Callable[[GangJob, float], float]
 DEMAND_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
 
 
@@ -17,15 +17,15 @@ class FirstCome(Scheduler):
     """Arrival order with no preemption. It stops at the first job that does not fit, or skips it."""
 
     def __init__(self, nodes: Nodes, *, skips: bool) -> None:
-        self._nodes, self._skips, self._line = nodes, skips, Line()
+        self._nodes, self._skips, self._line = nodes, skips, WaitQueue()
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._line.append(job)
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         self._nodes.release(job, placement)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         most = math.inf
         while job := self._line.first(most):
             if placement := self._nodes.place(job):
@@ -43,15 +43,15 @@ class Ranked(Scheduler):
 
     def __init__(self, nodes: Nodes, rank: Rank, rerank_every_s: float = math.inf) -> None:
         self._nodes, self._rank, self._rerank_every_s = nodes, rank, rerank_every_s
-        self._jobs: list[Job] = []
+        self._jobs: list[GangJob] = []
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._jobs.append(job)
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         self._jobs.remove(job)
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         nodes, rank, now_s = self._nodes, self._rank, floor.now_s
         self._jobs.sort(key=lambda job: rank(job, now_s))
         nodes.clear()
@@ -70,20 +70,20 @@ class Demands(Scheduler):
     """No scheduling: every job runs from its submission, to show what the trace asks for."""
 
     def __init__(self) -> None:
-        self._new: list[Job] = []
+        self._new: list[GangJob] = []
         self._wanted: Counter[int] = Counter()
 
     def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
         return True
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: GangJob) -> None:
         self._new.append(job)
         self._wanted[job.gpus] += job.gpus
 
-    def leave(self, job: Job, placement: Placement) -> None:
+    def leave(self, job: GangJob, placement: Placement) -> None:
         self._wanted[job.gpus] -= job.gpus
 
-    def allocate(self, floor: Floor) -> float:
+    def allocate(self, floor: ClusterState) -> float:
         while self._new:
             floor.run(self._new.pop())
         return math.inf

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slurm_miso.simulator.systems.loop import Job, Log, Sample
+from slurm_miso.simulator.systems.loop import ClusterSample, GangJob, Log
 from slurm_miso.simulator.systems.tiresias.gandiva import SET_SIZES
 from slurm_miso.simulator.systems.tiresias.network import network_loads
 from slurm_miso.simulator.systems.tiresias.simple import DEMAND_SIZES
 from slurm_miso.speed.curve import Vector
 from slurm_miso.tables.rows import save_rows
-from slurm_miso.traces.clusters import Cluster
+from slurm_miso.traces.clusters import ClusterSpec
 
 _JOB = "time,job_id,num_gpu,submit_time,start_time,end_time,executed_time,JCT,duration,pending_time,preempt"
 _CLUSTER = "time,idle_node,busy_node,full_node,idle_gpu,busy_gpu,pending_job,running_job,completed_job"
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
     network_mb: Vector
 
 
-def write_tables(directory: Path, log: Log, cluster: Cluster, schedule: str, scheme: str) -> None:
+def write_tables(directory: Path, log: Log, cluster: ClusterSpec, schedule: str, scheme: str) -> None:
     counted = scheme == "count"
     columns = [*_JOB.split(","), *["resume"] * counted, "promote"]
     rows = (
@@ -47,26 +47,26 @@ def write_tables(directory: Path, log: Log, cluster: Cluster, schedule: str, sch
         _write_node_tables(directory, log, cluster, is_gandiva=scheme == "gandiva")
 
 
-def _job_row(job: Job) -> Sequence[object]:
+def _job_row(job: GangJob) -> Sequence[object]:
     jct_s = job.end_s - job.submit_s
     times = job.submit_s, job.start_s, job.end_s, job.end_s - job.start_s, jct_s, job.work_s, jct_s - job.ran_s
     return int(job.end_s), job.record.id, job.gpus, *map(int, times), job.preemptions
 
 
-def _cluster_row(it: Sample, nodes: Sequence[int], spare_gpus: int) -> Sequence[object]:
+def _cluster_row(it: ClusterSample, nodes: Sequence[int], spare_gpus: int) -> Sequence[object]:
     return int(it.time_s), *nodes, spare_gpus, it.busy_gpus, it.pending, it.running, it.completed
 
 
-def _counted_row(it: Sample, cluster: Cluster) -> Sequence[object]:
+def _counted_row(it: ClusterSample, cluster: ClusterSpec) -> Sequence[object]:
     busy = math.ceil(it.busy_gpus / cluster.gpus_per_node)
     return _cluster_row(it, (len(cluster.node_gpus) - busy, busy, busy), cluster.gpus - it.busy_gpus)
 
 
-def _write_node_tables(directory: Path, log: Log, cluster: Cluster, *, is_gandiva: bool) -> None:
+def _write_node_tables(directory: Path, log: Log, cluster: ClusterSpec, *, is_gandiva: bool) -> None:
     sizes, nodes = np.array(cluster.node_gpus), range(len(cluster.node_gpus))
     in_sets = int((sizes == cluster.gpus_per_node).sum())
 
-    def cluster_row(it: Sample, use: _Use) -> Sequence[object]:
+    def cluster_row(it: ClusterSample, use: _Use) -> Sequence[object]:
         busy = int(np.count_nonzero(use.gpus))
         counts = len(nodes) - busy, busy, int((use.gpus == sizes).sum())
         spare = (in_sets - it.extra[0]) * cluster.gpus_per_node if is_gandiva else cluster.gpus
@@ -90,7 +90,7 @@ def _write_node_tables(directory: Path, log: Log, cluster: Cluster, *, is_gandiv
         save_rows(directory / f"{name}.csv", ["time", *headings], rows)
 
 
-def _uses(log: Log, nodes: int) -> Iterator[tuple[Sample, _Use]]:
+def _uses(log: Log, nodes: int) -> Iterator[tuple[ClusterSample, _Use]]:
     edges = [(at_s, sign, it) for it in log.stints for at_s, sign in ((it.start_s, 1), (it.end_s, -1))]
     edges.sort(key=lambda edge: -edge[0])
     levels = np.zeros((4, nodes))
