@@ -50,15 +50,17 @@ def for_run(left: float, run_pace: float, restart_s: float, cap_s: int | None) -
     return Budget(round(left), run_pace, limit_s)
 
 
-def extended(job: SlurmJob, lost_s: float, cap_s: int | None) -> Budget | None:
-    """After a restart in place. None if the limit need not, or cannot, rise."""
+def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float = 0.0) -> Budget | None:
+    """The budget with `lost_s` given back, or None if the job has no limit.
+
+    Slurm's limits are whole minutes, so the earlier refunds of this run, `refunded_s`, may have covered a part.
+    """
     budget = job.ticket.budget
     if not budget or job.limit_s is None:
         return None
-    added_s = min(_whole_minutes(lost_s), max(0, (cap_s or 2**31) - job.limit_s))
-    return (
-        Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s) if added_s else None
-    )
+    needed_s = 60 * (math.ceil((refunded_s + lost_s) / 60) - math.ceil(refunded_s / 60))
+    added_s = min(needed_s, max(0, (cap_s or 2**31) - job.limit_s))
+    return Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s)
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:

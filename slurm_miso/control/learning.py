@@ -13,7 +13,7 @@ from slurm_miso.model.snapshot import Rate
 
 _SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
 _SEEN_WITHOUT_A_REASON = ("JobH", "Dependency", "BeginTime")
-_LONGEST_RESTART_S = 3600.0  # which bounds the time that a job gains by lying about it
+LONGEST_RESTART_S = 3600.0  # which bounds the time that a job gains by lying about it
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
@@ -21,6 +21,7 @@ def learn(tick: Tick) -> None:
     for job in tick.jobs.values():
         if job.state is State.RUNNING and (place := job.place):
             tick.records[job.id] = _learnt(tick, job, place)
+            _tell_notices(tick, job)
         if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
             limit = "" if job.stopped_by.startswith(_SEEN_WITHOUT_A_REASON) else job.stopped_by
             if limit != tick.record(job).limited_by:
@@ -36,6 +37,14 @@ def learn(tick: Tick) -> None:
                     tick.resting[gpu_key((node.node, failure.gpu))] = tick.now_s + tick.config.retry_s
 
 
+def _tell_notices(tick: Tick, job: SlurmJob) -> None:
+    report, told = tick.report(job), tick.record(job).notices_told
+    if report and len(report.notices) > told:
+        for notice in report.notices[told:]:
+            tick.tell(job, f"Its wrapper reports: {''.join(filter(str.isprintable, notice))}")
+        tick.amend(job, notices_told=len(report.notices))
+
+
 def _was_assigned(job: SlurmJob, run: int) -> bool:
     return bool(job.ticket.assignment and job.ticket.assignment.run == run)
 
@@ -45,6 +54,7 @@ def _learnt(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
     if record.run != job.run:
         tick.tell(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
         record = replace(record, run=job.run, elapsed_s=0, earlier_s=record.earlier_s + record.elapsed_s)
+        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_told=0)
     elapsed_s = job.used_s if not report or report.phase in (Phase.RUNNING, Phase.ENDED) else record.elapsed_s
     known, share = record.knowledge, 0.0
     if shape:
@@ -67,7 +77,9 @@ def _known(
 ) -> Knowledge:
     if report.stage != before.stage:
         follows = bool(before.follows or before.stage or before.batches)
-        before = Knowledge(report.stage, failed_mib=before.failed_mib, follows=follows)
+        before = Knowledge(
+            report.stage, failed_mib=before.failed_mib, follows=follows, fallback_mib=before.fallback_mib
+        )
     rates, needs_mib = before.rates, before.needs_mib
     measured = report.rate_s >= measure_s
     if measured and report.rate and not is_shared:
@@ -88,6 +100,9 @@ def _known(
         save_s=before.save_s if report.save_s is None else report.save_s,
         startup_s=before.startup_s if report.startup_s is None else report.startup_s,
         profiled=before.profiled or is_shared,
+        largest_mib=before.largest_mib if is_shared else max(before.largest_mib, profile.memory_mib),
+        # Trying one size after another would repeat the work up to the peak on each of them.
+        fallback_mib=max(before.fallback_mib, before.largest_mib * ran_out),
     )
 
 
@@ -102,5 +117,5 @@ def _with_rate(rates: tuple[Rate, ...], new: Rate) -> tuple[Rate, ...]:
 def restart_cost_s(known: Knowledge, default_s: float) -> float:
     if known.startup_s is None:
         return default_s
-    measured_s = min(_REQUEUE_S + known.startup_s + (known.save_s or 0.0), _LONGEST_RESTART_S)
+    measured_s = min(_REQUEUE_S + known.startup_s + (known.save_s or 0.0), LONGEST_RESTART_S)
     return max(measured_s, default_s) if known.save_s is None else measured_s

@@ -1,9 +1,11 @@
 """The move protocol: save, go, requeue, admit. docs/architecture.md has the table of its steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from slurm_miso.control import budget, gate, needs
+from slurm_miso.control.learning import LONGEST_RESTART_S
 from slurm_miso.control.space import Space
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Update
@@ -14,6 +16,7 @@ from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.plan import Change
 
 _MAX_BACKOFF = 6  # doublings of the rest that a job gets after it has not answered
+_LEAST_REFUND_S = 10.0  # each refund is an update in Slurm, so less than this waits unless the limit must rise
 
 
 def begin(tick: Tick, changes: Sequence[Change], space: Space) -> None:
@@ -23,6 +26,7 @@ def begin(tick: Tick, changes: Sequence[Change], space: Space) -> None:
         for job, leg in _running(tick, move):
             # The wrapper outwaits us, so that it is we who call a move off.
             tick.order(job, move.id, Verb.SAVE, _heading(leg), 2 * tick.config.save_timeout_s)
+            tick.amend(job, saves_ordered=tick.record(job).saves_ordered + 1)
             tick.tell(job, f"Asked to save, {_heading(leg)}")
         if unfinished := _advanced(tick, move, space):
             tick.moves.append(unfinished)
@@ -30,6 +34,9 @@ def begin(tick: Tick, changes: Sequence[Change], space: Space) -> None:
 
 def advance(tick: Tick, space: Space) -> None:
     tick.moves = [unfinished for move in tick.moves if (unfinished := _advanced(tick, move, space))]
+    for job in tick.jobs.values():
+        if job.state is State.RUNNING and tick.record(job).saves_ordered:
+            _refund_stall(tick, job)
 
 
 def gpus_of(legs: Sequence[Leg]) -> set[GpuId]:
@@ -80,7 +87,8 @@ def _has_given_up(tick: Tick, job: SlurmJob, move: Move) -> bool:
     if not report:
         return False
     carried_on = report.phase is Phase.RUNNING and report.move >= move.id
-    return carried_on or report.phase in (Phase.ENDED, Phase.OUT_OF_MEMORY) or bool(report.pinned_because)
+    has_stopped = report.phase in (Phase.ENDED, Phase.OUT_OF_MEMORY, Phase.PREEMPTED)
+    return carried_on or has_stopped or bool(report.pinned_because)
 
 
 def _obstacle(tick: Tick, move: Move) -> str:
@@ -111,16 +119,30 @@ def _call_off(tick: Tick, move: Move, why: str) -> None:
         tick.order(job, move.id, Verb.STAY, why)
         tick.tell(job, f"The move was called off, and it keeps its slice: {why}")
         if _has_saved(tick, job, move):
-            _refund(tick, job, tick.now_s - move.began_s + needs.restart_s(tick, job))
+            if (report := tick.report(job)) and report.stalled_s is None:  # an older wrapper, so we estimate the loss
+                _refund(tick, job, tick.now_s - move.began_s + needs.restart_s(tick, job))
         elif late or _has_given_up(tick, job, move):
             refusals = tick.record(job).refusals
             rest_s = tick.config.retry_s * 2 ** min(refusals, _MAX_BACKOFF)
             tick.amend(job, refusals=refusals + 1, rest_until_s=tick.now_s + rest_s)
 
 
+def _refund_stall(tick: Tick, job: SlurmJob) -> None:
+    """Gives back the time that a called-off move has cost, even while the job's slow save is still going on."""
+    report, record = tick.report(job), tick.record(job)
+    if not (report and report.stalled_s and report.phase is Phase.RUNNING):
+        return
+    # The report is the user's own word, so each save that we ordered justifies only so much.
+    owed_s = min(report.stalled_s, record.saves_ordered * LONGEST_RESTART_S) - record.refunded_s
+    if owed_s >= _LEAST_REFUND_S or math.ceil((record.refunded_s + owed_s) / 60) > math.ceil(record.refunded_s / 60):
+        _refund(tick, job, owed_s)
+
+
 def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
-    allowed = budget.extended(job, lost_s, budget.max_time_s(job, tick.world.cluster.max_time_s))
+    refunded_s, cap_s = tick.record(job).refunded_s, budget.max_time_s(job, tick.world.cluster.max_time_s)
+    allowed = budget.extended(job, lost_s, cap_s, refunded_s)
     if allowed and job.ticket.budget and job.limit_s:
+        tick.amend(job, refunded_s=refunded_s + lost_s)
         limit_s = job.limit_s + allowed.limit_s - job.ticket.budget.limit_s
         ticket = replace(job.ticket, budget=allowed)
         tick.actions.append(Update(job, "extend", "it restarts in place", ticket=ticket, limit_s=limit_s))

@@ -65,9 +65,11 @@ def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:
 
 def _least(tick: Tick, job: SlurmJob) -> Floor:
     needs_mib, failed_mib = _memory_mib(tick, job)
-    unknown = job.ticket.ask == "any" and needs_mib is None
+    known = tick.record(job).knowledge
+    # A job that ran out of memory has shown that its measured peak was not its real one.
+    unknown = job.ticket.ask == "any" and (needs_mib is None or bool(known.failed_mib))
     asked = floor_of(tick.config.default_memory.lower() if unknown else job.ticket.ask, tick.models)
-    memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0)
+    memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0, known.fallback_mib)
     cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
     sm_share = budget.least_sm_share(job, time_left_s(tick, job), cap_s) if cap_s else 0.0
     if (memory_mib, sm_share) != (asked.memory_mib, 0.0):
@@ -93,14 +95,16 @@ def never_requeued_because(tick: Tick, job: SlurmJob) -> str:
         return "it cannot be requeued (--no-requeue)"
     if job.ticket.log == "truncate" or not (job.ticket.log or tick.world.cluster.logs_append):
         return "a requeue would truncate its log (submit it with --open-mode=append)"
-    return report.pinned_because if report else ""
+    return report.pinned_because if report and not report.may_restart else ""
 
 
 def pinned_because(tick: Tick, job: SlurmJob) -> str:
     """Empty if it is resizable, the cap on restarts aside."""
     report = tick.report(job)
-    if reason := never_requeued_because(tick, job):
+    if reason := never_requeued_because(tick, job) or (report and report.pinned_because):
         return reason
+    if (save_s := tick.record(job).knowledge.save_s or 0.0) > tick.config.save_timeout_s:
+        return f"its last save took {save_s:.0f} s, and the site allows {tick.config.save_timeout_s:g} s"
     if (hold := tick.world.controls.hold_on(job)) and not hold.compute:
         return "an operator has pinned it"
     if not (job.ticket.wrapped or tick.record(job).could_save or (report and report.can_save)):

@@ -56,9 +56,9 @@ class Tick:
         self.records[job.id] = replace(self.record(job), **changes)
 
     def report(self, job: SlurmJob) -> Report | None:
-        """Only one from the job's present run counts."""
+        """Only one from the job's present run counts, and not one that an older job with the same id has left."""
         report = self.world.reports.get(job.id)
-        return report if report and report.run == job.run else None
+        return report if report and report.run == job.run and report.since in (0, job.ticket.since) else None
 
     def tell(self, job: SlurmJob, text: str) -> None:
         self.events.append((job, text))
@@ -69,7 +69,7 @@ class Tick:
         return self.last_move
 
     def order(self, job: SlurmJob, move: int, verb: Verb, reason: str, wait_s: float = 0.0) -> None:
-        self.amend(job, order=Order(job.run, move, verb, reason, wait_s))
+        self.amend(job, order=Order(job.run, move, verb, reason, wait_s, job.ticket.since))
 
     @cached_property
     def gpus(self) -> dict[GpuId, GpuReport]:

@@ -67,9 +67,13 @@ class Operator:
     def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
         """Pins the job, or with `size` holds it to that."""
         job = _find(jobs, job_id)
-        if size and job.place and not (job.batch and job.requeue and job.ticket.wrapped):
+        if size and job.place and not (job.batch and job.requeue and self._is_wrapped(job)):
             raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has.")
         self._set_hold(jobs, job, Hold(job.ticket.since, self._compute(job, size) if size else None))
+
+    def _is_wrapped(self, job: SlurmJob) -> bool:
+        """The gate sees only the batch script, so a wrapper in a sub-script is known by its report."""
+        return job.ticket.wrapped or self._spool.read_report(job.uid, job.id) is not None
 
     def release(self, jobs: Sequence[SlurmJob], job_id: str) -> None:
         self._set_hold(jobs, _find(jobs, job_id), None)

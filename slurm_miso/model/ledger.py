@@ -37,6 +37,8 @@ class Knowledge(Struct, frozen=True):
     samples: tuple[Sample, ...] = ()
     predicted: tuple[float, ...] = ()
     profiled: bool = False
+    largest_mib: int = 0  # the memory of the largest slice that it has run on
+    fallback_mib: int = 0  # the least memory that it gets, since it ran out on a smaller slice of our choosing
 
 
 class JobRecord(Struct, frozen=True):
@@ -58,6 +60,9 @@ class JobRecord(Struct, frozen=True):
     served_s: float = 0.0
     died_sharing: bool = False
     likeness: str = ""  # its key in the history, once it has added to that
+    saves_ordered: int = 0  # in this run, as are the next two
+    refunded_s: float = 0.0  # the time lost to saves and restarts in place that has been added to its limit
+    notices_told: int = 0  # how many of its wrapper's notices are in its story
 
 
 @dataclass(frozen=True, slots=True)

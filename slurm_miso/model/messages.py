@@ -14,6 +14,8 @@ Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 _MEMORY_MARGIN = 1.15
 _CONTEXT_MIB = 600
+MAX_NOTICES, MAX_NOTICE_LENGTH = 6, 300
+Notice = Annotated[str, Meta(max_length=MAX_NOTICE_LENGTH)]
 
 
 class Phase(StrEnum):
@@ -22,6 +24,7 @@ class Phase(StrEnum):
     SAVED = "saved"  # it confirmed its checkpoint and exited; the wrapper waits for an order
     OUT_OF_MEMORY = "out_of_memory"  # or it died of a GPU fault under MPS; the wrapper waits for an order
     PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
+    PREEMPTED = "preempted"  # the program has stopped in Slurm's grace time, and Slurm will requeue or cancel the job
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
 
 
@@ -40,7 +43,7 @@ class Report:
     move: Count = 0
     answered: Count = 0  # the number of the last "go", "stay" or "stop" that the wrapper has read
     can_save: bool = False
-    pinned_because: Annotated[str, Meta(max_length=200)] = ""  # set if `can_save` will stay false
+    pinned_because: Annotated[str, Meta(max_length=200)] = ""  # why it must not be resized
     stage: Annotated[str, Meta(max_length=200)] = ""  # another stage is another program, with its own speed and memory
     batches: Count = 0  # over all runs of the stage
     total: Count | None = None
@@ -51,6 +54,11 @@ class Report:
     peak_mib: Count | None = None
     peak_is_exact: bool = False  # from the framework's allocator; the driver's figure overstates the need
     under_mps: bool = False  # the MPS server lists the program; a client that cannot reach it runs on in silence
+    since: Count = 0  # the ticket's, which tells this job from an older one with the same id; 0 if unknown
+    may_restart: bool = False  # although it is pinned, a restart is better than failing for lack of GPU memory
+    # The time in this run that saves and restarts in place have taken from training. Older wrappers do not count it.
+    stalled_s: Seconds | None = None
+    notices: Annotated[tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()  # for `explain`; a run only adds to them
 
 
 class Verb(StrEnum):
@@ -69,6 +77,7 @@ class Order:
     verb: Verb
     reason: str  # for the job's log
     wait_s: float = 0.0  # with SAVE: how long from now the wrapper waits for "go"
+    since: int = 0  # as in a report
 
 
 class SliceState(StrEnum):

@@ -45,7 +45,8 @@ def prolog(config: Config, node: str, run: Run) -> None:
             raise
         finally:
             _without_spool_errors(lambda: _publish(config, slices))
-    _without_spool_errors(lambda: Spool(Path(config.spool)).create_job_dir(run.uid, run.job_id))
+    spool = Spool(Path(config.spool))
+    _without_spool_errors(lambda: spool.create_job_dir(run.uid, run.job_id, run.ticket.since, run.number))
 
 
 def _environment(config: Config, slices: Slices, run: Run, place: Place, uuid: str) -> dict[str, object]:
@@ -68,6 +69,7 @@ def _environment(config: Config, slices: Slices, run: Run, place: Place, uuid: s
         "SLURM_MISO_JOB": run.job_id,
         "SLURM_MISO_RUN": run.number,
         "SLURM_MISO_RUN_ID": f"{run.job_id}-{run.ticket.since}",
+        "SLURM_MISO_SINCE": run.ticket.since,
         "SLURM_MISO_SPOOL": config.spool,
         "SLURM_MISO_POLL_S": config.poll_s,
     }

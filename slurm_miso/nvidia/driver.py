@@ -194,6 +194,12 @@ def minor_of(index: int) -> int:
         return int(nvml.nvmlDeviceGetMinorNumber(nvml.nvmlDeviceGetHandleByIndex(index)))
 
 
+def is_persistent(index: int) -> bool:
+    """Within a `session`. Whether the driver keeps the GPU initialized while no process has it open."""
+    with _doing(f"read the persistence mode of GPU {index}"):
+        return bool(nvml.nvmlDeviceGetPersistenceMode(nvml.nvmlDeviceGetHandleByIndex(index)))
+
+
 def total_mib(uuid: str) -> int:
     """Within a `session`. It finds the slice by the name that a job is given."""
     with _doing("read the new slice back by its UUID"):

@@ -75,6 +75,9 @@ class Emulator:
         """Every slice vanishes."""
         (self.directory / node / "instances").write_bytes(b"")
 
+    def turn_persistence_off(self, node: str, gpu: int) -> None:
+        (self.directory / node / f"gpu{gpu}.not-persistent").touch()
+
     def set_mig_mode(self, node: str, gpu: int, *, current: bool, pending: bool) -> None:
         card = self.directory / node / f"gpu{gpu}"
         minor, _, _, rest = card.read_text().split(" ", 3)

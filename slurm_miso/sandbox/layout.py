@@ -127,7 +127,7 @@ class Layout:
             self.slurm_conf: File(self._slurm_conf(shape, ports, accounting)),
             self.directory / "cgroup.conf": File("CgroupPlugin=disabled\n" if _has_cgroup_switch() else ""),
             self.directory / "bin/python": File(f'#!/bin/sh\nexec {python} "$@"\n', 0o755),
-            self.directory / "bin/slurm-miso": File(f'#!/bin/sh\nexec {python} -P -m slurm_miso "$@"\n', 0o755),
+            self.directory / "bin/slurm-miso": File(f'#!/bin/sh\nexec {python} -I -m slurm_miso "$@"\n', 0o755),
             **(self.database.files(self.munge_socket, dbd_port, sql_port) if shape.accounting else {}),
         }
         make_all(changes_to(files))

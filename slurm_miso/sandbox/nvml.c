@@ -229,6 +229,11 @@ int nvmlDeviceGetMemoryInfo_v2(Handle device, Memory2 *memory) {
 
 int nvmlDeviceIsMigDeviceHandle(Handle device, u *is) { READ_DEVICE(device); *is = kind_of(device) == MIG; return OK; }
 int nvmlDeviceGetMinorNumber(Handle gpu, u *minor) { READ(gpu, GPU); *minor = call.card->minor; return OK; }
+int nvmlDeviceGetPersistenceMode(Handle gpu, u *mode) {
+    READ(gpu, GPU);
+    *mode = access(at("gpu%u.not-persistent", call.gpu), F_OK) != 0;
+    return OK;
+}
 int nvmlDeviceGetMaxMigDeviceCount(Handle gpu, u *count) { READ(gpu, GPU); *count = MIG_INDEXES; return OK; }
 int nvmlDeviceGetGpuInstanceId(Handle device, u *id) { READ(device, MIG); *id = call.id; return OK; }
 int nvmlDeviceGetComputeInstanceId(Handle device, u *id) { READ(device, MIG); *id = 0; return OK; }

@@ -48,7 +48,9 @@ class Site:
         lines = [
             "#!/bin/sh",
             f'export SLURM_MISO_CONF="${{SLURM_MISO_CONF:-{self.config_path}}}"',
-            f'exec {shlex.quote(sys.executable)} -P -m slurm_miso "$@"',
+            f"export SLURM_MISO_SLURM_BIN={shlex.quote(str(self.slurm_bin))}",
+            "# With -I, a module's PYTHONHOME or PYTHONPATH reaches the user's program but does not affect ours.",
+            f'exec {shlex.quote(sys.executable)} -I -m slurm_miso "$@"',
         ]
         return File("\n".join(lines) + "\n", 0o755)
 

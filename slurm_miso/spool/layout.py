@@ -14,6 +14,7 @@ from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
 
 REPORT_NAME = "report.json"
+_SINCE_NAME = "since.json"
 _MAX_MESSAGE_BYTES = 4096
 _MAX_FORGET_BYTES = 1 << 18
 _MAX_NODE_BYTES = 1 << 20
@@ -50,9 +51,15 @@ class Spool:
         """As text, since a tick needs thousands, and a Path costs as much as reading the report."""
         return f"{self.root}/jobs/{uid}.{job_id}"
 
-    def create_job_dir(self, uid: int, job_id: str) -> None:
+    def create_job_dir(self, uid: int, job_id: str, since: int = 0, run: int = 0) -> None:
+        """Slurm reuses job ids, so a directory that an older job has left is renamed, for the sweeper to remove."""
+        directory = self.job_dir(uid, job_id)
         with self._as_user(uid):
-            self.job_dir(uid, job_id).mkdir(exist_ok=True)
+            if since and directory.exists() and not _belongs_to(directory, since, run):
+                directory.rename(directory.with_name(f"{directory.name}.before-{since}"))
+            directory.mkdir(exist_ok=True)
+            if since:
+                write_message(directory / _SINCE_NAME, since, mode=0o600)
 
     @contextmanager
     def _as_user(self, uid: int) -> Iterator[None]:
@@ -148,3 +155,8 @@ class Spool:
     def write_forgotten(self, uid: int, forgotten: Forgotten) -> None:
         with self._as_user(uid):
             write_message(self._user_dir(uid) / "forget.json", forgotten, mode=0o640)
+
+
+def _belongs_to(job_dir: Path, since: int, run: int) -> bool:
+    stamp = read_message(job_dir / _SINCE_NAME, int, max_bytes=_MAX_MESSAGE_BYTES)
+    return run > 0 if stamp is None else stamp == since  # the first release did not stamp its directories

@@ -17,7 +17,7 @@ from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 
 _STALE_S = 30
-_MOVING = {Phase.SAVING: "SAVING", Phase.SAVED: "SAVED", Phase.PARKED: "PARKED"}
+_MOVING = {Phase.SAVING: "SAVING", Phase.SAVED: "SAVED", Phase.PARKED: "PARKED", Phase.PREEMPTED: "PARKED"}
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,8 @@ def _job(job: SlurmJob, spool: Spool, board: Board | None) -> JobStatus:
     if os.getuid() in (0, job.uid) and (job.run or job.state is not State.PENDING):
         with suppress(BadMessage):
             report = spool.read_report(job.uid, job.id)
+    if report and report.since not in (0, job.ticket.since):
+        report = None  # of an older job that had the same id
     current = report if report and report.run == job.run and job.state is State.RUNNING else None
     state = "GATED" if job.waiting else "STARTING" if job.state is State.PENDING else job.state.upper()
     reason = (board.reasons.get(job.id) if board else None) or ("waiting for the daemon" if job.waiting else "")

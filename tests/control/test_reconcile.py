@@ -7,6 +7,7 @@ import pytest
 from slurm_miso.control.needs import satisfies
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls, Hold
+from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.ticket import Assignment, Budget
@@ -204,6 +205,50 @@ def test_p6_a_restart_in_place_is_refunded(swap):
     swap.says("1", Phase.SAVED)
     assert "extend 1" in swap.tick(after_s=301)
     assert swap.update().limit_s == 6360
+
+
+def test_p6_a_slow_save_is_refunded_while_it_lasts_and_is_not_ordered_again(scene):
+    scene.add("1", WHOLE, limit_s=6000)
+    scene.edit("1", ticket=replace(scene.jobs["1"].ticket, budget=Budget(6000, 1.0, 6000)))
+    scene.says("1", Phase.RUNNING, stalled_s=500)
+    assert scene.tick(("1", LEFT)) == ["save 1"]  # a stall that we did not cause is not refunded
+    scene.says("1", Phase.SAVING, stalled_s=301)
+    assert scene.tick(after_s=301) == ["stay 1"]
+    for stalled_s, limit_s in ((302, 6360), (350, 6360), (361, 6420), (10**6, 9600)):
+        scene.says("1", Phase.RUNNING, stalled_s=stalled_s)
+        assert scene.tick() == ["extend 1"]
+        scene.edit("1", ticket=scene.update().ticket, limit_s=scene.update().limit_s)
+        assert scene.jobs["1"].limit_s == limit_s
+        assert scene.jobs["1"].ticket.budget.left_s == 6000 + min(stalled_s, 3600)
+    scene.says("1", Phase.RUNNING, save_s=400)
+    assert scene.tick(after_s=10**4) == [] and not scene.seen["1"].movable
+
+
+@pytest.mark.parametrize(("first", "expected"), [(WHOLE, "7g.40gb"), (None, "3g.20gb")])
+def test_a_job_that_runs_out_after_a_shrink_returns_to_the_memory_that_it_had(scene, first, expected):
+    small = Place("n", 0, "1g.5gb", 0)
+    for place in filter(None, (first, small)):
+        scene.add("1", place)
+        scene.says("1", Phase.RUNNING, peak_mib=1000, rate=5.0, rate_s=1000)
+        scene.tick()
+    assert scene.seen["1"].floor.smallest(A100).name == "1g.5gb"
+    scene.says("1", Phase.OUT_OF_MEMORY, pinned_because="train.py changed", may_restart=True)
+    assert scene.tick() == ["go 1"]
+    assert scene.seen["1"].floor.smallest(A100).name == expected
+
+
+def test_the_report_of_an_older_job_with_the_same_id_does_not_requeue_the_new_one(scene):
+    scene.add("1", WHOLE)
+    scene.says("1", Phase.PARKED, since=100)
+    assert scene.tick() == []
+    scene.says("1", Phase.PARKED, since=900)
+    assert scene.tick() == ["requeue 1"]
+
+
+def test_p12_a_preempted_job_is_left_to_slurm(swap):
+    swap.says("1", Phase.PREEMPTED)
+    assert swap.tick() == ["stay 1", "stay 2"]
+    assert swap.tick() == []
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,12 @@ def test_our_files_and_slurms(start_cluster):
         assert re.search(f"failed +spool .*{message}.*\n +Fix: ", said)
     cluster.emulator.set_mig_mode("n1", 1, current=False, pending=False)
     (here / "gpus/n1/root/proc/driver/nvidia-caps/mig-minors").unlink()
-    assert_named(cluster, "failed mig-mode: n1: GPU 1 has MIG off", "failed fencing: there is no .*mig-minors")
+    cluster.emulator.turn_persistence_off("n1", 0)
+    assert_named(
+        cluster,
+        *("failed mig-mode: n1: GPU 1 has MIG off", "warning persistence: GPU 0 has persistence mode off"),
+        "failed fencing: there is no .*mig-minors",
+    )
 
 
 def test_the_gate_the_daemon_and_the_controller(start_cluster):

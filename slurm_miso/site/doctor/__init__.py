@@ -23,6 +23,7 @@ CHECKS: dict[str, Check] = {
     "spool": machine.spool,
     "nodes": machine.node_reports,
     "mig-mode": machine.mig_mode,
+    "persistence": machine.persistence,
     "fencing": machine.fencing,
     "versions": machine.versions,
     "daemon": machine.daemon,

@@ -115,6 +115,18 @@ def mig_mode(patient: Patient) -> Findings:
         yield skipped("no GPU has been reported")
 
 
+def persistence(patient: Patient) -> Findings:
+    """persistence mode is on for each listed GPU"""
+    if not patient.local_gpus:
+        yield skipped("this machine has no listed GPU: run `slurm-miso doctor` on a node too")
+        return
+    with driver.session():
+        off = [index for index in patient.local_gpus if not driver.is_persistent(index)]
+    for index in off:
+        problem = f"GPU {index} has persistence mode off, so each hook may wait seconds for the driver to initialize it"
+        yield warning(problem, "systemctl enable --now nvidia-persistenced")
+
+
 def fencing(patient: Patient) -> Findings:
     """the driver has the files by which a slice is kept to its user"""
     table = patient.config.driver_root_of(patient.node) / "proc/driver/nvidia-caps/mig-minors"
