@@ -1,4 +1,4 @@
-"""What training code imports. One standard-library file, for Python 3.8 and later.
+"""What training code imports. It needs only the standard library of Python 3.8 or later.
 
     for step in job.steps(range(start, total), save=save_checkpoint):
         train_one_batch()
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib
 import inspect
 import json
 import operator
@@ -28,6 +29,7 @@ __all__ = [
     "atomic_path",
     "begin",
     "checkpoint_dir",
+    "is_being_preempted",
     "pin",
     "report_memory",
     "save_and_exit",
@@ -38,6 +40,7 @@ __all__ = [
 SAVED_EXIT = 75
 T = TypeVar("T")
 _REPORT_S = 0.1
+_ANSWER_S = 15.0
 
 
 def steps(
@@ -60,11 +63,12 @@ def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | 
     wrapper = _session
     assert wrapper
     length = operator.length_hint(items, -1)
+    spans_runs = wrapper.spans_runs or done is not None  # a range may count only the remaining steps, or one epoch
     if done is None and isinstance(items, range) and items.step == 1 and (items.start or not wrapper.batches):
         done = max(0, items.start)
     is_whole_job = length >= 0 and (done is not None or not wrapper.batches)  # and not a second epoch
-    begin(done, total, can_save=save is not None)
-    wrapper.stop = wrapper.batches + length if is_whole_job else None
+    wrapper.stop = (wrapper.batches if done is None else int(done)) + length if is_whole_job else None
+    wrapper.begin(done, total, can_save=save is not None, ranks=1, spans_runs=spans_runs)
     for count, item in enumerate(items, 1):
         yield item
         wrapper.batches += 1
@@ -106,13 +110,8 @@ def begin(
     """
     wrapper = _wrapper()
     if wrapper:
-        wrapper.batches = wrapper.batches if done is None else int(done)
-        wrapper.save_at = [point for point in wrapper.save_at if point > wrapper.batches]
         wrapper.resumed_from = os.fspath(resumed_from or wrapper.resumed_from)
-        wrapper.total = None if total is None else int(total)
-        wrapper.can_save, wrapper.ranks = wrapper.can_save or can_save, ranks
-        wrapper.report()
-        wrapper.due = 0.0  # so that the first batch is reported at once
+        wrapper.begin(done, total, can_save=can_save, ranks=ranks, spans_runs=wrapper.spans_runs or done is not None)
 
 
 def advance(batches: int = 1) -> None:
@@ -131,8 +130,17 @@ def save_requested() -> bool:
     return bool(_session and _session.flag and _session.still_wanted())
 
 
+def is_being_preempted() -> bool:
+    """For a program that has caught SIGTERM: whether it should save, because Slurm is preempting the job.
+
+    The answer is False for `scancel`, for a time limit, and for a program that has called `pin`.
+    This asks Slurm, so do not call it at every step.
+    """
+    return "SLURM_MISO_GRACE" in os.environ and _request("sigterm", wait=True) == b"preempted"
+
+
 def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
-    """Returns only if `save` fails: the job then keeps its slice, and training can go on."""
+    """Calls `save` and exits. If `save` raises, this returns, the job keeps its slice, and training can continue."""
     wrapper = _wrapper()
     try:
         save()
@@ -152,7 +160,7 @@ def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
 
 
 def pin(reason: str) -> None:
-    """From here on, this run of the program is not resized."""
+    """Keeps the job from being resized for the rest of this run. The job's log shows `reason`."""
     wrapper = _wrapper()
     if wrapper:
         wrapper.pinned_because = reason
@@ -160,17 +168,33 @@ def pin(reason: str) -> None:
 
 
 def report_memory(peak_mib: float) -> None:
-    """The peak of the GPU allocator. PyTorch's is read without this."""
+    """Reports the peak of the GPU allocator. PyTorch programs need not call this."""
     wrapper = _wrapper()
     if wrapper:
         wrapper.peak_mib = max(wrapper.peak_mib, int(peak_mib))
 
 
-def _job_checkpoints() -> Path:
-    # Not the working directory, which a script may have moved to a disk that the next run's node lacks.
-    default = Path(os.environ.get("SLURM_SUBMIT_DIR", "")) / "checkpoints"
-    owner = os.environ.get("SLURM_MISO_RUN_ID") or os.environ.get("SLURM_JOB_ID") or "local"
-    return Path(os.environ.get("SLURM_MISO_CHECKPOINTS") or default).absolute() / owner
+def _run_id() -> str:
+    return os.environ.get("SLURM_MISO_RUN_ID") or os.environ.get("SLURM_JOB_ID") or "local"
+
+
+def _checkpoint_root(run_id: str = "") -> Path:
+    """By default, `checkpoints` in the directory where the job started.
+
+    The current directory will not do, because a script may have changed to a disk that the next run's node lacks.
+    """
+    if os.environ.get("SLURM_MISO_CHECKPOINTS"):
+        return Path(os.environ["SLURM_MISO_CHECKPOINTS"]).absolute()
+    submitted = Path(os.environ.get("SLURM_SUBMIT_DIR", ""), "checkpoints").absolute()
+    started = Path(os.environ.get("SLURM_MISO_WORK_DIR") or submitted.parent, "checkpoints")
+    # The two differ with --chdir. The first release ignored that option, and its jobs must find their checkpoints.
+    name = run_id or _run_id()
+    is_older_job = os.path.lexists(submitted / name) and not os.path.lexists(started / name)
+    return submitted if is_older_job else started
+
+
+def _job_checkpoints(run_id: str = "") -> Path:
+    return _checkpoint_root(run_id) / (run_id or _run_id())
 
 
 def _checkpoint_path() -> Path:
@@ -180,7 +204,11 @@ def _checkpoint_path() -> Path:
 
 def checkpoint_dir() -> Path:
     """A directory for this job, array task and stage alone, the same in every run of it."""
+    global _used_checkpoint_dir
     directory = _checkpoint_path()
+    if "SLURM_MISO_HAS_SAVED" in os.environ and not _used_checkpoint_dir:
+        _request("checkpoint_dir", wait=True)  # the wrapper removes the checkpoint of a training that has finished
+    _used_checkpoint_dir = str(directory)
     try:
         _job_checkpoints().mkdir(mode=0o700, parents=True, exist_ok=True)
         directory.mkdir(exist_ok=True)
@@ -199,7 +227,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     draft = target.with_name(f".draft-{target.name}")  # the suffix stays, since some libraries add their own
     try:
         yield draft
-        with draft.open("rb") as written:
+        with draft.open("rb+") as written:  # Windows can flush only a file that is open for writing
             os.fsync(written.fileno())
         draft.replace(target)
     finally:
@@ -216,7 +244,8 @@ class _Session:
         self.total: int | None = None
         self.stop: int | None = None
         self.ranks = 1
-        self.can_save = self.flag = False
+        self.began_at = 0
+        self.can_save = self.flag = self.spans_runs = self.has_saved = self.finished = False
         self.pinned_because = self.resumed_from = ""
         # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
         self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
@@ -224,8 +253,18 @@ class _Session:
         self.handler = lambda *_: setattr(self, "flag", True)  # saving waits for a batch boundary
         atexit.register(self.close)
 
+    def begin(self, done: int | None, total: int | None, *, can_save: bool, ranks: int, spans_runs: bool) -> None:
+        has_worked = self.batches != self.began_at
+        self.batches = self.batches if done is None else int(done)
+        self.began_at = self.began_at if has_worked else self.batches
+        self.save_at = [point for point in self.save_at if point > self.batches]
+        self.total = None if total is None else int(total)
+        self.can_save, self.ranks, self.spans_runs = self.can_save or can_save, ranks, spans_runs
+        self.report()
+        self.due = 0.0  # so that the first batch is reported at once
+
     def report(self, saved: bool = False) -> None:
-        if self.can_save and not (self.signal and signal.getsignal(self.signal) is self.handler):
+        if self.can_save and not self.finished and not (self.signal and signal.getsignal(self.signal) is self.handler):
             self._listen()
         self.due = time.monotonic() + _REPORT_S
         state = {
@@ -237,9 +276,14 @@ class _Session:
             "ranks": self.ranks,
             "world": int(os.environ.get("WORLD_SIZE", "1")),
             "peak_mib": max(self.peak_mib, _allocator_peak_mib()),
-            "pinned_because": self.pinned_because[:200],
-            "resumed_from": self.resumed_from[-400:],
+            "pinned_because": _as_unicode(self.pinned_because[:200]),
+            "resumed_from": _as_unicode(self.resumed_from[-400:]),
+            "checkpoint_dir": _as_unicode(_used_checkpoint_dir),
+            "began_at": self.began_at,
+            "spans_runs": self.spans_runs,
+            "in_step": "SLURM_STEP_ID" in os.environ,
             "saved": saved,
+            "finished": self.finished,
         }
         with contextlib.suppress(OSError):  # training never waits, or dies, for a report
             self.channel.send(json.dumps(state).encode(), socket.MSG_NOSIGNAL | (0 if saved else socket.MSG_DONTWAIT))
@@ -260,6 +304,8 @@ class _Session:
         self.signal = next((int(n) for n in choices if signal.getsignal(n) in free), 0)
         if self.signal:
             signal.signal(self.signal, self.handler)
+        if _gets_sigterm_when_preempted() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _on_sigterm)
 
     def still_wanted(self) -> bool:
         last = b""
@@ -271,12 +317,16 @@ class _Session:
         return self.flag
 
     def confirm_saved(self) -> None:
+        self.has_saved = True
         self.report(saved=True)
         with contextlib.suppress(OSError):
             while self.channel.recv(16) not in (b"exit", b""):
                 pass
 
     def close(self) -> None:
+        if not self.has_saved and not hasattr(sys, "last_value"):  # Python sets that on an uncaught exception
+            self.finished = True
+            self.report()
         # Python restores the default action as it shuts down, and a late signal would kill a finished program.
         if self.signal and signal.getsignal(self.signal) is self.handler:
             signal.signal(self.signal, signal.SIG_IGN)
@@ -285,6 +335,7 @@ class _Session:
 
 _session: _Session | None = None
 _looked = False
+_used_checkpoint_dir = ""
 
 
 def _wrapper() -> _Session | None:
@@ -298,8 +349,38 @@ def _wrapper() -> _Session | None:
                 _session = _Session(channel)
             else:
                 channel.close()
-                print("slurm-miso: the wrapper is out of reach, so this job will not be resized", file=sys.stderr)
+                print("slurm-miso: cannot reach `slurm-miso run`, so this job will not be resized", file=sys.stderr)
     return _session
+
+
+def _request(topic: str, path: str = "", *, wait: bool = False) -> bytes:
+    """Sends the wrapper one message on a new connection, which is safe in any thread, process or signal handler."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
+        channel.settimeout(None)
+        channel.connect("\0" + os.environ.get("SLURM_MISO_SOCKET", ""))
+        channel.send(json.dumps({"topic": topic, "path": path}).encode(), socket.MSG_NOSIGNAL)
+        channel.settimeout(_ANSWER_S)
+        return channel.recv(16) if wait else b""
+    return b""
+
+
+def _gets_sigterm_when_preempted() -> bool:
+    """Slurm begins the grace time by sending SIGTERM to every process under `srun`."""
+    return "SLURM_MISO_GRACE" in os.environ and "SLURM_STEP_ID" in os.environ
+
+
+def _on_sigterm(number: int, _frame: object) -> None:
+    """Turns a preemption into a request to save. Any other SIGTERM has the effect that it would have without us."""
+    if _session and is_being_preempted():
+        _session.flag = True
+    elif signal.getsignal(number) is _on_sigterm:  # and not a later handler that calls this one, as Lightning's does
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+
+def _as_unicode(text: str) -> str:
+    """A file name may hold bytes that JSON cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def _forget_wrapper() -> None:
@@ -307,6 +388,8 @@ def _forget_wrapper() -> None:
     global _session, _looked
     if _session:
         _session.channel.close()
+        if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _session, _looked = None, False
 
 
@@ -317,3 +400,8 @@ def _allocator_peak_mib() -> int:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_wrapper)
+# These modules install their hooks when they are imported, and only a supervised program needs them.
+if "SLURM_MISO_WATCHED" in os.environ and "SLURM_MISO_SOCKET" in os.environ:
+    importlib.import_module(f"{__name__}._sources")
+if _gets_sigterm_when_preempted():
+    importlib.import_module(f"{__name__}._loader_workers")

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -29,6 +29,20 @@ class Packet:
     peak_mib: Count = 0
     pinned_because: Annotated[str, msgspec.Meta(max_length=200)] = ""
     saved: bool = False
+    finished: bool = False  # the process is exiting, and not because of a save or an exception
+    began_at: Count | None = None  # the count at which its loop began
+    spans_runs: bool = False  # the program gave that count itself
+    resumed_from: str = ""
+    checkpoint_dir: str = ""
+    in_step: bool = False  # it runs under srun, so Slurm signals it directly
+
+
+@dataclass(frozen=True)
+class Request:
+    """A message on a connection of its own, from any process of the program. The last two topics await an answer."""
+
+    topic: Literal["loaded", "written", "sigterm", "checkpoint_dir"]
+    path: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,10 +58,12 @@ class Member:
 
 
 class Channel:
-    def __init__(self, on_packet: Callable[[Member, Packet | None], None]) -> None:
-        """`on_packet` gets None when a member has gone."""
+    def __init__(
+        self, on_packet: Callable[[Member, Packet | None], None], on_request: Callable[[Member, Request], None]
+    ) -> None:
+        """`on_packet` gets None when a member has gone. Both are called in the thread of the member's connection."""
         self.name = f"slurm-miso-{os.urandom(12).hex()}"
-        self._on_packet = on_packet
+        self._on_packet, self._on_request = on_packet, on_request
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.name}")
         self._listener.listen()
@@ -68,7 +84,10 @@ class Channel:
 
     def _read(self, member: Member) -> None:
         with member.connection, suppress(OSError):
-            while data := member.connection.recv(4096):
+            while data := member.connection.recv(1 << 16):
                 with suppress(msgspec.DecodeError):
-                    self._on_packet(member, msgspec.json.decode(data, type=Packet))
+                    if data.startswith(b'{"topic"'):
+                        self._on_request(member, msgspec.json.decode(data, type=Request))
+                    else:
+                        self._on_packet(member, msgspec.json.decode(data, type=Packet))
         self._on_packet(member, None)

@@ -1,4 +1,4 @@
-"""`slurm-miso run` and `slurm-miso once`: whether to supervise a command, skip it, or just become it."""
+"""`slurm-miso run` and `slurm-miso once`: decides whether to supervise a command, skip it, or just exec it."""
 
 import os
 import resource
@@ -12,26 +12,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import Phase, Report
-from slurm_miso.runner import processes
+from slurm_miso.runner.continuity import Continuity
 from slurm_miso.runner.journal import Journal
-from slurm_miso.runner.link import SpoolLink, say
+from slurm_miso.runner.log import say
+from slurm_miso.runner.plain_job import journal_of_plain_job
 from slurm_miso.runner.program import PYTHON_IGNORES, environment_for
-from slurm_miso.runner.receipt import receipt
 from slurm_miso.runner.redirects import TOO_MUCH, Piped, Redirects
+from slurm_miso.runner.run_ids import ClaimState, RunIds
 from slurm_miso.runner.spec import CannotStart, Spec
-from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
+from slurm_miso.runner.supervision import Supervision
+from slurm_miso.runner.supervisor import PASSED_ON
+from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
 from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.lock import LockBusy, locked
 
 _UNNAMED = "a requeue would repeat an earlier `slurm-miso run` of its script (give each a --stage NAME)"
-_CROWDED = "it has several `slurm-miso run` at once"
-_MARKS_OF_A_RUN = ("SLURM_MISO_JOB", "SLURM_MISO_RUN", "SLURM_MISO_SPOOL")  # a script may change SLURM_MISO_RUN_ID
+_CROWDED = "its script runs several `slurm-miso run` commands at once"
 
 
 @dataclass(frozen=True)
 class _Line:
-    """A line of the batch script, which a requeue comes to again."""
+    """A line of the batch script. After a requeue, the script reaches it again."""
 
     journal: Journal
     marker: Path
@@ -51,56 +52,81 @@ class _Line:
                 self.output.keep()
                 self.marker.touch()
         except OSError as error:
-            say(f"cannot note that this is finished, so a requeue would repeat it: {error}")
+            say(f"cannot record that this command has finished, so a requeue would repeat it: {error}")
 
-    def keep_run_id(self) -> None:
-        """A script that makes up a name in each run would lose its checkpoint at each resize."""
-        kept, wanted = self.marker.with_name(f"run_id.{self.marker.name}"), os.environ.get("SLURM_MISO_RUN_ID", "")
+    def settle_run_id(self, run_ids: RunIds) -> str:
+        """Sets SLURM_MISO_RUN_ID to that of the line's first run, because it names the line's checkpoints."""
+        kept = self.marker.with_name(f"run_id.{self.marker.name}")
+        wanted = os.environ.get("SLURM_MISO_RUN_ID") or self.journal.default_run_id
         if not kept.exists():
-            replace_file(kept, os.fsencode(wanted), mode=0o600)
-        elif (first := os.fsdecode(kept.read_bytes())) != wanted:
-            say(f"SLURM_MISO_RUN_ID stays {first!r}, which names its checkpoint, although the script set {wanted!r}")
-            os.environ["SLURM_MISO_RUN_ID"] = first
+            replace_file(kept, os.fsencode(run_ids.choose(wanted)), mode=0o600)
+        run_id = os.environ["SLURM_MISO_RUN_ID"] = os.fsdecode(kept.read_bytes())
+        if run_id not in (wanted, run_ids.substitute_for(wanted)):
+            say(f"SLURM_MISO_RUN_ID stays {run_id!r}, which names its checkpoint, although the script set {wanted!r}")
+        run_ids.mark(run_id, ClaimState.RUNNING)
+        return run_id
 
 
 def run(spec: Spec) -> NoReturn:
-    journal = Journal.of_this_job()
-    if not journal or os.isatty(1) or "SLURM_MISO_SOCKET" in os.environ:
+    if os.isatty(1) or "SLURM_MISO_SOCKET" in os.environ:
         _become(spec.command, environment_for(spec))
-    is_named = bool(spec.stage)
+    rule = _preemption_rule()
+    journal = Journal.of_this_job() or _plain_journal(rule)
+    if not journal:
+        _become(spec.command, environment_for(spec))
+    is_named, run_ids = bool(spec.stage), RunIds(journal)
     with ExitStack() as stack:
         try:
             earlier, marker = journal.reach("stage", spec.stage)
-            if earlier:  # so that it does not resume from another's checkpoint
+            if earlier:  # so that it does not resume from the checkpoint of the earlier `run`
                 spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
             line = _Line(journal, marker, redirects := Redirects(marker))
             line.skip_if_finished(f"the stage {spec.stage}")
-            line.keep_run_id()
-            first = _first_report(journal, spec) if _is_alone(journal, stack) else None
+            run_id = line.settle_run_id(run_ids)
+            supervision = None
+            if _is_alone(journal, stack):
+                continuity = Continuity(spec, journal, marker.with_name(f"continuity.{marker.name}"))
+                supervision = Supervision(spec, journal, redirects, continuity, run_ids)
         except (OSError, MisoError) as error:
-            say(f"cannot use the spool, so the job will not be resized, but it runs: {error}")
+            say(f"cannot use the spool: {error}. The program runs, but the job will not be resized.")
             _become(spec.command, environment_for(spec))
-        status = _supervise(spec, journal, first, redirects) if first else _call(spec.command, environment_for(spec))
+        status = supervision.run(rule) if supervision else _call(spec.command, environment_for(spec))
+        if supervision and supervision.is_being_requeued:
+            _end_with(status)
+        if status == 0:
+            run_ids.mark(run_id, ClaimState.FINISHED)
         if is_named and status == 0:
             line.finish()
         elif not is_named:
-            with suppress(OSError):  # the link has already said if the spool is gone
+            with suppress(OSError):  # the link has already reported a spool that is gone
                 journal.pin(_UNNAMED)
     _end_with(status)
 
 
+def _preemption_rule() -> PreemptionRule:
+    if "SLURM_JOB_ID" in os.environ:
+        with suppress(MisoError):  # a job must run where Slurm's commands do not, as in a container
+            return OwnJobClient().preemption_rule()
+    return PreemptionRule.NEVER
+
+
+def _plain_journal(rule: PreemptionRule) -> Journal | None:
+    return journal_of_plain_job(OwnJobClient(), rule) if "SLURM_JOB_ID" in os.environ else None
+
+
 def once(command: Sequence[str]) -> NoReturn:
-    journal = Journal.of_this_job()
+    environment = dict(os.environ)
+    journal = Journal.of_this_job() or _plain_journal(_preemption_rule())
     if not journal:
-        _become(command, os.environ)
+        _become(command, environment)
     try:
         _, marker = journal.reach("once", *command)
         line = _Line(journal, marker, Piped(marker) if Piped.applies() else Redirects(marker))
         line.skip_if_finished(command[0])
     except OSError as error:
         say(f"cannot use the spool, so a requeue would repeat this command: {error}")
-        _become(command, os.environ)
-    status = _call(command, os.environ, line.output if isinstance(line.output, Piped) else None)
+        _become(command, environment)
+    status = _call(command, environment, line.output if isinstance(line.output, Piped) else None)
     if status == 0:
         line.finish()
     _end_with(status)
@@ -111,37 +137,9 @@ def _is_alone(journal: Journal, stack: ExitStack) -> bool:
         stack.enter_context(locked(journal.directory / "report.lock", wait_s=0))
     except LockBusy:
         journal.pin(_CROWDED)
-        say(f"the job will not be resized: {_CROWDED}")
+        say(f"the job will not {'be resized' if journal.spool else 'save when it is preempted'}: {_CROWDED}")
         return False
     return True
-
-
-def _first_report(journal: Journal, spec: Spec) -> Report:
-    earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage]
-    first = Report(journal.run, 0, stage=spec.stage, batches=earlier[-1] if earlier else 0, total=spec.total)
-    last = journal.spool.read_report(os.getuid(), journal.job_id)
-    if last and last.run == journal.run:
-        return replace(first, sequence=last.sequence, move=last.move, answered=last.answered)
-    return first
-
-
-def _supervise(spec: Spec, journal: Journal, first: Report, redirects: Redirects) -> int:
-    if not journal.run and not first.sequence and processes.has_exit_trap(os.getppid()):
-        say("note: the script's EXIT trap will also run at each resize")
-    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-    link = SpoolLink(journal, redirects)
-    supervisor = Supervisor(spec, link, first)
-    status = supervisor.run()
-    link.close()
-    if supervisor.report.phase is Phase.PARKED:
-        processes.end_batch_script({name: os.environ[name] for name in _MARKS_OF_A_RUN})
-        _end_with(status)
-    with suppress(OSError, MisoError):  # the link has already said if the spool is gone
-        journal.add_stint(link.stint(supervisor.report))
-        stints = [stint for stint in journal.stints() if stint.stage == spec.stage]
-        for text in receipt(stints, supervisor.exit, os.environ["SLURM_MISO_RUN_ID"]):
-            say(text)
-    return status
 
 
 def _call(command: Sequence[str], environment: Mapping[str, str], piped: Piped | None = None) -> int:
@@ -169,7 +167,7 @@ def _become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 def _end_with(status: int) -> NoReturn:
-    """A program that died of a signal is seen to have done so."""
+    """If the program died of a signal, the wrapper dies of the same one, so that its caller sees the same status."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the program's
         if -status != signal.SIGKILL:

@@ -1,4 +1,4 @@
-"""What the wrappers of one job leave for each other, and for its later runs, in the job's part of the spool."""
+"""What the wrappers of one job leave for each other, and for its later runs, in a directory of the job's own."""
 
 import hashlib
 import os
@@ -27,24 +27,30 @@ class Stint:
 
 @dataclass(frozen=True)
 class Journal:
-    spool: Spool
+    directory: Path
     job_id: str
     run: int
+    since: int  # when the job was first submitted; 0 if an older prolog has not said
+    default_run_id: str  # the job's SLURM_MISO_RUN_ID unless its script exports another
+    spool: Spool | None = None  # None for a job without a slice
 
     @staticmethod
     def of_this_job() -> "Journal | None":
         """None outside a MIG job."""
         if "SLURM_MISO_JOB" not in os.environ or "SLURM_MISO_SPOOL" not in os.environ:
             return None
-        spool = Spool(Path(os.environ["SLURM_MISO_SPOOL"]))
-        return Journal(spool, os.environ["SLURM_MISO_JOB"], int(os.environ["SLURM_MISO_RUN"]))
+        spool, job_id = Spool(Path(os.environ["SLURM_MISO_SPOOL"])), os.environ["SLURM_MISO_JOB"]
+        since, run_id = int(os.environ.get("SLURM_MISO_SINCE", "0")), os.environ.get("SLURM_MISO_RUN_ID", "")
+        default_run_id = run_id if not since and run_id.startswith(f"{job_id}-") else f"{job_id}-{since}"
+        run = int(os.environ["SLURM_MISO_RUN"])
+        return Journal(spool.job_dir(os.getuid(), job_id), job_id, run, since, default_run_id, spool)
 
     @property
-    def directory(self) -> Path:
-        return self.spool.job_dir(os.getuid(), self.job_id)
+    def unique_name(self) -> str:
+        return f"{self.job_id}-{self.since}"
 
     def reach(self, *name: str) -> tuple[int, Path]:
-        """How often this run has been at this line of the script before, and the file that marks it finished."""
+        """Returns how often this run has already run the named command, and the file that marks it as finished."""
         key = hashlib.sha256(os.fsencode("\0".join(name))).hexdigest()[:16]
         for occurrence in count():
             with suppress(FileExistsError):
@@ -53,12 +59,21 @@ class Journal:
         raise AssertionError
 
     def pin(self, reason: str) -> None:
-        """For the rest of this run, whichever wrapper reports. The first reason stands."""
+        """Pins the job for the rest of this run, also under later wrappers. The first reason is kept."""
         replace_file(self.directory / f"pinned.{self.run}", (self.pinned_because() or reason).encode(), mode=0o600)
 
     def pinned_because(self) -> str:
         with suppress(FileNotFoundError):
             return (self.directory / f"pinned.{self.run}").read_text()
+        return ""
+
+    def note_lost_progress(self, description: str) -> None:
+        """This pins the job in all of its later runs and stages."""
+        replace_file(self.directory / "lost-progress", description.encode(), mode=0o600)
+
+    def lost_progress(self) -> str:
+        with suppress(FileNotFoundError):
+            return (self.directory / "lost-progress").read_text()
         return ""
 
     def stints(self) -> list[Stint]:

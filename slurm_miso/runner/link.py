@@ -1,30 +1,26 @@
 """The wrapper's reads and writes of the spool, in a thread of their own, so that a slow spool stalls nothing."""
 
 import os
-import subprocess
-import sys
+import random
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import WAITING, Order, Report
+from slurm_miso.model.messages import WAITING, Order, Phase, Report
 from slurm_miso.runner import sharing
 from slurm_miso.runner.journal import Journal, Stint
+from slurm_miso.runner.log import say as say
 from slurm_miso.runner.redirects import TOO_MUCH, Redirects
+from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.spool.files import write_message
-from slurm_miso.spool.layout import REPORT_NAME
+from slurm_miso.spool.layout import REPORT_NAME, Spool
 
 _WAITING_POLL_S = 0.05
-_MEMORY_POLL_S, _MPS_POLL_S = 2.0, 1.0
+_MPS_POLL_S = 1.0
+_FIRST_MEMORY_POLL_S, _SLOWEST_MEMORY_POLL_S = 2.0, 60.0
 _FLUSH_S = 5.0
-
-
-def say(text: str) -> None:
-    with suppress(OSError):
-        print(f"slurm-miso: {text}", file=sys.stderr, flush=True)
 
 
 def _waits(report: Report | None) -> bool:
@@ -32,8 +28,8 @@ def _waits(report: Report | None) -> bool:
 
 
 class SpoolLink:
-    def __init__(self, journal: Journal, redirects: Redirects) -> None:
-        self._journal, self._redirects = journal, redirects
+    def __init__(self, spool: Spool, journal: Journal, redirects: Redirects) -> None:
+        self._spool, self._journal, self._redirects = spool, journal, redirects
         self._poll_s = float(os.environ.get("SLURM_MISO_POLL_S", "1"))
         self._began_s = time.monotonic()
         self._report: Report | None = None
@@ -76,9 +72,9 @@ class SpoolLink:
         return Stint(report.stage, *size, seconds, report.batches, report.rate, report.peak_mib, report.peak_is_exact)
 
     def requeue(self) -> None:
-        say("the daemon has not requeued the job, so it requeues itself")
+        say("the daemon has not requeued the job, so the wrapper asks Slurm to requeue it")
         try:
-            subprocess.Popen(["scontrol", "requeue", self._journal.job_id])
+            OwnJobClient().requeue(self._journal.job_id)
         except OSError as error:
             say(f"cannot run scontrol: {error.strerror}")
 
@@ -93,6 +89,7 @@ class SpoolLink:
             self._wake.clear()
             self._attempt(self._write)
             if is_last:
+                self._attempt(self._await_notices_read)
                 return
             self._attempt(self._read)
             self._wake.wait(_WAITING_POLL_S if _waits(self._written) else self._poll_s)
@@ -103,7 +100,7 @@ class SpoolLink:
         except (OSError, MisoError) as error:
             if not self._warned:
                 self._warned = True
-                say(f"trouble with the spool, so the job may not be resized, but it runs on: {error}")
+                say(f"trouble with the spool: {error}. The program keeps running, but the job may not be resized.")
 
     def _write(self) -> None:
         report = self._report  # read first: a stint is always set before the report that says "parked"
@@ -118,16 +115,37 @@ class SpoolLink:
             self._written = report
 
     def _read(self) -> None:
-        order = self._journal.spool.read_order(self._journal.job_id)
+        order = self._spool.read_order(self._journal.job_id)
         self._pinned_because = self._journal.pinned_because() or TOO_MUCH * self._redirects.is_too_much()
-        self._order = order if order and order.run == self._journal.run else None
+        since = self._journal.since
+        is_ours = order and order.run == self._journal.run and (not since or order.since in (0, since))
+        self._order = order if is_ours else None
+
+    def _await_notices_read(self) -> None:
+        """The daemon reads only running jobs' reports, so the notices of a very short run could miss `explain`."""
+        report = self._written
+        while report and report.notices and report.phase is Phase.ENDED:
+            story = self._spool.read_story(self._journal.job_id)
+            if not story or any(event.text.endswith(report.notices[-1]) for event in story.events):
+                return
+            time.sleep(_WAITING_POLL_S)  # until `close` stops waiting
 
     def _await_mps(self) -> None:
         while not self._under_mps and not self._closing.wait(_MPS_POLL_S):
             self._under_mps = bool(self._report and self._report.rate and sharing.own_clients())
 
     def _sample_memory(self) -> None:
-        while not self._closing.wait(_MEMORY_POLL_S):
-            from slurm_miso.nvidia.driver import used_mib  # not at the start, which every restart waits for
+        """Each sample opens the driver, which is slow when many do it at once, and which delays the node's hooks.
 
-            self._used_mib = max(self._used_mib, used_mib(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or 0)
+        Frameworks keep the memory that they have once taken, so samples become rare while the figure is steady.
+        """
+        wait_s = _FIRST_MEMORY_POLL_S
+        while not self._closing.wait(wait_s * random.uniform(0.75, 1.0)):  # jobs that start together drift apart
+            if self._report and self._report.peak_is_exact:
+                continue  # the program reports its own peak
+            from slurm_miso.nvidia.driver import used_mib  # imported late, because every restart waits for imports
+
+            sampled_mib = used_mib(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or 0
+            is_growing = sampled_mib > self._used_mib
+            wait_s = _FIRST_MEMORY_POLL_S if is_growing else min(1.5 * wait_s, _SLOWEST_MEMORY_POLL_S)
+            self._used_mib = max(self._used_mib, sampled_mib)

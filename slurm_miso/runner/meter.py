@@ -14,6 +14,8 @@ class Meter:
     def __init__(self) -> None:
         self.first: int | None = None
         self.latest = 0
+        self.second: int | None = None  # the first count that differs from `first`
+        self.has_gone_back = False
         self._mark: tuple[float, int] | None = None
         self._stretches: deque[tuple[float, int]] = deque(maxlen=_STRETCHES_KEPT)
 
@@ -22,7 +24,10 @@ class Meter:
         return self._mark is not None
 
     def add(self, at_s: float, batches: int) -> None:
+        self.has_gone_back |= batches < self.latest
         self.latest = batches
+        if self.second is None and self.first not in (None, batches):
+            self.second = batches
         if self.first is None:
             self.first = batches
         elif self._mark is None or batches < self._mark[1]:  # a bar that starts again with each epoch

@@ -15,7 +15,10 @@ _OUT_OF_MEMORY = re.compile(
     r"CUDA out of memory|CUDA error: out of memory|torch\.(cuda\.)?OutOfMemoryError"
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"
     r"|(?<!StatusCode\.)(?<!429 )RESOURCE_EXHAUSTED|ResourceExhaustedError"
-    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+    r"|CU(FFT|SOLVER_STATUS|SPARSE_STATUS)_ALLOC_FAILED|CURAND_STATUS_ALLOCATION_FAILED"
+    r"|Dst tensor is not initialized|cupy\.cuda\.memory\.OutOfMemoryError|OOM when allocating"
+    r"|(?i:\b(cuda|nccl)\b[^\n]{0,40}out[ _]of[ _]memory)"
 )
 _TRACEBACK = "Traceback (most recent call last)"
 OnProgress = Callable[[float, int, int | None], None]

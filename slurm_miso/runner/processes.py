@@ -68,6 +68,12 @@ def _marked_ancestors(pid: int, marks: Mapping[str, str]) -> list[psutil.Process
     return []
 
 
+def is_in_step(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return "SLURM_STEP_ID" in psutil.Process(pid).environ()
+    return False
+
+
 def has_exit_trap(pid: int) -> bool:
     """To run such a trap, bash catches every signal, even one that nobody sends."""
     return _name(pid) in _SHELLS and catches(pid, signal.SIGVTALRM)

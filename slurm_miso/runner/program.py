@@ -11,30 +11,45 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_miso.runner import processes, sharing
-from slurm_miso.runner.channel import Channel, Member, Packet
+from slurm_miso.runner.channel import Channel, Member, Packet, Request
 from slurm_miso.runner.meter import Meter
 from slurm_miso.runner.output import Relay, had_gpu_fault, ran_out_of_memory
 from slurm_miso.runner.protocol import Exit
+from slurm_miso.runner.resume import Position
 from slurm_miso.runner.spec import CannotStart, Spec
 
 Defer = Callable[[Callable[[], None]], None]  # runs a call in the wrapper's main thread
 PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 _SEARCH_S = 0.5
+_PORTABLE = str(Path(__file__).parents[1] / "portable")
 _SECOND_TRAINING = (
-    "its command starts a second training, which shares the first's checkpoint "
+    "its command starts a second training, which has the same checkpoint directory as the first "
     "(give each its own `slurm-miso run --stage NAME`)"
 )
 
 
 def environment_for(spec: Spec) -> dict[str, str]:
-    portable = str(Path(__file__).parents[1] / "portable")
-    added = {"PYTHONPATH": os.pathsep.join(filter(None, (portable, os.environ.get("PYTHONPATH"))))}
+    added = {"PYTHONPATH": os.pathsep.join(filter(None, (_PORTABLE, os.environ.get("PYTHONPATH"))))}
     return {**os.environ, **added, **({"SLURM_MISO_STAGE": spec.stage} if spec.stage else {})}
 
 
 class Program:
-    def __init__(self, spec: Spec, defer: Defer, on_exit: Callable[[], None]) -> None:
-        self._spec, self._defer = spec, defer
+    def __init__(
+        self,
+        spec: Spec,
+        defer: Defer,
+        on_exit: Callable[[], None],
+        *,
+        variables: Mapping[str, str] | None = None,
+        on_request: Callable[[Member, Request], None] = lambda *_: None,
+    ) -> None:
+        self._spec, self._defer, self._variables = spec, defer, variables or {}
+        self._lead: Packet | None = None  # the latest packet of the process whose batches are counted
+        self._advanced_s = 0.0  # when its count last changed
+        self._asked_s: float | None = None
+        self._is_cancelled, self._advances_since_cancel = False, 0
+        self._is_in_step = "SLURM_STEP_ID" in os.environ
+        self.a_training_has_finished = False
         self.meter = Meter()
         self.total = spec.total
         self.stop: int | None = None
@@ -51,7 +66,7 @@ class Program:
         self._stopped: int | None = None  # a shell that waits for the listener
         self._statuses: list[int] = []  # its own, and any that a shell hid
 
-        self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)))
+        self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)), on_request)
         self._marks = {"SLURM_MISO_SOCKET": self._channel.name}
         self._started_s = time.monotonic()
         self._relays = self._open_relays()
@@ -68,14 +83,17 @@ class Program:
         return {1: relay(1), 2: errors} if self._spec.progress else {2: errors}
 
     def _spawn(self) -> int:
-        spec, environment = self._spec, environment_for(self._spec) | self._marks
+        spec, environment = self._spec, {**environment_for(self._spec), **self._variables, **self._marks}
         if spec.signal:
             environment["SLURM_MISO_SIGNAL"] = str(int(spec.signal))
         if spec.progress:
             environment.setdefault("PYTHONUNBUFFERED", "1")
-        if run_id := environment.get("SLURM_MISO_RUN_ID"):
+        if (run_id := environment.get("SLURM_MISO_RUN_ID")) and "PYTHONHASHSEED" not in environment:
             # Python orders a set of strings by their hashes, which otherwise differ each time that it starts.
-            environment.setdefault("PYTHONHASHSEED", str(zlib.crc32(os.fsencode(run_id))))
+            environment["PYTHONHASHSEED"] = environment["SLURM_MISO_HASH_SEED"] = str(zlib.crc32(os.fsencode(run_id)))
+        if job_id := environment.get("SLURM_JOB_ID"):
+            # TaskProlog restores Python's variables from these, for an `srun` whose --export has left them out.
+            environment |= {"SLURM_MISO_WRAPPED_JOB": job_id, "SLURM_MISO_PYTHONPATH": _PORTABLE}
         redirects = [(os.POSIX_SPAWN_DUP2, relay.inlet, target) for target, relay in self._relays.items()]
         try:
             return os.posix_spawnp(
@@ -104,6 +122,11 @@ class Program:
         self._defer(on_exit)
 
     def _count(self, at_s: float, batches: int) -> None:
+        if batches != self.meter.latest:
+            self._advanced_s = time.monotonic()
+            self._advances_since_cancel += 1
+            if self._is_cancelled and self._advances_since_cancel > 1:
+                self._asked_s = None
         self.meter.add(at_s, batches)
         if self.startup_s is None and self.meter.is_working:
             self.startup_s = time.monotonic() - self._started_s
@@ -117,18 +140,20 @@ class Program:
         if not packet:
             last = self._members.pop(member, None)
             self._a_training_has_ended |= bool(last and last.signal and not last.saved)
+            self.a_training_has_finished |= bool(last and last.signal and last.finished)
             return
         before = self._members.get(member)
         if self._a_training_has_ended and packet.signal and not (before and before.signal):
             self._withdrawn_because = _SECOND_TRAINING
         self._members[member] = packet
         self.has_declared_a_save |= bool(packet.signal)
+        self._is_in_step |= packet.in_step
         self._withdrawn_because = self._withdrawn_because or packet.pinned_because
         self.peak_mib = max(self.peak_mib, sum(known.peak_mib for known in self._members.values()))
         if member == next(iter(self._members)):
             if not self._uses_job:
                 self._uses_job, self.meter = True, Meter()
-            self.total, self.stop = self._spec.total or packet.total, packet.stop
+            self._lead, self.total, self.stop = packet, self._spec.total or packet.total, packet.stop
             self._count(packet.at_s, packet.batches)
         if packet.saved and sum(known.saved for known in self._members.values()) >= packet.ranks:
             self._release_savers()
@@ -146,8 +171,57 @@ class Program:
 
     @property
     def counts_from_zero(self) -> bool:
-        """Its count is of this start alone, as with a plain iterator."""
-        return self._uses_job and self.meter.first == 0
+        """It counts only the batches of this start, as it does with a plain iterator."""
+        return self._uses_job and self.meter.first == 0 and not (self._lead and self._lead.spans_runs)
+
+    @property
+    def position(self) -> Position | None:
+        if self._lead:
+            return Position(self._lead.batches, self._lead.stop, self._lead.spans_runs)
+        if self.meter.first is None:
+            return None
+        return Position(self.meter.latest, spans_runs=not self.meter.has_gone_back)
+
+    @property
+    def has_shown_its_start(self) -> bool:
+        """Whether `start_position` is final. A program may correct its count until it has done a batch."""
+        if self._lead:
+            began_at = self._began_at(self._lead)
+            return self._lead.batches != began_at or self._lead.saved or self._lead.finished
+        if self._spec.progress:
+            return self.meter.second is not None or (self.status is not None and self.meter.first is not None)
+        return self._listener is not None
+
+    def _began_at(self, packet: Packet) -> int:
+        return (self.meter.first or 0) if packet.began_at is None else packet.began_at  # older copies do not say
+
+    @property
+    def start_position(self) -> Position | None:
+        if self._lead:
+            return Position(self._began_at(self._lead), self._lead.stop, self._lead.spans_runs)
+        if self.meter.first is None:
+            return None
+        # A progress bar may show 0 before it jumps to where the program has resumed.
+        return Position(self.meter.first or self.meter.second or 0, spans_runs=True)
+
+    @property
+    def resumed_from(self) -> str:
+        return self._lead.resumed_from if self._lead else ""
+
+    @property
+    def checkpoint_dir(self) -> str:
+        return self._lead.checkpoint_dir if self._lead else ""
+
+    @property
+    def stalled_since_s(self) -> float | None:
+        """When it last made progress, if it has been asked to save and has not clearly gone back to training."""
+        return None if self._asked_s is None else max(self._asked_s, self._advanced_s)
+
+    @property
+    def was_cut_short_by_sigterm(self) -> bool:
+        """In the grace time a step gets SIGTERM, on which Lightning and many programs exit with 0 before their end."""
+        end = self.total or self.stop
+        return self._is_in_step and self.has_declared_a_save and not (end and self.meter.latest >= end)
 
     @property
     def pinned_because(self) -> str:
@@ -178,10 +252,16 @@ class Program:
                 self._searched_s = time.monotonic()
                 self._listener = processes.listener(self.pid, number, self._marks)
                 self.has_declared_a_save |= bool(self._listener)
+                self._is_in_step |= bool(self._listener and processes.is_in_step(self._listener))
         return self._listener
 
-    def ask_to_save(self, *, has_had: int | None = None) -> None:
+    def ask_to_save(self, *, has_had: int | None = None, is_preempted: bool = False) -> None:
         """`has_had` is a signal that has just reached the program without our help."""
+        if is_preempted and self._is_in_step and self._spec.signal == signal.SIGTERM:
+            has_had = signal.SIGTERM
+        if self._asked_s is None:
+            self._asked_s = time.monotonic()
+        self._is_cancelled = False
         registered = {member: packet.signal for member, packet in self._members.items() if packet.signal}
         for member, number in registered.items():
             member.send(b"save")
@@ -199,6 +279,7 @@ class Program:
             processes.send(self.pid, signal.SIGCONT)
 
     def cancel_save(self) -> None:
+        self._is_cancelled, self._advances_since_cancel = True, 0
         for member in self._members:
             member.send(b"cancel")
 
@@ -235,5 +316,5 @@ class Program:
 
     @property
     def broke_its_promise(self) -> bool:
-        """It had our signal and failed, with no sign of a checkpoint."""
+        """The program got our signal and then failed, with no sign of a checkpoint."""
         return self._files_when_asked is not None and bool(self.status) and self.how_it_ended() is Exit.OTHER

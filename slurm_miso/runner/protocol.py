@@ -16,6 +16,7 @@ class Effect(Enum):
     PARK = auto()
     REQUEUE = auto()  # the daemon has not, so ask Slurm ourselves
     FINISH = auto()
+    AWAIT_SLURM = auto()  # the job is being preempted, and its program has stopped
 
 
 class Exit(Enum):
@@ -33,13 +34,19 @@ class State:
     deadline_s: float | None = None
     asked: bool = False  # this start of the program has had our signal
     interrupted: bool = False  # a signal from outside still awaits its save
+    preempted: bool = False  # Slurm's grace time has begun, so the daemon's orders no longer count
 
 
 Step = tuple[State, Effect]
 
 
 def on_order(state: State, order: Order, *, can_save: bool, now_s: float) -> Step:
-    if state.phase in (Phase.PARKED, Phase.ENDED) or order.move < state.taken or order.move <= state.answered:
+    if (
+        state.preempted
+        or state.phase in (Phase.PARKED, Phase.ENDED)
+        or order.move < state.taken
+        or order.move <= state.answered
+    ):
         return state, Effect.NONE
     if order.verb is Verb.SAVE:
         return _on_save(state, order, can_save, now_s) if order.move > state.taken else (state, Effect.NONE)
@@ -76,6 +83,19 @@ def on_interrupt(state: State) -> State:
     return replace(state, interrupted=True) if state.phase in (Phase.RUNNING, Phase.SAVING) else state
 
 
+def on_preempted(state: State) -> Step:
+    """The program is asked to save as soon as it can, and is never started again in this run."""
+    if state.preempted or state.phase in (Phase.PARKED, Phase.ENDED):
+        return state, Effect.NONE
+    state = replace(state, preempted=True, interrupted=True, deadline_s=None)
+    return _await_slurm(state) if state.phase in WAITING else (state, Effect.NONE)
+
+
+def _await_slurm(state: State) -> Step:
+    """Slurm 22.05 takes a job that exits in its grace time for finished or failed, and does not requeue it."""
+    return replace(state, phase=Phase.PREEMPTED), Effect.AWAIT_SLURM
+
+
 def on_tick(state: State, *, can_save: bool, now_s: float) -> Step:
     if state.phase is Phase.RUNNING and state.interrupted and can_save:
         return replace(state, phase=Phase.SAVING, move=0, asked=True), Effect.ASK
@@ -89,7 +109,7 @@ def on_tick(state: State, *, can_save: bool, now_s: float) -> Step:
 
 
 def on_cannot_save(state: State) -> Step:
-    """The program has withdrawn its promise, or its save has failed."""
+    """The program can no longer be resized, or its save has failed."""
     return _carry_on(replace(state, interrupted=False)) if state.phase is Phase.SAVING else (state, Effect.NONE)
 
 
@@ -97,6 +117,8 @@ def on_exit(state: State, how: Exit, *, now_s: float) -> Step:
     unprompted = replace(state, move=0, deadline_s=now_s + ANSWER_WAIT_S)
     if how is Exit.OTHER:
         return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
+    if state.preempted:
+        return _await_slurm(state)
     if how is Exit.OUT_OF_MEMORY:
         return replace(unprompted, phase=Phase.OUT_OF_MEMORY), Effect.NONE
     if state.phase is Phase.SAVING and state.move:

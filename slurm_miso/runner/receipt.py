@@ -15,9 +15,13 @@ def receipt(stints: Sequence[Stint], ending: Exit | None, run_id: str) -> list[s
     slice_s = sum(stint.seconds * _compute(stint.profile) for stint in stints)
     lines = [f"{sizes}. In all, {_duration(slice_s)} of one compute slice.", _advice(stints, ending)]
     if ending is Exit.SAVED:
-        export = f"export SLURM_MISO_RUN_ID={shlex.quote(run_id)}"
-        lines.append(f"unless it is requeued, go on from its checkpoint in a new job that begins: {export}")
+        lines.append(how_to_continue(run_id))
     return [f"receipt: {line}" for line in lines]
+
+
+def how_to_continue(run_id: str) -> str:
+    export = f"export SLURM_MISO_RUN_ID={shlex.quote(run_id)}"
+    return f"if the job is not requeued, a new job continues from its checkpoint if its script begins with: {export}"
 
 
 def _advice(stints: Sequence[Stint], ending: Exit | None) -> str:
@@ -25,10 +29,10 @@ def _advice(stints: Sequence[Stint], ending: Exit | None) -> str:
         return f"it needs more GPU memory than {stints[-1].profile} has."
     peaks = [(memory_needed_mib(it.peak_mib, it.peak_is_exact), it.peak_mib) for it in stints if it.peak_mib]
     if not peaks:
-        return "no use of GPU memory was seen. If it has none, --gres=mig:1 lets it start on any slice."
+        return "no use of GPU memory was seen. If the program uses none, --gres=mig:1 lets it start on any slice."
     needed_mib, peak_mib = max(peaks)
     ask = f"--gres=mig:{math.ceil(min(needed_mib / MIB_PER_GB, _largest_gb(stints)))}gb"
-    return f"peak GPU memory {peak_mib:,} MiB. Next time, {ask} lets it start on the least it needs."
+    return f"peak GPU memory {peak_mib:,} MiB. Next time, {ask} requests the smallest slice that fits."
 
 
 def _largest_gb(stints: Sequence[Stint]) -> float:

@@ -10,20 +10,25 @@ from dataclasses import replace
 from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
-from slurm_miso.model.messages import WAITING, Order, Phase, Report, Verb
+from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Order, Phase, Report, Verb
 from slurm_miso.runner import processes, protocol, sharing
+from slurm_miso.runner.channel import Member, Request
+from slurm_miso.runner.continuity import Continuity
+from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, State, Step
 from slurm_miso.runner.spec import Spec
 
 PASSED_ON = {signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}  # with which Slurm may begin the grace time
 _TICK_S = 0.1
 _REPORT_S = 0.25
+_PREEMPTED = "Slurm is preempting it"
 
 
 class Link(Protocol):
-    """The wrapper's way to the daemon. No call may block."""
+    """How the wrapper talks to the daemon. No call may block."""
 
     def publish(self, report: Report) -> None: ...
     def order(self) -> Order | None: ...
@@ -37,8 +42,22 @@ class Link(Protocol):
 class Supervisor:
     """The signals of `PASSED_ON` must be blocked before any thread starts."""
 
-    def __init__(self, spec: Spec, link: Link, first: Report) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        link: Link,
+        first: Report,
+        *,
+        continuity: Continuity | None = None,
+        preemption: PreemptionWatch | None = None,
+        has_slice: bool = True,
+    ) -> None:
         """`first` carries over the run, the batches done, and the orders that an earlier stage has seen."""
+        self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
+        self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
+        self._restarting_since_s: float | None = None
+        self._checked_move = 0
+        self._said_pins: set[str] = set()
         self._spec, self._link, self.report = spec, link, first
         self._state = State(move=first.move, answered=first.answered, taken=max(first.move, first.answered))
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -50,10 +69,15 @@ class Supervisor:
         self._ending_signal: int | None = None
         self.exit: Exit | None = None
         self._status: int | None = None
-        self.program = Program(spec, self._calls.put, self._on_exit)
+        self.program = self._start_program()
+
+    def _start_program(self) -> Program:
+        variables = self._continuity.before_start() if self._continuity else {}
+        variables |= {"SLURM_MISO_GRACE": "1"} if self._preemption else {}
+        return Program(self._spec, self._calls.put, self._on_exit, variables=variables, on_request=self._on_request)
 
     def run(self) -> int:
-        """The status to end with; negative for a signal."""
+        """Returns the wrapper's exit status, which is negative for a signal."""
         threading.Thread(target=self._await_signals, daemon=True).start()
         while self._status is None:
             with suppress(queue.Empty):
@@ -63,31 +87,57 @@ class Supervisor:
         return self._status
 
     def _can_save(self) -> bool:
-        return not self._ending_signal and not self._link.pinned_because() and self.program.can_save()
+        return not self._ending_signal and not self._pinned_because() and self.program.can_save()
+
+    def _never_restarted_because(self) -> str:
+        return self._link.pinned_because() or self.program.pinned_because
+
+    def _pinned_because(self) -> str:
+        discontinuity = self._continuity.pinned_because if self._continuity and self._has_slice else ""
+        return self._never_restarted_because() or discontinuity
 
     def _tick(self) -> None:
-        now_s, can_save = time.monotonic(), self._can_save()
+        now_s = time.monotonic()
+        self._follow_program(now_s)
         if order := self._link.order():
-            before, self._order = self._state, order
-            if order.verb is Verb.GO and self._link.pinned_because():
-                order = replace(order, verb=Verb.STAY)
-            self._take(protocol.on_order(self._state, order, can_save=can_save, now_s=now_s))
-            if self._state.answered == before.answered:
-                self._order = None
-        if self.program.pinned_because:
+            self._obey(order, now_s)
+        if self.program.pinned_because or (self._pinned_because() and not self._state.interrupted):
             self._take(protocol.on_cannot_save(self._state))
-        # A pinned job is still to save when its owner signals it.
+        # Even a pinned job saves when its owner signals it, or when it is preempted.
         self._take(protocol.on_tick(self._state, can_save=self.program.can_save(), now_s=now_s))
         if now_s > self._reported_s + _REPORT_S:
             self._publish()
+
+    def _follow_program(self, now_s: float) -> None:
+        program = self.program
+        if self._continuity:
+            self._continuity.observe(program)
+            if self._continuity.has_just_lost_progress:
+                self._earlier_batches = 0
+        if self._preemption and self._preemption.has_begun:
+            self._take(protocol.on_preempted(self._state))
+        is_working = program.meter.is_working or (program.meter.first is None and program.can_save())
+        if self._restarting_since_s is not None and is_working:
+            self._stalled_s += now_s - self._restarting_since_s
+            self._restarting_since_s = None
+
+    def _obey(self, order: Order, now_s: float) -> None:
+        if self._continuity and order.verb is Verb.SAVE and order.move > self._checked_move:
+            self._checked_move = order.move
+            self._continuity.check_sources()  # the last periodic check may be seconds old
+        before, self._order = self._state, order
+        if order.verb is Verb.GO and self._link.pinned_because():
+            order = replace(order, verb=Verb.STAY)
+        self._take(protocol.on_order(self._state, order, can_save=self._can_save(), now_s=now_s))
+        if self._state.answered == before.answered:
+            self._order = None
 
     def _take(self, step: Step) -> None:
         before, (self._state, effect) = self._state, step
         why = self._order.reason if self._order else "the daemon did not answer in time"
         match effect:
             case Effect.ASK:
-                self._asked_s = time.monotonic()
-                self.program.ask_to_save(has_had=self._reached_program)
+                self._ask_to_save()
             case Effect.CANCEL:
                 self.program.cancel_save()
             case Effect.RESTART:
@@ -95,12 +145,37 @@ class Supervisor:
             case Effect.PARK:
                 self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
                 self._link.park(self.report)
+            case Effect.AWAIT_SLURM:
+                self._await_slurm()
             case Effect.REQUEUE:
                 self._link.requeue()
             case Effect.FINISH:
                 self._finish(why if before.phase in WAITING else "")
         if self._state != before:
             self._publish()
+
+    def _ask_to_save(self) -> None:
+        if self.program.stalled_since_s is None:  # otherwise it may still be busy with an earlier request
+            self._asked_s = time.monotonic()
+        if self._continuity:
+            self._continuity.before_save(self.program)
+        self.program.ask_to_save(has_had=self._reached_program, is_preempted=self._state.preempted)
+
+    def _await_slurm(self) -> None:
+        if self.exit is Exit.SAVED:
+            text = self._saved_line("because Slurm is preempting the job")
+        else:
+            text = f"Slurm is preempting the job, and the program ended with status {self.program.status}"
+        self._link.say(f"{text}. The wrapper now waits for Slurm to requeue or cancel the job.")
+        self._add_notice(text)
+        self._link.park(self.report)
+        if self._preemption:
+            self._preemption.on_parked()
+
+    def _add_notice(self, text: str) -> None:
+        printable = "".join(filter(str.isprintable, text))
+        notice = printable.encode()[:MAX_NOTICE_LENGTH].decode(errors="ignore")  # a report has a limit in bytes
+        self.report = replace(self.report, notices=(*self.report.notices, notice)[:MAX_NOTICES])
 
     def _saved_line(self, why: str) -> str:
         at = f"at batch {self.report.batches}" if self.report.batches else "now"
@@ -109,7 +184,8 @@ class Supervisor:
     def _restart(self, why: str) -> None:
         self._link.say(f"resuming on the same slice: {why}")
         self._earlier_batches, self.exit, self._reached_program = self.report.batches, None, None
-        self.program = Program(self._spec, self._calls.put, self._on_exit)
+        self._restarting_since_s = self._restarting_since_s or self.program.stalled_since_s
+        self.program = self._start_program()
 
     def _finish(self, why: str) -> None:
         if why:
@@ -121,6 +197,10 @@ class Supervisor:
 
     def _on_exit(self) -> None:
         self.exit = self.program.how_it_ended()
+        if self._continuity:
+            self._continuity.observe(self.program)
+            if self.exit is Exit.SAVED:
+                self._continuity.after_save(self.program)
         if self._earlier_batches and self.program.was_warned_too_early:
             self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
         if self.exit is Exit.SAVED and self._asked_s:
@@ -128,12 +208,43 @@ class Supervisor:
         self._asked_s = self._order = None
         self._publish()
         how = Exit.OTHER if self._ending_signal else self.exit
+        is_unfinished = self.exit is Exit.SAVED or self.program.status or self.program.was_cut_short_by_sigterm
+        # The signal of the grace time may have ended the program before the wrapper heard of it.
+        if is_unfinished and not self._ending_signal and self._is_in_grace_time():
+            self._state, how = protocol.on_preempted(self._state)[0], Exit.SAVED
         self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
+
+    def _is_in_grace_time(self) -> bool:
+        return bool(self._preemption and self._preemption.ask_slurm())
+
+    def _on_request(self, member: Member, request: Request) -> None:
+        """This runs in the thread of the process that asks, so it may wait for a disk or for Slurm."""
+        match request.topic:
+            case "loaded" if self._continuity:
+                self._continuity.note_loaded(request.path)
+            case "written" if self._continuity:
+                self._continuity.note_written(request.path)
+            case "sigterm":
+                is_preempted = self._is_in_grace_time()
+                # A pinned program could not resume correctly from a checkpoint, so the signal takes its course.
+                self._calls.put(
+                    lambda: member.send(b"preempted" if is_preempted and not self.program.pinned_because else b"no")
+                )
+            case "checkpoint_dir":
+                self._calls.put(lambda: self._prepare_checkpoint_dir(member))
+
+    def _prepare_checkpoint_dir(self, member: Member) -> None:
+        if self._continuity and self.program.a_training_has_finished:
+            self._continuity.set_checkpoint_aside()
+        member.send(b"ready")
 
     def _await_signals(self) -> None:
         while True:
             received = signal.sigwaitinfo(PASSED_ON)
             reached_program = received.si_pid == 0 or processes.is_whole_job_signal(received.si_pid)
+            is_preempted = received.si_signo in _WARNINGS and self._is_in_grace_time()
+            if is_preempted and received.si_signo == signal.SIGTERM:
+                continue  # the next tick asks the program to save
             self._calls.put(lambda n=received.si_signo, r=reached_program: self._on_signal(n, r))  # type: ignore[misc]
 
     def _on_signal(self, number: int, reached_program: bool) -> None:
@@ -141,8 +252,10 @@ class Supervisor:
             if number in _ENDING:
                 self._status = -number
             return
-        is_ours = number == signal.SIGUSR1 and (
-            self.program.can_save() or not processes.catches(self.program.pid, number)
+        is_ours = (
+            self._has_slice
+            and number == signal.SIGUSR1
+            and (self.program.can_save() or not processes.catches(self.program.pid, number))
         )
         if is_ours:
             self._reached_program = number if reached_program else None
@@ -156,7 +269,10 @@ class Supervisor:
             self.program.pass_on(number)
 
     def _publish(self) -> None:
+        pinned_because = self._pinned_because()[:200]
+        self._announce(pinned_because)
         program, state, before = self.program, self._state, self.report
+        stalled_since_s = self._restarting_since_s or program.stalled_since_s
         offset = self._earlier_batches if program.counts_from_zero else 0
         rate, rate_s = program.meter.rate()
         self._reported_s = time.monotonic()
@@ -166,8 +282,10 @@ class Supervisor:
             phase=state.phase,
             move=state.move,
             answered=state.answered,
-            can_save=self._can_save(),
-            pinned_because=self._link.pinned_because() or program.pinned_because,
+            can_save=self._can_save() and not state.preempted,
+            pinned_because=_PREEMPTED if state.preempted else pinned_because,
+            may_restart=bool(pinned_because) and not self._never_restarted_because() and not state.preempted,
+            stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
             batches=before.batches if program.meter.first is None else offset + program.meter.latest,
             total=program.total
             or (program.stop and offset + program.stop)
@@ -178,6 +296,13 @@ class Supervisor:
             peak_mib=program.peak_mib or self._link.used_mib() or before.peak_mib,
             peak_is_exact=bool(program.peak_mib) or (before.peak_is_exact and not self._link.used_mib()),
         )
-        if self.report.pinned_because and not before.pinned_because:
-            self._link.say(f"the job will not be resized: {self.report.pinned_because}")
         self._link.publish(self.report)
+
+    def _announce(self, pinned_because: str) -> None:
+        while self._continuity and self._continuity.notices:
+            self._add_notice(self._continuity.notices.popleft())
+        if pinned_because and pinned_because not in self._said_pins:
+            self._said_pins.add(pinned_because)
+            outcome = "be resized" if self._has_slice else "save when it is preempted"
+            self._link.say(f"the job will not {outcome}: {pinned_because}")
+            self._add_notice(f"it will not {outcome}: {pinned_because}")

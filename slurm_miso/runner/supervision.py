@@ -1,0 +1,91 @@
+"""Sets up a supervisor for one `slurm-miso run` of a batch script, and closes its log when the program is over."""
+
+import os
+import signal
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.messages import Phase, Report
+from slurm_miso.runner import processes
+from slurm_miso.runner.continuity import Continuity
+from slurm_miso.runner.journal import Journal
+from slurm_miso.runner.link import SpoolLink
+from slurm_miso.runner.log import say
+from slurm_miso.runner.plain_job import PlainLink
+from slurm_miso.runner.preemption import PreemptionWatch
+from slurm_miso.runner.protocol import Exit
+from slurm_miso.runner.receipt import how_to_continue, receipt
+from slurm_miso.runner.redirects import Redirects
+from slurm_miso.runner.run_ids import ClaimState, RunIds
+from slurm_miso.runner.spec import Spec
+from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
+from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
+
+# The variables by which the processes of this run of the job are recognized. A script may change SLURM_MISO_RUN_ID.
+_MARKS_WITH_A_SLICE = ("SLURM_MISO_JOB", "SLURM_MISO_RUN", "SLURM_MISO_SPOOL")
+_MARKS_WITHOUT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME", "SLURM_CONF")
+
+
+class Supervision:
+    def __init__(
+        self, spec: Spec, journal: Journal, redirects: Redirects, continuity: Continuity, run_ids: RunIds
+    ) -> None:
+        self._spec, self._journal, self._redirects = spec, journal, redirects
+        self._continuity, self._run_ids, self._run_id = continuity, run_ids, os.environ["SLURM_MISO_RUN_ID"]
+        self._first = self._first_report()
+        self.is_being_requeued = False
+
+    def _first_report(self) -> Report:
+        journal, spec = self._journal, self._spec
+        earlier = [stint.batches for stint in journal.stints() if stint.stage == spec.stage]
+        batches = earlier[-1] if earlier else 0
+        first = Report(journal.run, 0, stage=spec.stage, batches=batches, total=spec.total, since=journal.since)
+        last = journal.spool.read_report(os.getuid(), journal.job_id) if journal.spool else None
+        if not last or last.run != journal.run:
+            return first
+        first = replace(first, sequence=last.sequence, move=last.move, answered=last.answered)
+        return replace(first, stalled_s=last.stalled_s, notices=last.notices)
+
+    def run(self, rule: PreemptionRule) -> int:
+        """Returns the wrapper's exit status."""
+        journal, spool = self._journal, self._journal.spool
+        if spool and not journal.run and not self._first.sequence and processes.has_exit_trap(os.getppid()):
+            say("note: the script's EXIT trap will also run at each resize")
+        signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+        with ExitStack() as stack:
+            spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects))) if spool else None
+            preemption = None
+            if rule is PreemptionRule.WITH_GRACE_TIME:
+                watch = PreemptionWatch(OwnJobClient(), journal.run, self._on_preempted)
+                preemption = stack.enter_context(closing(watch))
+            continuity = stack.enter_context(closing(self._continuity))
+            continuity.start()
+            link = spool_link or PlainLink(self._redirects)
+            supervisor = Supervisor(
+                self._spec, link, self._first, continuity=continuity, preemption=preemption, has_slice=bool(spool)
+            )
+            status = supervisor.run()
+        self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)
+        if self.is_being_requeued:
+            names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
+            processes.end_batch_script({name: os.environ[name] for name in names if name in os.environ})
+            return status
+        if supervisor.exit is Exit.SAVED:
+            self._run_ids.mark(self._run_id, ClaimState.STOPPED)
+        if spool_link:
+            self._print_receipt(spool_link, supervisor)
+        elif supervisor.exit is Exit.SAVED:
+            say(how_to_continue(self._run_id))
+        return status
+
+    def _on_preempted(self) -> None:
+        self._run_ids.mark(self._run_id, ClaimState.PREEMPTED)
+        say(how_to_continue(self._run_id))
+
+    def _print_receipt(self, link: SpoolLink, supervisor: Supervisor) -> None:
+        with suppress(OSError, MisoError):  # the link has already reported a spool that is gone
+            self._journal.add_stint(link.stint(supervisor.report))
+            stints = [stint for stint in self._journal.stints() if stint.stage == self._spec.stage]
+            for text in receipt(stints, supervisor.exit, self._run_id):
+                say(text)

@@ -1,0 +1,86 @@
+"""What a wrapper asks Slurm about the job that it runs in."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from slurm_miso.slurm.shell import Shell
+
+_TIMEOUT_S = 10
+_FIELDS = "JobID:|,JobArrayID:|,State:|,PreemptTime:|,RestartCnt:|,SubmitTime:|,BatchFlag:|,NumNodes:|,WorkDir:"
+
+
+class PreemptionRule(Enum):
+    NEVER = auto()
+    IMMEDIATE = auto()
+    WITH_GRACE_TIME = auto()
+
+
+@dataclass(frozen=True)
+class OwnJob:
+    id: str  # an array's task is 1234_5
+    run: int
+    submitted_s: int  # of this run
+    is_batch: bool
+    nodes: int
+    work_dir: str
+    in_grace_time: bool  # Slurm has chosen to preempt it, and lets it run a little longer
+
+
+class OwnJobClient:
+    """Every call raises MisoError if Slurm does not answer."""
+
+    def __init__(self) -> None:
+        # With --export=NONE, or after `module purge`, the job's PATH may lack Slurm's commands.
+        path = filter(None, (os.environ.get("PATH", os.defpath), os.environ.get("SLURM_MISO_SLURM_BIN")))
+        self._shell = Shell({**os.environ, "PATH": os.pathsep.join(path)})
+        self._slurm_id = os.environ.get("SLURM_JOB_ID", "")
+
+    def _run(self, *command: str) -> str:
+        return self._shell.run(*command, timeout_s=_TIMEOUT_S)
+
+    def describe(self) -> OwnJob | None:
+        listing = self._run("squeue", "--noheader", "--all", f"--jobs={self._slurm_id}", f"--Format={_FIELDS}")
+        for line in listing.splitlines():  # an array's own id lists all of its tasks
+            if line.startswith(f"{self._slurm_id}|"):
+                _, job_id, state, preempted, run, submitted, batch, nodes, work_dir = line.split("|", 8)
+                in_grace_time = state == "RUNNING" and preempted.isdecimal()
+                return OwnJob(job_id, int(run), int(submitted), batch != "0", int(nodes), work_dir, in_grace_time)
+        return None
+
+    def preemption_rule(self) -> PreemptionRule:
+        kind = re.search(r"^PreemptType\s*= preempt/(\w+)", self._run("scontrol", "show", "config"), re.MULTILINE)
+        if not kind or kind[1] == "none":
+            return PreemptionRule.NEVER
+        if kind[1] != "partition_prio":
+            return PreemptionRule.WITH_GRACE_TIME  # a QOS may give one, which only the accounting database could tell
+        partition = self._run("scontrol", "--all", "show", "partition", os.environ.get("SLURM_JOB_PARTITION", ""))
+        if not re.search(r"PreemptMode=\S*(REQUEUE|CANCEL)", partition):
+            return PreemptionRule.NEVER
+        return PreemptionRule.IMMEDIATE if re.search(r"GraceTime=0\b", partition) else PreemptionRule.WITH_GRACE_TIME
+
+    def queued_ids(self) -> set[str]:
+        """The ids of the cluster's pending, running and suspended jobs."""
+        options = "--noheader", "--all", "--array", "--states=pending,running,suspended,configuring"
+        return set(self._run("squeue", *options, "--format=%i").split())
+
+    def start_step(self, name: str, command: Sequence[str]) -> subprocess.Popen[bytes]:
+        """Starts a step on this node that takes no resources from the job's other steps."""
+        needed = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME")
+        environment = {key: value for key, value in self._shell.environment.items() if key in needed}
+        options = f"--jobid={self._slurm_id}", f"--job-name={name}", "--overlap", "--nodes=1", "--ntasks=1"
+        node = [f"--nodelist={os.environ['SLURMD_NODENAME']}"] if "SLURMD_NODENAME" in os.environ else []
+        return subprocess.Popen(
+            ["srun", *options, *node, "--gres=none", "--mpi=none", "--chdir=/", *command],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def requeue(self, job_id: str) -> None:
+        """Does not wait, because Slurm answers by killing the caller."""
+        subprocess.Popen(["scontrol", "requeue", job_id], env=self._shell.environment)

@@ -1,0 +1,50 @@
+"""The ways in which people and portals really submit jobs."""
+
+import shlex
+import sys
+
+import pytest
+
+from tests.helpers import STEPPER, WHOLE, assert_each_step_ran_once, stepper, text_of, wait_for
+
+pytestmark = pytest.mark.slurm
+
+
+@pytest.mark.parametrize("export", ["NONE", "NIL", "HOME,LANG=C"])
+def test_a_job_is_resized_whatever_it_exports(cluster, export):
+    program = shlex.join([sys.executable, "-S", str(STEPPER), "a"])  # it finds `job` only through PYTHONPATH
+    script = f"{cluster.layout.directory}/bin/slurm-miso run -- srun {program}"
+    job = cluster.submit(f"export SLURM_MISO_RUN_ID=mine\n{script}", f"--export={export}")
+    cluster.await_profile("a", WHOLE.__eq__)
+    cluster.occupy("neighbour")
+    cluster.await_profile("a", WHOLE.__ne__)
+    cluster.release("a", "neighbour")
+    assert cluster.ended(job) == "COMPLETED"
+    assert_each_step_ran_once(cluster.directory, "a")
+    assert (cluster.directory / "checkpoints/mine/done").exists()
+
+
+def test_a_portals_job_with_a_module_and_a_sub_script(cluster):
+    (project := cluster.directory / "my project").mkdir()
+    program = f"env -u PYTHONHOME {stepper('a')}"
+    (project / "inner.sh").write_text(f"export PYTHONHOME=/nowhere\nslurm-miso run -- {program}\necho in >> after")
+    job = cluster.submit("bash inner.sh; echo out >> after", f"--chdir={project}", gres="mig:1")
+    wait_for(lambda: cluster.job(job).get("batches"))
+    cluster.run("slurm-miso", "resize", job, "2g")
+    wait_for(lambda: "2g." in text_of(project / "a.steps"))
+    (project / "a.stop").touch()
+    assert cluster.ended(job) == "COMPLETED"
+    assert_each_step_ran_once(project, "a")
+    assert text_of(project / "after") == "in\nout\n"
+    assert list(project.glob("checkpoints/*/done")) and not (cluster.directory / "checkpoints").exists()
+
+
+def test_p13_explain_tells_of_a_last_short_run_on_edited_source(cluster):
+    script = cluster.directory / "train.py"
+    script.write_text(STEPPER.read_text())
+    edit = '[ -z "$SLURM_RESTART_COUNT" ] || { echo >> train.py; touch a.stop; }'
+    job = cluster.submit(f"{edit}\nslurm-miso run -- python train.py a")
+    cluster.await_profile("a", bool)
+    cluster.run("slurm-miso", "resize", job, "1g")
+    assert cluster.ended(job) == "COMPLETED"
+    assert "it resumed on an edited train.py" in cluster.run("slurm-miso", "explain", job).stdout

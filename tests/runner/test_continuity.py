@@ -1,0 +1,295 @@
+"""The wrapper notices edited source and lost progress, and keeps checkpoints apart."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.runner.resume import Position, lost_progress
+from slurm_miso.runner.run_ids import Claim, ClaimState, may_continue
+from slurm_miso.runner.sources import named_in
+from tests.helpers import ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
+
+STEP = sys.executable, STEPPER, "a"
+TRAIN = """
+import json, os, sys, time
+import early
+from slurm_miso import job
+mark = job.checkpoint_dir() / "done"
+start = int(mark.read_text()) if mark.exists() else 0
+for step in job.steps(range(start, 10**6), save=lambda done: mark.write_text(str(done))):
+    time.sleep(0.01)
+    if step >= 3:
+        import late
+    with open(sys.argv[1], "w") as scores:
+        json.dump(step, scores)
+    with open("generated.py", "w") as generated:
+        generated.write(f"STEP = {step}")
+    import generated
+"""
+
+
+@pytest.fixture
+def training(stage):
+    """A program with modules and a configuration of its own, which also writes a module and a file that it is given."""
+    for name in ("early.py", "late.py", "run.yaml", "scores.json", "generated.py"):
+        (stage.directory / name).write_text("A = 1\n")
+    (stage.directory / "train.py").write_text(TRAIN)
+    stage.start(sys.executable, "train.py", "scores.json", "--config=run.yaml")
+    stage.report(lambda report: report.batches > 5)
+    return stage
+
+
+def edit(path):
+    """Keeps the size and the time stamp, so that only the content tells."""
+    before = path.stat()
+    path.write_text(path.read_text().replace("1", "2", 1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def next_run(stage):
+    """Saves and ends the wrapper, as a requeue does."""
+    stage.report(lambda report: report.can_save and report.batches > 5)
+    stage.order(Verb.SAVE)
+    saved = stage.report(lambda report: report.phase is Phase.SAVED)
+    stage.order(Verb.GO)
+    stage.report(lambda report: report.phase is Phase.PARKED)
+    stage.process.terminate()
+    stage.process.wait()
+    stage.environment["SLURM_MISO_RUN"] = str(saved.run + 1)
+    return saved
+
+
+@pytest.mark.parametrize("name", ["train.py", "early.py", "late.py", "run.yaml"])
+def test_p13_an_edit_pins_the_job_until_it_is_undone(training, name):
+    path = training.directory / name
+    original = path.read_text()
+    edit(path)
+    training.order(Verb.SAVE)
+    report = training.report(lambda report: report.move == 1)
+    assert (report.phase, report.can_save, report.may_restart) == (Phase.RUNNING, False, True)
+    assert report.pinned_because.startswith(f"{name} changed") and f"not be resized: {name}" in training.log
+    path.write_text(original)
+    training.order(Verb.SAVE)
+    assert training.report(lambda report: report.phase is Phase.SAVED)
+
+
+def test_what_the_program_writes_itself_or_is_only_touched_does_not_pin_it(training):
+    (training.directory / "train.py").touch()
+    saved = training.restart_in_place()
+    wait_for(lambda: f"resumed at batch {saved.batches} from {training.directory}/checkpoints/7-1\n" in training.log)
+    training.restart_in_place()
+    assert "changed" not in training.log
+
+
+def test_p13_a_run_that_resumes_on_edited_source_says_so(training):
+    next_run(training)
+    edit(training.directory / "late.py")
+    training.start(sys.executable, "train.py", "scores.json", "--config=run.yaml")
+    report = training.report(lambda report: report.run == 1 and report.notices)
+    assert report.notices == ("it resumed on an edited late.py",) and report.can_save
+    assert f"warning: {training.directory}/late.py has changed" in training.log
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("python train.py --config a.yaml --lr 0.1", ["train.py", "a.yaml"]),
+        ("./sim --params=run.txt data.csv cfg=b.toml @more", ["run.txt", "b.toml", "more"]),
+        ("./sim --log run.json --out=best.yaml -o x.xml --metrics_file m.json state.json", []),
+        ("./sim --log-config log.ini", ["log.ini"]),
+        (["bash", "-c", "python a.py; python b.py > out.json"], ["a.py", "b.py"]),
+    ],
+)
+def test_the_command_line_names_sources_but_not_outputs(command, expected):
+    words = command.split() if isinstance(command, str) else command
+    assert [Path(path).name for path in named_in(words, "state.*")] == expected
+
+
+@pytest.mark.parametrize(
+    ("saved", "resumed", "is_gone", "is_lost"),
+    [
+        pytest.param(Position(40, 100), Position(40, 100), False, False, id="where it saved"),
+        pytest.param(Position(40, 100), Position(0, 100), False, True, id="from the start"),
+        pytest.param(Position(40, None, True), Position(32, None, True), False, True, id="from an older checkpoint"),
+        pytest.param(Position(40, 100), Position(50, 100), True, False, id="from a later checkpoint of its own"),
+        pytest.param(Position(40, 100), Position(0, 60), False, False, id="a loop over the remaining steps"),
+        pytest.param(Position(240), Position(40, 100), False, False, id="a loop for each epoch"),
+        pytest.param(Position(240), Position(0, 100), True, True, id="the same, without its files"),
+        pytest.param(None, None, True, True, id="no counts, and no files"),
+    ],
+)
+def test_lost_progress(saved, resumed, is_gone, is_lost):
+    assert bool(lost_progress(saved, resumed, checkpoint_is_gone=is_gone)) is is_lost
+
+
+def test_p13_a_lost_checkpoint_pins_all_later_runs_and_stages(stage):
+    stage.start(*STEP)
+    saved = next_run(stage)
+    stage.environment["SLURM_MISO_CHECKPOINTS"] = "scratch"
+    stage.start(*STEP)
+    report = stage.report(lambda report: report.run == 1 and report.pinned_because)
+    loss = f"it saved at batch {saved.batches} but resumed at batch 0"
+    assert loss in report.pinned_because and loss in report.notices[0] and loss in stage.log
+    assert report.total == 20_000
+    stage.process.terminate()
+    stage.process.wait()
+    stage.environment["SLURM_MISO_RUN"] = "2"
+    stage.start("--stage=other", *STEP)
+    assert loss in stage.report(lambda report: report.run == 2 and report.batches).pinned_because
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_p13_a_program_that_only_prints_its_progress_is_checked_too(stage, is_lost):
+    stage.start("--signal=USR1", "--saved-file=count-*", "--progress", r"step (\d+)", WRAPPERS / "count.sh", 9999)
+    stage.report(lambda report: report.can_save and report.batches > 5)
+    stage.order(Verb.SAVE)
+    stage.report(lambda report: report.phase is Phase.SAVED)
+    if is_lost:
+        (stage.directory / "count-7-1.txt").unlink()
+    stage.order(Verb.STAY)
+    wait_for(lambda: "resumed at batch" in stage.log)
+    assert ("lost progress" in stage.log) is is_lost and "count-*" in stage.log
+
+
+def test_p13_a_second_training_does_not_resume_from_the_checkpoint_of_a_resize(stage):
+    stage.start("sh", "-c", '"$@" a; "$@" b --steps=3', "sh", sys.executable, STEPPER)
+    stage.restart_in_place()
+    (stage.directory / "a.stop").touch()
+    assert stage.process.wait() == 0
+    assert [step for step, _ in steps_of(stage.directory, "b")] == [0, 1, 2]
+    assert (stage.directory / "checkpoints/7-1.first-training/done").exists()
+
+
+def become_job(stage, job_id, run_id):
+    stage.spool.create_job_dir(os.getuid(), job_id)
+    stage.environment |= {"SLURM_MISO_JOB": job_id, "SLURM_MISO_SINCE": "1700000000", "SLURM_MISO_RUN_ID": run_id}
+
+
+def run_id_of(stage, job_id, exported, *options):
+    become_job(stage, job_id, exported)
+    return stage.run(*options, "printenv", "SLURM_MISO_RUN_ID", text=True).stdout.strip()
+
+
+def test_p13_jobs_that_export_one_run_id_get_checkpoints_of_their_own(stage):
+    become_job(stage, "7", "sweep")
+    stage.start(*STEP)
+    stage.report(lambda report: report.batches)
+    assert run_id_of(stage, "8", "sweep") == "sweep-8-1700000000"
+    (stage.directory / "a.stop").touch()
+    assert stage.process.wait() == 0 and (stage.directory / "checkpoints/sweep").is_dir()
+    assert run_id_of(stage, "9_1", "sweep") == run_id_of(stage, "9_1", "sweep", "--stage=b") == "sweep-9_1-1700000000"
+
+
+def test_one_new_job_continues_a_stopped_one_by_the_line_in_its_receipt(stage):
+    become_job(stage, "7", "mine")
+    stage.start(*STEP)
+    stage.report(lambda report: report.batches)
+    stage.process.send_signal(signal.SIGUSR1)
+    stage.report(lambda report: report.phase is Phase.SAVED)
+    stage.move += 1
+    stage.order(Verb.STOP)
+    assert stage.process.wait() == 75 and "export SLURM_MISO_RUN_ID=mine\n" in stage.log
+    (stage.directory / "a.stop").touch()
+    become_job(stage, "8", "mine")
+    assert "continuing job 7" in stage.run(*STEP, text=True).stderr
+    assert_each_step_ran_once(stage.directory, "a")
+    assert run_id_of(stage, "9", "mine") != "mine"
+
+
+@pytest.mark.parametrize(
+    ("run_id", "owner", "state", "job_id", "expected"),
+    [
+        ("sweep", "5", "stopped", "9", True),
+        ("sweep", "5_1", "stopped", "5_2", False),
+        ("sweep", "5_1", "stopped", "9_1", True),
+        ("sweep", "4", "running", "9", False),
+        ("sweep", "4", "preempted", "9", True),
+        ("sweep", "5", "preempted", "9", False),
+        ("4-1700000000", "4", "running", "9", True),
+        ("5-1700000000", "5", "running", "9", False),
+        ("4-1700000000", "4", "finished", "9", False),
+    ],
+)
+def test_who_may_continue_a_job(run_id, owner, state, job_id, expected):
+    claim = Claim(owner, "", state=ClaimState(state))
+    assert may_continue(run_id, claim, job_id, lambda: {"5", "5_1", "9"}) is expected
+
+
+@pytest.mark.parametrize(("since", "run", "is_kept"), [(100, 1, True), (200, 0, False), (200, 1, False)])
+def test_a_reused_job_id_gets_an_empty_spool_directory(stage, since, run, is_kept):
+    stage.spool.create_job_dir(os.getuid(), "8", 100, 0)
+    (marker := stage.spool.job_dir(os.getuid(), "8") / "finished").touch()
+    stage.spool.create_job_dir(os.getuid(), "8", since, run)
+    assert marker.exists() is is_kept
+
+
+@pytest.mark.parametrize(("run", "is_kept"), [(1, True), (0, False)])
+def test_a_running_job_of_the_first_release_keeps_its_spool_directory(stage, run, is_kept):
+    (marker := stage.spool.job_dir(os.getuid(), "7") / "finished").touch()
+    stage.spool.create_job_dir(os.getuid(), "7", 100, run)
+    assert marker.exists() is is_kept
+
+
+def test_an_order_for_an_older_job_with_the_same_id_is_ignored(stage):
+    become_job(stage, "7", "7-1700000000")
+    stage.spool.write_order("7", Order(0, 1, Verb.GO, "stale", since=1600000000))
+    stage.start(*STEP)
+    assert stage.report(lambda report: report.batches > 20).answered == 0
+
+
+def test_checkpoints_follow_chdir_unless_the_first_release_has_put_them_elsewhere(stage):
+    stage.environment |= {"SLURM_SUBMIT_DIR": str(stage.directory / "portal"), "SLURM_MISO_WORK_DIR": "/project"}
+    show = sys.executable, "-c", "from slurm_miso import job; print(job._checkpoint_path())"
+    assert subprocess.check_output(show, env=stage.environment, text=True) == "/project/checkpoints/7-1\n"
+    (older := stage.directory / "portal/checkpoints/7-1").mkdir(parents=True)
+    assert subprocess.check_output(show, env=stage.environment, text=True) == f"{older}\n"
+
+
+def test_a_modules_packages_reach_the_program_but_not_the_wrapper(stage):
+    (stage.directory / "click.py").write_text("raise ImportError('built for another Python')")
+    stage.environment["PYTHONPATH"] = str(stage.directory)
+    done = miso("run", "printenv", "PYTHONPATH", env=stage.environment, cwd=ROOT)
+    assert done.stdout.endswith(f":{stage.directory}\n")
+
+
+def test_a_vendored_copy_runs_where_there_is_nothing_of_unix(tmp_path):
+    miso("vendor", tmp_path)
+    program = """
+import os, signal, socket
+del os.register_at_fork, socket.AF_UNIX, socket.MSG_NOSIGNAL, signal.SIGUSR1, signal.SIGRTMIN, signal.pthread_sigmask
+from slurm_miso import job
+for step in job.steps(range(3), save=print):
+    with job.atomic_path(job.checkpoint_dir() / "done") as draft:
+        draft.write_text(str(step))
+assert not job.save_requested() and not job.is_being_preempted()
+"""
+    subprocess.run([sys.executable, "-S", "-c", program], cwd=tmp_path, env={}, check=True)
+    assert (tmp_path / "checkpoints/local/done").read_text() == "2"
+
+
+def test_the_time_of_a_slow_save_is_reported_while_it_lasts(stage):
+    program = """
+import os, time
+from slurm_miso import job
+def save():
+    open("saving", "w")
+    while not os.path.exists("saved"):
+        time.sleep(0.01)
+for _ in job.steps(iter(int, 1), save=save):
+    time.sleep(0.01)
+"""
+    stage.start(sys.executable, "-c", program)
+    assert stage.report(lambda report: report.can_save).stalled_s == 0
+    stage.order(Verb.SAVE)
+    wait_for((stage.directory / "saving").exists)
+    stage.order(Verb.STAY)
+    stalled = stage.report(lambda report: report.phase is Phase.RUNNING and report.stalled_s > 1)
+    (stage.directory / "saved").touch()
+    resumed = stage.report(lambda report: report.save_s and report.batches > stalled.batches + 20)
+    assert resumed.save_s > 1 and resumed.stalled_s > stalled.stalled_s
+    assert stage.report(lambda report: report.batches > resumed.batches).stalled_s == resumed.stalled_s
