@@ -77,7 +77,7 @@ def run(spec: Spec) -> NoReturn:
     is_named, run_ids = bool(spec.stage), RunIds(journal)
     with ExitStack() as stack:
         try:
-            earlier, marker = journal.reach("stage", spec.stage)
+            earlier, marker = journal.reach_stage(spec.stage, spec.command)
             if earlier:  # so that it does not resume from the checkpoint of the earlier `run`
                 spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
             line = _Line(journal, marker, redirects := Redirects(marker))
@@ -137,6 +137,7 @@ def _is_alone(journal: Journal, stack: ExitStack) -> bool:
         stack.enter_context(locked(journal.directory / "report.lock", wait_s=0))
     except LockBusy:
         journal.pin(_CROWDED)
+        journal.note_concurrent_wrappers()
         say(f"the job will not {'be resized' if journal.spool else 'save when it is preempted'}: {_CROWDED}")
         return False
     return True

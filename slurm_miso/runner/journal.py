@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from slurm_miso.spool.files import read_message, replace_file, write_message
 from slurm_miso.spool.layout import Spool
+
+RECORDS_FOLDER = f".slurm-miso-{os.getuid()}"  # for records outside the spool, in a directory that a group may share
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Stint:
     rate: float | None
     peak_mib: int | None
     peak_is_exact: bool
+
+
+def _key(*words: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,30 @@ class Journal:
 
     def reach(self, *name: str) -> tuple[int, Path]:
         """Returns how often this run has already run the named command, and the file that marks it as finished."""
-        key = hashlib.sha256(os.fsencode("\0".join(name))).hexdigest()[:16]
-        for occurrence in count():
+        return self._reach(_key(*name), count())
+
+    def reach_stage(self, stage: str, command: Sequence[str]) -> tuple[int, Path]:
+        """As `reach`. Wrappers that start together may arrive in another order in each run, so where a command had a
+        number of its own in an earlier run, it gets that number again."""
+        key, command_key = _key("stage", stage), _key(*command)
+        names = (path.name for path in self.directory.glob(f"command.{key}.{command_key}.*"))
+        earlier = sorted(int(name.rpartition(".")[2]) for name in names)
+        occurrence, marker = self._reach(key, chain(earlier, count()))
+        (self.directory / f"command.{key}.{command_key}.{occurrence}").touch()
+        return occurrence, marker
+
+    def _reach(self, key: str, occurrences: Iterable[int]) -> tuple[int, Path]:
+        for occurrence in occurrences:
             with suppress(FileExistsError):
                 (self.directory / f"reached.{key}.{self.run}.{occurrence}").touch(exist_ok=False)
                 return occurrence, self.directory / f"finished.{key}.{occurrence}"
         raise AssertionError
+
+    def note_concurrent_wrappers(self) -> None:
+        (self.directory / f"concurrent.{self.run}").touch()
+
+    def has_concurrent_wrappers(self) -> bool:
+        return (self.directory / f"concurrent.{self.run}").exists()
 
     def pin(self, reason: str) -> None:
         """Pins the job for the rest of this run, also under later wrappers. The first reason is kept."""

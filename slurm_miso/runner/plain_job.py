@@ -8,7 +8,7 @@ from pathlib import Path
 from slurm_miso import job
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import WAITING, Order, Report, Verb
-from slurm_miso.runner.journal import Journal
+from slurm_miso.runner.journal import RECORDS_FOLDER, Journal
 from slurm_miso.runner.log import say
 from slurm_miso.runner.redirects import Redirects
 from slurm_miso.slurm.own_job import OwnJob, OwnJobClient, PreemptionRule
@@ -33,7 +33,7 @@ def journal_of_plain_job(slurm: OwnJobClient, rule: PreemptionRule) -> Journal |
         own = slurm.describe()
         if not (own and own.is_batch and own.nodes == 1):
             return None
-        folder = Path(own.work_dir if os.access(own.work_dir, os.W_OK) else job._checkpoint_root()) / ".slurm-miso"
+        folder = Path(own.work_dir if os.access(own.work_dir, os.W_OK) else job._checkpoint_root()) / RECORDS_FOLDER
         if rule is PreemptionRule.NEVER and not (folder / f"{own.id}.json").exists():
             return None
         folder.mkdir(parents=True, exist_ok=True)

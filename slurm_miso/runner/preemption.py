@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from slurm_miso.errors import MisoError
+from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.log import say
 from slurm_miso.slurm.own_job import OwnJobClient
 
@@ -30,18 +31,20 @@ sys.stdin.read()
 
 
 class PreemptionWatch:
-    def __init__(self, slurm: OwnJobClient, run: int, on_parked: Callable[[], None]) -> None:
+    def __init__(self, slurm: OwnJobClient, journal: Journal, on_parked: Callable[[], None]) -> None:
         """`on_parked` is called when the program has stopped and the wrapper begins to wait for Slurm."""
-        self._slurm, self._run, self.on_parked = slurm, run, on_parked
+        self._slurm, self._journal, self.on_parked = slurm, journal, on_parked
         self.has_begun = False
         self._step: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._watch, daemon=True).start()
 
     def ask_slurm(self) -> bool:
         """Whether the job is in its grace time now. It is not once Slurm has begun to kill it, for whatever reason."""
-        with suppress(MisoError):
+        with suppress(OSError, MisoError):
+            if self._journal.has_concurrent_wrappers():
+                return False  # the others cannot save, and identical commands could swap checkpoints in the next run
             job = self._slurm.describe()
-            if job and job.in_grace_time and job.run == self._run:
+            if job and job.in_grace_time and job.run == self._journal.run:
                 self.has_begun = True
                 return True
         return False

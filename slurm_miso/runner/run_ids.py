@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from slurm_miso import job
 from slurm_miso.errors import MisoError
-from slurm_miso.runner.journal import Journal
+from slurm_miso.runner.journal import RECORDS_FOLDER, Journal
 from slurm_miso.runner.log import say
 from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.spool.files import read_message, write_message
@@ -105,7 +105,7 @@ class RunIds:
 
 
 def _claims_dir(run_id: str) -> Path:
-    return job._checkpoint_root(run_id) / ".slurm-miso" / f"claims-{quote(os.fsencode(run_id), safe='')}"
+    return job._checkpoint_root(run_id) / RECORDS_FOLDER / f"claims-{quote(os.fsencode(run_id), safe='')}"
 
 
 def _latest(run_id: str) -> tuple[int, Claim | None]:

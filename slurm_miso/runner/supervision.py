@@ -57,7 +57,7 @@ class Supervision:
             spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects))) if spool else None
             preemption = None
             if rule is PreemptionRule.WITH_GRACE_TIME:
-                watch = PreemptionWatch(OwnJobClient(), journal.run, self._on_preempted)
+                watch = PreemptionWatch(OwnJobClient(), journal, self._on_preempted)
                 preemption = stack.enter_context(closing(watch))
             continuity = stack.enter_context(closing(self._continuity))
             continuity.start()

@@ -1,8 +1,5 @@
 """A wrapped job saves in Slurm's grace time, with or without a slice."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.helpers import assert_each_step_ran_once, stepper, steps_of, text_of, wait_for
@@ -58,13 +55,12 @@ def test_a_job_that_cannot_be_preempted_and_has_no_slice_is_left_as_it_is(start_
     cluster = start_cluster(slurm_lines=PARTITIONS)
     job = cluster.submit("slurm-miso run -- env", "--partition=owner", gres=None)
     assert cluster.ended(job) == "COMPLETED"
-    assert "SLURM_MISO_SOCKET" not in cluster.log(job) and not (cluster.directory / ".slurm-miso").exists()
+    assert "SLURM_MISO_SOCKET" not in cluster.log(job) and not list(cluster.directory.glob(".slurm-miso*"))
 
 
 @pytest.mark.frameworks
 def test_a_loaders_workers_outlive_the_signal_that_begins_the_grace_time(start_cluster):
-    if subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode:
-        pytest.skip("torch is not installed")
+    pytest.importorskip("torch")
     cluster = start_cluster(slurm_lines=PARTITIONS)
     (cluster.directory / "train.py").write_text("""
 import time, torch

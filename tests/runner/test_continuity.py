@@ -165,6 +165,15 @@ def test_p13_a_second_training_does_not_resume_from_the_checkpoint_of_a_resize(s
     assert (stage.directory / "checkpoints/7-1.first-training/done").exists()
 
 
+def test_p13_unnamed_runs_keep_their_checkpoints_when_they_arrive_in_another_order(stage):
+    def directory_of(name):
+        return stage.run(sys.executable, "-c", "from slurm_miso import job; print(job.checkpoint_dir())", name).stdout
+
+    first = {name: directory_of(name) for name in "ab"}
+    stage.environment["SLURM_MISO_RUN"] = "1"
+    assert {name: directory_of(name) for name in "ba"} == first and first["a"] != first["b"]
+
+
 def become_job(stage, job_id, run_id):
     stage.spool.create_job_dir(os.getuid(), job_id)
     stage.environment |= {"SLURM_MISO_JOB": job_id, "SLURM_MISO_SINCE": "1700000000", "SLURM_MISO_RUN_ID": run_id}
