@@ -117,7 +117,7 @@ def _checked(table: dict[str, Any]) -> Config:
         raise MisoError("the key spool is missing. Set it to a directory that the controller and the nodes share.")
     try:
         config = msgspec.convert(table, Config)
-        config.managed_gpus()
+        ManagedGpus(config.gpus)  # raises on a malformed list of nodes
     except msgspec.ValidationError as error:
         problem, _, where = str(error).replace("`", "").partition(" - at $.")
         key = re.split(r"\W", where)[0]

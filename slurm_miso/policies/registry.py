@@ -28,8 +28,7 @@ def definition_of(name: str) -> PolicyDefinition:
         return BUILT_IN[name.lower()]
     found = {it.value: it for it in entry_points(group=ENTRY_POINT_GROUP) if it.name.lower() == name.lower()}
     if not found:
-        unknown = unknown_choice("policy", name, installed_names())
-        raise MisoError(f"{unknown} A policy from another package must be installed on this machine.")
+        raise _unknown_policy(name, installed_names())
     if len(found) > 1:
         raise MisoError(
             f"several packages define the policy {name}: {', '.join(sorted(found))}. Uninstall all but one."
@@ -44,6 +43,11 @@ def definition_of(name: str) -> PolicyDefinition:
     return definition
 
 
+def _unknown_policy(typed: str, choices: list[str]) -> MisoError:
+    unknown = unknown_choice("policy", typed, choices)
+    return MisoError(f"{unknown} A policy from another package must be installed on this machine.")
+
+
 def require_known(typed: str) -> str:
     definition_of(typed)
     return typed.lower()
@@ -51,10 +55,11 @@ def require_known(typed: str) -> str:
 
 def require_live(typed: str) -> str:
     """The name of a policy that the daemon can run."""
+    live = [name for name in installed_names() if not (name in BUILT_IN and BUILT_IN[name].simulator_only)]
+    if typed.lower() not in (*live, *BUILT_IN):
+        raise _unknown_policy(typed, live)
     if definition_of(typed).simulator_only:
-        choices = ", ".join(
-            name for name in installed_names() if not (name in BUILT_IN and BUILT_IN[name].simulator_only)
-        )
+        choices = ", ".join(name for name in live if name != typed.lower())
         raise MisoError(f"the policy {typed} runs only in the simulator. On a cluster choose: {choices}.")
     return typed.lower()
 

@@ -1,14 +1,15 @@
 """The policy of docs/writing-a-policy.md, and some faulty ones, installed as a package."""
 
 import json
-import os
 import re
 import subprocess
-import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, miso, wait_for
+from tests.helpers import ROOT, text_of, wait_for
 
 PAGE = (ROOT / "docs/writing-a-policy.md").read_text()
 FAULTY = """
@@ -38,20 +39,24 @@ whole = "no_such_module:POLICY"
 
 
 @pytest.fixture(scope="module")
-def package(tmp_path_factory):
-    source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
+def python(tmp_path_factory):
+    """The Python of a new environment, which has the package and borrows everything else from this one."""
+    source, home = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("venv")
     code, project = (re.search(f"(?s)```{language}\n(.*?)```", PAGE)[1] for language in ("python", "toml"))
     (source / "good_enough.py").write_text(code + FAULTY)
     (source / "pyproject.toml").write_text(project.replace(':POLICY"\n', ':POLICY"' + FAULTY_ENTRY_POINTS))
-    pip = sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"
-    subprocess.run([*pip, "--target", target, source], check=True)
-    return target
+    venv.create(home)
+    packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": home}))
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    pip = home / "bin/python", "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"
+    subprocess.run([*pip, source], check=True)
+    return home / "bin/python"
 
 
-@pytest.fixture(autouse=True)
-def installed(package, monkeypatch):
-    """The hooks run Python with -I, which ignores PYTHONPATH. So they run like a node that lacks the package."""
-    monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
+@pytest.fixture
+def miso(python, tmp_path):
+    command = python, "-m", "slurm_miso"
+    return lambda *arguments: subprocess.run([*command, *arguments], capture_output=True, text=True, cwd=tmp_path)
 
 
 @pytest.fixture
@@ -60,7 +65,7 @@ def trace(tmp_path):
     return tmp_path / "t.csv"
 
 
-def test_the_example_runs_in_the_simulator(trace):
+def test_the_example_runs_in_the_simulator(miso, trace):
     alone = miso("simulate", "--trace", trace, "--gpus=1", "--policy=good-enough", "--history", "--json")
     figures = json.loads(alone.stdout)
     assert (figures["jobs"], figures["restarts_per_job"], alone.stderr) == (2, 0, "")
@@ -80,39 +85,50 @@ def test_the_example_runs_in_the_simulator(trace):
         ("good-enuogh", "Did you mean 'good-enough'"),
     ],
 )
-def test_the_simulator_names_the_fault_in_one_line(trace, policy, message):
+def test_the_simulator_names_the_fault_in_one_line(miso, trace, policy, message):
     done = miso("simulate", "--trace", trace, "--gpus=1", "--policy", policy)
     assert done.returncode == 1 and re.fullmatch(f"slurm-miso: .*{message}.*\n", done.stderr), done.stderr
 
 
 @pytest.mark.slurm
-def test_the_example_runs_on_slurm(tmp_path):
+def test_the_example_runs_on_slurm(miso):
     command = re.search(r"(?m)^slurm-miso (sandbox run .*)", PAGE)[1].split()
-    assert miso(*command, cwd=tmp_path).stdout == "3g.20gb\n"
+    assert miso(*command).stdout == "3g.20gb\n"
+
+
+@pytest.fixture
+def cluster(start_cluster, python):
+    """Only the daemon has the package. The hooks and `slurm-miso` run as on a machine that lacks it."""
+    cluster = start_cluster(settings={"policy": "crowds"}, daemon=False)
+    with (cluster.directory / "daemon.log").open("w") as log:
+        daemon = cluster.spawn(python, "-m", "slurm_miso", "daemon", stderr=log)
+    yield cluster
+    daemon.terminate()
+    daemon.wait()
 
 
 @pytest.mark.slurm
-def test_the_daemon_refuses_a_faulty_plan_and_recovers_with_another_policy(start_cluster):
-    cluster = start_cluster(settings={"policy": "crowds"})
+def test_the_daemon_refuses_a_faulty_plan_and_recovers_with_another_policy(cluster, python):
     first = cluster.occupy("a")
     wait_for(lambda: cluster.has_begun("a"))
     second = cluster.occupy("b")
     wait_for(lambda: "was refused" in cluster.job(second).get("reason", ""))
     cause = f"overlaps the slice of job {first}"
     assert cause in "".join(cluster.status()["warnings"])
-    wait_for(lambda: cause in cluster.daemon_log())
+    wait_for(lambda: cause in text_of(cluster.directory / "daemon.log"))
     assert (cluster.field(first, "State"), cluster.field(second, "State")) == ("RUNNING", "PENDING")
 
     path = cluster.layout.config_path
     path.write_text(path.read_text().replace("crowds", "good-enuogh"))
-    assert "Did you mean 'good-enough'" in cluster.run("slurm-miso", "reload", check=False).stderr
+    assert "Did you mean 'good-enough'" in cluster.run(python, "-m", "slurm_miso", "reload", check=False).stderr
     path.write_text(path.read_text().replace("good-enuogh", "good-enough"))
-    cluster.run("slurm-miso", "reload")
+    cluster.run(python, "-m", "slurm_miso", "reload")
     cluster.release("a")
     wait_for(lambda: cluster.has_begun("b"))
     assert "good-enough expects" in cluster.run("slurm-miso", "explain", second).stdout
-    without_package = {name: value for name, value in cluster.environment.items() if name != "PYTHONPATH"}
-    assert "unknown policy" not in cluster.run("slurm-miso", "doctor", env=without_package, check=False).stdout
+    assert "unknown policy" not in cluster.run("slurm-miso", "doctor", check=False).stdout
+    path.write_text(path.read_text().replace("good-enough", "adaptiv"))
+    assert "Did you mean 'adaptive'" in cluster.run("slurm-miso", "doctor", check=False).stdout
     cluster.release("b")
     assert cluster.ended(first) == cluster.ended(second) == "COMPLETED"
     cluster.assert_clean()
