@@ -55,7 +55,7 @@ def steps(
     if save is not None and not callable(save):
         raise TypeError(f"save must be the function that saves, not what it returns: got {save!r}")
     if save is not None:
-        _given(save, 0)  # a wrong signature shows now, and not at the first resize
+        _given(save, 0)  # report a wrong signature now rather than at the first resize
     return _steps(items, save, total, done) if _wrapper() else iter(items)
 
 
@@ -203,7 +203,7 @@ def _checkpoint_path() -> Path:
 
 
 def checkpoint_dir() -> Path:
-    """A directory for this job, array task and stage alone, the same in every run of it."""
+    """Creates and returns a directory that belongs to this job, array task and stage, and is the same in every run."""
     global _used_checkpoint_dir
     directory = _checkpoint_path()
     if "SLURM_MISO_HAS_SAVED" in os.environ and not _used_checkpoint_dir:
@@ -222,7 +222,7 @@ def checkpoint_dir() -> Path:
 
 @contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a name to write to, which then replaces `path`. A kill half way leaves the old file whole."""
+    """Yields a name to write to, which then replaces `path`. An interrupted write leaves the old file intact."""
     target = Path(path)
     draft = target.with_name(f".draft-{target.name}")  # the suffix stays, since some libraries add their own
     try:
@@ -285,7 +285,7 @@ class _Session:
             "saved": saved,
             "finished": self.finished,
         }
-        with contextlib.suppress(OSError):  # training never waits, or dies, for a report
+        with contextlib.suppress(OSError):  # a report must never block or fail the training
             self.channel.send(json.dumps(state).encode(), socket.MSG_NOSIGNAL | (0 if saved else socket.MSG_DONTWAIT))
 
     def check_save_points(self) -> None:
@@ -312,7 +312,7 @@ class _Session:
         with contextlib.suppress(OSError):
             for packet in iter(lambda: self.channel.recv(16, socket.MSG_DONTWAIT), b""):
                 last = packet
-            last = b"cancel"  # the wrapper is gone, so nobody would restart us
+            last = b"cancel"  # the wrapper is gone, so nothing would restart the program
         self.flag = last != b"cancel"
         return self.flag
 

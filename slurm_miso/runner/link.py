@@ -1,4 +1,4 @@
-"""The wrapper's reads and writes of the spool, in a thread of their own, so that a slow spool stalls nothing."""
+"""The wrapper's reads and writes of the spool, in a thread of their own, so that a slow spool never delays it."""
 
 import os
 import random

@@ -9,7 +9,7 @@ _PAUSE = 3.0  # times the usual time for a batch
 
 
 class Meter:
-    """Time before the first batch is warm-up, and a stretch far slower than the usual is an evaluation or a stall."""
+    """Ignores the warm-up before the first batch, and unusually slow stretches such as an evaluation."""
 
     def __init__(self) -> None:
         self.first: int | None = None
@@ -37,7 +37,7 @@ class Meter:
             self._mark = at_s, batches
 
     def rate(self) -> tuple[float | None, float]:
-        """Batches a second, and the seconds of steady work that this rests on."""
+        """Returns batches per second, and the seconds of steady work over which that was measured."""
         if len(self._stretches) < 3:
             return None, 0.0
         usual_s = statistics.median(seconds / batches for seconds, batches in self._stretches)

@@ -29,7 +29,7 @@ def ran_out_of_memory(errors: str) -> bool:
 
 
 def had_gpu_fault(errors: str) -> bool:
-    """Under MPS one client's fault ends them all, and none is told whose it was."""
+    """Under MPS one client's fault ends them all, and none of them learns which client caused it."""
     return bool(re.search(r"CUDA error|CUDA_ERROR_|cudaError", _last_failure(errors)))
 
 
@@ -50,7 +50,7 @@ def read_progress(pattern: re.Pattern[str], line: str) -> tuple[int, int | None]
 
 
 class Relay:
-    """One pipe, whose far end the program has in place of our descriptor `target`."""
+    """A pipe that replaces the program's descriptor `target`, and whose content is copied to ours."""
 
     def __init__(self, target: int, pattern: re.Pattern[str] | None, on_progress: OnProgress) -> None:
         self._source, self.inlet = os.pipe()
@@ -75,13 +75,13 @@ class Relay:
             while self._wake not in select.select([self._source, self._wake], [], [])[0]:
                 if not self._pass_on():
                     return
-            for _ in range(32):  # more than a pipe holds, and yet an end if a survivor keeps writing
+            for _ in range(32):  # enough to empty the pipe, but finite in case a background process keeps writing
                 if select.select([self._source], [], [], 0)[0] and not self._pass_on():
                     return
             # Something that the program left in the background still has the pipe, and may outlive us.
             subprocess.Popen(["cat"], stdin=self._source, stdout=self._target)
         except BrokenPipeError:
-            pass  # closing our end passes that on
+            pass  # closing our end gives the program the same error
         finally:
             os.close(self._source)
 

@@ -1,4 +1,4 @@
-"""Finds the right process to signal, and keeps those around it from taking a save for the end."""
+"""Finds the right process to signal, and keeps its launchers from mistaking a save for the end of the program."""
 
 import math
 import os
@@ -32,7 +32,7 @@ def catches(pid: int, number: int) -> bool:
 
 
 def _name(pid: int) -> str:
-    """Of the executable: a script's process is named after the script."""
+    """The process's name, or for a shell script the name of its shell."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         with suppress(psutil.AccessDenied):
@@ -59,7 +59,7 @@ def _marked(marks: Mapping[str, str]) -> list[psutil.Process]:
 
 
 def _marked_ancestors(pid: int, marks: Mapping[str, str]) -> list[psutil.Process]:
-    """Up to the last one that has the marks. Beyond it is Slurm, or for an orphan init, with all the user's jobs."""
+    """The ancestors up to the last one that has the marks. Those above it, Slurm or init, serve other jobs too."""
     with suppress(psutil.Error):
         ancestors = list(takewhile(lambda parent: parent.name() != "slurmstepd", psutil.Process(pid).parents()))
         while ancestors and not _is_marked(ancestors[-1], marks):
@@ -75,15 +75,15 @@ def is_in_step(pid: int) -> bool:
 
 
 def has_exit_trap(pid: int) -> bool:
-    """To run such a trap, bash catches every signal, even one that nobody sends."""
+    """A bash that has an EXIT trap catches every signal, including SIGVTALRM, which nobody sends."""
     return _name(pid) in _SHELLS and catches(pid, signal.SIGVTALRM)
 
 
 def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
-    """The one process that has installed a handler. Its workers inherit that, so the oldest is meant."""
+    """The process that has installed a handler. Its workers inherit the handler, so the oldest process is chosen."""
 
     def listens(pid: int) -> bool:
-        # A shell with an EXIT trap and a Go launcher catch every signal, which shows in one that nobody wants.
+        # A shell with an EXIT trap and a Go launcher catch every signal. SIGVTALRM gives them away.
         return catches(pid, number) and not catches(pid, signal.SIGVTALRM) and _name(pid) not in ("srun", "slurmstepd")
 
     if listens(child):
@@ -114,7 +114,7 @@ def hold_launchers(child: int, savers: Iterable[int], marks: Mapping[str, str]) 
 
 
 def end_after_save(savers: Iterable[int], launchers: set[psutil.Process]) -> None:
-    """The checkpoint is confirmed, so whatever does not end in good time is killed."""
+    """The checkpoint is confirmed, so any process that does not exit within the grace period is killed."""
     processes = set()
     for pid in savers:
         with suppress(psutil.Error):

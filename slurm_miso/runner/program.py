@@ -64,7 +64,7 @@ class Program:
         self._files_when_asked: Mapping[str, object] | None = None
         self._ending: threading.Thread | None = None
         self._stopped: int | None = None  # a shell that waits for the listener
-        self._statuses: list[int] = []  # its own, and any that a shell hid
+        self._statuses: list[int] = []  # the command's exit status, and any that a shell has hidden
 
         self._channel = Channel(lambda member, packet: defer(lambda: self._on_packet(member, packet)), on_request)
         self._marks = {"SLURM_MISO_SOCKET": self._channel.name}
@@ -245,7 +245,7 @@ class Program:
         if not number or (self._spec.progress and self.meter.first is None):
             return None
         if self._files_when_asked is not None and self._listener and not processes.catches(self._listener, number):
-            return self._listener  # it has had our signal, and is on its way out
+            return self._listener  # it has received our signal and is exiting
         if not (self._listener and processes.catches(self._listener, number)):
             self._listener = None
             if time.monotonic() > self._searched_s + _SEARCH_S and self.status is None:

@@ -11,10 +11,10 @@ ANSWER_WAIT_S = 60.0  # for an order, when no move has said how long to wait
 class Effect(Enum):
     NONE = auto()
     ASK = auto()  # signal the program
-    CANCEL = auto()  # tell it that it need not save after all
-    RESTART = auto()  # start it again where it is
+    CANCEL = auto()  # tell the program that it need not save after all
+    RESTART = auto()  # start the program again on the same slice
     PARK = auto()
-    REQUEUE = auto()  # the daemon has not, so ask Slurm ourselves
+    REQUEUE = auto()  # the daemon has not requeued the job, so ask Slurm directly
     FINISH = auto()
     AWAIT_SLURM = auto()  # the job is being preempted, and its program has stopped
 
@@ -32,7 +32,7 @@ class State:
     answered: int = 0
     taken: int = 0  # the largest number of any order so far
     deadline_s: float | None = None
-    asked: bool = False  # this start of the program has had our signal
+    asked: bool = False  # this start of the program has been asked to save
     interrupted: bool = False  # a signal from outside still awaits its save
     preempted: bool = False  # Slurm's grace time has begun, so the daemon's orders no longer count
 
@@ -124,5 +124,5 @@ def on_exit(state: State, how: Exit, *, now_s: float) -> Step:
     if state.phase is Phase.SAVING and state.move:
         return replace(state, phase=Phase.SAVED), Effect.NONE
     if state.asked and not state.interrupted:
-        return replace(state, asked=False), Effect.RESTART  # it saved for a move that is already off
+        return replace(state, asked=False), Effect.RESTART  # it saved for a move that has been called off
     return replace(unprompted, phase=Phase.SAVED), Effect.NONE

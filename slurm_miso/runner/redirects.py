@@ -1,4 +1,4 @@
-"""`slurm-miso run ... > file` empties the file again in each run of the script, so what went there is put back."""
+"""Each run of a script truncates the file of `slurm-miso run ... > file`, so the earlier output is restored."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ TOO_MUCH = f"a requeue would discard over {MAX_BYTES >> 20} MiB of output that i
 
 
 class Redirects:
-    """Those of our streams that go to a file which is not opened for appending. A job's own log always is."""
+    """The output streams that go to a file which is not open for appending. The job's own log is always appended to."""
 
     def __init__(self, copy: Path) -> None:
         streams = (1,) if os.path.sameopenfile(1, 2) else (1, 2)

@@ -1,4 +1,4 @@
-"""The wrapper's dealings with MPS, when its job shares a slice."""
+"""How the wrapper uses MPS when its job shares a slice."""
 
 import os
 from contextlib import suppress
@@ -19,7 +19,7 @@ def _mps() -> Mps:
 
 
 def own_clients() -> dict[int, int]:
-    """Those of the program's processes that the server lists, each with that server."""
+    """Maps each of the program's processes that is an MPS client to its server."""
     with suppress(MisoError):
         return {client: server for client, server in _mps().clients().items() if _is_of_the_program(client)}
     return {}
@@ -33,7 +33,7 @@ def _is_of_the_program(pid: int) -> bool:
 
 
 def disconnect() -> None:
-    """Before a signal that kills."""
+    """Call this before a fatal signal, because a client that is killed can take the other clients down with it."""
     for client, server in own_clients().items():
         with suppress(MisoError):
             _mps().disconnect(server, client)

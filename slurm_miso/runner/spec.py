@@ -27,7 +27,7 @@ class Spec:
 class CannotStart(MisoError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
-        self.exit_status = status  # as a shell would give
+        self.exit_status = status  # the status that a shell would exit with
 
     @classmethod
     def of(cls, program: str, error: OSError) -> "CannotStart":
@@ -60,9 +60,11 @@ def checked(spec: Spec) -> Spec:
     if spec.stage and not re.fullmatch(r"\w[\w.-]{0,63}", spec.stage, re.ASCII):
         raise MisoError(f"--stage {spec.stage!r}: use up to 64 letters, digits, dots, dashes and underscores.")
     if not spec.signal and (spec.saved_file or spec.saved_exit != SAVED_EXIT):
-        raise MisoError("--saved-exit and --saved-file say how a program answers a signal. Name it with --signal.")
+        raise MisoError("--saved-exit and --saved-file describe how a program answers a signal. Name it with --signal.")
     if spec.saved_exit == 0 and not spec.saved_file:
-        raise MisoError("with --saved-exit 0 a save looks like the end. Name the checkpoint with --saved-file.")
+        raise MisoError(
+            "with --saved-exit 0, a save looks the same as a finished program. Name the checkpoint with --saved-file."
+        )
     if spec.saved_file:
         folder = next(path for path in Path(spec.saved_file).absolute().parents if os.path.lexists(path))
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
