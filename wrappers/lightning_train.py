@@ -1,12 +1,10 @@
-"""Lightning, with shuffling, dropout, accumulated gradients and validation."""
+"""An unmodified Lightning program, with shuffling, dropout, accumulated gradients and validation."""
 
 import time
 
 import lightning
 import torch
 from example import arguments, dataset, network, show_weights
-
-from slurm_miso.job.lightning import fit
 
 options = arguments()
 
@@ -35,5 +33,5 @@ validation = torch.utils.data.DataLoader(dataset(), 64)
 trainer = lightning.Trainer(
     max_epochs=options.epochs, accumulate_grad_batches=2, accelerator="cpu", enable_progress_bar=False
 )
-fit(trainer, model, training, validation)  # was trainer.fit(model, training, validation)
+trainer.fit(model, training, validation)
 show_weights(model)

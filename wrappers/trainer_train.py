@@ -1,12 +1,10 @@
-"""The Hugging Face Trainer, with shuffling, dropout and checkpoints of its own."""
+"""An unmodified program for the Hugging Face Trainer, with shuffling, dropout and checkpoints of its own."""
 
 import time
 
 import torch
 import transformers
 from example import arguments, dataset, network, show_weights
-
-from slurm_miso.job.transformers import train
 
 options = arguments()
 
@@ -34,5 +32,5 @@ settings = transformers.TrainingArguments(
     disable_tqdm=True,
     report_to="none",
 )
-train(transformers.Trainer(model, settings, train_dataset=dataset()))  # was trainer.train()
+transformers.Trainer(model, settings, train_dataset=dataset()).train()
 show_weights(model)

@@ -1,0 +1,84 @@
+"""Applies the Lightning and Trainer adapters to a program that does not mention them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any, Iterator
+
+from slurm_miso import job
+from slurm_miso.job._resume.imports import after_import, is_user_module
+
+_depth = 0
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """While an adapter is at work, so that it is not applied twice."""
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+
+
+def install() -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(f"{package}.trainer.trainer", _adapt_lightning)
+    after_import("transformers.trainer", _adapt_trainer)
+
+
+def _applies() -> bool:
+    if _depth or _saves_by_itself():
+        return False
+    directory = job._checkpoint_path()
+    nearest = next(path for path in (directory, *directory.parents) if path.exists())
+    if not os.access(nearest, os.W_OK):
+        job.pin(f"it cannot write checkpoints in {str(nearest)[-100:]} (set SLURM_MISO_CHECKPOINTS)")
+        return False
+    return True
+
+
+def _saves_by_itself() -> bool:
+    """The program may answer a resize in a callback of its own, which has not run yet."""
+    if job._session and job._session.can_save and "slurm_miso.job._resume.training" not in sys.modules:
+        return True
+    files = (vars(sys.modules[name]).get("__file__") for name in list(sys.modules) if is_user_module(name))
+    sources = (Path(file) for file in files if file and file.endswith(".py"))
+    return any(source.is_file() and b"save_and_exit" in source.read_bytes() for source in sources)
+
+
+def _adapt_lightning(module: Any) -> None:
+    original = module.Trainer.fit
+
+    @functools.wraps(original)
+    def fit(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        if not _applies():
+            return original(trainer, *arguments, **options)
+        from slurm_miso.job._resume.lightning_fit import resizable_fit
+
+        with suspended(), resizable_fit(trainer):
+            return original(trainer, *arguments, **options)
+
+    module.Trainer.fit = fit
+
+
+def _adapt_trainer(module: Any) -> None:
+    original = module.Trainer.train
+
+    @functools.wraps(original)
+    def train(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        if not _applies():
+            return original(trainer, *arguments, **options)
+        from slurm_miso.job._resume.trainer_train import resizable_train
+
+        named = dict(zip(list(inspect.signature(original).parameters)[1:], arguments), **options)
+        with suspended():
+            return resizable_train(trainer, functools.partial(original, trainer), named)
+
+    module.Trainer.train = train

@@ -1,0 +1,161 @@
+"""Makes the lines before the training loop do in every run what they did in the first.
+
+The first run is only observed: it keeps the seeds that Python, numpy and PyTorch chose, and the names that loggers gave
+their folders. These are stored with each checkpoint, and a later run of the same script is given them again.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import pickle
+import random
+import sys
+import zlib
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+from slurm_miso import job
+from slurm_miso.job._resume.imports import after_import
+from slurm_miso.job._resume.written_files import WrittenFiles
+
+T = TypeVar("T")
+_VERSION = 1
+_LIGHTNING_LOGGERS = (
+    ("lightning.fabric.loggers.csv_logs", "CSVLogger"),
+    ("lightning.pytorch.loggers.tensorboard", "TensorBoardLogger"),
+    ("lightning_fabric.loggers.csv_logs", "CSVLogger"),
+    ("pytorch_lightning.loggers.tensorboard", "TensorBoardLogger"),
+)
+
+
+class Startup:
+    def __init__(self) -> None:
+        self._identity = _process_identity()
+        self._name = f"startup-{zlib.crc32(self._identity.encode(errors='replace')):08x}"
+        directory = job._checkpoint_path()
+        stored: dict[str, Any] = {}
+        with contextlib.suppress(OSError):  # the directory is private to the user, so the pickle is trusted
+            if not (directory / claim_marker()).exists():  # a process that starts after the training repeats nothing
+                stored = pickle.loads((directory / f"{self._name}.pickle").read_bytes())
+        self.is_resuming = bool(stored)
+        self._earlier: dict[str, list[Any]] = stored.get("answers", {})
+        self._answers: dict[str, list[Any]] = {}
+        self.has_begun_training = False
+        self.files = WrittenFiles(directory, f"{self._name}.kept", stored.get("files"))
+        if self.is_resuming:
+            atexit.register(self.files.put_back_if_still_aside)
+
+    def same_as_first_run(self, question: str, answer: Callable[[], T]) -> T:
+        """The answer that the first run got when it asked this question for the same time."""
+        if self.has_begun_training:
+            return answer()
+        given, earlier = self._answers.setdefault(question, []), self._earlier.get(question, [])
+        result: T = earlier[len(given)] if len(given) < len(earlier) else answer()
+        given.append(result)
+        return result
+
+    def store(self, directory: Path) -> None:
+        content = {"version": _VERSION, "answers": self._answers, "files": self.files.record()}
+        with job.atomic_path(directory / f"{self._name}.pickle") as draft:
+            draft.write_bytes(pickle.dumps(content, protocol=4))
+
+    def repeat_seeds(self) -> None:
+        # A rehearsal sets this variable, so that its two runs of an unseeded program can be compared.
+        wanted = os.environ.get("SLURM_MISO_SEED")
+        seeds = random.Random(f"{wanted} {self._identity}") if wanted else None
+
+        def in_python() -> object:
+            return random.Random(seeds.getrandbits(64)).getstate() if seeds else random.getstate()
+
+        def in_torch(torch: Any) -> None:
+            seed = self.same_as_first_run("torch", lambda: seeds.getrandbits(63) if seeds else torch.initial_seed())
+            if torch.initial_seed() != seed:
+                torch.default_generator.manual_seed(seed)
+            if not torch.cuda.is_initialized():
+                # Left alone, each CUDA generator would take a seed of its own from the system when it is first used.
+                torch.cuda.manual_seed_all(seed)
+
+        def in_numpy(module: Any) -> None:
+            def state() -> tuple[Any, ...]:
+                name, key, *rest = (module.RandomState(seeds.getrandbits(32)) if seeds else module).get_state()
+                return (name, key.tolist(), *rest)
+
+            module.set_state(self.same_as_first_run("numpy", state))
+            entropy = seeds.getrandbits if seeds else module.bit_generator.randbits  # what default_rng() starts from
+            module.bit_generator.randbits = lambda bits: self.same_as_first_run("entropy", lambda: entropy(bits))
+
+        random.setstate(self.same_as_first_run("random", in_python))  # type: ignore[arg-type]
+        after_import("torch", in_torch)
+        after_import("numpy.random", in_numpy)
+
+    def repeat_log_folders(self) -> None:
+        for module_name, class_name in _LIGHTNING_LOGGERS:
+            after_import(module_name, functools.partial(self._repeat_version, class_name))
+        for module_name in ("transformers.training_args", "transformers.integrations.integration_utils"):
+            after_import(module_name, self._repeat_trainer_folder)
+        after_import("torch.utils.tensorboard.writer", self._repeat_tensorboard_folder)
+        for module_name in ("torch.utils.tensorboard.writer", "tensorboardX.writer") if self.is_resuming else ():
+            after_import(module_name, self._drop_repeated_events)
+
+    def _drop_repeated_events(self, module: Any) -> None:
+        original = module.FileWriter.add_event
+
+        def add_event(*arguments: Any, **options: Any) -> None:
+            if not self.files.is_replaying:
+                original(*arguments, **options)
+
+        module.FileWriter.add_event = add_event
+
+    def _repeat_version(self, class_name: str, module: Any) -> None:
+        kind = getattr(module, class_name, None)
+        if original := getattr(kind, "_get_next_version", None):
+            kind._get_next_version = lambda logger: self.same_as_first_run(class_name, lambda: original(logger))  # type: ignore[union-attr]
+
+    def _repeat_trainer_folder(self, module: Any) -> None:
+        if original := getattr(module, "default_logdir", None):
+            module.default_logdir = lambda: self.files.note_stable_name(self.same_as_first_run("logdir", original))
+
+    def _repeat_tensorboard_folder(self, module: Any) -> None:
+        original = module.SummaryWriter.__init__
+
+        @functools.wraps(original)
+        def initialise(writer: Any, log_dir: Any = None, *arguments: Any, **options: Any) -> None:
+            def choose_a_folder() -> str:
+                original(writer, None, *arguments, **options)
+                return str(writer.log_dir)
+
+            if not log_dir:
+                log_dir = self.files.note_stable_name(self.same_as_first_run("SummaryWriter", choose_a_folder))
+            if "log_dir" not in vars(writer):
+                original(writer, log_dir, *arguments, **options)
+
+        module.SummaryWriter.__init__ = initialise
+
+
+def claim_marker() -> str:
+    """The name of the file which says that this rank has begun a training since the wrapper started the program."""
+    names = ("SLURM_MISO_RUN", "SLURM_MISO_SOCKET", "TORCHELASTIC_RESTART_COUNT", "RANK", "LOCAL_RANK")
+    return "-".join([".claimed", *(os.environ.get(name, "") for name in names)])
+
+
+def _process_identity() -> str:
+    """The script and the rank. Other processes of the job keep their own seeds, as they would without us."""
+    words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]
+    script = words[max(0, len(words) - len(sys.argv))]
+    return " ".join([script, *(os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))])
+
+
+_startup: Startup | None = None
+
+
+def observe() -> Startup | None:
+    """None outside `slurm-miso run`. The wrapper's sitecustomize calls this first; in a container, an adapter does."""
+    global _startup
+    if _startup is None and "SLURM_MISO_RUN_ID" in os.environ and sys.platform == "linux":
+        _startup = Startup()
+        _startup.repeat_seeds()
+        _startup.repeat_log_folders()
+    return _startup

@@ -1,0 +1,54 @@
+"""Each program is resized at seeded batches. It must end as an undisturbed run does, or be pinned with the reason."""
+
+import os
+import random
+
+import pytest
+
+from tests.corpus.comparison import PROGRAMS, run
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
+SEED = os.environ.get("SLURM_MISO_CORPUS_SEED", "0")
+# Each program's batches in one epoch, and a batch that it reaches whenever it stops early.
+RESIZED = {
+    "best_so_far": (6, 24),
+    "annealed_with_ema": (6, 28),
+    "unfreezing": (6, 28),
+    "language_model": (5, 38),
+    "evaluates_first": (6, 29),
+    "sweep_task": (6, 28),
+    "lightning_callbacks": (6, 22),
+    "lightning_cli": (6, 28),
+    "lightning_gan": (6, 28),
+    "trainer_best": (5, 30),
+    "trainer_language_model": (6, 28),
+}
+PINNED = {
+    "endless_iterator": "`batches` is an iterator",
+    "folder_by_the_clock": "is named by the clock",
+}
+
+
+def seeded_points(name, epoch, last):
+    """One in each half of the training, and the end of the second epoch."""
+    draw = random.Random(f"{SEED} {name}")
+    return draw.randrange(1, 2 * epoch - 1), 2 * epoch, draw.randrange(2 * epoch + 2, last)
+
+
+@pytest.mark.parametrize("name", RESIZED)
+def test_a_resized_program_ends_as_an_undisturbed_one(tmp_path, name):
+    points = seeded_points(name, *RESIZED[name])
+    undisturbed = run(tmp_path / "undisturbed", PROGRAMS / f"{name}.py")
+    resized = run(tmp_path / "resized", PROGRAMS / f"{name}.py", save_at=points)
+    assert resized.pinned_because == "" and "WARNING: the result" not in resized.log
+    assert resized.resumes >= 3 - (name == "evaluates_first")  # two of its requests may wait for one epoch's end
+    assert resized.result == undisturbed.result != []
+    assert resized.files == undisturbed.files
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_a_program_that_cannot_resume_exactly_is_pinned_and_runs_on(tmp_path, name):
+    undisturbed = run(tmp_path / "undisturbed", PROGRAMS / f"{name}.py")
+    asked = run(tmp_path / "asked", PROGRAMS / f"{name}.py", save_at=seeded_points(name, 6, 28))
+    assert PINNED[name] in asked.pinned_because and PINNED[name] in asked.log
+    assert (asked.resumes, asked.result, asked.files) == (0, undisturbed.result, undisturbed.files)
