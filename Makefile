@@ -22,7 +22,7 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-browser soak lint benchmark setup packages
+.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-browser soak lint manual benchmark setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run -- python wrappers/demo.py
@@ -61,6 +61,9 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 	shellcheck $(filter-out %.lua,$(wildcard prolog_epilog/*)) \
 		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
+
+manual: setup
+	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md
 
 benchmark: setup
 	for name in scheduling speed latency fidelity scale replay; do $(BIN)/python -m tests.benchmarks.$$name || exit; done

@@ -16,9 +16,9 @@ config_option = click.option(
     default="/etc/slurm-miso/slurm-miso.toml",
     show_default=True,
     show_envvar=True,
-    help="The site's configuration.",
+    help="The site's configuration file.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else.")
 
 
 class Number(click.FloatRange):
@@ -41,3 +41,32 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
         return function
 
     return decorate
+
+
+def option_group(title: str, *options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """A `GroupedCommand` lists these options under the title. Groups with the same title are merged."""
+
+    def decorate(function: Any) -> Command:
+        function = together(*options)(function)
+        for option in function.__click_params__[-len(options) :]:
+            option.group_title = title
+        decorated: Command = function
+        return decorated
+
+    return decorate
+
+
+def options_by_group(context: click.Context) -> dict[str, list[tuple[str, str]]]:
+    """The spelling and help text of each visible option. Those of no group come first."""
+    groups: dict[str, list[tuple[str, str]]] = {"Options": []}
+    for option in context.command.get_params(context):
+        if isinstance(option, click.Option) and (record := option.get_help_record(context)):
+            groups.setdefault(getattr(option, "group_title", "Options"), []).append(record)
+    return groups
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, records in options_by_group(ctx).items():
+            with formatter.section(title):
+                formatter.write_dl(records)

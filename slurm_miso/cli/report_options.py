@@ -9,15 +9,28 @@ from rich.console import Console
 from rich.table import Table as TerminalTable
 from rich.text import Text
 
-from slurm_miso.cli.options import together
+from slurm_miso.cli.options import option_group
 from slurm_miso.extras import PLOTS_MISSING, can_plot, require_plots
 from slurm_miso.simulator.report.content import ReportContent, Table
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
-report_options = together(
-    click.option("--report", "--html", "page", type=click.Path(dir_okay=False, path_type=Path), help="An HTML file."),
-    click.option("--plots", type=FOLDER, help="A folder for the report's plots."),
-    click.option("--plot-format", type=click.Choice(["png", "pdf"], False), default="png", show_default=True),
+report_options = option_group(
+    "Report",
+    click.option(
+        "--report",
+        "--html",
+        "page",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Write a report to this HTML file.",
+    ),
+    click.option("--plots", type=FOLDER, help="Save the report's plots in this directory."),
+    click.option(
+        "--plot-format",
+        type=click.Choice(["png", "pdf"], False),
+        default="png",
+        show_default=True,
+        help="The file format of those plots.",
+    ),
 )
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from slurm_miso import catalogue
-from slurm_miso.cli.options import Number, together
+from slurm_miso.cli.options import Number, option_group, together
 from slurm_miso.errors import MisoError
 from slurm_miso.model.plan import QueueOrder, Rules
 from slurm_miso.simulator.experiment import Setup
@@ -24,43 +24,105 @@ def _seconds(flag: str, default: float, text: str, kind: Number = _SECONDS) -> A
     return click.option(flag, name, type=kind, default=default, show_default=True, metavar="S", help=text)
 
 
+def _fraction(flag: str, name: str, text: str) -> Any:
+    return click.option(flag, name, type=Number(0, 1), default=0.0, metavar="SHARE", help=text)
+
+
+CLUSTER_GROUP, JOBS_GROUP = "The simulated cluster", "The simulated jobs"
 setup_options = together(
-    click.option("--gpus", type=click.IntRange(1, 10_000), required=True, metavar="N", help="How many GPUs."),
-    click.option("--gpu-model", default=catalogue.DEFAULT_MODEL, show_default=True),
-    click.option("--profiles", type=FILE, help="Each workload's step times.  [default: MISO's measurements]"),
-    _seconds("--restart-cost", 30.0, "What every start but the first costs."),
-    _seconds("--first-start", 0.0, "What the first start costs."),
-    _seconds("--measure", 10.0, "The work after which a job's rate on a size is known."),
-    _seconds("--horizon", Rules().horizon_s, "The time in which a restart must pay.", _POSITIVE_SECONDS),
-    _seconds("--max-wait", Rules().max_wait_s, "The wait after which room is reserved.", _POSITIVE_SECONDS),
-    click.option(
-        "--max-restarts", type=click.IntRange(0), default=Rules().max_restarts, show_default=True, metavar="N"
+    option_group(
+        CLUSTER_GROUP,
+        click.option("--gpus", type=click.IntRange(1, 10_000), required=True, metavar="N", help="The number of GPUs."),
+        click.option("--gpu-model", default=catalogue.DEFAULT_MODEL, show_default=True, help="The model of the GPUs."),
     ),
-    click.option("--layout", metavar="3,2,2", help="How the static policies cut each GPU."),
-    click.option(
-        "--pinned", "pinned_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Jobs that cannot save."
+    option_group(
+        JOBS_GROUP,
+        click.option(
+            "--profiles",
+            type=FILE,
+            help="A CSV file of each workload's step time on each slice size.  [default: MISO's measurements]",
+        ),
+        _seconds("--restart-cost", 30.0, "The seconds that a job loses at each restart."),
+        _seconds("--first-start", 0.0, "The seconds that a job loses at its first start."),
+        _fraction("--pinned", "pinned_share", "The fraction of jobs that cannot save, and so are never resized."),
+        _fraction("--urgent", "urgent_share", "The fraction of jobs that are interactive."),
+        click.option("--totals/--no-totals", default=True, help="Whether jobs report their total number of batches."),
+        click.option(
+            "--seed",
+            type=click.IntRange(0),
+            default=0,
+            metavar="N",
+            help="The random seed, for noise and for choosing the pinned jobs.",
+        ),
     ),
-    click.option("--pinned-may-grow", is_flag=True, help="A pinned job may start on more than its smallest slice."),
-    click.option(
-        "--default-memory",
-        "default_memory_share",
-        type=Number(0, 1),
-        default=0.0,
-        metavar="SHARE",
-        help="Of a GPU: pinned jobs' floor under adaptive and miso, as if they had stated no size. A site's is 0.5.",
+    option_group(
+        "MIG policies",
+        _seconds("--measure", 10.0, "The seconds of work after which a job's speed on a size is known."),
+        _seconds(
+            "--horizon",
+            Rules().horizon_s,
+            "A resize must repay its restart cost within this many seconds.",
+            _POSITIVE_SECONDS,
+        ),
+        _seconds(
+            "--max-wait",
+            Rules().max_wait_s,
+            "Reserve a slice for a job that has waited this many seconds.",
+            _POSITIVE_SECONDS,
+        ),
+        click.option(
+            "--max-restarts",
+            type=click.IntRange(0),
+            default=Rules().max_restarts,
+            show_default=True,
+            metavar="N",
+            help="Stop resizing a job after this many restarts.",
+        ),
+        click.option(
+            "--max-load",
+            type=Number(0, 1000),
+            default=0.0,
+            metavar="F",
+            help="Hold new jobs back while the started jobs need more than F times the GPUs. 0 means no limit.",
+        ),
+        _fraction(
+            "--default-memory",
+            "default_memory_share",
+            "Under adaptive and miso, give each pinned job at least this fraction of a GPU's memory, "
+            "as if it had requested no size. A real site's default is 0.5.",
+        ),
+        click.option("--layout", metavar="3,2,2", help="The slice sizes into which the static policies cut each GPU."),
+        click.option(
+            "--prediction-noise",
+            is_flag=True,
+            help="Add the error that MISO's paper reports to the miso policy's predictions.",
+        ),
     ),
-    click.option("--history", is_flag=True, help="Jobs of one workload count as one user's like jobs."),
-    click.option("--prior", type=FILE, help="Profiles that join adaptive's prior, each job's own left out."),
-    click.option("--order", type=click.Choice(get_args(QueueOrder)), default=Rules().order, show_default=True),
-    click.option("--max-load", type=Number(0, 1000), default=0.0, metavar="F", help="Hold new jobs above this load."),
-    click.option("--urgent", "urgent_share", type=Number(0, 1), default=0.0, metavar="SHARE", help="Interactive jobs."),
-    click.option("--keep", metavar="3,1", help="Slices that adaptive keeps for them, and lends meanwhile."),
-    click.option("--totals/--no-totals", default=True, help="Whether jobs say how many batches they have."),
-    click.option(
-        "--rate-noise", type=Number(0, 1), default=0.0, metavar="SHARE", help="On each rate that adaptive sees."
+    option_group(
+        "The adaptive policy",
+        click.option(
+            "--order",
+            type=click.Choice(get_args(QueueOrder)),
+            default=Rules().order,
+            show_default=True,
+            help="The order in which waiting jobs are served.",
+        ),
+        click.option("--pinned-may-grow", is_flag=True, help="Let a pinned job start on a larger slice than it needs."),
+        click.option(
+            "--keep",
+            metavar="3,1",
+            help="Keep slices of these sizes for interactive jobs, and lend them out while they are unused.",
+        ),
+        click.option(
+            "--history", is_flag=True, help="Let a job use what was learned from earlier jobs of the same workload."
+        ),
+        click.option(
+            "--prior",
+            type=FILE,
+            help="More profiles from which to predict a new job's speed. A job's own profile is left out.",
+        ),
+        _fraction("--rate-noise", "rate_noise", "The relative noise to add to each measured speed."),
     ),
-    click.option("--prediction-noise", is_flag=True, help="Give miso's predictor the error of its paper."),
-    click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the noise and the pinned jobs."),
 )
 
 

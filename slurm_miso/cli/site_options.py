@@ -22,12 +22,15 @@ node_option = click.option(
     help="This node's name in Slurm.  [default: SLURM_MISO_NODE, or the short host name]",
 )
 location_options = together(
-    click.option("--prefix", type=ABSOLUTE_PATH, help="Work under this directory.  [default: SLURM_MISO_PREFIX, or /]"),
+    click.option(
+        "--prefix", type=ABSOLUTE_PATH, help="Treat this directory as the root.  [default: SLURM_MISO_PREFIX, or /]"
+    ),
     click.option(
         "--config",
         "config_path",
         type=ABSOLUTE_PATH,
-        help=f"The configuration; the hooks lie beside it.  [default: SLURM_MISO_CONF, or PREFIX/{CONFIG_NAME}]",
+        help="The configuration file. The hooks are installed beside it.  "
+        f"[default: SLURM_MISO_CONF, or PREFIX/{CONFIG_NAME}]",
     ),
 )
 
@@ -40,7 +43,7 @@ def for_an_operator() -> Iterator[None]:
     except PermissionError as error:
         if not os.geteuid():
             raise
-        raise MisoError(f"that is for an operator, who can write {error.filename}. Run it as root.") from error
+        raise MisoError(f"this command is for an operator who can write {error.filename}. Run it as root.") from error
 
 
 def locate(prefix: Path | None, config_path: Path | None) -> tuple[Path | None, Path]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli.options import Number, together
-from slurm_miso.cli.simulation_options import FILE, setup_from
+from slurm_miso.cli.options import Number, option_group, together
+from slurm_miso.cli.simulation_options import CLUSTER_GROUP, FILE, JOBS_GROUP, setup_from
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.policies import NAMES, require_known
 from slurm_miso.policies.registry import installed_names
@@ -54,26 +54,75 @@ def _seconds(flag: str, name: str, default: float | None, text: str, least: floa
 
 
 system_options = together(
-    click.option("--cluster", type=FILE, is_eager=True, callback=_cluster, help="Tiresias's cluster file, for --gpus."),
-    click.option("--gpus-per-node", type=click.IntRange(1, 1024), default=4, show_default=True, metavar="N"),
-    click.option("--track", "tracked", callback=_window, metavar="FIRST-LAST", help="Score only these jobs, from 0."),
-    click.option("--scheme", multiple=True, help="Tiresias's placement.  [default: count; yarn with --cluster]"),
-    click.option("--distribution", type=FILE, help="Samples of GPU-seconds, for Gittins.  [default: Tiresias's]"),
-    click.option("--exact-demotion", is_flag=True, help="Demote a job the instant that it reaches a DLAS limit."),
-    click.option("--placement", multiple=True, help="Blox's: scattered or consolidated.  [default: scattered]"),
-    click.option("--admission", multiple=True, help="Blox's: all, or a load factor such as 1.2.  [default: all]"),
-    _seconds("--round", "round_s", 300.0, "The length of Blox's rounds.", least=1),
-    click.option(
-        "--speedups", type=FILE, help="Speed on more GPUs: application,gpus,speedup.  [default: Amdahl's law]"
+    option_group(
+        CLUSTER_GROUP,
+        click.option(
+            "--cluster",
+            type=FILE,
+            is_eager=True,
+            callback=_cluster,
+            help="A cluster file in Tiresias's format, instead of --gpus.",
+        ),
+        click.option(
+            "--gpus-per-node",
+            type=click.IntRange(1, 1024),
+            default=4,
+            show_default=True,
+            metavar="N",
+            help="The GPUs in each node, for Tiresias, Blox and DeepBoot.",
+        ),
     ),
-    _seconds("--fast-restart", "fast_restart_s", None, "Turns on DeepBoot's fast elasticity, with this short delay."),
-    _seconds("--cold-start", "cold_start_s", 5.0, "What a new inference replica costs."),
-    click.option(
-        "--protect-scale",
-        type=Number(0, 1000),
-        default=1.0,
-        metavar="X",
-        help="Scales the time for which an idle replica is not lent; 0 removes it at once.",
+    option_group(
+        JOBS_GROUP,
+        click.option(
+            "--track",
+            "tracked",
+            callback=_window,
+            metavar="FIRST-LAST",
+            help="Report results only for these jobs, which are numbered from 0.",
+        ),
+        click.option(
+            "--speedups",
+            type=FILE,
+            help="A CSV file of speeds on several GPUs, with the columns application, gpus and speedup.  "
+            "[default: Amdahl's law]",
+        ),
+    ),
+    option_group(
+        "Tiresias",
+        click.option("--scheme", multiple=True, help="The placement scheme.  [default: count; yarn with --cluster]"),
+        click.option(
+            "--distribution",
+            type=FILE,
+            help="Samples of job sizes in GPU-seconds, for the Gittins index.  [default: Tiresias's own]",
+        ),
+        click.option("--exact-demotion", is_flag=True, help="Demote a job as soon as it reaches a DLAS limit."),
+    ),
+    option_group(
+        "Blox",
+        click.option(
+            "--placement", multiple=True, help="The placement policy: scattered or consolidated.  [default: scattered]"
+        ),
+        click.option(
+            "--admission",
+            multiple=True,
+            help="The admission policy: all, or a load factor such as 1.2.  [default: all]",
+        ),
+        _seconds("--round", "round_s", 300.0, "The length of a scheduling round, in seconds.", least=1),
+    ),
+    option_group(
+        "DeepBoot",
+        _seconds(
+            "--fast-restart", "fast_restart_s", None, "Turn on fast elasticity, with a delay of this many seconds."
+        ),
+        _seconds("--cold-start", "cold_start_s", 5.0, "The seconds that a new inference replica takes to start."),
+        click.option(
+            "--protect-scale",
+            type=Number(0, 1000),
+            default=1.0,
+            metavar="X",
+            help="Multiply the time for which an idle replica's GPU is not lent out. 0 removes the replica at once.",
+        ),
     ),
 )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli.options import Number, echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option, option_group
 from slurm_miso.cli.report_options import destination_from, echo_table, report_options
 from slurm_miso.cli.simulation_options import FILE, progress_bar
 from slurm_miso.cli.system_options import listed
@@ -21,18 +21,55 @@ from slurm_miso.traces.profiles import miso_curves, read_profiles
 _WIDTH = 100
 
 
-@click.command("advise")
+@click.command("advise", cls=GroupedCommand)
 @click.argument("history", type=FILE)
-@click.option("--gpus", type=click.IntRange(1, 100_000), metavar="N", help="[default: the most in use at once]")
-@click.option("--gpu-model", help="[default: the history's usual type, or A100-40GB]")
-@click.option("--partition", "partitions", multiple=True, help="Only the jobs of these partitions.")
-@click.option("--profiles", type=FILE, help="The curves to draw from.  [default: MISO's measurements]")
-@click.option("--restart-cost", "restart_cost_s", type=Number(0, 1e9), default=30.0, show_default=True, metavar="S")
-@click.option(
-    "--jobs", "most_jobs", type=click.IntRange(1), default=1000, show_default=True, metavar="N", help="To replay."
+@option_group(
+    "The cluster",
+    click.option(
+        "--gpus",
+        type=click.IntRange(1, 100_000),
+        metavar="N",
+        help="The number of GPUs.  [default: the most that were in use at once]",
+    ),
+    click.option("--gpu-model", help="The model of the GPUs.  [default: the history's most common, or A100-40GB]"),
+    click.option("--partition", "partitions", multiple=True, help="Replay only the jobs of these partitions."),
 )
-@click.option("--busyness", type=Number(0, 1), default=0.5, show_default=True, help="0 replays the calmest stretch.")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the draw of curves.")
+@option_group(
+    "The replay",
+    click.option(
+        "--jobs",
+        "most_jobs",
+        type=click.IntRange(1),
+        default=1000,
+        show_default=True,
+        metavar="N",
+        help="The number of consecutive jobs to replay.",
+    ),
+    click.option(
+        "--busyness",
+        type=Number(0, 1),
+        default=0.5,
+        show_default=True,
+        help="Which period to replay, from 0 for the quietest to 1 for the busiest.",
+    ),
+    click.option(
+        "--profiles",
+        type=FILE,
+        help="A CSV file of speed curves to assign to the jobs.  [default: MISO's measurements]",
+    ),
+    click.option(
+        "--restart-cost",
+        "restart_cost_s",
+        type=Number(0, 1e9),
+        default=30.0,
+        show_default=True,
+        metavar="S",
+        help="The seconds that a job loses at each restart.",
+    ),
+    click.option(
+        "--seed", type=click.IntRange(0), default=0, metavar="N", help="The random seed for assigning curves."
+    ),
+)
 @report_options
 @json_option
 def command(
@@ -48,7 +85,9 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Say what a site would gain, by replaying HISTORY: as today, on the best static partition, and under slurm-miso.
+    """Estimate what a cluster would gain, from its job history.
+
+    Replays HISTORY three ways: as the cluster runs today, on the best static MIG layout, and under slurm-miso.
 
     \b
     To export HISTORY:

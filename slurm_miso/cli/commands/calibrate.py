@@ -8,7 +8,7 @@ import msgspec
 
 from slurm_miso.calibration.curve import Measured, as_cells
 from slurm_miso.calibration.trials import Bench
-from slurm_miso.cli.options import Number, config_option, echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, Number, config_option, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.config import load_config
 from slurm_miso.daemon.operator import in_force
@@ -23,15 +23,36 @@ from slurm_miso.traces.profiles import with_workload
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command("calibrate", context_settings=PASS_THROUGH)
+@click.command("calibrate", cls=GroupedCommand, context_settings=PASS_THROUGH)
 @config_option
-@click.option("--name", help="The workload's name.  [default: its script's]")
-@click.option("--out", type=_FILE, default="profiles.csv", show_default=True, help="Its row is added, or replaced.")
-@click.option("--plot", type=_FILE, help="Also draw the curve, as .png, .pdf or .svg.")
-@click.option("--seconds", type=Number(0.1, 1e6), help="Steady work on each size.  [default: the site's measure_s]")
-@click.option("--timeout", "limit_s", type=Number(0.1, 1e6), default=600.0, show_default=True, help="To get going.")
-@click.option("--gpu-model", help="Part of its name.  [default: the commonest]")
-@click.option("--slurm", "slurm_options", multiple=True, metavar="OPTION", help="For srun, as in --slurm=--mem=32G.")
+@click.option("--name", help="The workload's name in the profiles.  [default: the script's name]")
+@click.option(
+    "--out",
+    type=_FILE,
+    default="profiles.csv",
+    show_default=True,
+    help="The CSV file in which the workload's row is added or replaced.",
+)
+@click.option("--plot", type=_FILE, help="Also plot the speed curve to this .png, .pdf or .svg file.")
+@click.option(
+    "--seconds", type=Number(0.1, 1e6), help="How long to measure on each size.  [default: the site's measure_s]"
+)
+@click.option(
+    "--timeout",
+    "limit_s",
+    type=Number(0.1, 1e6),
+    default=600.0,
+    show_default=True,
+    help="The seconds that the program may take to start.",
+)
+@click.option("--gpu-model", help="The GPU model, or part of its name.  [default: the cluster's most common]")
+@click.option(
+    "--slurm",
+    "slurm_options",
+    multiple=True,
+    metavar="OPTION",
+    help="An option to pass to srun, such as --slurm=--mem=32G.",
+)
 @click.option("--here", is_flag=True, hidden=True)
 @json_option
 @program_options
@@ -48,7 +69,11 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run PROGRAM briefly on each size, print its speed curve and the best size, and add it to profiles.csv."""
+    """Measure a program's speed on each slice size.
+
+    Runs PROGRAM briefly on each size, prints its speed curve and the recommended size, and adds the curve to
+    profiles.csv.
+    """
     spec = spec_from(**options)
     if plot:
         require_plots()
@@ -65,7 +90,7 @@ def command(
     on_the_node = [sys.executable, "-P", "-m", "slurm_miso", "calibrate", "--here", *flags, "--", *spec.command]
     trials = {}
     for profile in reversed(bench.model.profiles):
-        click.echo(f"slurm-miso: trying {profile.name}, as soon as there is room", err=True)
+        click.echo(f"slurm-miso: trying {profile.name} as soon as such a slice is free", err=True)
         trial = bench.run(profile, on_the_node, slurm_options)
         if not trial.step_s:
             break
@@ -78,7 +103,7 @@ def command(
     else:
         click.echo("\n".join(measured.lines()))
     replace_file(out.resolve(), with_workload(out, name, as_cells(bench.model, trials)).encode())
-    click.echo(f"slurm-miso: {out} has it as the workload {name}", err=True)
+    click.echo(f"slurm-miso: wrote the workload {name} to {out}", err=True)
     if plot:
         measured.plot(plot, name)
 

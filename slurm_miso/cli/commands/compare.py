@@ -7,7 +7,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from slurm_miso.cli.options import echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, echo_json, json_option
 from slurm_miso.cli.report_options import destination_from, echo_uncut, report_options
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, Choices, choices_from, echo_notes, system_options
@@ -20,13 +20,13 @@ from slurm_miso.simulator.workload import OTHER_LOADS, Workload, read_workload
 _FIGURES = {
     "mean_jct_s": ("Mean JCT, s", ",.0f"),
     "p99_jct_s": ("p99 JCT, s", ",.0f"),
-    "restarts_per_job": ("Restarts a job", ".2f"),
+    "restarts_per_job": ("Restarts per job", ".2f"),
 }
 
 
-@click.command("compare")
+@click.command("compare", cls=GroupedCommand)
 @click.argument("traces", nargs=-1, type=FILE)
-@click.option("--trace", "more_traces", multiple=True, type=FILE, help="The same as one of TRACES.")
+@click.option("--trace", "more_traces", multiple=True, type=FILE, help="Another way to name one of TRACES.")
 @click.option(
     "--policy",
     "--policies",
@@ -34,7 +34,7 @@ _FIGURES = {
     multiple=True,
     default=["whole,static,miso,adaptive"],
     show_default=True,
-    help=f"Repeat it, or put commas between: {POLICY_HELP}",
+    help=f"The policies, separated by commas: {POLICY_HELP}",
 )
 @setup_options
 @system_options

@@ -8,5 +8,8 @@ _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 @click.argument("shell", type=click.Choice(list(_SHELLS)))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands and options: eval "$(slurm-miso completion bash)"."""
+    """Print the tab completion script for a shell.
+
+    To use it in bash: eval "$(slurm-miso completion bash)"
+    """
     click.echo(_SHELLS[shell](context.find_root().command, {}, "slurm-miso", "_SLURM_MISO_COMPLETE").source())

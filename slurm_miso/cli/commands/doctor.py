@@ -18,19 +18,32 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Lev
 @config_option
 @node_option
 @json_option
-@click.option("--hardware", is_flag=True, help="Instead: make, read back and destroy each profile on an idle GPU.")
-@click.option("--gpu", "gpus", type=int, multiple=True, help="For --hardware.  [default: one of each listed model]")
+@click.option(
+    "--hardware",
+    is_flag=True,
+    help="Test the hardware instead: create, read back and destroy each MIG profile on an idle GPU.",
+)
+@click.option(
+    "--gpu",
+    "gpus",
+    type=int,
+    multiple=True,
+    help="The index of a GPU for --hardware to test.  [default: one of each managed model]",
+)
 @click.option(
     "--report",
     type=click.Path(dir_okay=False, path_type=Path),
     default="slurm-miso-hardware.json",
     show_default=True,
-    help="Where --hardware writes its report.",
+    help="The file to which --hardware writes its report.",
 )
 def command(config_path: Path, node: str, as_json: bool, hardware: bool, gpus: tuple[int, ...], report: Path) -> None:
-    """Check all that slurm-miso depends on, and give the fix for each failure. The status is 1 if one fails."""
+    """Check the installation, and show how to fix each failure.
+
+    The exit status is 1 if any check fails.
+    """
     if gpus and not hardware:
-        raise click.UsageError("--gpu goes with --hardware.")
+        raise click.UsageError("--gpu can only be used with --hardware.")
     path = config_path.absolute()
     sys.exit(0 if (_hardware(path, node, gpus, report, as_json) if hardware else _checks(path, node, as_json)) else 1)
 

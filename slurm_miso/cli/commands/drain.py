@@ -11,10 +11,15 @@ from slurm_miso.model.controls import Drain
 @click.command("drain")
 @config_option
 @click.argument("targets", metavar="NODE[:GPU]...", nargs=-1, required=True)
-@click.option("--reason", default="", help="Shown by `status`.")
-@click.option("--move", is_flag=True, help="Also move the jobs that can save. Otherwise they finish where they are.")
+@click.option("--reason", default="", help="The reason, which `slurm-miso status` shows.")
+@click.option(
+    "--move", is_flag=True, help="Also move away the running jobs that can save. By default they finish where they are."
+)
 def command(config_path: Path, targets: tuple[str, ...], reason: str, move: bool) -> None:
-    """Start no more jobs on these nodes or GPUs, such as gpu[01-04] or gpu01:2."""
+    """Stop starting MIG jobs on some nodes or GPUs.
+
+    Name nodes as in gpu[01-04], or one GPU as in gpu01:2.
+    """
     operator = Operator(load_config(config_path))
     for node, gpu in operator.set_drained(targets, Drain(" ".join(reason.split()), move)):
         click.echo(f"{node}:{gpu} is drained.")

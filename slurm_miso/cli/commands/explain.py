@@ -13,7 +13,7 @@ from slurm_miso.status.explain import account, as_lines
 @json_option
 @click.argument("job")
 def command(config_path: Path, as_json: bool, job: str) -> None:
-    """Say why JOB waits or has its size, and list its moves so far."""
+    """Show why JOB is waiting or why it has its size, and list its moves so far."""
     found = account(load_config(config_path), SlurmCommands().jobs(), job.strip())
     if as_json:
         echo_json(found)

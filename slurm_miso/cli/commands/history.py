@@ -14,10 +14,13 @@ from slurm_miso.status.history import as_table, forget, remembered
 @click.command("history")
 @config_option
 @json_option
-@click.option("--forget", "names", multiple=True, metavar="ID|NAME", help="Forget this kind of job.")
-@click.option("--forget-all", is_flag=True, help="Forget them all.")
+@click.option("--forget", "names", multiple=True, metavar="ID|NAME", help="Forget the entry with this id or name.")
+@click.option("--forget-all", is_flag=True, help="Forget all your entries.")
 def command(config_path: Path, as_json: bool, names: tuple[str, ...], forget_all: bool) -> None:
-    """List what is remembered of your jobs, so that like ones start at the right size."""
+    """List or forget what is remembered about your jobs.
+
+    slurm-miso remembers each job's speed and memory use, so that a similar job starts at the right size.
+    """
     spool = Spool(Path(load_config(config_path).spool))
     if names or forget_all:
         count = forget(spool, os.getuid(), None if forget_all else names)

@@ -6,31 +6,47 @@ from typing import Any
 import click
 
 from slurm_miso import catalogue
+from slurm_miso.cli.options import GroupedCommand, option_group
 from slurm_miso.cli.site_options import ABSOLUTE_PATH, for_an_operator, locate, location_options
 from slurm_miso.errors import MisoError
 from slurm_miso.site.install import Installation, Request, plan
 from slurm_miso.site.manifest import ROLES
 
 
-@click.command("install")
+@click.command("install", cls=GroupedCommand)
+@option_group(
+    "What to install",
+    click.option(
+        "--role",
+        "roles",
+        type=click.Choice(ROLES),
+        multiple=True,
+        help="This machine's role. Repeat the option for several roles.  [default: controller and node]",
+    ),
+    click.option(
+        "--gpus", multiple=True, metavar="NODES:INDEXES", help="The GPUs to manage, such as 'gpu[01-04]:0,1'."
+    ),
+    click.option(
+        "--gpu-model",
+        help=f"The GPU model to assume for nodes that have not reported theirs.  [default: {catalogue.DEFAULT_MODEL}]",
+    ),
+    click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share."),
+    click.option("--spool-owner", metavar="USER", help="The service account that will own a new spool."),
+    click.option(
+        "--hook-env",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="An environment variable for the hooks, which inherit none from Slurm.",
+    ),
+)
+@option_group(
+    "Slurm's configuration",
+    click.option(
+        "--slurm-conf", type=ABSOLUTE_PATH, help="The path of slurm.conf.  [default: SLURM_CONF, or the usual places]"
+    ),
+    click.option("--edit-slurm", is_flag=True, help="Make the edits to Slurm's files, instead of only printing them."),
+)
 @location_options
-@click.option(
-    "--role",
-    "roles",
-    type=click.Choice(ROLES),
-    multiple=True,
-    help="What this machine is; give it once for each.  [default: controller and node]",
-)
-@click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share.")
-@click.option("--spool-owner", metavar="USER", help="The service account that is to own a new spool.")
-@click.option("--gpus", multiple=True, metavar="NODES:INDEXES", help="GPUs to manage, as in 'gpu[01-04]:0,1'.")
-@click.option(
-    "--gpu-model",
-    help=f"To count the compute slices of nodes that have not reported yet.  [default: {catalogue.DEFAULT_MODEL}]",
-)
-@click.option("--slurm-conf", type=ABSOLUTE_PATH, help="Slurm's file.  [default: SLURM_CONF, or the usual places]")
-@click.option("--hook-env", multiple=True, metavar="NAME=VALUE", help="A variable for the hooks, which inherit none.")
-@click.option("--edit-slurm", is_flag=True, help="Also make the edits to Slurm's files, instead of printing them.")
 @click.option("--dry-run", is_flag=True, help="Print a diff, and change nothing.")
 @for_an_operator()
 def command(
@@ -42,7 +58,10 @@ def command(
     dry_run: bool,
     **rest: Any,
 ) -> None:
-    """Lay down the configuration, hooks, spool and systemd units, and give the edits that Slurm's files need."""
+    """Install the configuration, hooks, spool and systemd units.
+
+    Also prints the edits that Slurm's own files need.
+    """
     prefix, config_path = locate(prefix, config_path)
     environment = dict(map(_variable, hook_env))
     installation = plan(Request(config_path, prefix, gpus=_listed(gpus), hook_environment=environment, **rest))
@@ -59,11 +78,13 @@ def command(
 
     if installation.slurm_changes and edit_slurm and not dry_run:
         installation.edit_slurm()
-        click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` takes them back.")
+        click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` reverts them.")
     elif installation.slurm_changes and edit_slurm:
         click.echo("\nWould make these edits to Slurm's files.")
     elif installation.slurm_changes:
-        click.echo("\nSlurm's files need these edits. Make them as shown, marks included, or add --edit-slurm.")
+        click.echo(
+            "\nSlurm's files need these edits. Make them as shown, including the marker comments, or add --edit-slurm."
+        )
     else:
         click.echo("Slurm's files are up to date.")
     for change in installation.slurm_changes:

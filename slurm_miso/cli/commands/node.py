@@ -13,7 +13,7 @@ from slurm_miso.slurm.commands import SlurmCommands
 
 @click.group("node")
 def command() -> None:
-    """Commands for a compute node."""
+    """Enable MIG mode or synchronise slices on a compute node."""
 
 
 @command.command()
@@ -34,7 +34,9 @@ def sync(config_path: Path, node: str) -> None:
 @command.command("enable-mig")
 @config_option
 @node_option
-@click.option("--gpu", "gpus", type=int, multiple=True, help="[default: all that are listed for this node]")
+@click.option(
+    "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's managed GPUs]"
+)
 @for_an_operator()
 def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
     """Turn MIG mode on for this node's listed GPUs. On an A100 or A30 that resets the GPU."""

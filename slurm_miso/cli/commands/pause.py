@@ -10,6 +10,9 @@ from slurm_miso.daemon.operator import Operator
 @click.command("pause")
 @config_option
 def command(config_path: Path) -> None:
-    """Begin no more moves. Jobs still start where there is room."""
+    """Stop resizing and moving running jobs.
+
+    Waiting jobs still start on free slices. `slurm-miso resume` ends the pause.
+    """
     Operator(load_config(config_path)).set_paused(True)
     click.echo("Paused. Moves that are under way will finish. `slurm-miso resume` undoes this.")

@@ -12,6 +12,9 @@ from slurm_miso.slurm.commands import SlurmCommands
 @config_option
 @click.argument("job")
 def command(config_path: Path, job: str) -> None:
-    """Leave JOB on the slice that it has, or first gets."""
+    """Keep JOB on its current slice.
+
+    A waiting job keeps the first slice that it gets. `slurm-miso unpin` undoes this.
+    """
     Operator(load_config(config_path)).hold(SlurmCommands().jobs(), job)
     click.echo(f"Job {job} is pinned. `slurm-miso unpin {job}` undoes this.")

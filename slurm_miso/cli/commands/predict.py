@@ -11,9 +11,12 @@ from slurm_miso.traces.mixes import MIG_COLUMNS, MPS_COLUMNS, read_mixes
 
 @click.command("predict")
 @click.argument("mixes", type=FILE)
-@click.option("--all-sizes", is_flag=True, help="Add mig_2g and mig_1g.")
+@click.option("--all-sizes", is_flag=True, help="Also print the columns mig_2g and mig_1g.")
 def command(mixes: Path, all_sizes: bool) -> None:
-    """From step times under MPS in MIXES, predict those on MIG slices, and print the rows as CSV."""
+    """Predict step times on MIG slices from step times under MPS.
+
+    Reads the CSV file MIXES, and prints its rows with the mig_* columns filled in.
+    """
     filled, rows = MIG_COLUMNS if all_sizes else MIG_COLUMNS[:3], {}
     for mix in read_mixes(mixes):
         for row, times in zip(mix.rows, shipped()(mix.times, mix.kinds), strict=True):

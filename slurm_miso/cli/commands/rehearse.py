@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli.options import Number, echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.runner.rehearsal import as_lines, rehearse
 
 
-@click.command("rehearse", context_settings=PASS_THROUGH)
+@click.command("rehearse", cls=GroupedCommand, context_settings=PASS_THROUGH)
 @click.option(
     "--after",
     "work_s",

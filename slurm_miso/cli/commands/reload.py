@@ -10,6 +10,9 @@ from slurm_miso.daemon.settings import Settings
 @click.command("reload")
 @config_option
 def command(config_path: Path) -> None:
-    """Check the configuration, and have the daemon read it again. A bad one changes nothing."""
+    """Make the daemon read its configuration again.
+
+    The configuration is checked first. If it has an error, the daemon keeps the one that it has.
+    """
     Operator(Settings.load(config_path).config).reload()
-    click.echo("The daemon has the new configuration in force.")
+    click.echo("The daemon is now using the new configuration.")

@@ -10,6 +10,6 @@ from slurm_miso.daemon.operator import Operator
 @click.command("resume")
 @config_option
 def command(config_path: Path) -> None:
-    """Allow moves again, after `pause`."""
+    """Allow resizes and moves again after `slurm-miso pause`."""
     Operator(load_config(config_path)).set_paused(False)
     click.echo("Resumed.")

@@ -15,11 +15,16 @@ _LEAST_MIXES = 10
 
 @click.command("retrain")
 @click.argument("mixes", type=FILE, default=MEASURED)
-@click.option("--out", type=FILE, required=True, help="Where the weights go, as a .npz file of plain arrays.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--epochs", type=click.IntRange(20), default=400, show_default=True)
+@click.option("--out", type=FILE, required=True, help="The .npz file to write the weights to.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="The random seed.")
+@click.option(
+    "--epochs", type=click.IntRange(20), default=400, show_default=True, help="The number of training epochs."
+)
 def command(mixes: Path, out: Path, seed: int, epochs: int) -> None:
-    """Fit the predictor to MIXES, by default MISO's, and test it on every tenth mix, which is left out."""
+    """Train the MPS-to-MIG predictor on measured job mixes.
+
+    MIXES defaults to MISO's measurements. Every tenth mix is held out, and used to report the error.
+    """
     if not importlib.util.find_spec("torch"):
         raise MisoError("training needs PyTorch: pip install 'slurm-miso[training]'")
     from slurm_miso.training.fit import fit

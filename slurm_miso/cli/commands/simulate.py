@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli.options import echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, echo_json, json_option
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, choices_from, echo_notes, system_options
 from slurm_miso.model.words import counted
@@ -22,15 +22,24 @@ _LINES = {
 }
 
 
-@click.command("simulate")
-@click.option("--trace", type=FILE, required=True, help="Any file that `trace info` reads.")
-@click.option("--policy", default="adaptive", show_default=True, help=f"One of {POLICY_HELP}")
+@click.command("simulate", cls=GroupedCommand)
+@click.option(
+    "--trace", type=FILE, required=True, help="The job trace, in any format that `slurm-miso trace info` reads."
+)
+@click.option("--policy", default="adaptive", show_default=True, help=f"The policy: {POLICY_HELP}")
 @setup_options
 @system_options
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="A folder for the schedule and more.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write the schedule and each job's results to this directory.",
+)
 @json_option
 def command(trace: Path, policy: str, out: Path | None, as_json: bool, **options: Any) -> None:
-    """Replay a trace under one policy: the daemon's own planner, or a published scheduler of whole GPUs."""
+    """Replay a job trace under one scheduling policy.
+
+    The policy is either a MIG policy, which runs the daemon's own code, or a published scheduler of whole GPUs.
+    """
     chosen = choices_from([policy], options)
     if len(chosen.policies) > 1:
         raise click.UsageError("simulate runs one policy. `slurm-miso compare` runs several.")

@@ -18,11 +18,11 @@ _PIPED_COLUMNS = 200
 @click.command("status")
 @config_option
 @json_option
-@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Refresh the display until you press Ctrl-C.")
 def command(config_path: Path, as_json: bool, watch: bool) -> None:
     """Show each GPU's slices, and each MIG job with the reason for its state."""
     if as_json and watch:
-        raise click.UsageError("--json prints one value, so it cannot go with --watch.")
+        raise click.UsageError("--json prints one value, so it cannot be used with --watch.")
     config, slurm = load_config(config_path), SlurmCommands()
     status = gather(config, slurm.jobs())
     console = Console() if Console().is_terminal else Console(width=_PIPED_COLUMNS)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli.options import Number, echo_json, json_option
+from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option, option_group
 from slurm_miso.cli.report_options import FOLDER, destination_from, echo_table, report_options
 from slurm_miso.cli.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.system_options import POLICY_HELP, choices_from, echo_notes, listed, system_options
@@ -23,23 +23,52 @@ def _loads(ctx: click.Context, param: click.Parameter, typed: tuple[str, ...]) -
     return sorted({Number(1e-3, 1e6).convert(load, param, ctx) for load in listed(typed)})
 
 
-@click.command("sweep")
-@click.option("--policy", "--policies", "typed", multiple=True, required=True, help=f"With commas: {POLICY_HELP}")
-@click.option("--load", "--loads", "loads", multiple=True, required=True, callback=_loads, help="Jobs an hour: 1,3,5.")
-@click.option("--trace", type=FILE, help="Its arrivals are spread out or pressed together to give each load.")
+@click.command("sweep", cls=GroupedCommand)
 @click.option(
-    "--workload",
-    "generator",
-    type=click.Choice(["miso", "blox", "blox-small"]),
-    help="Generate the jobs; Blox's generator cycles through --trace, if there is one.  "
-    "[default: miso for MIG policies, otherwise blox]",
+    "--policy",
+    "--policies",
+    "typed",
+    multiple=True,
+    required=True,
+    help=f"The policies, separated by commas: {POLICY_HELP}",
 )
-@click.option("--jobs", "count", type=click.IntRange(1, 10**6), metavar="N", help="Score the first N generated jobs.")
-@click.option("--keep-durations", is_flag=True, help="Blox's generator keeps the trace's durations.")
-@click.option("--multi-gpu", is_flag=True, help="Blox's generator keeps the trace's GPU counts, up to 16.")
+@click.option(
+    "--load",
+    "--loads",
+    "loads",
+    multiple=True,
+    required=True,
+    callback=_loads,
+    help="The loads in jobs per hour, such as 1,3,5.",
+)
+@option_group(
+    "Where the jobs come from",
+    click.option("--trace", type=FILE, help="A job trace. Its arrival times are scaled to give each load."),
+    click.option(
+        "--workload",
+        "generator",
+        type=click.Choice(["miso", "blox", "blox-small"]),
+        help="Generate the jobs. Blox's generator cycles through the jobs of --trace, if that is given.  "
+        "[default: miso for MIG policies, otherwise blox]",
+    ),
+    click.option(
+        "--jobs",
+        "count",
+        type=click.IntRange(1, 10**6),
+        metavar="N",
+        help="Report results for the first N generated jobs.",
+    ),
+    click.option("--keep-durations", is_flag=True, help="Have Blox's generator keep the trace's durations."),
+    click.option("--multi-gpu", is_flag=True, help="Have Blox's generator keep the trace's GPU counts, up to 16."),
+)
 @setup_options
 @system_options
-@click.option("--out", type=FOLDER, required=True, help="For every run's files. Runs that it holds are not repeated.")
+@click.option(
+    "--out",
+    type=FOLDER,
+    required=True,
+    help="The directory for the results. Runs whose results are already there are not repeated.",
+)
 @report_options
 @json_option
 def command(
@@ -54,7 +83,10 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run every policy at every load, on all cores. After an interruption, the same command carries on."""
+    """Simulate every policy at every load, on all CPU cores.
+
+    After an interruption, the same command continues where it stopped.
+    """
     destination, chosen = destination_from(options, out / "report.html"), choices_from(typed, options)
     if trace and generator == "miso":
         raise click.UsageError("--workload miso has its own jobs, and takes no --trace.")

@@ -10,7 +10,7 @@ from slurm_miso.traces.overview import overview
 
 @click.group("trace")
 def command() -> None:
-    """Look at job histories and traces."""
+    """Inspect a job trace or an accounting history."""
 
 
 @command.command("info")

@@ -12,6 +12,6 @@ from slurm_miso.slurm.commands import SlurmCommands
 @config_option
 @click.argument("job")
 def command(config_path: Path, job: str) -> None:
-    """Hand JOB back to the planner, after `pin` or `resize`."""
+    """Let the planner choose JOB's size again, after `slurm-miso pin` or `slurm-miso resize`."""
     Operator(load_config(config_path)).release(SlurmCommands().jobs(), job)
-    click.echo(f"No operator's hold is left on job {job}.")
+    click.echo(f"Job {job} is no longer pinned or held to a size by an operator.")

@@ -14,12 +14,15 @@ _HOLDERS = ("user", "account")
 
 
 @click.command("usage")
-@click.option("--since", type=click.DateTime(), help="[default: 30 days before --until]")
-@click.option("--until", type=click.DateTime(), help="[default: now]")
-@click.option("--by", type=click.Choice(_HOLDERS), help="Sum by one of the two, instead of by both.")
+@click.option("--since", type=click.DateTime(), help="The start of the period.  [default: 30 days before --until]")
+@click.option("--until", type=click.DateTime(), help="The end of the period.  [default: now]")
+@click.option("--by", type=click.Choice(_HOLDERS), help="Sum by user only or by account only, instead of by both.")
 @json_option
 def command(since: datetime | None, until: datetime | None, by: str | None, as_json: bool) -> None:
-    """Sum slice-hours by user and account, from slurmdbd. A 3g slice for one hour is three."""
+    """Report slice-hours by user and account, from slurmdbd.
+
+    One hour on a 3g slice counts as three slice-hours.
+    """
     until = until or datetime.now()
     if until.year <= 1970 or (since and since.year <= 1970):
         raise MisoError("Slurm keeps no records of 1970 or earlier. Give a later date.")
