@@ -4,25 +4,23 @@ import math
 from collections.abc import Mapping
 
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.geometry import GpuModel, Profile
+from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.ticket import Budget
 from slurm_miso.speed.likeness import SLOWDOWN_MARGIN
 
 
-def pace(job: SlurmJob, known: Knowledge, model: GpuModel, profile: Profile) -> float:
+def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Place) -> float:
     """The slowest that the job may be on this size, relative to the size that its `--time` refers to."""
-    if job.ticket.ask != "any" or profile == model.whole or not job.batch:
+    profile = place.guaranteed_profile(model)
+    assumed = model.share(profile) / SLOWDOWN_MARGIN
+    if not place.is_dedicated:  # neither the job's request nor its measured rates apply to a share
+        return round(assumed, 4)
+    if job.ticket.request != "any" or profile == model.whole or not job.batch:
         return 1.0
     rates = {rate.profile: rate.batches_per_s for rate in known.rates if rate.model == model.name}
     measured = rates.get(profile.name, math.inf) / rates.get(model.whole.name, math.nan)
-    assumed = model.share(profile) / SLOWDOWN_MARGIN
     return max(round(measured if measured < assumed else assumed, 4), 0.01)
-
-
-def shared_pace(model: GpuModel) -> float:
-    """Under MPS a job has at worst what the smallest slice has, whatever it asked for."""
-    return round(model.share(model.profiles[0]) / SLOWDOWN_MARGIN, 4)
 
 
 def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
@@ -35,7 +33,7 @@ def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
     if not budget:
         return job.limit_s - charged_s
     edited_s = job.limit_s - budget.limit_s
-    return max(0.0, budget.left_s + (edited_s - charged_s) * budget.pace)
+    return max(0.0, budget.left_s + (edited_s - charged_s) * budget.relative_speed)
 
 
 def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
@@ -43,11 +41,11 @@ def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
     return min(filter(None, (job.max_wall_s, *map(limits.get, job.partitions))), default=None)
 
 
-def for_run(left: float, run_pace: float, restart_s: float, cap_s: int | None) -> Budget:
-    limit_s = _whole_minutes(left / run_pace + restart_s)
+def for_run(left: float, speed: float, restart_s: float, cap_s: int | None) -> Budget:
+    limit_s = _whole_minutes(left / speed + restart_s)
     if cap_s is not None:
         limit_s = min(limit_s, max(cap_s, _whole_minutes(left)))  # an administrator may have allowed more
-    return Budget(round(left), run_pace, limit_s)
+    return Budget(round(left), speed, limit_s)
 
 
 def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float = 0.0) -> Budget | None:
@@ -60,12 +58,14 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float 
         return None
     needed_s = 60 * (math.ceil((refunded_s + lost_s) / 60) - math.ceil(refunded_s / 60))
     added_s = min(needed_s, max(0, (cap_s or 2**31) - job.limit_s))
-    return Budget(round(budget.left_s + lost_s * budget.pace), budget.pace, budget.limit_s + added_s)
+    return Budget(
+        round(budget.left_s + lost_s * budget.relative_speed), budget.relative_speed, budget.limit_s + added_s
+    )
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:
     """Below this, the stretched time would break the limit of the partition or the QOS."""
-    if not (job.ticket.timed and job.ticket.ask == "any" and job.batch) or left is None or cap_s is None:
+    if not (job.ticket.timed and job.ticket.request == "any" and job.batch) or left is None or cap_s is None:
         return 0.0
     return min(1.0, left * SLOWDOWN_MARGIN / cap_s)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from slurm_miso.control import needs
+from slurm_miso.control import requirements
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.geometry import Place, gpu_key
@@ -21,13 +21,15 @@ def forced(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterato
 
 
 def _must_leave(tick: Tick, job: Job, place: Place) -> str:
-    controls = tick.world.controls
-    if place.shared and not definition_of(tick.config.policy).uses_mps:
+    controls = tick.input.controls
+    if not definition_of(tick.config.policy).supports(place):
         return "the site's policy no longer shares slices under MPS"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
         return "an operator is draining the job's GPU"
     # A hold does not apply to a share of an MPS slice: the policy would only put the job back on it.
-    is_held = job.id in controls.holds and not place.shared and needs.is_held(tick, tick.jobs[job.id])
-    if is_held and (shape := tick.shape(place)):
-        return "" if job.floor.admits(*shape) else "an operator has set the job's size"
+    is_held = (
+        job.id in controls.holds and place.is_dedicated and requirements.has_operator_size(tick, tick.jobs[job.id])
+    )
+    if is_held and (model := tick.model_of(place)):
+        return "" if job.floor.admits(model, place.slice_profile(model)) else "an operator has set the job's size"
     return ""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slurm_miso.control import budget, limits, needs
+from slurm_miso.control import budget, limits, requirements
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
@@ -12,7 +12,7 @@ from slurm_miso.model.ticket import Assignment, as_note
 _RENEW_BEFORE_S = 30 * 86400
 _REQUEUE_DELAY_S = 125  # Slurm holds a requeued job back for 120 s or so
 _AHEAD_OF_SIBLINGS = 100
-_LEAST_NICE = -2_147_483_645
+_MIN_NICE = -2_147_483_645
 _NOTES_PER_TICK = 5
 
 
@@ -35,15 +35,14 @@ def may_start(tick: Tick, job: SlurmJob) -> bool:
 
 
 def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
-    shape = tick.shape(place)
-    if not shape:
+    model = tick.model_of(place)
+    if not model:
         return
-    model, profile = shape
-    left_s, allowed = needs.time_left_s(tick, job), None
+    left_s, allowed = requirements.time_left_s(tick, job), None
     if left_s is not None:
-        pace = budget.shared_pace(model) if place.shared else budget.pace(job, tick.record(job).knowledge, *shape)
-        cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
-        allowed = budget.for_run(left_s, pace, needs.restart_s(tick, job) * bool(job.run), cap_s)
+        speed = budget.relative_speed(job, tick.record(job).knowledge, model, place)
+        cap_s = budget.max_time_s(job, tick.input.cluster.max_time_s)
+        allowed = budget.for_run(left_s, speed, requirements.restart_s(tick, job) * bool(job.run), cap_s)
     own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
     assignment = Assignment(job.run, place)
     update = Update(
@@ -53,7 +52,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         ticket=replace(job.ticket, assignment=assignment, budget=allowed, own_nice=own_nice, note=place.profile),
         gated=False,
         node=place.node,
-        compute=(model.profile(place.part) or profile).compute,
+        compute=place.billed_profile(model).compute,
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=_ahead_of_siblings(tick, job),
         start_now=_delayed_by_requeue(job),
@@ -66,28 +65,28 @@ def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
     """A nice value. Slurm passes over a task for as long as a gated one of its array comes before it."""
     if not job.array:
         return None
-    behind = max(0, tick.top_gated_priority.get(job.array, 0) - job.priority)
-    return max(job.nice - behind - _AHEAD_OF_SIBLINGS, _LEAST_NICE)
+    behind = max(0, tick.top_gated_priority_by_array.get(job.array, 0) - job.priority)
+    return max(job.nice - behind - _AHEAD_OF_SIBLINGS, _MIN_NICE)
 
 
-def _shut_behind(job: SlurmJob, what: str, why: str) -> Update:
+def _regate(job: SlurmJob, what: str, why: str) -> Update:
     own_nice = job.ticket.own_nice
     ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
     return Update(job, what, why, ticket=ticket, gated=True, nice=own_nice)
 
 
-def keep_shut(tick: Tick) -> None:
-    until_s = tick.world.cluster.gate_until_s
+def keep_closed(tick: Tick) -> None:
+    until_s = tick.input.cluster.gate_until_s
     if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
         tick.actions.append(ShutGate("its reservation is missing" if until_s is None else "its reservation ends soon"))
     for job in tick.jobs.values():
         if job.gated or job.state is State.COMPLETING:
             continue
         if job.state is not State.PENDING:
-            tick.actions.append(_shut_behind(job, "gate", "so that any requeue lands at the gate"))
+            tick.actions.append(_regate(job, "gate", "so that any requeue lands at the gate"))
             tick.actions.extend(limits.rebilling(tick, job))
         elif not job.place:
-            tick.actions.append(_shut_behind(job, "gate", "it was requeued before the gate had shut behind it"))
+            tick.actions.append(_regate(job, "gate", "it was requeued before the gate had shut behind it"))
         else:
             _watch_admission(tick, job, job.place)
 
@@ -101,11 +100,11 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
     late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
     if late or stopped_by(tick, job):
         why = f"Slurm did not start it on {place.node} ({job.reason})"
-        tick.actions.append(_shut_behind(job, "withdraw its admission", why))
-        tick.tell(job, f"Its admission was withdrawn: {why}")
+        tick.actions.append(_regate(job, "withdraw its admission", why))
+        tick.log_event(job, f"Its admission was withdrawn: {why}")
         if late:
-            avoid = {node: until_s for node, until_s in record.avoid.items() if until_s > tick.now_s}
-            tick.amend(job, avoid=avoid | {place.node: tick.now_s + tick.config.retry_s})
+            avoid = {node: until_s for node, until_s in record.avoided_nodes.items() if until_s > tick.now_s}
+            tick.amend(job, avoided_nodes=avoid | {place.node: tick.now_s + tick.config.retry_s})
 
 
 def post_notes(tick: Tick) -> None:

@@ -5,25 +5,25 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from slurm_miso.control.learning import restart_cost_s
+from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.history import Footprint, Likeness
+from slurm_miso.model.history import HistoryEntry, MemoryUse
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.speed import likeness
 
 _FOOTPRINTS_KEPT = 64
-_NOW_SMALLER = 0.7  # of its remembered need: the job has changed, so its old failure no longer counts
-_UNKNOWN = Footprint()
+_SHRUNK_FRACTION = 0.7  # of its remembered need: the job has changed, so its old failure no longer counts
+_UNKNOWN = MemoryUse()
 
 
-def of(tick: Tick, job: SlurmJob) -> Likeness | None:
+def of(tick: Tick, job: SlurmJob) -> HistoryEntry | None:
     return tick.history.get(_key(job, tick.record(job).knowledge)) if tick.history else None
 
 
-def footprint(tick: Tick, job: SlurmJob) -> Footprint:
+def footprint(tick: Tick, job: SlurmJob) -> MemoryUse:
     entry = of(tick, job)
-    return entry.footprints.get(_sameness(job), _UNKNOWN) if entry and entry.footprints else _UNKNOWN
+    return entry.footprints.get(_exact_key(job), _UNKNOWN) if entry and entry.footprints else _UNKNOWN
 
 
 def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
@@ -31,14 +31,18 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
     for job_id, old in before.items():
         new = tick.records.get(job_id)
         has_ended = not new or new.knowledge.stage != old.knowledge.stage
-        if has_ended and old.knowledge.batches and (entry := tick.history.get(old.likeness)):
+        if has_ended and old.knowledge.batches and (entry := tick.history.get(old.history_key)):
             totals = (*entry.totals, old.knowledge.total or old.knowledge.batches)
-            tick.history[old.likeness] = replace(entry, totals=totals[-likeness.TOTALS_KEPT :])
+            tick.history[old.history_key] = replace(entry, totals=totals[-likeness.TOTALS_KEPT :])
     count = len(tick.history)
     for job_id, record in tick.records.items() if tick.config.history_per_user else ():
         known, job = record.knowledge, tick.jobs[job_id]
         earlier = before[job_id].knowledge if job_id in before else Knowledge()
-        if job.ticket.like and known is not earlier and _lessons(known) != _lessons(earlier):
+        if (
+            job.ticket.similar_digest
+            and known is not earlier
+            and _remembered_fields(known) != _remembered_fields(earlier)
+        ):
             _add(tick, job, known)
     _drop(tick, has_grown=len(tick.history) > count)
 
@@ -49,26 +53,26 @@ def _key(job: SlurmJob, known: Knowledge) -> str:
 
 def _id(job: SlurmJob, known: Knowledge) -> str:
     """A job that waits has told of no stage, so the first one goes by the job's digest alone."""
-    return f"{job.ticket.like}:{known.stage}" if known.follows else job.ticket.like
+    return f"{job.ticket.similar_digest}:{known.stage}" if known.follows else job.ticket.similar_digest
 
 
-def _sameness(job: SlurmJob) -> str:
+def _exact_key(job: SlurmJob) -> str:
     """An array's tasks have one script, but a sweep may vary the batch size."""
-    return f"{job.ticket.same}{job.id.removeprefix(job.array) if job.array else ''}"
+    return f"{job.ticket.exact_digest}{job.id.removeprefix(job.array) if job.array else ''}"
 
 
-def _lessons(known: Knowledge) -> object:
+def _remembered_fields(known: Knowledge) -> object:
     return known.rates, known.predicted, known.needs_mib, known.failed_mib, known.save_s
 
 
 def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
     key = _key(job, known)
-    entry = tick.history.get(key) or Likeness(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
+    entry = tick.history.get(key) or HistoryEntry(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
     if not likeness.agree(known.rates, entry.rates):
         entry = replace(entry, predicted=(), totals=())
     footprints = dict(entry.footprints)
-    if (new := _footprint(tick, known, footprints.pop(_sameness(job), _UNKNOWN))) != _UNKNOWN:
-        footprints[_sameness(job)] = new
+    if (new := _footprint(tick, known, footprints.pop(_exact_key(job), _UNKNOWN))) != _UNKNOWN:
+        footprints[_exact_key(job)] = new
     tick.history[key] = replace(
         entry,
         used_s=tick.now_s,
@@ -77,19 +81,19 @@ def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
         restart_s=entry.restart_s if known.save_s is None else restart_cost_s(known, tick.config.restart_cost_s),
         footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]),
     )
-    tick.amend(job, likeness=key)
+    tick.amend(job, history_key=key)
 
 
-def _footprint(tick: Tick, known: Knowledge, old: Footprint) -> Footprint:
-    has_shrunk = known.needs_mib and old.needs_mib and known.needs_mib < old.needs_mib * _NOW_SMALLER
+def _footprint(tick: Tick, known: Knowledge, old: MemoryUse) -> MemoryUse:
+    has_shrunk = known.needs_mib and old.needs_mib and known.needs_mib < old.needs_mib * _SHRUNK_FRACTION
     failed_mib = max(known.failed_mib, 0 if has_shrunk else old.failed_mib)
     # Remembering a failure on the largest slice would keep the job from ever running again.
     has_more = any(model.whole.memory_mib > failed_mib for model in tick.models)
-    return Footprint(known.needs_mib or old.needs_mib, failed_mib if has_more else old.failed_mib)
+    return MemoryUse(known.needs_mib or old.needs_mib, failed_mib if has_more else old.failed_mib)
 
 
 def _drop(tick: Tick, *, has_grown: bool) -> None:
-    oldest_s, forgotten = tick.now_s - tick.config.history_s, tick.world.forgotten
+    oldest_s, forgotten = tick.now_s - tick.config.history_s, tick.input.forgotten
     of_user: defaultdict[int, list[str]] = defaultdict(list)
     for key, entry in list(tick.history.items()):
         is_forgotten = entry.uid in forgotten and (entry.id, entry.born_s) in forgotten[entry.uid]

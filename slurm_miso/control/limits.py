@@ -14,12 +14,12 @@ from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuModel, Place, Profile
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
-from slurm_miso.policies.registry import sizes_cut
+from slurm_miso.policies.registry import offered_sizes
 
 
 def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
     """The snapshot, with the compute slices that are left under each limit."""
-    left = dict(tick.world.cluster.quotas)
+    left = dict(tick.input.cluster.quotas)
     if not left:
         return snapshot
     places = {job.id: job.place for job in snapshot.jobs}
@@ -28,7 +28,7 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
             left[name] -= _held(tick, job, places.get(job.id))
     jobs = {job.id: replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs}
     offered = [
-        (model, it) for model in tick.models for it in model.profiles if it.compute in sizes_cut(tick.config, model)
+        (model, it) for model in tick.models for it in model.profiles if it.compute in offered_sizes(tick.config, model)
     ]
     under = defaultdict(list)
     for planned in jobs.values():
@@ -77,8 +77,8 @@ def _ceilings(
 
 def _held(tick: Tick, job: SlurmJob, planned: Place | None) -> int:
     """A job in a move holds the larger of its two sizes, until it has left the old one."""
-    shape = tick.shape(planned)
-    coming = planned.billed_profile(shape[0]).compute if planned and shape else 0
+    model = tick.model_of(planned)
+    coming = planned.billed_profile(model).compute if planned and model else 0
     return max(0 if job.waiting else job.compute, coming)
 
 
@@ -94,7 +94,7 @@ def capped(tick: Tick, job: SlurmJob, floor: Floor) -> Floor:
     return replace(floor, memory_share=0.0, compute=max(floor.compute, largest))
 
 
-def forbidden_because(tick: Tick, job: SlurmJob, floor: Floor) -> str:
+def why_over_limit(tick: Tick, job: SlurmJob, floor: Floor) -> str:
     """Why the job can never start, if every slice that is large enough exceeds its limit. Otherwise empty."""
     if job.most_compute is None or any(map(floor.smallest, tick.models)):
         return ""
@@ -105,5 +105,5 @@ def forbidden_because(tick: Tick, job: SlurmJob, floor: Floor) -> str:
 
 def rebilling(tick: Tick, job: SlurmJob) -> Iterator[Update]:
     """Slurm goes on billing a requeued job at its first run's size, until its node is named again."""
-    if tick.world.cluster.bills_slices and job.run and job.state is State.RUNNING and job.place:
+    if tick.input.cluster.bills_slices and job.run and job.state is State.RUNNING and job.place:
         yield Update(job, "rebill", "so that Slurm bills the size that it has now", rebill_on=job.place.node)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_miso.control import budget, gate, needs
-from slurm_miso.control.learning import LONGEST_RESTART_S
-from slurm_miso.control.space import Space
+from slurm_miso.control import budget, gate, requirements
+from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.measurements import LONGEST_RESTART_S
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
@@ -16,24 +16,24 @@ from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.plan import Change
 
 _MAX_BACKOFF = 6  # doublings of the rest that a job gets after it has not answered
-_LEAST_REFUND_S = 10.0  # each refund is an update in Slurm, so less than this waits unless the limit must rise
+_MIN_REFUND_S = 10.0  # each refund is an update in Slurm, so less than this waits unless the limit must rise
 
 
-def begin(tick: Tick, changes: Sequence[Change], space: Space) -> None:
+def begin(tick: Tick, changes: Sequence[Change], capacity: Capacity) -> None:
     legs = [Leg(c.job_id, tick.jobs[c.job_id].run, tick.jobs[c.job_id].place, c.place, c.reason) for c in changes]
     for group in _by_shared_gpu(legs):
         move = Move(tick.new_move_id(), tick.now_s, group)
         for job, leg in _running(tick, move):
             # The wrapper outwaits us, so that it is we who call a move off.
-            tick.order(job, move.id, Verb.SAVE, _heading(leg), 2 * tick.config.save_timeout_s)
+            tick.order(job, move.id, Verb.SAVE, _destination(leg), 2 * tick.config.save_timeout_s)
             tick.amend(job, saves_ordered=tick.record(job).saves_ordered + 1)
-            tick.tell(job, f"Asked to save, {_heading(leg)}")
-        if unfinished := _advanced(tick, move, space):
+            tick.log_event(job, f"Asked to save, {_destination(leg)}")
+        if unfinished := _advanced(tick, move, capacity):
             tick.moves.append(unfinished)
 
 
-def advance(tick: Tick, space: Space) -> None:
-    tick.moves = [unfinished for move in tick.moves if (unfinished := _advanced(tick, move, space))]
+def advance(tick: Tick, capacity: Capacity) -> None:
+    tick.moves = [unfinished for move in tick.moves if (unfinished := _advanced(tick, move, capacity))]
     for job in tick.jobs.values():
         if job.state is State.RUNNING and tick.record(job).saves_ordered:
             _refund_stall(tick, job)
@@ -53,7 +53,7 @@ def _by_shared_gpu(legs: Sequence[Leg]) -> list[tuple[Leg, ...]]:
     return [members for _, members in groups]
 
 
-def _heading(leg: Leg) -> str:
+def _destination(leg: Leg) -> str:
     return f"to move to {leg.target}: {leg.reason}" if leg.target else f"to wait: {leg.reason}"
 
 
@@ -63,18 +63,18 @@ def _running(tick: Tick, move: Move) -> list[tuple[SlurmJob, Leg]]:
     return [(job, leg) for job, leg in pairs if job.run == leg.run and job.state in (State.RUNNING, State.PAUSED)]
 
 
-def _advanced(tick: Tick, move: Move, space: Space) -> Move | None:
+def _advanced(tick: Tick, move: Move, capacity: Capacity) -> Move | None:
     """None once it is over."""
     if move.going_s is not None:
-        return _after_go(tick, move, move.going_s, space)
+        return _after_go(tick, move, move.going_s, capacity)
     if obstacle := _obstacle(tick, move):
         _call_off(tick, move, obstacle)
         return None
     if not all(_has_saved(tick, job, move) for job, _ in _running(tick, move)):
         return move
     for job, leg in _running(tick, move):
-        tick.order(job, move.id, Verb.GO, _heading(leg))
-    return _after_go(tick, replace(move, going_s=tick.now_s), tick.now_s, space)
+        tick.order(job, move.id, Verb.GO, _destination(leg))
+    return _after_go(tick, replace(move, going_s=tick.now_s), tick.now_s, capacity)
 
 
 def _has_saved(tick: Tick, job: SlurmJob, move: Move) -> bool:
@@ -117,14 +117,14 @@ def _call_off(tick: Tick, move: Move, why: str) -> None:
     late = tick.now_s > move.began_s + tick.config.save_timeout_s
     for job, _ in _running(tick, move):
         tick.order(job, move.id, Verb.STAY, why)
-        tick.tell(job, f"The move was called off, and it keeps its slice: {why}")
+        tick.log_event(job, f"The move was called off, and it keeps its slice: {why}")
         if _has_saved(tick, job, move):
             if (report := tick.report(job)) and report.stalled_s is None:  # an older wrapper, so we estimate the loss
-                _refund(tick, job, tick.now_s - move.began_s + needs.restart_s(tick, job))
+                _refund(tick, job, tick.now_s - move.began_s + requirements.restart_s(tick, job))
         elif late or _has_given_up(tick, job, move):
-            refusals = tick.record(job).refusals
-            rest_s = tick.config.retry_s * 2 ** min(refusals, _MAX_BACKOFF)
-            tick.amend(job, refusals=refusals + 1, rest_until_s=tick.now_s + rest_s)
+            failed_saves = tick.record(job).failed_saves
+            rest_s = tick.config.retry_s * 2 ** min(failed_saves, _MAX_BACKOFF)
+            tick.amend(job, failed_saves=failed_saves + 1, backoff_until_s=tick.now_s + rest_s)
 
 
 def _refund_stall(tick: Tick, job: SlurmJob) -> None:
@@ -134,12 +134,12 @@ def _refund_stall(tick: Tick, job: SlurmJob) -> None:
         return
     # The report is the user's own word, so each save that we ordered justifies only so much.
     owed_s = min(report.stalled_s, record.saves_ordered * LONGEST_RESTART_S) - record.refunded_s
-    if owed_s >= _LEAST_REFUND_S or math.ceil((record.refunded_s + owed_s) / 60) > math.ceil(record.refunded_s / 60):
+    if owed_s >= _MIN_REFUND_S or math.ceil((record.refunded_s + owed_s) / 60) > math.ceil(record.refunded_s / 60):
         _refund(tick, job, owed_s)
 
 
 def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
-    refunded_s, cap_s = tick.record(job).refunded_s, budget.max_time_s(job, tick.world.cluster.max_time_s)
+    refunded_s, cap_s = tick.record(job).refunded_s, budget.max_time_s(job, tick.input.cluster.max_time_s)
     allowed = budget.extended(job, lost_s, cap_s, refunded_s)
     if allowed and job.ticket.budget and job.limit_s:
         tick.amend(job, refunded_s=refunded_s + lost_s)
@@ -148,7 +148,7 @@ def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
         tick.actions.append(Update(job, "extend", "it restarts in place", ticket=ticket, limit_s=limit_s))
 
 
-def _after_go(tick: Tick, move: Move, going_s: float, space: Space) -> Move | None:
+def _after_go(tick: Tick, move: Move, going_s: float, capacity: Capacity) -> Move | None:
     """From here the move only keeps places for its jobs. Dropping it is safe: they then wait like any other."""
     running = _running(tick, move)
     late = tick.now_s > going_s + tick.config.save_timeout_s
@@ -165,7 +165,7 @@ def _after_go(tick: Tick, move: Move, going_s: float, space: Space) -> Move | No
         elif leg.target and job.waiting and job.run <= leg.run + bool(leg.source) and not gate.stopped_by(tick, job):
             if _is_refused(tick, job, going_s):
                 continue
-            if gate.may_start(tick, job) and space.claim(job, leg.target):
+            if gate.may_start(tick, job) and capacity.claim(job, leg.target):
                 gate.admit(tick, job, leg.target, leg.reason)
             legs.append(leg)  # until Slurm shows the admission
     return replace(move, legs=tuple(legs)) if legs else None

@@ -4,9 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from slurm_miso.config import Config
-from slurm_miso.control import evictions, gate, history, learning, moves, needs, profiling, stopped, view
-from slurm_miso.control.space import Space
-from slurm_miso.control.tick import Tick, World
+from slurm_miso.control import (
+    evictions,
+    gate,
+    history,
+    measurements,
+    moves,
+    mps_samples,
+    policy_input,
+    requirements,
+    stopped_jobs,
+)
+from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SendOrder
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.ledger import Ledger
@@ -26,31 +36,31 @@ class Decision:
     refusal: str = ""  # why the policy's plan was not carried out, for the operator
 
 
-def reconcile(world: World, ledger: Ledger, config: Config, policy: Policy) -> Decision:
+def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Policy) -> Decision:
     """Pure. Each tick starts from what it observes, whether or not the last tick's actions succeeded."""
-    tick = Tick(world, ledger, config)
-    space = Space(tick)
-    learning.learn(tick)
-    profiling.sample(tick)
+    tick = Tick(observed, ledger, config)
+    capacity = Capacity(tick)
+    measurements.record_reports(tick)
+    mps_samples.sample(tick)
     history.update(tick, ledger.jobs)
-    gate.keep_shut(tick)
-    moves.advance(tick, space)
-    stopped.answer(tick)
+    gate.keep_closed(tick)
+    moves.advance(tick, capacity)
+    stopped_jobs.answer(tick)
 
-    snapshot = view.snapshot(tick, space)
+    snapshot = policy_input.snapshot(tick, capacity)
     # A policy cannot be expected to understand the memory of the one before it.
     memory = ledger.memory if ledger.policy in ("", config.policy) else {}
     plan, refusal = _checked_plan(config, policy, snapshot, memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], space)
+    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
 
     _send_orders(tick)
     _describe_moves(tick)
     gate.post_notes(tick)
-    kept = tick.last_move, tick.resting, plan.memory, tick.history, tick.lengths_s
+    kept = tick.last_move, tick.gpu_backoff, plan.memory, tick.history, tick.lengths_s
     after = Ledger(tick.records, tuple(tick.moves), *kept, policy=config.policy if plan.memory else "")
-    busy = bool(tick.moves or space.clearing) or any(
-        job.state is State.PENDING and job.place for job in world.cluster.jobs
+    busy = bool(tick.moves or capacity.clearing) or any(
+        job.state is State.PENDING and job.place for job in observed.cluster.jobs
     )
     return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal)
 
@@ -70,7 +80,7 @@ def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Me
 def _send_orders(tick: Tick) -> None:
     for job_id, record in tick.records.items():
         job, order = tick.jobs[job_id], record.order
-        if order and order.run == job.run and job.state is State.RUNNING and order != tick.world.orders.get(job_id):
+        if order and order.run == job.run and job.state is State.RUNNING and order != tick.input.orders.get(job_id):
             tick.actions.append(SendOrder(job, order))
 
 
@@ -79,16 +89,16 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
     for seen in snapshot.jobs:
         job = tick.jobs[seen.id]
         if not seen.place:
-            tick.reasons[job.id] = _unplaceable(tick, seen, serving) or plan.waiting.get(
+            tick.reasons[job.id] = _why_unplaceable(tick, seen, serving) or plan.waiting.get(
                 job.id, "no slice is free for this job"
             )
-        elif pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
+        elif pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
         else:
             tick.reasons[job.id] = tick.record(job).why
 
 
-def _unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
+def _why_unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
     if not tick.models:
         return "no node has reported a usable GPU"
     if job.nodes is not None and not job.nodes:

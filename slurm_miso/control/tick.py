@@ -11,7 +11,7 @@ from slurm_miso.config import Config
 from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.controls import Controls
-from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile, gpu_key
+from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report, Verb
@@ -19,7 +19,7 @@ from slurm_miso.model.snapshot import LENGTHS_KEPT
 
 
 @dataclass(frozen=True)
-class World:
+class TickInput:
     cluster: Cluster
     nodes: Mapping[str, NodeReport] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)
@@ -31,9 +31,9 @@ class World:
 class Tick:
     """A scratch copy of the ledger. The steps of `reconcile` edit it, and leave their inputs alone."""
 
-    def __init__(self, world: World, ledger: Ledger, config: Config) -> None:
-        self.world, self.config, self.now_s = world, config, world.cluster.now_s
-        self.jobs = {job.id: job for job in world.cluster.jobs}
+    def __init__(self, observed: TickInput, ledger: Ledger, config: Config) -> None:
+        self.input, self.config, self.now_s = observed, config, observed.cluster.now_s
+        self.jobs = {job.id: job for job in observed.cluster.jobs}
         self.records = {
             job_id: record
             for job_id, record in ledger.jobs.items()
@@ -44,7 +44,7 @@ class Tick:
         self.lengths_s = (*ledger.lengths_s, *ended_s)[-LENGTHS_KEPT:]
         self.moves = list(ledger.moves)
         self.last_move = ledger.last_move
-        self.resting = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
+        self.gpu_backoff = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
         self.actions: list[Action] = []
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
@@ -57,10 +57,10 @@ class Tick:
 
     def report(self, job: SlurmJob) -> Report | None:
         """Only one from the job's present run counts, and not one that an older job with the same id has left."""
-        report = self.world.reports.get(job.id)
+        report = self.input.reports.get(job.id)
         return report if report and report.run == job.run and report.since in (0, job.ticket.since) else None
 
-    def tell(self, job: SlurmJob, text: str) -> None:
+    def log_event(self, job: SlurmJob, text: str) -> None:
         self.events.append((job, text))
 
     def new_move_id(self) -> int:
@@ -74,8 +74,8 @@ class Tick:
     @cached_property
     def gpus(self) -> dict[GpuId, GpuReport]:
         """The managed GPUs that their nodes have reported."""
-        reported = {(node.node, gpu.index): gpu for node in self.world.nodes.values() for gpu in node.gpus}
-        return {gpu_id: reported[gpu_id] for gpu_id in self.config.managed_gpus() if gpu_id in reported}
+        reported = {(node.node, gpu.index): gpu for node in self.input.nodes.values() for gpu in node.gpus}
+        return {gpu_id: reported[gpu_id] for gpu_id in self.config.managed if gpu_id in reported}
 
     @cached_property
     def models_on(self) -> dict[str, set[GpuModel]]:
@@ -90,7 +90,7 @@ class Tick:
         return frozenset().union(*self.models_on.values())
 
     @cached_property
-    def top_gated_priority(self) -> dict[str, int]:
+    def top_gated_priority_by_array(self) -> dict[str, int]:
         """Of each array."""
         found: dict[str, int] = {}
         for job in self.jobs.values():
@@ -99,16 +99,15 @@ class Tick:
         return found
 
     def is_in_service(self, gpu_id: GpuId) -> bool:
-        node, gpu = self.world.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
-        is_set_aside = gpu_key(gpu_id) in self.resting or gpu_key(gpu_id) in self.world.controls.drained
+        node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
+        is_set_aside = gpu_key(gpu_id) in self.gpu_backoff or gpu_key(gpu_id) in self.input.controls.drained
         return bool(node and node.usable and gpu and gpu.model and not is_set_aside)
 
-    def shape(self, place: Place | None) -> tuple[GpuModel, Profile] | None:
-        """None if there is no such place on a usable GPU."""
+    def model_of(self, place: Place | None) -> GpuModel | None:
+        """The model of the place's GPU, or None if that GPU is unusable or has no such profile."""
         gpu = self.gpus.get(place.gpu_id) if place else None
-        profile = gpu.model.profile(place.profile) if place and gpu and gpu.model else None
-        return (gpu.model, profile) if gpu and gpu.model and profile else None
+        return gpu.model if place and gpu and gpu.model and gpu.model.profile(place.profile) else None
 
     def slots(self, place: Place) -> int:
-        shape = self.shape(place)
-        return shape[1].mask(place.start) if shape else 0
+        model = self.model_of(place)
+        return place.slots(model) if model else 0

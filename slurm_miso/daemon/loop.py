@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import Decision, reconcile
-from slurm_miso.control.tick import World
+from slurm_miso.control.tick import TickInput
 from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.daemon.publisher import Publisher
 from slurm_miso.daemon.settings import Settings
-from slurm_miso.daemon.store import Store
+from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import Action, Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import State
@@ -57,7 +57,7 @@ class Daemon:
         self._controls: Controls | None = None
         self._notices: tuple[str, ...] = ()
         self._spool = Spool(Path(config.spool))
-        self._store = Store(Path(config.state_dir) / "ledger.sqlite")
+        self._store = LedgerStore(Path(config.state_dir) / "ledger.sqlite")
         self._ledger = self._store.load()
         self._publisher = Publisher(config, self._spool)
         self._warned_s: dict[str, float] = {}
@@ -92,8 +92,8 @@ class Daemon:
         return decision
 
     def tick(self) -> Decision:
-        world = self._observe()
-        decision = reconcile(world, self._ledger, self._config, self._settings.policy)
+        observed = self._observe()
+        decision = reconcile(observed, self._ledger, self._config, self._settings.policy)
         self._store.save(decision.ledger)
         before, self._ledger = self._ledger, decision.ledger
         for action in decision.actions:
@@ -103,15 +103,15 @@ class Daemon:
             except (MisoError, OSError) as error:
                 self._warn(f"{action}: not done: {error}")
         try:
-            problems = self._publisher.publish(world, decision, self._notices)
+            problems = self._publisher.publish(observed, decision, self._notices)
         except OSError as error:
             problems = [f"cannot publish to {error.filename}: {error.strerror}"]
         for problem in problems:
             self._warn(problem)
-        self.metrics.note(world, before, decision, self._config.restart_cost_s)
+        self.metrics.note(observed, before, decision, self._config.restart_cost_s)
         return decision
 
-    def _heed_operator(self) -> Controls:
+    def _read_controls(self) -> Controls:
         """Orders that cannot be read stop the tick, rather than let jobs onto a GPU that may have been drained."""
         before, self._controls = self._controls, self._spool.read_controls()
         if self.must_reload.is_set() or (before and before.reloads != self._controls.reloads):
@@ -125,16 +125,15 @@ class Daemon:
                 log.error("%s", *self._notices)
         return self._controls
 
-    def _observe(self) -> World:
-        controls = self._heed_operator()
+    def _observe(self) -> TickInput:
+        controls = self._read_controls()
         cluster = self._slurm.cluster()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
-        nodes = {node for node, _ in self._config.managed_gpus()}
         ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
         with self._spool.as_service():
-            return World(
+            return TickInput(
                 cluster,
-                nodes=self._read_each(nodes, self._spool.read_node),
+                nodes=self._read_each(self._config.managed.nodes, self._spool.read_node),
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
                 controls=controls,

@@ -8,9 +8,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
-from slurm_miso.control.learning import restart_cost_s
+from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.reconcile import Decision
-from slurm_miso.control.tick import World
+from slurm_miso.control.tick import TickInput
 from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import SendOrder
 from slurm_miso.model.cluster import State
@@ -28,7 +28,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self._world: World | None = None
+        self._observed: TickInput | None = None
         self._waits = self._histogram("wait_seconds", "From submission to the first start.", _WAIT_BUCKETS_S)
         self._ticks = self._histogram("tick_seconds", "The time that a tick takes.", _TICK_BUCKETS_S)
         self.failed_ticks = self._counter("failed_ticks", "Ticks that did not finish.")
@@ -55,9 +55,9 @@ class Metrics:
         except OSError as error:
             raise MisoError(f"no metrics: cannot listen on {address}: {error.strerror}.") from error
 
-    def note(self, world: World, before: Ledger, decision: Decision, default_restart_s: float) -> None:
-        self._world = world
-        self._ticks.observe(time.time() - world.cluster.now_s)
+    def note(self, observed: TickInput, before: Ledger, decision: Decision, default_restart_s: float) -> None:
+        self._observed = observed
+        self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
         self._refused.inc(bool(decision.refusal))
         orders = [action.order for action in decision.actions if isinstance(action, SendOrder)]
@@ -66,15 +66,15 @@ class Metrics:
         for job_id, record in decision.ledger.jobs.items():
             earlier = before.jobs.get(job_id)
             if earlier and earlier.run is None and record.run is not None:
-                self._waits.observe(world.cluster.now_s - record.since)
+                self._waits.observe(observed.cluster.now_s - record.since)
             elif earlier and earlier.run != record.run:
                 self._restarts.inc()
                 self._restart_s.inc(restart_cost_s(record.knowledge, default_restart_s))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        if world := self._world:
-            yield from _of_jobs(world)
-            yield from _of_gpus([(node.node, gpu) for node in world.nodes.values() for gpu in node.gpus])
+        if observed := self._observed:
+            yield from _of_jobs(observed)
+            yield from _of_gpus([(node.node, gpu) for node in observed.nodes.values() for gpu in node.gpus])
 
 
 def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:
@@ -84,8 +84,8 @@ def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Ga
     return family
 
 
-def _of_jobs(world: World) -> Iterator[GaugeMetricFamily]:
-    jobs = world.cluster.jobs
+def _of_jobs(observed: TickInput) -> Iterator[GaugeMetricFamily]:
+    jobs = observed.cluster.jobs
     states = Tally("gated" if job.waiting else "starting" if job.state is State.PENDING else job.state for job in jobs)
     names = "gated", "starting", State.RUNNING, State.PAUSED, State.COMPLETING
     yield _gauge("jobs", "MIG jobs in each state.", "state", {(name,): states[name] for name in names})
@@ -97,9 +97,9 @@ def _of_jobs(world: World) -> Iterator[GaugeMetricFamily]:
         {(job.id, job.uid, place.node, place.gpu, place.profile, place.start): 1 for job, place in places},
     )
     since_s = (max(job.submitted_s, job.ticket.since) for job in jobs if job.waiting and not job.stopped_by)
-    longest_s = world.cluster.now_s - min(since_s, default=world.cluster.now_s)
+    longest_s = observed.cluster.now_s - min(since_s, default=observed.cluster.now_s)
     yield _gauge("longest_wait_seconds", "Of a job that only we keep waiting.", "", {(): longest_s})
-    yield _gauge("paused", "1 while an operator has stopped moves.", "", {(): world.controls.paused})
+    yield _gauge("paused", "1 while an operator has stopped moves.", "", {(): observed.controls.paused})
 
 
 def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
@@ -110,7 +110,7 @@ def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
     yield _gauge(
         "gpu_usable", "0 if its node cannot use it.", "node gpu", {(n, g.index): bool(g.model) for n, g in gpus}
     )
-    room = {(node, gpu.index): _room(gpu, gpu.model) for node, gpu in gpus if gpu.model}
+    room = {(node, gpu.index): _free_compute(gpu, gpu.model) for node, gpu in gpus if gpu.model}
     yield _gauge("free_compute", "Compute slices in no slice.", "node gpu", {k: free for k, (free, _) in room.items()})
     yield _gauge(
         "fragmentation",
@@ -120,7 +120,7 @@ def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
     )
 
 
-def _room(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:
+def _free_compute(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:
     """The free compute slices, and those of the largest profile that fits."""
     taken = sum(found.mask for found in gpu.slices)
     used = sum(int(found.profile.partition("g")[0]) for found in gpu.slices)

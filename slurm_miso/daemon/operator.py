@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
-from slurm_miso.control.needs import never_given_because
+from slurm_miso.control.requirements import why_size_is_unavailable
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import SlurmJob
@@ -19,10 +19,10 @@ from slurm_miso.spool.layout import Spool
 _ANSWER_S = 15
 
 
-def in_force(config: Config) -> Config:
+def effective_config(config: Config) -> Config:
     """The daemon's --policy overrules the file."""
-    board = Spool(Path(config.spool)).read_board()
-    return config.with_policy(board.policy if board else None)
+    daemon_status = Spool(Path(config.spool)).read_daemon_status()
+    return config.with_policy(daemon_status.policy if daemon_status else None)
 
 
 class Operator:
@@ -49,19 +49,19 @@ class Operator:
 
     def _gpus(self, target: str) -> list[GpuId]:
         nodes, _, index = target.replace("/", ":").partition(":")
-        managed = self._config.managed_gpus()
+        managed = self._config.managed
         try:
             names = hostlist.expand(nodes) or (nodes,)
         except ValueError as error:
             raise MisoError(f"{error}.") from error
         found = []
         for name in names:
-            own = [gpu_id for gpu_id in managed if gpu_id[0] == name]
+            own = managed.indexes_on(name)
             if not own:
-                raise unknown_choice("managed node", name, dict.fromkeys(node for node, _ in managed))
-            if index and index not in (str(gpu) for _, gpu in own):
-                raise unknown_choice(f"managed GPU of {name}", index, (str(gpu) for _, gpu in own))
-            found += [gpu_id for gpu_id in own if index in ("", str(gpu_id[1]))]
+                raise unknown_choice("managed node", name, managed.nodes)
+            if index and index not in map(str, own):
+                raise unknown_choice(f"managed GPU of {name}", index, map(str, own))
+            found += [(name, gpu) for gpu in own if index in ("", str(gpu))]
         return found
 
     def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
@@ -86,15 +86,15 @@ class Operator:
         self._edit(edited)
 
     def _compute(self, job: SlurmJob, size: str) -> int:
-        models = frozenset(self._spool.read_models(self._config.managed_gpus()).values())
+        models = frozenset(self._spool.read_models(self._config.managed).values())
         sizes: list[Profile] = [profile for model in models for profile in model.profiles]
         named = [it for it in sizes if size.lower() in (it.name, f"{it.compute}g", str(it.compute))]
         if not named:
             raise unknown_choice("size", size, sorted({it.name for it in sizes}))
-        asked = floor_of(job.ticket.ask, models)
+        asked = floor_of(job.ticket.request, models)
         if not any(it in model.profiles and asked.admits(model, it) for it in named for model in models):
-            raise MisoError(f"job {job.id} asked for mig:{job.ticket.ask}, and is never given less.")
-        if why := never_given_because(in_force(self._config), models, job, named[0].compute):
+            raise MisoError(f"job {job.id} asked for mig:{job.ticket.request}, and is never given less.")
+        if why := why_size_is_unavailable(effective_config(self._config), models, job, named[0].compute):
             raise MisoError(f"job {job.id} cannot have {size}: {why}.")
         return named[0].compute
 
@@ -102,12 +102,12 @@ class Operator:
         """Returns once the daemon has the new configuration in force."""
         asked = self._edit(lambda controls: replace(controls, reloads=controls.reloads + 1)).reloads
         deadline = time.monotonic() + _ANSWER_S + self._config.tick_s
-        while not ((board := self._spool.read_board()) and board.reloads >= asked):
+        while not ((daemon_status := self._spool.read_daemon_status()) and daemon_status.reloads >= asked):
             if time.monotonic() > deadline:
                 raise MisoError("the configuration is good, but the daemon has not answered. Is it running?")
             time.sleep(0.1)
-        if board.notices:
-            raise MisoError(" ".join(board.notices))
+        if daemon_status.notices:
+            raise MisoError(" ".join(daemon_status.notices))
 
 
 def _find(jobs: Sequence[SlurmJob], job_id: str) -> SlurmJob:

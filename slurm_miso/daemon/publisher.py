@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import Decision
-from slurm_miso.control.tick import World
-from slurm_miso.model.board import Board, Event, Story
+from slurm_miso.control.tick import TickInput
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.history import History, Likeness
+from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
+from slurm_miso.model.history import History, HistoryEntry
 from slurm_miso.model.messages import NodeReport, SliceState
 from slurm_miso.spool.files import BadMessage, replace_file
 from slurm_miso.spool.layout import Spool
@@ -24,31 +24,35 @@ _HEARTBEAT_S = 5
 class Publisher:
     def __init__(self, config: Config, spool: Spool) -> None:
         self._config, self._spool = config, spool
-        self._board = Board(0.0, "", {})
+        self._status = DaemonStatus(0.0, "", {})
         self._sweeper, self._swept_s = Sweeper(spool), 0.0
-        self._history: dict[int, list[Likeness]] = {}
+        self._history: dict[int, list[HistoryEntry]] = {}
 
-    def publish(self, world: World, decision: Decision, notices: tuple[str, ...]) -> list[str]:
+    def publish(self, observed: TickInput, decision: Decision, notices: tuple[str, ...]) -> list[str]:
         """Returns what the operator should hear of."""
-        now_s = world.cluster.now_s
-        publish_sizes(self._config, world.nodes.values())
+        now_s = observed.cluster.now_s
+        publish_sizes(self._config, observed.nodes.values())
         for job, text in decision.events:
-            self._add_to_story(job, Event(now_s, text))
-        problems = [*_problems(self._config, world), *self._publish_history(decision.ledger.history)]
+            self._log_event(job, Event(now_s, text))
+        problems = [*_problems(self._config, observed), *self._publish_history(decision.ledger.history)]
         if decision.refusal:
             problems, notices = [*problems, decision.refusal], (*notices, decision.refusal)
-        board = Board(self._board.written_s, self._config.policy, decision.reasons, notices, world.controls.reloads)
-        if board != self._board or now_s > board.written_s + _HEARTBEAT_S:
-            self._board = replace(board, written_s=now_s)
-            self._spool.write_board(self._board)
+        daemon_status = DaemonStatus(
+            self._status.written_s, self._config.policy, decision.reasons, notices, observed.controls.reloads
+        )
+        if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
+            self._status = replace(daemon_status, written_s=now_s)
+            self._spool.write_daemon_status(self._status)
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
-            self._sweeper.sweep({job.id for job in world.cluster.jobs}, stories_before_s=now_s - self._config.keep_s)
+            self._sweeper.sweep(
+                {job.id for job in observed.cluster.jobs}, event_logs_before_s=now_s - self._config.keep_s
+            )
         return problems
 
     def _publish_history(self, history: History) -> Iterator[str]:
         """A user can spoil their own folder, which must cost nobody else anything."""
-        of_user: dict[int, list[Likeness]] = {uid: [] for uid in self._history}
+        of_user: dict[int, list[HistoryEntry]] = {uid: [] for uid in self._history}
         for entry in history.values():
             of_user.setdefault(entry.uid, []).append(entry)
         for uid, entries in of_user.items():
@@ -59,18 +63,18 @@ class Publisher:
                 yield f"cannot publish the history of user {uid}: {error.strerror}"
         self._history = {uid: entries for uid, entries in of_user.items() if entries}
 
-    def _add_to_story(self, job: SlurmJob, event: Event) -> None:
-        story = None
+    def _log_event(self, job: SlurmJob, event: Event) -> None:
+        event_log = None
         with suppress(BadMessage):
-            story = self._spool.read_story(job.id)
-        events = story.events if story and story.since == job.ticket.since else ()
-        self._spool.write_story(job.id, Story(job.ticket.since, (*events, event)[-_EVENTS_KEPT:]))
+            event_log = self._spool.read_event_log(job.id)
+        events = event_log.events if event_log and event_log.since == job.ticket.since else ()
+        self._spool.write_event_log(job.id, EventLog(job.ticket.since, (*events, event)[-_EVENTS_KEPT:]))
 
 
 def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
     """While any GPU is unaccounted for, the sizes that it had stay on the list."""
     models = {(node.node, gpu.index): gpu.model for node in nodes for gpu in node.gpus}
-    managed = [models.get(gpu_id) for gpu_id in config.managed_gpus()]
+    managed = [models.get(gpu_id) for gpu_id in config.managed]
     sizes = {f"{p.name} {p.compute} {p.memory_mib}" for model in set(managed) if model for p in model.profiles}
     before = set(config.sizes_path.read_text().splitlines()) if config.sizes_path.exists() else set()
     after = sizes if all(managed) else sizes | before
@@ -78,13 +82,13 @@ def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
         replace_file(config.sizes_path, "".join(f"{line}\n" for line in sorted(after)).encode())
 
 
-def _problems(config: Config, world: World) -> Iterator[str]:
-    for node in sorted({node for node, _ in config.managed_gpus()}):
-        if node not in world.cluster.nodes:
+def _problems(config: Config, observed: TickInput) -> Iterator[str]:
+    for node in config.managed.nodes:
+        if node not in observed.cluster.nodes:
             yield f"the configuration lists {node}, which Slurm does not know"
-        elif node not in world.nodes:
+        elif node not in observed.nodes:
             yield f"{node} has not reported its GPUs. Run there: slurm-miso node sync"
-    for report in world.nodes.values():
+    for report in observed.nodes.values():
         for gpu in report.gpus:
             if gpu.problem:
                 yield f"{report.node}: {gpu.problem}"

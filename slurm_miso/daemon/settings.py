@@ -49,5 +49,5 @@ class Settings:
 
 def _reported(config: Config) -> dict[GpuId, GpuModel]:
     with suppress(MisoError):  # each tick warns of a report that cannot be read
-        return Spool(Path(config.spool)).read_models(config.managed_gpus())
+        return Spool(Path(config.spool)).read_models(config.managed)
     return {}

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.history import Likeness
+from slurm_miso.model.history import HistoryEntry
 from slurm_miso.model.ledger import JobRecord, Ledger
 
 VERSION = 2  # format 1 has no history
@@ -25,7 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Store:
+class LedgerStore:
     """Each call opens the file afresh, so that it may be deleted or replaced between ticks."""
 
     def __init__(self, path: Path) -> None:
@@ -37,7 +37,7 @@ class Store:
         try:
             self._stored = self._read() if self._path.exists() else Ledger()
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            if _is_passing(error):
+            if _is_transient(error):
                 raise MisoError(f"cannot read the ledger {self._path}: {error}.") from error
             log.error("the ledger %s is damaged (%s); starting with an empty one", self._path, error)
             self._stored = Ledger()
@@ -49,7 +49,7 @@ class Store:
             if version > VERSION:
                 raise MisoError(f"the ledger {self._path} has format {version}, from a newer slurm-miso. Upgrade.")
             jobs = _rows(database, "jobs", JobRecord)
-            history = _rows(database, "history", Likeness) if version > 1 else {}
+            history = _rows(database, "history", HistoryEntry) if version > 1 else {}
             (state,) = database.execute("SELECT state FROM daemon").fetchone() or ("{}",)
             return replace(msgspec.json.decode(state, type=Ledger), jobs=jobs, history=history)
 
@@ -58,7 +58,7 @@ class Store:
             try:
                 self._write(ledger)
             except sqlite3.DatabaseError as error:
-                if _is_passing(error):
+                if _is_transient(error):
                     raise
                 self._path.replace(self._path.with_suffix(".damaged"))
                 self._write(ledger)
@@ -80,7 +80,7 @@ class Store:
             database.execute("REPLACE INTO daemon VALUES (1, ?)", (_json(replace(ledger, jobs={}, history={})),))
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """A full disk or a lock, rather than damage to the file."""
     return isinstance(error, sqlite3.OperationalError) and "no such" not in str(error)
 

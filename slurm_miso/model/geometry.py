@@ -102,6 +102,18 @@ class Place(Struct, frozen=True, order=True):
         """The size that counts as the job's own: for its floor, its memory limit, its `mig` count and its quotas."""
         return (model.profile(self.part) if self.part else None) or self.slice_profile(model)
 
+    @property
+    def is_dedicated(self) -> bool:
+        """Whether the job has the slice to itself. Only then do its speed and its failures say anything of the size."""
+        return not self.shared
+
+    def guaranteed_profile(self, model: GpuModel) -> Profile:
+        """The size whose compute the job can count on. Under MPS, its neighbours may leave it only the smallest."""
+        return model.profiles[0] if self.shared else self.slice_profile(model)
+
+    def is_whole_gpu(self, model: GpuModel) -> bool:
+        return self == self.whole_gpu(self.gpu_id, model)
+
     def slots(self, model: GpuModel) -> int:
         """The memory slots that the slice occupies."""
         return self.slice_profile(model).mask(self.start)

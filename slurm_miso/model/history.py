@@ -7,12 +7,12 @@ from msgspec import Struct, field
 from slurm_miso.model.snapshot import Rate
 
 
-class Footprint(Struct, frozen=True):
+class MemoryUse(Struct, frozen=True):
     needs_mib: int | None = None
     failed_mib: int = 0
 
 
-class Likeness(Struct, frozen=True):
+class HistoryEntry(Struct, frozen=True):
     """One kind of job of one user."""
 
     uid: int
@@ -24,8 +24,8 @@ class Likeness(Struct, frozen=True):
     predicted: tuple[float, ...] = ()
     totals: tuple[int, ...] = ()  # the batches of the latest few
     restart_s: float | None = None
-    footprints: Mapping[str, Footprint] = field(default_factory=dict)  # the latest last
+    footprints: Mapping[str, MemoryUse] = field(default_factory=dict)  # the latest last
 
 
-History = Mapping[str, Likeness]
+History = Mapping[str, HistoryEntry]
 Forgotten = frozenset[tuple[str, float]]  # the id and birth of each entry that its user wants gone

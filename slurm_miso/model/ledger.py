@@ -13,7 +13,7 @@ from slurm_miso.model.plan import Memory
 from slurm_miso.model.snapshot import Rate
 
 
-class Sample(Struct, frozen=True):
+class MpsSample(Struct, frozen=True):
     """A rate under MPS."""
 
     run: int
@@ -34,7 +34,7 @@ class Knowledge(Struct, frozen=True):
     save_s: float | None = None
     startup_s: float | None = None
     follows: bool = False  # another stage came before it
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[MpsSample, ...] = ()
     predicted: tuple[float, ...] = ()
     profiled: bool = False
     largest_mib: int = 0  # the memory of the largest slice that it has run on
@@ -51,18 +51,22 @@ class JobRecord(Struct, frozen=True):
     why: str = ""  # why it has its size
     order: Order | None = None  # the latest for its wrapper
     admitted_s: float | None = None  # while an admission has not started
-    avoid: Mapping[str, float] = struct_field(default_factory=dict)  # nodes where it did not start, and until when
+    # nodes where it did not start, and until when
+    avoided_nodes: Mapping[str, float] = struct_field(default_factory=dict, name="avoid")
     limited_by: str = ""  # the limit that Slurm last named, which any edit of the job hides for a moment
-    refusals: int = 0
-    rest_until_s: float = 0.0  # it did not answer, so it is not asked again before this
+    failed_saves: int = struct_field(default=0, name="refusals")
+    # it did not answer, so it is not asked again before this
+    backoff_until_s: float = struct_field(default=0.0, name="rest_until_s")
     interrupted_run: int | None = None  # the latest run that a signal from outside ended
     failed_run: int | None = None  # the latest run whose slice could not be made
     served_s: float = 0.0
-    died_sharing: bool = False
-    likeness: str = ""  # its key in the history, once it has added to that
+    failed_under_mps: bool = struct_field(default=False, name="died_sharing")
+    # its key in the history, once it has added to that
+    history_key: str = struct_field(default="", name="likeness")
     saves_ordered: int = 0  # in this run, as are the next two
     refunded_s: float = 0.0  # the time lost to saves and restarts in place that has been added to its limit
-    notices_told: int = 0  # how many of its wrapper's notices are in its story
+    # how many of its wrapper's notices are in its story
+    notices_logged: int = struct_field(default=0, name="notices_told")
 
 
 @dataclass(frozen=True, slots=True)

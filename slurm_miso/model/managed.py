@@ -22,7 +22,7 @@ class ManagedGpus:
     def __len__(self) -> int:
         return len(self._ids)
 
-    def __contains__(self, gpu_id: GpuId) -> bool:
+    def __contains__(self, gpu_id: object) -> bool:
         return gpu_id in self._ids
 
     @property

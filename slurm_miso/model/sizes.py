@@ -9,14 +9,14 @@ from slurm_miso.model.snapshot import Floor
 
 
 @lru_cache(maxsize=1024)
-def floor_of(ask: str, models: frozenset[GpuModel]) -> Floor:
-    if ask.isdecimal():
-        return Floor(compute=int(ask))
-    if size := re.fullmatch(r"(\d+)(%|gb?)", ask):
+def floor_of(request: str, models: frozenset[GpuModel]) -> Floor:
+    if request.isdecimal():
+        return Floor(compute=int(request))
+    if size := re.fullmatch(r"(\d+)(%|gb?)", request):
         number = int(size[1])
         return Floor(memory_share=number / 100) if size[2] == "%" else Floor(math.ceil(number * MIB_PER_GB))
-    if name := re.fullmatch(r"(\d+)g\.(\d+)gb", ask):
+    if name := re.fullmatch(r"(\d+)g\.(\d+)gb", request):
         # Names overstate memory, so the profile itself says how much was meant.
-        named = [profile.memory_mib for model in models for profile in model.profiles if profile.name == ask]
+        named = [profile.memory_mib for model in models for profile in model.profiles if profile.name == request]
         return Floor(min(named, default=math.ceil(int(name[2]) * MIB_PER_GB)), int(name[1]))
     return Floor()

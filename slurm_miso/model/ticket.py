@@ -27,22 +27,22 @@ class Budget(Struct, frozen=True):
     """What the job's time limit stood for when we last set it."""
 
     left_s: int  # on the size that `--time` refers to, at the start of the assignment's run
-    pace: float  # seconds of that budget which one second on the assigned slice uses
+    relative_speed: float  # seconds of that budget which one second on the assigned slice uses
     limit_s: int  # the limit that we set, so that another's edit of it shows
 
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
-    ask: str  # "any", "3", "20gb" or "3g.20gb"
+    request: str  # "any", "3", "20gb" or "3g.20gb"
     since: int  # the first submission, which Slurm forgets at a requeue
     wrapped: bool = False  # its script mentions `slurm-miso run`
     timed: bool = False  # its owner gave --time
-    at_once: int = 0  # its array's % limit when it was submitted
+    array_limit: int = 0  # its array's % limit when it was submitted
     log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
     name: str = ""  # the start of its name, in harmless characters
-    like: str = ""  # a digest of its name, directory and script with their numbers left out
-    same: str = ""  # and one with the numbers in
+    similar_digest: str = ""  # a digest of its name, directory and script with their numbers left out
+    exact_digest: str = ""  # and one with the numbers in
     assignment: Assignment | None = None
     budget: Budget | None = None
     own_nice: int | None = None  # set while ours stands in for the job's own
@@ -67,16 +67,16 @@ def read_ticket(comment: str) -> Ticket | None:
             assignment = Assignment(int(fields["run"]), place)
         budget = Budget(int(fields["left"]), float(fields["pace"]), int(fields["limit"])) if "left" in fields else None
         return Ticket(
-            ask=fields["ask"],
+            request=fields["ask"],
             since=int(fields["since"]),
             wrapped="wrapped" in fields,
             timed="timed" in fields,
-            at_once=int(fields.get("at_once", 0)),
+            array_limit=int(fields.get("at_once", 0)),
             log=fields.get("log", ""),
             nodelist=fields.get("nodelist", ""),
             name=fields.get("name", ""),
-            like=fields.get("like", ""),
-            same=fields.get("same", ""),
+            similar_digest=fields.get("like", ""),
+            exact_digest=fields.get("same", ""),
             assignment=assignment,
             budget=budget,
             own_nice=int(fields["nice"]) if "nice" in fields else None,
@@ -88,16 +88,16 @@ def read_ticket(comment: str) -> Ticket | None:
 
 def write_ticket(ticket: Ticket, comment: str = "") -> str:
     """The comment with this ticket in place of its old one. The site's own text stays."""
-    fields: dict[str, object] = {"v": VERSION, "ask": ticket.ask, "since": ticket.since}
+    fields: dict[str, object] = {"v": VERSION, "ask": ticket.request, "since": ticket.since}
     options = {
         "wrapped": int(ticket.wrapped),
         "timed": int(ticket.timed),
-        "at_once": ticket.at_once,
+        "at_once": ticket.array_limit,
         "log": ticket.log,
         "nodelist": ticket.nodelist,
         "name": ticket.name,
-        "like": ticket.like,
-        "same": ticket.same,
+        "like": ticket.similar_digest,
+        "same": ticket.exact_digest,
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:
@@ -106,7 +106,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         fields |= {"profile": place.profile, "start": place.start}
         fields |= {"mps": place.cap, "part": place.part} if place.shared else {}
     if ticket.budget:
-        fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.pace, "limit": ticket.budget.limit_s}
+        fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.relative_speed, "limit": ticket.budget.limit_s}
     if ticket.own_nice is not None:
         fields["nice"] = ticket.own_nice
     text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"

@@ -12,7 +12,7 @@ from slurm_miso.model.snapshot import Job, Snapshot
 
 
 @dataclass(frozen=True)
-class ByLoad:
+class LoadAdmission:
     rules: Rules
     policy: Policy
 

@@ -33,7 +33,9 @@ BUILT_IN = {
         lambda *_: MpsPacking(),
         whole_gpu_only,
         uses_mps=True,
-        simulation=SimulationOptions(lambda *_: MpsPacking(minds_memory=False), paper_rules=True, default_memory=False),
+        simulation=SimulationOptions(
+            lambda *_: MpsPacking(respects_memory=False), paper_rules=True, default_memory=False
+        ),
     ),
     "static": PolicyDefinition(lambda rules, _: Static(rules.static_layout), _static_sizes, simulation=_BASELINE),
     "static-up": PolicyDefinition(

@@ -7,7 +7,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.policies.adaptive.lending import kept_slices
-from slurm_miso.policies.registry import installed_names, require_live, sizes_cut
+from slurm_miso.policies.registry import installed_names, offered_sizes, require_live
 
 
 def config_problems(config: Config, gpus: Mapping[GpuId, GpuModel], daemon_policy: str = "") -> Iterator[str]:
@@ -29,6 +29,6 @@ def _policy_problems(config: Config, models: list[GpuModel]) -> Iterator[str]:
     try:
         require_live(config.policy)
         for model in models:
-            sizes_cut(config, model)
+            offered_sizes(config, model)
     except MisoError as error:
         yield str(error)

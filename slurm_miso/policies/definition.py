@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.speed.estimator import Speeds
 
@@ -44,3 +44,7 @@ class PolicyDefinition:
     uses_mps: bool = False  # whether it may put several jobs on one slice
     simulator_only: bool = False
     simulation: SimulationOptions = SimulationOptions()
+
+    def supports(self, place: Place) -> bool:
+        """Whether the policy can plan around a job in this place, which an earlier policy may have given it."""
+        return self.uses_mps or place.is_dedicated

@@ -14,7 +14,7 @@ _ALONE = "the job gets a whole GPU, because it cannot share one under MPS"
 
 @dataclass(frozen=True)
 class MpsPacking:
-    minds_memory: bool = True  # the paper's version ignores memory, which is safe only in the simulator
+    respects_memory: bool = True  # the paper's version ignores memory, which is safe only in the simulator
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         builder = PlanBuilder(snapshot)
@@ -30,10 +30,10 @@ class MpsPacking:
         model, residents, part = gpu.model, builder.residents[gpu.id], job.floor.smallest(gpu.model)
         if not part:
             return None
-        if self.minds_memory and not (job.may_share and job.floor.compute * _JOBS_PER_GPU <= model.whole.compute):
+        if self.respects_memory and not (job.may_share and job.floor.compute * _JOBS_PER_GPU <= model.whole.compute):
             return Place.whole_gpu(gpu.id, model) if not residents and job.floor.admits(model, model.whole) else None
         share, parts = Place.mps_share(gpu.id, model, 100 // _JOBS_PER_GPU, part.name), [part]
-        for other in residents if self.minds_memory else ():
+        for other in residents if self.respects_memory else ():
             place = builder.place_of(other)
             if not (place and place.can_share_with(share) and other.user == job.user):
                 return None

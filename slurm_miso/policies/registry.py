@@ -7,7 +7,7 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Policy, Rules
-from slurm_miso.policies.admission import ByLoad
+from slurm_miso.policies.admission import LoadAdmission
 from slurm_miso.policies.builtin import BUILT_IN
 from slurm_miso.policies.definition import PolicyDefinition
 from slurm_miso.policies.validation import describe_exception
@@ -74,16 +74,16 @@ def make_policy(name: str, rules: Rules, speeds: Speeds, *, simulated: bool = Fa
 
 
 def behind_admission(policy: Policy, rules: Rules) -> Policy:
-    return ByLoad(rules, policy) if rules.max_load else policy
+    return LoadAdmission(rules, policy) if rules.max_load else policy
 
 
-def sizes_cut(config: Config, model: GpuModel) -> frozenset[int]:
+def offered_sizes(config: Config, model: GpuModel) -> frozenset[int]:
     """The compute sizes that the configured policy can give a job as a slice of its own."""
-    return _sizes_cut(config.policy, config.rules, model)
+    return _offered_sizes(config.policy, config.rules, model)
 
 
 @cache
-def _sizes_cut(name: str, rules: Rules, model: GpuModel) -> frozenset[int]:
+def _offered_sizes(name: str, rules: Rules, model: GpuModel) -> frozenset[int]:
     definition = definition_of(name)
     try:
         return frozenset(definition.sizes(model, rules))

@@ -125,7 +125,7 @@ class SpoolLink:
         """The daemon reads only running jobs' reports, so the notices of a very short run could miss `explain`."""
         report = self._written
         while report and report.notices and report.phase is Phase.ENDED:
-            story = self._spool.read_story(self._journal.job_id)
+            story = self._spool.read_event_log(self._journal.job_id)
             if not story or any(event.text.endswith(report.notices[-1]) for event in story.events):
                 return
             time.sleep(_WAITING_POLL_S)  # until `close` stops waiting

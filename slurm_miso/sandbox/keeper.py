@@ -55,7 +55,7 @@ class Keeper:
         SlurmCommands(layout.environment()).shut_gate()
         if shape.daemon:
             self._spawn("daemon", str(here / "bin/slurm-miso"), "daemon")
-            self._await("the daemon", lambda: spool.read_board() is not None)
+            self._await("the daemon", lambda: spool.read_daemon_status() is not None)
 
     def restart_slurm(self, shape: Shape) -> None:
         """Jobs run on, as on a real cluster."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster, State
-from slurm_miso.slurm.policy import ASSOCIATION_FIELDS, QOS_FIELDS, Policy, parse_policy
+from slurm_miso.slurm.limits import ASSOCIATION_FIELDS, QOS_FIELDS, AccountingLimits, parse_limits
 from slurm_miso.slurm.shell import Shell
 
 _KEPT_S = 10
@@ -36,11 +36,11 @@ def bills_slices(partitions: list[dict[str, str]]) -> bool:
     return any("gres/mig" in partition.get("TRESBillingWeights", "").lower() for partition in partitions)
 
 
-def read_policy(shell: Shell, cluster_name: str, partitions: list[dict[str, str]]) -> Policy:
+def read_limits(shell: Shell, cluster_name: str, partitions: list[dict[str, str]]) -> AccountingLimits:
     def show(*what: str) -> str:
         return shell.run("sacctmgr", "--noheader", "--parsable2", "show", *what, timeout_s=_TIMEOUT_S)
 
-    return parse_policy(
+    return parse_limits(
         show("qos", f"format={','.join(QOS_FIELDS)}"),
         show("associations", f"cluster={cluster_name}", f"format={','.join(ASSOCIATION_FIELDS)}"),
         {partition["PartitionName"]: partition.get("QoS", "") for partition in partitions},
@@ -51,7 +51,7 @@ class Accounting:
     """While slurmdbd is away, the limits last read stay in force, as they do in slurmctld."""
 
     def __init__(self, shell: Shell) -> None:
-        self._shell, self._policy, self._bills = shell, Policy(), False
+        self._shell, self._limits, self._bills = shell, AccountingLimits(), False
         self._stale_s = float("-inf")
 
     def with_limits(self, cluster: Cluster, settings: Mapping[str, str]) -> Cluster:
@@ -60,7 +60,7 @@ class Accounting:
         if time.monotonic() > self._stale_s:
             self._refresh(settings)
         cluster = replace(cluster, bills_slices=self._bills)
-        return _bound(cluster, self._policy) if enforces_limits(settings) else cluster
+        return _with_job_limits(cluster, self._limits) if enforces_limits(settings) else cluster
 
     def _refresh(self, settings: Mapping[str, str]) -> None:
         began_s = time.monotonic()
@@ -68,15 +68,15 @@ class Accounting:
             partitions = read_partitions(self._shell)
             self._bills = bills_slices(partitions)
             if enforces_limits(settings):
-                self._policy = read_policy(self._shell, settings["ClusterName"], partitions)
+                self._limits = read_limits(self._shell, settings["ClusterName"], partitions)
         except MisoError as error:
             log.warning("keeping the accounting limits as they were last read: %s", error)
         self._stale_s = time.monotonic() + max(_KEPT_S, _REST_FACTOR * (time.monotonic() - began_s))
 
 
-def _bound(cluster: Cluster, policy: Policy) -> Cluster:
+def _with_job_limits(cluster: Cluster, limits: AccountingLimits) -> Cluster:
     holders = [(job.user, job.account, job.qos, job.partitions) for job in cluster.jobs]
-    bindings = {holder: policy.binding(*holder) for holder in set(holders)}
+    bindings = {holder: limits.for_job(*holder) for holder in set(holders)}
     jobs = []
     used_by_unbound: Counter[str] = Counter()
     for job, holder in zip(cluster.jobs, holders, strict=True):
@@ -84,8 +84,8 @@ def _bound(cluster: Cluster, policy: Policy) -> Cluster:
         if job.state is not State.PENDING:
             used_by_unbound.update(dict.fromkeys(it.charged_to - it.totals.keys(), job.compute))
         # The planner keeps these limits itself, and Slurm 24.11 goes on naming one long after it has ceased to bind.
-        is_ours = it.most_compute is not None and not job.other_gres and _GRES_LIMIT.fullmatch(job.stopped_by)
-        job = replace(job, stopped_by="") if is_ours else job
+        is_planned_for = it.most_compute is not None and not job.other_gres and _GRES_LIMIT.fullmatch(job.stopped_by)
+        job = replace(job, stopped_by="") if is_planned_for else job
         jobs.append(replace(job, quotas=tuple(it.totals), most_compute=it.most_compute, max_wall_s=it.max_wall_s))
     quotas = {name: total - used_by_unbound[name] for it in bindings.values() for name, total in it.totals.items()}
     return replace(cluster, jobs=tuple(jobs), quotas=quotas)

@@ -7,7 +7,7 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.slurm.listings import parse_duration
 
 
-def with_first_age(jobs: Iterable[SlurmJob], settings: Mapping[str, str], now_s: float) -> tuple[SlurmJob, ...]:
+def with_restored_age(jobs: Iterable[SlurmJob], settings: Mapping[str, str], now_s: float) -> tuple[SlurmJob, ...]:
     """The planner alone orders the jobs at the gate, so it is enough that the planner sees it."""
     weight, max_age_s = int(settings.get("PriorityWeightAge", 0)), parse_duration(settings.get("PriorityMaxAge", ""))
 

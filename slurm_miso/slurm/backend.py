@@ -32,9 +32,9 @@ def _matching_library(environment: Mapping[str, str]) -> SlurmLibrary:
     if not find_spec("pyslurm"):
         raise MisoError("pyslurm is not installed")
     library = SlurmLibrary(environment)
-    theirs, ours = release_of(library.shell.run("sinfo", "--version")), release_of(library.version())
-    if theirs != ours:
-        raise MisoError("pyslurm is for Slurm {}.{:02}, and this is {}.{:02}".format(*ours, *theirs))
+    installed, built_for = release_of(library.shell.run("sinfo", "--version")), release_of(library.version())
+    if installed != built_for:
+        raise MisoError("pyslurm is for Slurm {}.{:02}, and this is {}.{:02}".format(*built_for, *installed))
     return library
 
 

@@ -11,7 +11,7 @@ from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
 from slurm_miso.model.ticket import write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
-from slurm_miso.slurm.age import with_first_age
+from slurm_miso.slurm.age import with_restored_age
 from slurm_miso.slurm.shell import Shell
 
 GATE = "slurm-miso"
@@ -38,7 +38,7 @@ class SlurmCommands:
         if "MEMORY" not in settings.get("SelectTypeParameters", "").upper():
             jobs = [replace(job, ram_mib=0) for job in jobs]
         appends = settings.get("JobFileAppend", "").lower() in ("1", "yes")
-        aged = with_first_age(jobs, settings, now_s)
+        aged = with_restored_age(jobs, settings, now_s)
         cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
         return self._accounting.with_limits(cluster, settings)
 

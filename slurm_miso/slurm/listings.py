@@ -95,7 +95,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
         stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
         base_id = row["JobArrayID"].partition("_")[0]
         # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
-        array_limit = array_limits.get(base_id) or ticket.at_once or None
+        array_limit = array_limits.get(base_id) or ticket.array_limit or None
         stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and not array_limit)
         # The reason is set only by the scheduler's next pass.
         stopped_by = row["Reason"] if stopped else "Dependency" if row["Dependency"] else ""

@@ -25,20 +25,20 @@ def version() -> str:
 
 def jobs() -> dict[str, list[Any]] | None:
     """In the shape of squeue's two listings, so that both back ends share one reader. None leaves it to squeue."""
-    ours = [
+    mig_jobs = [
         job
         for job in pyslurm.Jobs.load().values()
         if "miso[v=" in (job.admin_comment or "") and job.state in _LISTED + _ALSO_LISTED and not job.heterogeneous_id
     ]
     try:
-        if any(len(job.gres_per_node) > 1 for job in ours):
+        if any(len(job.gres_per_node) > 1 for job in mig_jobs):
             return None  # admission writes a job's other GRES back, and pyslurm does not keep their spelling
-        rows = [row | {"JobArrayID": name} for job in ours for row in [_row(job)] for name in _names(job)]
+        rows = [row | {"JobArrayID": name} for job in mig_jobs for row in [_row(job)] for name in _names(job)]
     except Exception:  # pyslurm parses what users typed, and no job of theirs may blind the daemon
         return None
     limits = [
         (str(job.array_id or job.id), f"%{job.array_tasks_parallel or ''}", job.excluded_nodes or "")
-        for job in ours
+        for job in mig_jobs
         if job.state == "PENDING"
     ]
     return {"rows": rows, "limits": limits}

@@ -7,7 +7,7 @@ from datetime import datetime
 from slurm_miso.errors import MisoError
 from slurm_miso.slurm.accounting import has_database
 from slurm_miso.slurm.commands import SlurmCommands
-from slurm_miso.slurm.policy import mig_count
+from slurm_miso.slurm.limits import mig_count
 
 
 @dataclass(frozen=True)

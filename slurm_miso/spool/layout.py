@@ -1,15 +1,15 @@
 """Which message lies where, and who may touch it."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.board import Board, Story
 from slurm_miso.model.controls import Controls
+from slurm_miso.model.daemon_status import DaemonStatus, EventLog
 from slurm_miso.model.geometry import GpuId, GpuModel
-from slurm_miso.model.history import Forgotten, Likeness
+from slurm_miso.model.history import Forgotten, HistoryEntry
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.spool.files import acting_as, read_message, write_message
 
@@ -18,7 +18,7 @@ _SINCE_NAME = "since.json"
 _MAX_MESSAGE_BYTES = 4096
 _MAX_FORGET_BYTES = 1 << 18
 _MAX_NODE_BYTES = 1 << 20
-_MAX_BOARD_BYTES = 1 << 26
+_MAX_STATUS_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
 FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771, "users": 0o2771}
 
@@ -89,13 +89,13 @@ class Spool:
     def read_node(self, node: str) -> NodeReport | None:
         return read_message(self._node_path(node), NodeReport, max_bytes=_MAX_NODE_BYTES)
 
-    def read_gpus(self, managed: Sequence[GpuId]) -> dict[GpuId, GpuReport]:
+    def read_gpus(self, managed: Collection[GpuId]) -> dict[GpuId, GpuReport]:
         """Those of them that their nodes have reported."""
         nodes = filter(None, map(self.read_node, {node for node, _ in managed}))
         reported = {(node.node, gpu.index): gpu for node in nodes for gpu in node.gpus}
         return {gpu_id: reported[gpu_id] for gpu_id in managed if gpu_id in reported}
 
-    def read_models(self, managed: Sequence[GpuId]) -> dict[GpuId, GpuModel]:
+    def read_models(self, managed: Collection[GpuId]) -> dict[GpuId, GpuModel]:
         return {gpu_id: gpu.model for gpu_id, gpu in self.read_gpus(managed).items() if gpu.model}
 
     def write_node(self, report: NodeReport) -> None:
@@ -105,21 +105,21 @@ class Spool:
     def _node_path(self, node: str) -> Path:
         return self.root / "nodes" / f"{node}.json"
 
-    def read_board(self) -> Board | None:
-        return read_message(self.root / "board.json", Board, max_bytes=_MAX_BOARD_BYTES)
+    def read_daemon_status(self) -> DaemonStatus | None:
+        return read_message(self.root / "board.json", DaemonStatus, max_bytes=_MAX_STATUS_BYTES)
 
-    def write_board(self, board: Board) -> None:
+    def write_daemon_status(self, daemon_status: DaemonStatus) -> None:
         with self.as_service():
-            write_message(self.root / "board.json", board)
+            write_message(self.root / "board.json", daemon_status)
 
-    def read_story(self, job_id: str) -> Story | None:
-        return read_message(self._story_path(job_id), Story, max_bytes=_MAX_NODE_BYTES)
+    def read_event_log(self, job_id: str) -> EventLog | None:
+        return read_message(self._event_log_path(job_id), EventLog, max_bytes=_MAX_NODE_BYTES)
 
-    def write_story(self, job_id: str, story: Story) -> None:
+    def write_event_log(self, job_id: str, event_log: EventLog) -> None:
         with self.as_service():
-            write_message(self._story_path(job_id), story)
+            write_message(self._event_log_path(job_id), event_log)
 
-    def _story_path(self, job_id: str) -> Path:
+    def _event_log_path(self, job_id: str) -> Path:
         return self.root / "stories" / f"{job_id}.json"
 
     def read_controls(self) -> Controls:
@@ -138,11 +138,14 @@ class Spool:
     def _user_dir(self, uid: int) -> Path:
         return self.root / "users" / str(uid)
 
-    def read_history(self, uid: int) -> list[Likeness]:
+    def read_history(self, uid: int) -> list[HistoryEntry]:
         with self._as_user(uid):
-            return read_message(self._user_dir(uid) / "history.json", list[Likeness], max_bytes=_MAX_BOARD_BYTES) or []
+            return (
+                read_message(self._user_dir(uid) / "history.json", list[HistoryEntry], max_bytes=_MAX_STATUS_BYTES)
+                or []
+            )
 
-    def write_history(self, uid: int, entries: list[Likeness]) -> None:
+    def write_history(self, uid: int, entries: list[HistoryEntry]) -> None:
         with self._as_user(uid):
             self._user_dir(uid).mkdir(exist_ok=True)
             write_message(self._user_dir(uid) / "history.json", entries, mode=0o600)

@@ -15,12 +15,12 @@ class Sweeper:
         self._spool = spool
         self._removal: subprocess.Popen[bytes] | None = None
 
-    def sweep(self, kept: Container[str], *, stories_before_s: float) -> None:
+    def sweep(self, kept: Container[str], *, event_logs_before_s: float) -> None:
         root = self._spool.root
         with self._spool.as_service():
-            for story in (root / "stories").iterdir():
-                if story.stem not in kept and story.stat().st_mtime < stories_before_s:
-                    story.unlink(missing_ok=True)
+            for event_log in (root / "stories").iterdir():
+                if event_log.stem not in kept and event_log.stat().st_mtime < event_logs_before_s:
+                    event_log.unlink(missing_ok=True)
             for order in (root / "orders").iterdir():
                 if order.stem not in kept:
                     order.unlink(missing_ok=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.model.board import Event
 from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.daemon_status import Event
 from slurm_miso.spool.layout import Spool
 from slurm_miso.status.facts import JobStatus, gather
 
@@ -17,7 +17,7 @@ _TASKS_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Account:
+class Explanation:
     job_id: str
     asked: str | None
     now: JobStatus | None  # None once it has left the queue
@@ -25,23 +25,23 @@ class Account:
     warnings: list[str]
 
 
-def account(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Account:
+def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Explanation:
     if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id):
         raise MisoError(f"{job_id!r} is not a job id. Give one such as 1234, or 1234_5 for a task of an array.")
     spool = Spool(Path(config.spool))
-    job, story = next((job for job in jobs if job.id == job_id), None), spool.read_story(job_id)
-    if not job and not story:
+    job, event_log = next((job for job in jobs if job.id == job_id), None), spool.read_event_log(job_id)
+    if not job and not event_log:
         if tasks := [job.id for job in jobs if job.array == job_id]:
             more = ", ..." * (len(tasks) > _TASKS_NAMED)
             raise MisoError(f"job {job_id} is an array. Name one task: {', '.join(tasks[:_TASKS_NAMED])}{more}")
         raise MisoError(f"no MIG job {job_id} is in the queue, or has run lately. An array's task is named as 1234_5.")
     status = gather(config, [job] if job else [])
-    events = story.events if story and (not job or story.since == job.ticket.since) else ()
-    asked = f"--gres=mig:{job.ticket.ask}".removesuffix(":any") if job else None
-    return Account(job_id, asked, status.jobs[0] if job else None, events, status.warnings)
+    events = event_log.events if event_log and (not job or event_log.since == job.ticket.since) else ()
+    asked = f"--gres=mig:{job.ticket.request}".removesuffix(":any") if job else None
+    return Explanation(job_id, asked, status.jobs[0] if job else None, events, status.warnings)
 
 
-def as_lines(found: Account) -> list[str]:
+def as_lines(found: Explanation) -> list[str]:
     now, lines = found.now, [f"Job {found.job_id} has left the queue. Its log, or sacct, says how it ended."]
     if now:
         where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""

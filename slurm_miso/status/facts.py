@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_miso.config import Config
-from slurm_miso.model.board import Board
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.controls import Controls
+from slurm_miso.model.daemon_status import DaemonStatus
 from slurm_miso.model.geometry import gpu_key
 from slurm_miso.model.messages import GpuReport, Phase
 from slurm_miso.spool.files import BadMessage
@@ -68,13 +68,17 @@ class Status:
 def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
     spool = Spool(Path(config.spool))
     with spool.as_service():
-        board, controls = spool.read_board(), spool.read_controls()
-        reported = spool.read_gpus(config.managed_gpus())
-        gpus = [_gpu(*gpu_id, reported.get(gpu_id)) for gpu_id in config.managed_gpus()]
+        daemon_status, controls = spool.read_daemon_status(), spool.read_controls()
+        reported = spool.read_gpus(config.managed)
+        gpus = [_gpu(*gpu_id, reported.get(gpu_id)) for gpu_id in config.managed]
         gpus = [replace(gpu, drained=gpu_key((gpu.node, gpu.index)) in controls.drained) for gpu in gpus]
-        warnings = [*_warnings(config, board), *(board.notices if board else ()), *_orders(controls)]
+        warnings = [
+            *_warnings(config, daemon_status),
+            *(daemon_status.notices if daemon_status else ()),
+            *_orders(controls),
+        ]
         ordered = sorted(jobs, key=lambda job: [int(number) for number in job.id.split("_")])
-        return Status(gpus, [_job(job, spool, board) for job in ordered], warnings, controls.paused)
+        return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused)
 
 
 def _orders(controls: Controls) -> Iterator[str]:
@@ -84,8 +88,8 @@ def _orders(controls: Controls) -> Iterator[str]:
         yield f"an operator has drained {key.replace('/', ':')}{f': {drain.reason}' if drain.reason else ''}"
 
 
-def _warnings(config: Config, board: Board | None) -> list[str]:
-    silent_s = time.time() - board.written_s if board else None
+def _warnings(config: Config, daemon_status: DaemonStatus | None) -> list[str]:
+    silent_s = time.time() - daemon_status.written_s if daemon_status else None
     if silent_s is not None and silent_s < _STALE_S + config.tick_s:
         return []
     since = "has never run" if silent_s is None else f"has been silent for {silent_s:.0f} s"
@@ -101,7 +105,7 @@ def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
     return GpuStatus(node, index, report.model.name, report.model.whole.slots, slices, "")
 
 
-def _job(job: SlurmJob, spool: Spool, board: Board | None) -> JobStatus:
+def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> JobStatus:
     report = None
     if os.getuid() in (0, job.uid) and (job.run or job.state is not State.PENDING):
         with suppress(BadMessage):
@@ -110,7 +114,9 @@ def _job(job: SlurmJob, spool: Spool, board: Board | None) -> JobStatus:
         report = None  # of an older job that had the same id
     current = report if report and report.run == job.run and job.state is State.RUNNING else None
     state = "GATED" if job.waiting else "STARTING" if job.state is State.PENDING else job.state.upper()
-    reason = (board.reasons.get(job.id) if board else None) or ("waiting for the daemon" if job.waiting else "")
+    reason = (daemon_status.reasons.get(job.id) if daemon_status else None) or (
+        "waiting for the daemon" if job.waiting else ""
+    )
     return JobStatus(
         job_id=job.id,
         uid=job.uid,

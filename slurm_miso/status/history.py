@@ -8,11 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.history import Likeness
+from slurm_miso.model.history import HistoryEntry
 from slurm_miso.spool.layout import Spool
 
 
-def remembered(spool: Spool, uid: int) -> list[Likeness]:
+def remembered(spool: Spool, uid: int) -> list[HistoryEntry]:
     """The latest first, without what the daemon has been asked to forget."""
     entries = spool.read_history(uid)
     forgotten = spool.read_forgotten(uid) if entries else frozenset()
@@ -31,7 +31,7 @@ def forget(spool: Spool, uid: int, names: Sequence[str] | None) -> int:
     return len(entries) - len(kept)
 
 
-def as_table(entries: Sequence[Likeness]) -> Table:
+def as_table(entries: Sequence[HistoryEntry]) -> Table:
     titles = "Id", "Name", "Last run", "Batches a second", "Batches", "Restart", "Memory"
     table = Table(*titles, box=None, pad_edge=False)
     table.columns[0].no_wrap = True

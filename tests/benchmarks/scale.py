@@ -51,7 +51,9 @@ class Listed:
     def submit(self, place=None):
         name, self.submitted = str(self.submitted), self.submitted + 1
         assignment = place and Assignment(0, place)
-        ticket = Ticket("5gb", int(self.now_s), True, like=f"kind{self.submitted % self.kinds}", assignment=assignment)
+        ticket = Ticket(
+            "5gb", int(self.now_s), True, similar_digest=f"kind{self.submitted % self.kinds}", assignment=assignment
+        )
         state = State.RUNNING if place else State.PENDING
         self.jobs[name] = SlurmJob(name, ticket, state, os.getuid(), eligible_s=0, partitions=("p",))
 

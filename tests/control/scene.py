@@ -5,7 +5,7 @@ from dataclasses import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import reconcile
-from slurm_miso.control.tick import World
+from slurm_miso.control.tick import TickInput
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
 from slurm_miso.model.controls import Controls
@@ -59,7 +59,7 @@ class Scene:
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": NODE}, self.max_time_s, self.gate_until_s)
         node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),))
         facts = dict(self.reports), dict(self.orders), self.controls
-        world = World(replace(cluster, quotas=self.quotas), {"n": node}, *facts)
+        world = TickInput(replace(cluster, quotas=self.quotas), {"n": node}, *facts)
         decision = reconcile(world, self.ledger, self.config, self)
         self.ledger, self.actions, done = decision.ledger, decision.actions, []
         for action in decision.actions:

@@ -13,7 +13,7 @@ SHARED = Place("n", 0, WHOLE.profile, 0, shared=True, part="1g.5gb")
 
 def submit(scene, job_id, place=None, like="kind", same="script", **facts):
     scene.add(job_id, place, **facts)
-    scene.edit(job_id, ticket=replace(scene.jobs[job_id].ticket, like=like, same=same))
+    scene.edit(job_id, ticket=replace(scene.jobs[job_id].ticket, similar_digest=like, exact_digest=same))
 
 
 def run_to_its_end(scene, job_id, place=RIGHT, phase=Phase.RUNNING, like="kind", **report):

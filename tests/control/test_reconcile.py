@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_miso.control.needs import satisfies
+from slurm_miso.control.requirements import satisfies
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls, Hold
 from slurm_miso.model.geometry import Place

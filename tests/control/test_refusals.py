@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from slurm_miso.control.reconcile import Decision
-from slurm_miso.control.tick import World
+from slurm_miso.control.tick import TickInput
 from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.model.cluster import Cluster
 from slurm_miso.model.ledger import Ledger
@@ -66,5 +66,5 @@ def test_a_limit_is_not_split_into_sizes_that_the_policy_never_cuts(scene, polic
 def test_refusals_are_counted():
     metrics, decision = Metrics(), Decision(Ledger(), (), (), {}, False)
     for refusal in ("why", "", "why"):
-        metrics.note(World(Cluster(0, (), {}, {}, None)), Ledger(), replace(decision, refusal=refusal), 30)
+        metrics.note(TickInput(Cluster(0, (), {}, {}, None)), Ledger(), replace(decision, refusal=refusal), 30)
     assert metrics.registry.get_sample_value("slurm_miso_refused_plans_total") == 2

@@ -9,7 +9,7 @@ import pytest
 
 from slurm_miso import assets
 from slurm_miso.config import Config, load_config
-from slurm_miso.daemon.store import Store
+from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import JobRecord, Knowledge, Ledger, Leg, Move
@@ -27,27 +27,27 @@ LEDGER = Ledger(
 
 
 def test_the_ledger_comes_back_as_it_was_stored(tmp_path):
-    store, later = Store(tmp_path / "ledger"), replace(LEDGER, jobs={"1": JobRecord(5, why="it's")})
+    store, later = LedgerStore(tmp_path / "ledger"), replace(LEDGER, jobs={"1": JobRecord(5, why="it's")})
     for ledger in (LEDGER, later):
         store.save(ledger)
-        assert Store(tmp_path / "ledger").load() == ledger
+        assert LedgerStore(tmp_path / "ledger").load() == ledger
     (tmp_path / "ledger").unlink()
     store.save(later)
-    assert Store(tmp_path / "ledger").load() == later
+    assert LedgerStore(tmp_path / "ledger").load() == later
 
 
 def test_a_damaged_ledger_is_set_aside(tmp_path):
     (tmp_path / "ledger").write_text("not a database" * 100)
-    store = Store(tmp_path / "ledger")
+    store = LedgerStore(tmp_path / "ledger")
     assert store.load() == Ledger()
     store.save(LEDGER)
-    assert Store(tmp_path / "ledger").load() == LEDGER and (tmp_path / "ledger.damaged").exists()
+    assert LedgerStore(tmp_path / "ledger").load() == LEDGER and (tmp_path / "ledger.damaged").exists()
 
 
 def test_a_ledger_from_a_newer_release_is_refused(tmp_path):
     sqlite3.connect(tmp_path / "ledger").execute("PRAGMA user_version = 3").connection.close()
     with pytest.raises(MisoError, match="newer slurm-miso"):
-        Store(tmp_path / "ledger").load()
+        LedgerStore(tmp_path / "ledger").load()
 
 
 def test_a_ticket_replaces_the_last_and_leaves_the_sites_own_text():
@@ -58,7 +58,7 @@ def test_a_ticket_replaces_the_last_and_leaves_the_sites_own_text():
     second = write_ticket(ticket, first)
     assert read_ticket(second) == ticket
     assert second.startswith("site: [x] slurm-miso: a miso[") and second.count("miso[") == 1
-    assert read_ticket(write_ticket(replace(ticket, note="miso[v=1,ask=7,since=0]"))).ask == "any"
+    assert read_ticket(write_ticket(replace(ticket, note="miso[v=1,ask=7,since=0]"))).request == "any"
 
 
 @pytest.mark.parametrize(

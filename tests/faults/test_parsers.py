@@ -55,7 +55,7 @@ def typable(text):
 def test_a_ticket_that_is_read_can_be_written_and_read_again(comment):
     if ticket := read_ticket(comment):
         assert repr(read_ticket(write_ticket(ticket))) == repr(ticket)
-        assert floor_of(ticket.ask, frozenset([A100])).memory_mib >= 0
+        assert floor_of(ticket.request, frozenset([A100])).memory_mib >= 0
 
 
 @fuzzed

@@ -11,9 +11,9 @@ import pytest
 
 from slurm_miso.daemon import store
 from slurm_miso.errors import MisoError
-from slurm_miso.model.board import Board, Story
 from slurm_miso.model.controls import Controls
-from slurm_miso.model.history import Forgotten, Likeness
+from slurm_miso.model.daemon_status import DaemonStatus, EventLog
+from slurm_miso.model.history import Forgotten, HistoryEntry
 from slurm_miso.model.messages import NodeReport, Order, Report
 from slurm_miso.spool import files
 
@@ -22,10 +22,10 @@ MESSAGES = {
     "report": Report,
     "order": Order,
     "node": NodeReport,
-    "board": Board,
-    "story": Story,
+    "board": DaemonStatus,
+    "story": EventLog,
     "controls": Controls,
-    "history": list[Likeness],
+    "history": list[HistoryEntry],
     "forget": Forgotten,
 }
 
@@ -64,8 +64,8 @@ def test_a_ledger_opens_whole_and_stays_so_when_it_is_written(version, tmp_path)
         stored = json.loads(database.execute("SELECT state FROM daemon").fetchone()[0])
         for table in ("jobs", "history")[:version]:
             stored[table] = {key: json.loads(record) for key, record in database.execute(f"SELECT * FROM {table}")}
-    opened = store.Store(tmp_path / "ledger")
+    opened = store.LedgerStore(tmp_path / "ledger")
     ledger = opened.load()
     assert_holds_all_of(as_json(ledger), stored)
     opened.save(later := replace(ledger, last_move=8))
-    assert store.Store(tmp_path / "ledger").load() == later
+    assert store.LedgerStore(tmp_path / "ledger").load() == later

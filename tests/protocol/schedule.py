@@ -4,8 +4,8 @@ import random
 
 from slurm_miso.config import Config
 from slurm_miso.control import reconcile
-from slurm_miso.control.tick import World
-from slurm_miso.daemon.store import Store
+from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
@@ -94,7 +94,9 @@ class Schedule:
         pick, now_s = self.random, int(self.site.now_s)
         ask, saves, work_s = pick.choice(["any", "1", "2", "3"]), pick.random() < 0.85, pick.uniform(3, 25)
         timed = ask == "any" and pick.random() < 0.7
-        ticket = Ticket(ask, now_s, wrapped=saves, timed=timed, like=f"kind{number % 2}", same=str(number))
+        ticket = Ticket(
+            ask, now_s, wrapped=saves, timed=timed, similar_digest=f"kind{number % 2}", exact_digest=str(number)
+        )
         facts = {"requeue": pick.random() < 0.9, "limit_s": 60 if timed else None, "eligible_s": now_s}
         name = f"9_{number}" if number > 1 else str(number)
         record = SlurmJob(name, ticket, partitions=("p",), submitted_s=now_s, **facts)
@@ -256,7 +258,7 @@ class Schedule:
         cluster = self.site.cluster()
         running = [job.id for job in cluster.jobs if job.state is State.RUNNING and job.id in self._reports]
         reports = {name: self._reports[name] for name in running if not self._happens("read fails")}
-        world = World(cluster, {"n": self.site.node_report}, reports, dict(self._orders))
+        world = TickInput(cluster, {"n": self.site.node_report}, reports, dict(self._orders))
         decision = reconcile.reconcile(world, self._ledger, self._config, self._policy)
         before = {move.id for move in self._ledger.moves if move.going_s}
         for move in (move for move in decision.ledger.moves if move.going_s and move.id not in before):
@@ -307,6 +309,6 @@ class Schedule:
     def _crash(self):
         self._path.unlink(missing_ok=True)
         if not self._happens("ledger is lost"):
-            Store(self._path).save(self._ledger)
-        self._ledger, self._actions = Store(self._path).load(), []
+            LedgerStore(self._path).save(self._ledger)
+        self._ledger, self._actions = LedgerStore(self._path).load(), []
         self._stalled_until_s["daemon"] = self.site.now_s + (130 if self._happens("daemon is down for long") else 2)

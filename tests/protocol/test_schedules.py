@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from slurm_miso.control import budget, gate, moves, needs, stopped
-from slurm_miso.control.space import Space
+from slurm_miso.control import budget, gate, moves, requirements, stopped_jobs
+from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.tick import Tick
 from slurm_miso.runner import protocol
 from tests.protocol.site import Broken
@@ -15,14 +15,14 @@ from tests.protocol.soak import run
 # The function that holds each rule, the rule's text, what stands in its place, and the promise that then breaks.
 RULES = {
     "go waits for every save": (moves._advanced, "if not all(", "if 0 and not all(", "P1"),
-    "only a parked job is requeued": (stopped.answer, "is Phase.PARKED", "in (Phase.PARKED, Phase.SAVED)", "P1"),
-    "only a gated job is requeued": (stopped.answer, "and job.gated", "", "P3"),
+    "only a parked job is requeued": (stopped_jobs.answer, "is Phase.PARKED", "in (Phase.PARKED, Phase.SAVED)", "P1"),
+    "only a gated job is requeued": (stopped_jobs.answer, "and job.gated", "", "P3"),
     "a report is of one run": (Tick.report, "and report.run == job.run", "", "P1"),
     "a later second": (gate.may_start, "job.run == 0", "True", "P1"),
-    "a place must be free": (Space.claim, "or slots & taken", "", "P4"),
-    "the request is a floor": (needs._least, "else job.ticket.ask,", "else '1',", "P4"),
-    "--no-requeue pins": (needs.never_requeued_because, "if not job.requeue:", "if False:", "P2"),
-    "a small slice stretches the limit": (budget.pace, "or not job.batch", "or True", "P6"),
+    "a place must be free": (Capacity.claim, "or slots & taken", "", "P4"),
+    "the request is a floor": (requirements._minimum, "else job.ticket.request,", "else '1',", "P4"),
+    "--no-requeue pins": (requirements.why_not_requeueable, "if not job.requeue:", "if False:", "P2"),
+    "a small slice stretches the limit": (budget.relative_speed, "or not job.batch", "or True", "P6"),
     "a requeue does not refill it": (budget.left_s, "edited_s - charged_s", "edited_s + 60", "P6"),
     "a parked wrapper never restarts": (
         protocol.on_tick,
@@ -38,7 +38,7 @@ RULES = {
         "P1",
     ),
     "running jobs are gated again": (
-        gate.keep_shut,
+        gate.keep_closed,
         "if job.gated or",
         "if job.state is State.RUNNING or job.gated or",
         "P3",

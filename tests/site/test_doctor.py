@@ -134,7 +134,7 @@ def test_the_gate_the_daemon_and_the_controller(start_cluster):
     assert_named(cluster, "failed gate: the reservation", "failed daemon: .*never")
     cluster.run("slurm-miso", "daemon", "--once")
     assert_named(cluster)
-    spool.write_board(replace(spool.read_board(), written_s=time.time() - 100))
+    spool.write_daemon_status(replace(spool.read_daemon_status(), written_s=time.time() - 100))
     cluster.on_driver("gpu.create_instance(gpu.model.profile('1g.5gb'), 0)")
     cluster.run("slurm-miso", "node", "sync")
     with edited(here / "job_submit.lua", ("$", "\nfunction slurm_job_submit() return slurm.SUCCESS end")):

@@ -60,7 +60,7 @@ def test_it_reads_what_was_submitted(start_cluster, name):
     jobs = {job.id: job for job in seen.jobs}
     assert set(jobs) == {full, held, dependant, whole_node, *(f"{array}_{task}" for task in (0, 2, 4, 9))}
     job = jobs[full]
-    assert (job.ticket.ask, job.waiting, job.uid, job.run, job.compute) == ("20gb", True, os.getuid(), 0, 3)
+    assert (job.ticket.request, job.waiting, job.uid, job.run, job.compute) == ("20gb", True, os.getuid(), 0, 3)
     assert (job.cpus, job.ram_mib, job.limit_s, job.used_s, job.nice) == (3, 2048, 5400, 0, 5)
     assert (job.own_licences, job.other_gres, job.excluded, job.partitions) == (("matlab:2",), (), ("n1",), ("main",))
     assert (job.batch, job.requeue, job.exclusive, job.stopped_by) == (True, False, False, "")

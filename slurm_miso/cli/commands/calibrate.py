@@ -11,10 +11,10 @@ from slurm_miso.calibration.trials import Bench
 from slurm_miso.cli.options import GroupedCommand, Number, config_option, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.config import load_config
-from slurm_miso.daemon.operator import in_force
+from slurm_miso.daemon.operator import effective_config
 from slurm_miso.errors import MisoError
 from slurm_miso.extras import require_plots
-from slurm_miso.policies.registry import sizes_cut
+from slurm_miso.policies.registry import offered_sizes
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.trial import try_here
 from slurm_miso.spool.files import replace_file
@@ -80,9 +80,9 @@ def command(
     if here and seconds:
         _print_trial(spec, seconds, limit_s)
         return
-    config, name = in_force(load_config(config_path)), (name or _name_of(spec)).strip()
+    config, name = effective_config(load_config(config_path)), (name or _name_of(spec)).strip()
     bench = Bench.of(config, gpu_model)
-    if any(profile.compute not in sizes_cut(config, bench.model) for profile in bench.model.profiles):
+    if any(profile.compute not in offered_sizes(config, bench.model) for profile in bench.model.profiles):
         raise MisoError(f"calibrate needs every size of slice, and the policy {config.policy} cuts only some.")
     _check_outputs(bench, name, out, plot)
     flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]

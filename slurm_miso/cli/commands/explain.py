@@ -5,7 +5,7 @@ import click
 from slurm_miso.cli.options import config_option, echo_json, json_option
 from slurm_miso.config import load_config
 from slurm_miso.slurm.commands import SlurmCommands
-from slurm_miso.status.explain import account, as_lines
+from slurm_miso.status.explain import as_lines, explain
 
 
 @click.command("explain")
@@ -14,7 +14,7 @@ from slurm_miso.status.explain import account, as_lines
 @click.argument("job")
 def command(config_path: Path, as_json: bool, job: str) -> None:
     """Show why JOB is waiting or why it has its size, and list its moves so far."""
-    found = account(load_config(config_path), SlurmCommands().jobs(), job.strip())
+    found = explain(load_config(config_path), SlurmCommands().jobs(), job.strip())
     if as_json:
         echo_json(found)
     else:

@@ -34,7 +34,7 @@ def _why_started(scores: Scores, job: Job, place: Place) -> str:
         return "the job has waited as long as the site allows, so it goes before other jobs"
     if not job.resizable and scores.feasibility.sizes[model][row].sum() == 1:
         return "this is the smallest slice that meets the request; the job gets no more, as it cannot be shrunk later"
-    if place == Place.whole_gpu(place.gpu_id, model):
+    if place.is_whole_gpu(model):
         return "the job gets the whole GPU, because no other job would gain more from a part of it"
     source = ", judging by its owner's similar jobs" if job.like_rates and not job.rates else ""
     speed = f"{_speed(scores, job, place):.0%} of a whole GPU{_uncertainty(scores, job, place)}"

@@ -31,7 +31,7 @@ def configuration(patient: Patient) -> Findings:
         yield warning("no GPU is listed, so no MIG job can run", f"List one under [gpus] in {patient.config_path}.")
     if patient.config_path.stat().st_mode & stat.S_IWOTH:
         yield failed("any user can edit it, and root's hooks obey it", f"chmod o-w {patient.config_path}")
-    models, board = patient.spool.read_models(patient.config.managed_gpus()), patient.spool.read_board()
+    models, board = patient.spool.read_models(patient.config.managed_gpus()), patient.spool.read_daemon_status()
     for problem in config_problems(patient.config, models, board.policy if board else ""):
         yield failed(problem, f"Mend {patient.config_path}, and run `slurm-miso reload`.")
     for key in ("before_destroy", "after_create") if patient.local_gpus else ():
@@ -165,7 +165,10 @@ def slurm_release(number: str) -> Findings:
 
 def daemon(patient: Patient) -> Findings:
     """its heartbeat is fresh"""
-    board, fix = patient.spool.read_board(), "On the controller: systemctl restart slurm-miso; journalctl -u slurm-miso"
+    board, fix = (
+        patient.spool.read_daemon_status(),
+        "On the controller: systemctl restart slurm-miso; journalctl -u slurm-miso",
+    )
     if not board:
         yield failed("the daemon has never finished a tick", fix)
     elif (silent_s := time.time() - board.written_s) > _SILENT_S + 2 * patient.config.tick_s:

@@ -11,7 +11,7 @@ from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.doctor.patient import Patient
 from slurm_miso.site.files import HOOK_OF, JOINED, LUA_OF
 from slurm_miso.site.manifest import closed_mark
-from slurm_miso.slurm.accounting import bills_slices, has_database, read_partitions, read_policy
+from slurm_miso.slurm.accounting import bills_slices, has_database, read_limits, read_partitions
 from slurm_miso.slurm.commands import GATE
 
 REINSTALL = "Run `slurm-miso install --edit-slurm`, and restart slurmctld and each slurmd."
@@ -118,6 +118,6 @@ def accounting(patient: Patient) -> Findings:
             "Add GRES/mig=W, with W a seventh of a whole GPU's weight.",
         )
     try:
-        read_policy(patient.slurm.shell, patient.settings["ClusterName"], partitions)
+        read_limits(patient.slurm.shell, patient.settings["ClusterName"], partitions)
     except MisoError as error:
         yield failed(f"the limits cannot be read: {error}", "Start slurmdbd.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 
-class Board(Struct, frozen=True):
+class DaemonStatus(Struct, frozen=True):
     written_s: float
     policy: str
     reasons: Mapping[str, str]  # why each job waits, or has its size
@@ -18,6 +18,6 @@ class Event(Struct, frozen=True):
     text: str
 
 
-class Story(Struct, frozen=True):
+class EventLog(Struct, frozen=True):
     since: int
     events: tuple[Event, ...] = ()

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.control import gate, history, limits, needs, profiling
+from slurm_miso.control import gate, history, limits, mps_samples, requirements
+from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.moves import gpus_of
-from slurm_miso.control.space import Space
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
@@ -15,29 +15,36 @@ from slurm_miso.policies.registry import definition_of
 from slurm_miso.speed import likeness
 
 
-def snapshot(tick: Tick, space: Space) -> Snapshot:
+def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
     """Also notes, in `tick.reasons`, why each job that is left out waits."""
     legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
-    eligibility, closed = needs.Eligibility(tick), gpus_of(list(legs.values())) | space.clearing
-    if not definition_of(tick.config.policy).uses_mps:
-        closed |= space.shared.keys()
+    eligibility, closed = requirements.Eligibility(tick), gpus_of(list(legs.values())) | capacity.clearing
+    policy = definition_of(tick.config.policy)
+    closed |= {
+        place.gpu_id for holders in capacity.holders.values() for place, _ in holders if not policy.supports(place)
+    }
     active = Counter(job.array for job in tick.jobs.values() if job.array and (not job.waiting or job.id in legs))
     jobs = []
     for job in sorted(tick.jobs.values(), key=_queue_order):
         leg = legs.get(job.id)
         place = leg.target if leg else job.place
-        if leg and leg.target and job.id not in space.admitted and (not job.place or job.place.node != leg.target.node):
-            space.charge(job, leg.target.node)
+        if (
+            leg
+            and leg.target
+            and job.id not in capacity.admitted
+            and (not job.place or job.place.node != leg.target.node)
+        ):
+            capacity.charge(job, leg.target.node)
         if place or leg or not job.waiting:
-            if tick.shape(place):
-                jobs.append(_job(tick, space, job, place, eligibility, in_move=bool(leg)))
-        elif reason := _kept_out_by(tick, job, active):
+            if tick.model_of(place):
+                jobs.append(_job(tick, capacity, job, place, eligibility, in_move=bool(leg)))
+        elif reason := _why_not_eligible(tick, job, active):
             tick.reasons[job.id] = reason
         else:
-            jobs.append(_job(tick, space, job, None, eligibility, in_move=False))
+            jobs.append(_job(tick, capacity, job, None, eligibility, in_move=False))
             active[job.array or ""] += 1
-    nodes = {name: Node(space.free_cpus[name], space.free_ram_mib[name]) for name in tick.models_on}
-    unlimited = Snapshot(tick.now_s, _gpus(tick, space, closed), tuple(jobs), nodes, lengths_s=tick.lengths_s)
+    nodes = {name: Node(capacity.free_cpus[name], capacity.free_ram_mib[name]) for name in tick.models_on}
+    unlimited = Snapshot(tick.now_s, _gpus(tick, capacity, closed), tuple(jobs), nodes, lengths_s=tick.lengths_s)
     return limits.within(tick, unlimited)
 
 
@@ -47,27 +54,33 @@ def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
     return job.ticket.since, int(number), job.run == 0, int(task or 0)
 
 
-def _kept_out_by(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
+def _why_not_eligible(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
     if reason := gate.stopped_by(tick, job):
         return f"Slurm keeps it waiting ({reason})"
     if job.array and job.array_limit and active[job.array] >= job.array_limit:
         return f"its array runs at most {job.array_limit} at a time"
-    return "" if job.most_compute is None else limits.forbidden_because(tick, job, needs.floor(tick, job))
+    return "" if job.most_compute is None else limits.why_over_limit(tick, job, requirements.floor(tick, job))
 
 
-def _gpus(tick: Tick, space: Space, closed: set[GpuId]) -> tuple[Gpu, ...]:
+def _gpus(tick: Tick, capacity: Capacity, closed: set[GpuId]) -> tuple[Gpu, ...]:
     return tuple(
-        Gpu(*gpu_id, gpu.model, space.blocked[gpu_id], open=tick.is_in_service(gpu_id) and gpu_id not in closed)
+        Gpu(*gpu_id, gpu.model, capacity.blocked[gpu_id], open=tick.is_in_service(gpu_id) and gpu_id not in closed)
         for gpu_id, gpu in tick.gpus.items()
         if gpu.model
     )
 
 
 def _job(
-    tick: Tick, space: Space, job: SlurmJob, place: Place | None, eligibility: needs.Eligibility, *, in_move: bool
+    tick: Tick,
+    capacity: Capacity,
+    job: SlurmJob,
+    place: Place | None,
+    eligibility: requirements.Eligibility,
+    *,
+    in_move: bool,
 ) -> Job:
     record = tick.record(job)
-    known, resizable = record.knowledge, not needs.pinned_because(tick, job)
+    known, resizable = record.knowledge, not requirements.pinned_because(tick, job)
     earlier = history.of(tick, job)
     if earlier and not likeness.agree(known.rates, earlier.rates):
         earlier = None
@@ -76,28 +89,28 @@ def _job(
     return Job(
         id=job.id,
         submitted_s=job.ticket.since,
-        floor=needs.floor(tick, job),
+        floor=requirements.floor(tick, job),
         place=place,
         resizable=resizable,
         movable=not place
-        or (resizable and not in_move and not needs.at_the_cap(tick, job) and _can_save_now(tick, job)),
+        or (resizable and not in_move and not requirements.why_out_of_restarts(tick, job) and _can_save_now(tick, job)),
         started=record.could_save,
         restarts=job.run,
-        restart_cost_s=needs.restart_s(tick, job),
+        restart_cost_s=requirements.restart_s(tick, job),
         worked_s=record.earlier_s + record.elapsed_s,
         batches=known.batches,
         total=known.total or usual_total,
         rates=known.rates,
         priority=max(1, job.priority),
-        cpus=space.cpus(job),
+        cpus=capacity.cpus(job),
         ram_mib=job.ram_mib,
         nodes=eligibility.nodes(job),
         like_rates=earlier.rates if earlier else (),
         predicted=predicted,
         user=job.uid,
-        may_share=not record.died_sharing,
+        may_share=not record.failed_under_mps,
         profiled=known.profiled or bool(predicted),
-        sampled=bool(known.samples) and profiling.is_sampled(tick, job),
+        sampled=bool(known.samples) and mps_samples.is_sampled(tick, job),
         served_s=record.served_s,
         urgent=not job.batch or any(name in tick.config.urgent_partitions for name in job.partitions),
     )
@@ -108,4 +121,4 @@ def _can_save_now(tick: Tick, job: SlurmJob) -> bool:
     if not (report and report.can_save and report.phase is Phase.RUNNING and job.state is State.RUNNING):
         return False
     near_its_limit = job.limit_s is not None and job.limit_s - job.used_s < tick.config.save_timeout_s
-    return not near_its_limit and not tick.world.controls.paused and tick.now_s >= tick.record(job).rest_until_s
+    return not near_its_limit and not tick.input.controls.paused and tick.now_s >= tick.record(job).backoff_until_s

@@ -18,7 +18,7 @@ Limits = Mapping[str, int]  # those that are set, by sacctmgr's name for them
 
 
 @dataclass(frozen=True)
-class Binding:
+class JobLimits:
     totals: Mapping[str, int]  # by a name that people can read
     charged_to: frozenset[str]
     most_compute: int | None
@@ -26,21 +26,21 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Policy:
+class AccountingLimits:
     qos: Mapping[str, Limits] = field(default_factory=dict)
     over_partition: frozenset[str] = frozenset()
     partition_qos: Mapping[str, str] = field(default_factory=dict)
     associations: Mapping[tuple[str, str, str], Limits] = field(default_factory=dict)  # by account, user, partition
     parents: Mapping[str, str] = field(default_factory=dict)
 
-    def binding(self, user: str, account: str, qos: str, partitions: tuple[str, ...]) -> Binding:
+    def for_job(self, user: str, account: str, qos: str, partitions: tuple[str, ...]) -> JobLimits:
         """A job that names several partitions may start in any, so it keeps to the limits of all."""
         totals: dict[str, int] = {}
         charged_to, most, walls = set(), [], []
         for partition in partitions:
             names = [self.partition_qos.get(partition, ""), qos][:: -1 if qos in self.over_partition else 1]
             by_qos = [(f"QOS {name}", self.qos[name]) for name in dict.fromkeys(names) if name in self.qos]
-            by_association = list(self._lineage(user.lower(), account.lower(), partition.lower()))
+            by_association = list(self._association_chain(user.lower(), account.lower(), partition.lower()))
             for kind, whose in (
                 ("GrpTRES", ""),
                 ("MaxTRESPU", f", user {user}"),
@@ -54,9 +54,9 @@ class Policy:
             most += [first[kind] for kind in ("MaxTRES", "MaxTRESPerNode") if kind in first]
             walls += [first["MaxWall"]] if "MaxWall" in first else []
         ceiling = min([*most, *totals.values()], default=None)
-        return Binding(totals, frozenset(charged_to), ceiling, min(walls, default=None))
+        return JobLimits(totals, frozenset(charged_to), ceiling, min(walls, default=None))
 
-    def _lineage(self, user: str, account: str, partition: str) -> Iterator[tuple[str, Limits]]:
+    def _association_chain(self, user: str, account: str, partition: str) -> Iterator[tuple[str, Limits]]:
         if own := next(
             (it for it in ((account, user, partition), (account, user, "")) if it in self.associations), None
         ):
@@ -66,9 +66,9 @@ class Policy:
             account = self.parents.get(account, "")
 
 
-def parse_policy(qos_listing: str, association_listing: str, partition_qos: Mapping[str, str]) -> Policy:
+def parse_limits(qos_listing: str, association_listing: str, partition_qos: Mapping[str, str]) -> AccountingLimits:
     qos, associations = _rows(qos_listing, QOS_FIELDS), _rows(association_listing, ASSOCIATION_FIELDS)
-    return Policy(
+    return AccountingLimits(
         qos={row["Name"]: _limits(row) for row in qos},
         over_partition=frozenset(row["Name"] for row in qos if "OverPartQOS" in row["Flags"]),
         partition_qos=partition_qos,

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.ledger import Sample
+from slurm_miso.model.ledger import MpsSample
 from slurm_miso.model.messages import Phase
 from slurm_miso.speed import predictor
 
@@ -38,14 +38,14 @@ def _record_samples(tick: Tick, jobs: Sequence[SlurmJob], cap: int) -> None:
     for job, rate in zip(jobs, rates, strict=True):
         known = tick.record(job).knowledge
         others = (it for it in known.samples if it.mix == mix and it.cap != cap)
-        tick.amend(job, knowledge=replace(known, samples=(*others, Sample(job.run, cap, mix, rate))))
+        tick.amend(job, knowledge=replace(known, samples=(*others, MpsSample(job.run, cap, mix, rate))))
     by_cap = [{it.cap: it.batches_per_s for it in tick.record(job).knowledge.samples} for job in jobs]
     if all(len(own) == len(predictor.CAPS) for own in by_cap):
         predicted = predictor.shipped()(1 / np.array([[own[cap] for cap in predictor.CAPS] for own in by_cap]))
         for job, times in zip(jobs, predicted.round(4).tolist(), strict=True):
             tick.amend(job, knowledge=replace(tick.record(job).knowledge, predicted=tuple(times)))
             speeds = (f"{times[0] / time:.0%} on {size}g" for size, time in zip(predictor.SIZES, times, strict=True))
-            tick.tell(job, f"The job's MPS profile predicts these speeds: {', '.join(speeds)}")
+            tick.log_event(job, f"The job's MPS profile predicts these speeds: {', '.join(speeds)}")
 
 
 def _steady_rate(tick: Tick, job: SlurmJob) -> float:

@@ -7,10 +7,10 @@ from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
 
 
-class Space:
+class Capacity:
     def __init__(self, tick: Tick) -> None:
         self._tick = tick
-        nodes = tick.world.cluster.nodes.values()
+        nodes = tick.input.cluster.nodes.values()
         self._threads = max((node.threads for node in nodes if node.name in tick.models_on), default=1)
         self._whole_node = min((node.cpus for node in nodes if node.name in tick.models_on), default=1)
         self.free_cpus = defaultdict(int, {node.name: node.free_cpus for node in nodes})
@@ -19,7 +19,7 @@ class Space:
         self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
         self.clearing: set[GpuId] = set()  # the GPUs on which an epilog is removing a slice
         self.admitted: dict[str, Place] = {}  # in this tick
-        self.shared: dict[GpuId, tuple[Place, int]] = {}  # a share of the GPU's MPS slice, and the slice's user
+        self.holders: defaultdict[GpuId, list[tuple[Place, int]]] = defaultdict(list)  # each held place, and its user
 
         for job in tick.jobs.values():
             if place := job.place:
@@ -38,8 +38,7 @@ class Space:
 
     def _hold(self, job: SlurmJob, place: Place) -> None:
         self.held[place.gpu_id] |= self._tick.slots(place)
-        if place.shared:
-            self.shared[place.gpu_id] = place, job.uid
+        self.holders[place.gpu_id].append((place, job.uid))
 
     def cpus(self, job: SlurmJob) -> int:
         """The CPUs that the job will be allocated. Slurm allocates whole cores."""
@@ -52,8 +51,7 @@ class Space:
     def claim(self, job: SlurmJob, place: Place) -> bool:
         """Take the place for the job, if it and the CPUs and RAM that go with it are free now."""
         slots = self._tick.slots(place)
-        share, user = self.shared.get(place.gpu_id, (None, None))
-        joins = share is not None and share.can_share_with(place) and user == job.uid
+        joins = any(other.can_share_with(place) and uid == job.uid for other, uid in self.holders[place.gpu_id])
         taken = (0 if joins else self.held[place.gpu_id]) | self.blocked[place.gpu_id]
         fits = self.cpus(job) <= self.free_cpus[place.node] and job.ram_mib <= self.free_ram_mib[place.node]
         if not slots or slots & taken or not fits:

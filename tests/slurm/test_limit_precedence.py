@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_miso.slurm.policy import parse_policy
+from slurm_miso.slurm.limits import parse_limits
 
 QOS = """normal|||||||
 small|||cpu=8,gres/mig=2||01:00:00||
@@ -15,7 +15,7 @@ lab|||faculty|gres/mig=28||gres/mig=3|2-00:00:00
 lab|ann||||||
 lab|ann|debug||gres/mig=1|||00:30:00
 """
-POLICY = parse_policy(QOS, ASSOCIATIONS, {"shared": "pool"})
+LIMITS = parse_limits(QOS, ASSOCIATIONS, {"shared": "pool"})
 LINEAGE = {"account lab": 28, "account faculty": 70}
 POOL = {"QOS pool": 14, "QOS pool, user ann": 7}
 
@@ -41,11 +41,11 @@ POOL = {"QOS pool": 14, "QOS pool, user ann": 7}
     ],
 )
 def test_the_limits_that_bind(qos, partitions, totals, most, wall_s):
-    binding = POLICY.binding("ann", "lab", qos, tuple(partitions.split(",")))
+    binding = LIMITS.for_job("ann", "lab", qos, tuple(partitions.split(",")))
     assert (binding.totals, binding.most_compute, binding.max_wall_s) == (totals, most, wall_s)
     assert binding.charged_to >= LINEAGE.keys()
 
 
 def test_nothing_binds_a_job_without_limits():
-    binding = POLICY.binding("bob", "root", "normal", ("main",))
+    binding = LIMITS.for_job("bob", "root", "normal", ("main",))
     assert (binding.totals, binding.most_compute, binding.max_wall_s) == ({}, None, None)

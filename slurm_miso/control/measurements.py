@@ -6,75 +6,74 @@ from msgspec.structs import replace
 
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuModel, Place, Profile, gpu_key
+from slurm_miso.model.geometry import GpuModel, Place, gpu_key
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
 
 _SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
-_SEEN_WITHOUT_A_REASON = ("JobH", "Dependency", "BeginTime")
+_NOT_LIMITS = ("JobH", "Dependency", "BeginTime")
 LONGEST_RESTART_S = 3600.0  # which bounds the time that a job gains by lying about it
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
-def learn(tick: Tick) -> None:
+def record_reports(tick: Tick) -> None:
     for job in tick.jobs.values():
         if job.state is State.RUNNING and (place := job.place):
-            tick.records[job.id] = _learnt(tick, job, place)
-            _tell_notices(tick, job)
+            tick.records[job.id] = _updated_record(tick, job, place)
+            _log_notices(tick, job)
         if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
-            limit = "" if job.stopped_by.startswith(_SEEN_WITHOUT_A_REASON) else job.stopped_by
+            limit = "" if job.stopped_by.startswith(_NOT_LIMITS) else job.stopped_by
             if limit != tick.record(job).limited_by:
                 tick.amend(job, limited_by=limit)
-    for node in tick.world.nodes.values():
+    for node in tick.input.nodes.values():
         for failure in node.failures:
             failed = tick.jobs.get(failure.job_id)
             is_new = failed and tick.record(failed).failed_run != failure.run and _was_assigned(failed, failure.run)
             if failed and is_new:
                 tick.amend(failed, failed_run=failure.run)
-                tick.tell(failed, f"Its slice could not be made on {node.node}: {failure.reason}")
+                tick.log_event(failed, f"Its slice could not be made on {node.node}: {failure.reason}")
                 if failure.gpu is not None:
-                    tick.resting[gpu_key((node.node, failure.gpu))] = tick.now_s + tick.config.retry_s
+                    tick.gpu_backoff[gpu_key((node.node, failure.gpu))] = tick.now_s + tick.config.retry_s
 
 
-def _tell_notices(tick: Tick, job: SlurmJob) -> None:
-    report, told = tick.report(job), tick.record(job).notices_told
+def _log_notices(tick: Tick, job: SlurmJob) -> None:
+    report, told = tick.report(job), tick.record(job).notices_logged
     if report and len(report.notices) > told:
         for notice in report.notices[told:]:
-            tick.tell(job, f"Its wrapper reports: {''.join(filter(str.isprintable, notice))}")
-        tick.amend(job, notices_told=len(report.notices))
+            tick.log_event(job, f"Its wrapper reports: {''.join(filter(str.isprintable, notice))}")
+        tick.amend(job, notices_logged=len(report.notices))
 
 
 def _was_assigned(job: SlurmJob, run: int) -> bool:
     return bool(job.ticket.assignment and job.ticket.assignment.run == run)
 
 
-def _learnt(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
-    record, report, shape = tick.record(job), tick.report(job), tick.shape(place)
+def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
+    record, report, model = tick.record(job), tick.report(job), tick.model_of(place)
     if record.run != job.run:
-        tick.tell(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
+        tick.log_event(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
         record = replace(record, run=job.run, elapsed_s=0, earlier_s=record.earlier_s + record.elapsed_s)
-        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_told=0)
+        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_logged=0)
     elapsed_s = job.used_s if not report or report.phase in (Phase.RUNNING, Phase.ENDED) else record.elapsed_s
     known, share = record.knowledge, 0.0
-    if shape:
-        model, profile = shape
-        share = model.share(model.profile(place.part) or profile)
-        known = _known(known, report, model, profile, place.shared, tick.config.measure_s) if report else known
+    if model:
+        share = model.share(place.billed_profile(model))
+        known = _updated_knowledge(known, report, model, place, tick.config.measure_s) if report else known
+    has_died = bool(report and report.phase is Phase.OUT_OF_MEMORY)
     return replace(
         record,
         admitted_s=None,
         elapsed_s=elapsed_s,
         served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
         could_save=record.could_save or bool(report and report.can_save),
-        died_sharing=record.died_sharing or bool(place.shared and report and report.phase is Phase.OUT_OF_MEMORY),
+        failed_under_mps=record.failed_under_mps or (has_died and not place.is_dedicated),
         knowledge=known,
     )
 
 
-def _known(
-    before: Knowledge, report: Report, model: GpuModel, profile: Profile, is_shared: bool, measure_s: float
-) -> Knowledge:
+def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place: Place, measure_s: float) -> Knowledge:
+    profile = place.slice_profile(model)
     if report.stage != before.stage:
         follows = bool(before.follows or before.stage or before.batches)
         before = Knowledge(
@@ -82,14 +81,14 @@ def _known(
         )
     rates, needs_mib = before.rates, before.needs_mib
     measured = report.rate_s >= measure_s
-    if measured and report.rate and not is_shared:
+    if measured and report.rate and place.is_dedicated:
         rates = _with_rate(rates, Rate(model.name, profile.name, model.share(profile), report.rate))
-    if report.peak_mib and (report.peak_is_exact or not is_shared):  # the driver's figure is the whole slice's
+    if report.peak_mib and (report.peak_is_exact or place.is_dedicated):  # the driver's figure is the whole slice's
         # It is running here, so however tight the fit, it needs no more than this slice.
         needed = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
         if measured or needed > (needs_mib or math.inf) or needed * 2 > model.whole.memory_mib:
             needs_mib = max(needed, needs_mib or 0)
-    ran_out = report.phase is Phase.OUT_OF_MEMORY and not is_shared
+    ran_out = report.phase is Phase.OUT_OF_MEMORY and place.is_dedicated
     return replace(
         before,
         batches=report.batches,
@@ -99,8 +98,8 @@ def _known(
         failed_mib=max(before.failed_mib, profile.memory_mib * ran_out),
         save_s=before.save_s if report.save_s is None else report.save_s,
         startup_s=before.startup_s if report.startup_s is None else report.startup_s,
-        profiled=before.profiled or is_shared,
-        largest_mib=before.largest_mib if is_shared else max(before.largest_mib, profile.memory_mib),
+        profiled=before.profiled or not place.is_dedicated,
+        largest_mib=max(before.largest_mib, profile.memory_mib) if place.is_dedicated else before.largest_mib,
         # Trying one size after another would repeat the work up to the peak on each of them.
         fallback_mib=max(before.fallback_mib, before.largest_mib * ran_out),
     )

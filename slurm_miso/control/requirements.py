@@ -7,32 +7,38 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.control import budget, history, limits
-from slurm_miso.control.learning import restart_cost_s
+from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.model.ticket import CALIBRATION
-from slurm_miso.policies.registry import sizes_cut
+from slurm_miso.policies.registry import offered_sizes
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
-    least = _least(tick, job)
-    return _exactly(tick, least, least.compute) if job.ticket.name == CALIBRATION else _held(tick, job, least) or least
+    least = _minimum(tick, job)
+    return (
+        _exactly(tick, least, least.compute)
+        if job.ticket.name == CALIBRATION
+        else _operator_floor(tick, job, least) or least
+    )
 
 
-def is_held(tick: Tick, job: SlurmJob) -> bool:
-    return _held(tick, job, _least(tick, job)) is not None
+def has_operator_size(tick: Tick, job: SlurmJob) -> bool:
+    return _operator_floor(tick, job, _minimum(tick, job)) is not None
 
 
-def _held(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
+def _operator_floor(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
     """A hold that cannot be met is ignored, or the job would be stopped for good."""
-    hold = tick.world.controls.hold_on(job)
+    hold = tick.input.controls.hold_on(job)
     if not (hold and hold.compute):
         return None
     held = _exactly(tick, least, hold.compute)
-    return None if never_given_because(tick.config, tick.models, job, max(held.compute, held.most_compute)) else held
+    return (
+        None if why_size_is_unavailable(tick.config, tick.models, job, max(held.compute, held.most_compute)) else held
+    )
 
 
 def _exactly(tick: Tick, least: Floor, compute: int) -> Floor:
@@ -42,11 +48,11 @@ def _exactly(tick: Tick, least: Floor, compute: int) -> Floor:
     return replace(held, most_compute=min(sizes, default=held.most_compute))
 
 
-def never_given_because(config: Config, models: Iterable[GpuModel], job: SlurmJob, compute: int) -> str:
+def why_size_is_unavailable(config: Config, models: Iterable[GpuModel], job: SlurmJob, compute: int) -> str:
     """Empty if the job could have a slice of this size."""
     if job.most_compute is not None and compute > job.most_compute:
         return f"its QOS or association allows gres/mig={job.most_compute}"
-    sizes = sorted({size for model in models for size in sizes_cut(config, model)})
+    sizes = sorted({size for model in models for size in offered_sizes(config, model)})
     return "" if compute in sizes else f"the policy {config.policy} cuts only {', '.join(f'{it}g' for it in sizes)}"
 
 
@@ -57,20 +63,20 @@ def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:
     if earlier.needs_mib or earlier.failed_mib:
         most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
         # A guess is only for a job that can be given more if it runs out.
-        if not needs_mib and earlier.needs_mib and not never_requeued_because(tick, job):
+        if not needs_mib and earlier.needs_mib and not why_not_requeueable(tick, job):
             needs_mib = min(earlier.needs_mib, most_mib)
         failed_mib = max(failed_mib, min(earlier.failed_mib, most_mib - 1))
     return needs_mib, failed_mib
 
 
-def _least(tick: Tick, job: SlurmJob) -> Floor:
+def _minimum(tick: Tick, job: SlurmJob) -> Floor:
     needs_mib, failed_mib = _memory_mib(tick, job)
     known = tick.record(job).knowledge
     # A job that ran out of memory has shown that its measured peak was not its real one.
-    unknown = job.ticket.ask == "any" and (needs_mib is None or bool(known.failed_mib))
-    asked = floor_of(tick.config.default_memory.lower() if unknown else job.ticket.ask, tick.models)
+    unknown = job.ticket.request == "any" and (needs_mib is None or bool(known.failed_mib))
+    asked = floor_of(tick.config.default_memory.lower() if unknown else job.ticket.request, tick.models)
     memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0, known.fallback_mib)
-    cap_s = budget.max_time_s(job, tick.world.cluster.max_time_s)
+    cap_s = budget.max_time_s(job, tick.input.cluster.max_time_s)
     sm_share = budget.least_sm_share(job, time_left_s(tick, job), cap_s) if cap_s else 0.0
     if (memory_mib, sm_share) != (asked.memory_mib, 0.0):
         asked = replace(asked, memory_mib=memory_mib, sm_share=sm_share)
@@ -86,14 +92,14 @@ def time_left_s(tick: Tick, job: SlurmJob) -> float | None:
     return budget.left_s(job, tick.record(job), restart_s(tick, job))
 
 
-def never_requeued_because(tick: Tick, job: SlurmJob) -> str:
+def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
     """Empty if we may requeue it once it has parked."""
     report = tick.report(job)
     if not job.batch:
         return "it is interactive"
     if not job.requeue:
         return "it cannot be requeued (--no-requeue)"
-    if job.ticket.log == "truncate" or not (job.ticket.log or tick.world.cluster.logs_append):
+    if job.ticket.log == "truncate" or not (job.ticket.log or tick.input.cluster.logs_append):
         return "a requeue would truncate its log (submit it with --open-mode=append)"
     return report.pinned_because if report and not report.may_restart else ""
 
@@ -101,18 +107,18 @@ def never_requeued_because(tick: Tick, job: SlurmJob) -> str:
 def pinned_because(tick: Tick, job: SlurmJob) -> str:
     """Empty if it is resizable, the cap on restarts aside."""
     report = tick.report(job)
-    if reason := never_requeued_because(tick, job) or (report and report.pinned_because):
+    if reason := why_not_requeueable(tick, job) or (report and report.pinned_because):
         return reason
     if (save_s := tick.record(job).knowledge.save_s or 0.0) > tick.config.save_timeout_s:
         return f"its last save took {save_s:.0f} s, and the site allows {tick.config.save_timeout_s:g} s"
-    if (hold := tick.world.controls.hold_on(job)) and not hold.compute:
+    if (hold := tick.input.controls.hold_on(job)) and not hold.compute:
         return "an operator has pinned it"
     if not (job.ticket.wrapped or tick.record(job).could_save or (report and report.can_save)):
         return "its program has declared no way to save" if report else "it does not run under `slurm-miso run`"
     return ""
 
 
-def at_the_cap(tick: Tick, job: SlurmJob) -> str:
+def why_out_of_restarts(tick: Tick, job: SlurmJob) -> str:
     """Such a job is moved no more, but its last start is not held to its floor."""
     cap = tick.config.max_restarts
     return f"it has had the {cap} restarts that the site allows" if job.run >= cap else ""
@@ -123,17 +129,19 @@ class Eligibility:
 
     def __init__(self, tick: Tick) -> None:
         self._tick = tick
-        self._nodes = [node for name, node in tick.world.cluster.nodes.items() if name in tick.models_on]
-        self._known: dict[object, frozenset[str] | None] = {}
+        self._nodes = [node for name, node in tick.input.cluster.nodes.items() if name in tick.models_on]
+        self._cache: dict[object, frozenset[str] | None] = {}
 
     def nodes(self, job: SlurmJob) -> frozenset[str] | None:
         """None for all."""
-        avoided = tuple(name for name, until_s in self._tick.record(job).avoid.items() if until_s > self._tick.now_s)
+        avoided = tuple(
+            name for name, until_s in self._tick.record(job).avoided_nodes.items() if until_s > self._tick.now_s
+        )
         key = job.partitions, job.excluded, job.constraint, job.reservation, job.ticket.nodelist, avoided
-        if key not in self._known:
+        if key not in self._cache:
             names = frozenset(node.name for node in self._nodes if _allows(job, node) and node.name not in avoided)
-            self._known[key] = None if len(names) == len(self._tick.models_on) else names
-        return self._known[key]
+            self._cache[key] = None if len(names) == len(self._tick.models_on) else names
+        return self._cache[key]
 
 
 def _allows(job: SlurmJob, node: SlurmNode) -> bool:

@@ -1,12 +1,12 @@
 """Answers wrappers that wait outside any move, and requeues every job that has parked."""
 
-from slurm_miso.control import needs
+from slurm_miso.control import requirements
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import Requeue
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import WAITING, Phase, Report, Verb
 
-_WORTH_A_RUN_S = 120  # Slurm sends --signal=USR1@60 up to a minute early
+_MIN_USEFUL_RUN_S = 120  # Slurm sends --signal=USR1@60 up to a minute early
 
 
 def answer(tick: Tick) -> None:
@@ -22,38 +22,38 @@ def answer(tick: Tick) -> None:
         elif report.phase in WAITING and job.id not in moving:
             on_its_way = order and order.verb is not Verb.SAVE and order.move > report.answered
             if not on_its_way:
-                verb, why = _verdict(tick, job, report)
+                verb, why = _decide(tick, job, report)
                 tick.order(job, tick.new_move_id(), verb, why)
-                tick.tell(job, f"{why[0].upper()}{why[1:]}")
+                tick.log_event(job, f"{why[0].upper()}{why[1:]}")
 
 
-def _verdict(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
+def _decide(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
     if report.phase is Phase.OUT_OF_MEMORY:
-        return _after_running_out(tick, job)
+        return _after_out_of_memory(tick, job)
     if report.move:
         return Verb.STAY, "its move is no longer on record"
-    left_s, pace = needs.time_left_s(tick, job), job.ticket.budget.pace if job.ticket.budget else 1.0
-    if left_s is not None and left_s / pace <= _WORTH_A_RUN_S:
+    left_s, speed = requirements.time_left_s(tick, job), job.ticket.budget.relative_speed if job.ticket.budget else 1.0
+    if left_s is not None and left_s / speed <= _MIN_USEFUL_RUN_S:
         return Verb.STOP, "saved on a signal from outside, and its time is nearly up"
-    if pinned := needs.pinned_because(tick, job) or needs.at_the_cap(tick, job):
+    if pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
         return Verb.STAY, f"saved on a signal from outside, and stays since {pinned}"
-    if left_s is not None and tick.record(job).interrupted_run == job.run - 1 and job.used_s < _WORTH_A_RUN_S:
+    if left_s is not None and tick.record(job).interrupted_run == job.run - 1 and job.used_s < _MIN_USEFUL_RUN_S:
         # A long --signal warning comes again at the start of every run.
         return Verb.STAY, "saved on a signal from outside, and stays since it has only just been requeued for one"
     tick.amend(job, interrupted_run=job.run)
     return Verb.GO, "saved on a signal from outside, to be requeued with the time that it has left"
 
 
-def _after_running_out(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
+def _after_out_of_memory(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
     ran_out = f"ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
-    if job.place and job.place.shared:
+    if job.place and not job.place.is_dedicated:
         died = "died of a GPU error while it shared a slice under MPS"
-        if pinned := needs.never_requeued_because(tick, job):
+        if pinned := requirements.why_not_requeueable(tick, job):
             return Verb.STOP, f"{died}, and is not restarted since {pinned}"
         return Verb.GO, f"{died}, to restart from its checkpoint on a slice of its own"
-    if pinned := needs.never_requeued_because(tick, job):
+    if pinned := requirements.why_not_requeueable(tick, job):
         return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more, as in --gres=mig:40gb"
-    floor, nodes = needs.floor(tick, job), needs.Eligibility(tick).nodes(job)
+    floor, nodes = requirements.floor(tick, job), requirements.Eligibility(tick).nodes(job)
     models = (model for node, models in tick.models_on.items() if nodes is None or node in nodes for model in models)
     if not tick.record(job).knowledge.failed_mib or not any(floor.smallest(model) for model in models):
         return Verb.STOP, f"{ran_out}, and no slice has more. Use a smaller batch or model"
