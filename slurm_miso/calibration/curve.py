@@ -7,12 +7,12 @@ from pathlib import Path
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.trial import Trial
 
-_WORTH_A_SLICE = 0.5  # of the speed that its share of the GPU would add, if the job scaled perfectly
+_MIN_MARGINAL_GAIN = 0.5  # of the speed that its share of the GPU would add, if the job scaled perfectly
 _BAR_COLUMNS = 40
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredCurve:
     model: GpuModel
     trials: dict[str, Trial]  # of the sizes that it fits, by profile
 
@@ -29,7 +29,7 @@ class Measured:
     def recommended(self) -> str:
         """The size beyond which more of the GPU adds less than half of what it could."""
         speeds = self.speeds()
-        return max(speeds, key=lambda name: speeds[name] - _WORTH_A_SLICE * self._share(name))
+        return max(speeds, key=lambda name: speeds[name] - _MIN_MARGINAL_GAIN * self._share(name))
 
     def lines(self) -> list[str]:
         speeds, lines = self.speeds(), [f"{'Size':<9} {'Seconds a batch':>15}  Speed"]

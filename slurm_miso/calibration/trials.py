@@ -20,14 +20,14 @@ _LINES_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Bench:
+class Calibrator:
     model: GpuModel
     other_nodes: tuple[str, ...]  # those that have another model
 
     @classmethod
-    def of(cls, config: Config, typed: str | None) -> "Bench":
+    def of(cls, config: Config, typed: str | None) -> "Calibrator":
         """The commonest model whose name holds `typed`."""
-        gpus = Spool(Path(config.spool)).read_gpus(config.managed_gpus())
+        gpus = Spool(Path(config.spool)).read_gpus(list(config.managed))
         models = Counter(gpu.model for gpu in gpus.values() if gpu.model)
         for model, _ in models.most_common():
             if (typed or "").lower() in model.name.lower():
@@ -59,8 +59,8 @@ class Bench:
         except msgspec.DecodeError:
             trial = Trial(profile.name, problem="the job did not run")
         if trial.problem:
-            last_words = "".join(f"\n  {line}" for line in (done.stderr or "").splitlines()[-_LINES_SHOWN:])
-            raise MisoError(f"on {profile.name}, {trial.problem}.{last_words}")
+            stderr_tail = "".join(f"\n  {line}" for line in (done.stderr or "").splitlines()[-_LINES_SHOWN:])
+            raise MisoError(f"on {profile.name}, {trial.problem}.{stderr_tail}")
         if trial.profile != profile.name:
             raise MisoError(
                 f"the job got {trial.profile} for {profile.name}. Choose a node with --slurm=--nodelist=NAME."

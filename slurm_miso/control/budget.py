@@ -7,7 +7,7 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.ticket import Budget
-from slurm_miso.speed.likeness import SLOWDOWN_MARGIN
+from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
 
 
 def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Place) -> float:

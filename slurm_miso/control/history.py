@@ -10,7 +10,7 @@ from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.history import HistoryEntry, MemoryUse
 from slurm_miso.model.ledger import JobRecord, Knowledge
-from slurm_miso.speed import likeness
+from slurm_miso.speed import similar_jobs
 
 _FOOTPRINTS_KEPT = 64
 _SHRUNK_FRACTION = 0.7  # of its remembered need: the job has changed, so its old failure no longer counts
@@ -33,7 +33,7 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
         has_ended = not new or new.knowledge.stage != old.knowledge.stage
         if has_ended and old.knowledge.batches and (entry := tick.history.get(old.history_key)):
             totals = (*entry.totals, old.knowledge.total or old.knowledge.batches)
-            tick.history[old.history_key] = replace(entry, totals=totals[-likeness.TOTALS_KEPT :])
+            tick.history[old.history_key] = replace(entry, totals=totals[-similar_jobs.TOTALS_KEPT :])
     count = len(tick.history)
     for job_id, record in tick.records.items() if tick.config.history_per_user else ():
         known, job = record.knowledge, tick.jobs[job_id]
@@ -68,7 +68,7 @@ def _remembered_fields(known: Knowledge) -> object:
 def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
     key = _key(job, known)
     entry = tick.history.get(key) or HistoryEntry(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
-    if not likeness.agree(known.rates, entry.rates):
+    if not similar_jobs.agree(known.rates, entry.rates):
         entry = replace(entry, predicted=(), totals=())
     footprints = dict(entry.footprints)
     if (new := _footprint(tick, known, footprints.pop(_exact_key(job), _UNKNOWN))) != _UNKNOWN:
@@ -76,7 +76,7 @@ def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
     tick.history[key] = replace(
         entry,
         used_s=tick.now_s,
-        rates=likeness.merged(known.rates, entry.rates),
+        rates=similar_jobs.merged(known.rates, entry.rates),
         predicted=known.predicted or entry.predicted,
         restart_s=entry.restart_s if known.save_s is None else restart_cost_s(known, tick.config.restart_cost_s),
         footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]),

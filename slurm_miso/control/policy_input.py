@@ -12,7 +12,7 @@ from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.messages import Phase
 from slurm_miso.model.snapshot import Gpu, Job, Node, Snapshot
 from slurm_miso.policies.registry import definition_of
-from slurm_miso.speed import likeness
+from slurm_miso.speed import similar_jobs
 
 
 def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
@@ -82,9 +82,9 @@ def _job(
     record = tick.record(job)
     known, resizable = record.knowledge, not requirements.pinned_because(tick, job)
     earlier = history.of(tick, job)
-    if earlier and not likeness.agree(known.rates, earlier.rates):
+    if earlier and not similar_jobs.agree(known.rates, earlier.rates):
         earlier = None
-    usual_total = likeness.usual_total(earlier.totals) if earlier else None
+    usual_total = similar_jobs.usual_total(earlier.totals) if earlier else None
     predicted = known.predicted or (earlier.predicted if earlier else ())
     return Job(
         id=job.id,

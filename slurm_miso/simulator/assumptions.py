@@ -9,11 +9,11 @@ from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.speed.curve import Curve
 from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 MULTI_GPU, FILLS_MEMORY, KEEPS_BUSY = "use several GPUs", "need a whole GPU's memory", "keep a whole GPU busy"
-_MEMORY_MARGIN, _BUSY = 1.1, 0.9
-_HALF = 3 / 7
+_MEMORY_MARGIN, _BUSY_UTILISATION = 1.1, 0.9
+_HALF_GPU_SHARE = 3 / 7
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,22 @@ class Assumptions:
     memory: Literal["half", "curve"] = "curve"  # where none is recorded: half a GPU, or what the curve's job needed
 
 
-def why_whole(job: Record, model: GpuModel) -> str:
+def whole_gpu_reason(job: TraceRecord, model: GpuModel) -> str:
     """Why a job could not use a slice; empty if it could."""
     if job.gpus > 1:
         return MULTI_GPU
-    if _least(job, model) == model.whole:
+    if _smallest_slice(job, model) == model.whole:
         return FILLS_MEMORY
-    return KEEPS_BUSY if not job.slice and (job.utilisation or 0) >= _BUSY else ""
+    return KEEPS_BUSY if not job.slice and (job.utilisation or 0) >= _BUSY_UTILISATION else ""
 
 
-def slice_of(job: Record, model: GpuModel) -> Profile:
+def slice_of(job: TraceRecord, model: GpuModel) -> Profile:
     """The size on `model` that is nearest to what the job had."""
     share = job.slice.share if job.slice else 1.0
     return min(model.profiles, key=lambda it: abs(it.compute / model.whole.compute - share))
 
 
-def _least(job: Record, model: GpuModel) -> Profile | None:
+def _smallest_slice(job: TraceRecord, model: GpuModel) -> Profile | None:
     if job.slice:
         return slice_of(job, model)
     if job.memory_mib is None:
@@ -46,17 +46,17 @@ def _least(job: Record, model: GpuModel) -> Profile | None:
 
 
 def assume(
-    records: Sequence[Record], known: Mapping[str, Curve], model: GpuModel, assumptions: Assumptions, seed: int
+    records: Sequence[TraceRecord], known: Mapping[str, Curve], model: GpuModel, assumptions: Assumptions, seed: int
 ) -> tuple[list[TraceJob], dict[str, Curve]]:
     """Draws each job's curve from the known ones. Returns the jobs, by position, and the curves that they name."""
     fitting = [name for name, curve in known.items() if curve.floor.admits(model, model.whole)] or list(known)
-    speeds = {name: float(known[name].at(_HALF)) for name in fitting}
+    speeds = {name: float(known[name].at(_HALF_GPU_SHARE)) for name in fitting}
     draw, jobs, curves = random.Random(seed), [], {}
     for record in records:
         names = _candidates(speeds, record, assumptions)
         name = names[int(draw.random() * len(names))]
         curve = known[name]
-        if least := _least(record, model):
+        if least := _smallest_slice(record, model):
             name, curve = f"{name} from {least.name}", replace(curve, floor=Floor(least.memory_mib, least.compute))
         elif assumptions.memory == "half":
             name, curve = f"{name} from half", replace(curve, floor=Floor(memory_share=0.5))
@@ -67,14 +67,16 @@ def assume(
     return jobs, curves
 
 
-def _candidates(speeds: Mapping[str, float], job: Record, assumptions: Assumptions) -> list[str]:
+def _candidates(speeds: Mapping[str, float], job: TraceRecord, assumptions: Assumptions) -> list[str]:
     names = list(speeds)
     if job.utilisation and not job.slice:
-        implied = min(1.0, _HALF / job.utilisation)  # a job that keeps 43% of a GPU busy should lose nothing on 43%
-        names = _third(sorted(names, key=lambda name: abs(speeds[name] - implied)))
+        implied = min(
+            1.0, _HALF_GPU_SHARE / job.utilisation
+        )  # a job that keeps 43% of a GPU busy should lose nothing on 43%
+        names = _first_third(sorted(names, key=lambda name: abs(speeds[name] - implied)))
     names.sort(key=speeds.__getitem__, reverse=assumptions.curves == "flat")
-    return names if assumptions.curves == "mixed" else _third(names)
+    return names if assumptions.curves == "mixed" else _first_third(names)
 
 
-def _third(names: list[str]) -> list[str]:
+def _first_third(names: list[str]) -> list[str]:
     return names[: max(1, len(names) // 3)]

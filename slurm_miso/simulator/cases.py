@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurm_miso.errors import MisoError
 from slurm_miso.simulator.experiment import Setup, simulate, summarise
 from slurm_miso.simulator.outputs import write_outputs
-from slurm_miso.simulator.schedule import Picture, picture_of, schedule_on_slices, schedule_on_whole_gpus
+from slurm_miso.simulator.schedule import PlotData, plot_data_of, schedule_on_slices, schedule_on_whole_gpus
 from slurm_miso.simulator.systems.choice import System
 from slurm_miso.simulator.systems.running import SystemRun
 from slurm_miso.simulator.systems.settings import SystemSettings
@@ -25,13 +25,13 @@ class Case:
     setup: Setup
     settings: SystemSettings
     out: Path | None = None
-    wants_picture: bool = False
+    wants_plots: bool = False
 
 
 class Result(Struct, frozen=True):
     policy: str
     figures: dict[str, int | float]
-    picture: Picture | None = None
+    plot_data: PlotData | None = field(default=None, name="picture")  # the name in a sweep's result.json
 
 
 def notes_of(workloads: Iterable[Workload], results: Iterable[Result]) -> list[str]:
@@ -52,11 +52,13 @@ def _on_whole_gpus(case: Case, system: System, on_finish: Callable[[], object]) 
     run = SystemRun(system, case.settings, case.workload.records, on_finish)
     if case.out:
         run.write(case.out)
-    if not case.wants_picture:
+    if not case.wants_plots:
         return Result(str(system), run.figures())
     schedule = schedule_on_whole_gpus(run.log, case.settings.cluster)
     training = [job for job in run.scored if not job.record.is_inference] or run.scored
-    return Result(str(system), run.figures(), picture_of(schedule, [schedule.lives[job.number] for job in training]))
+    return Result(
+        str(system), run.figures(), plot_data_of(schedule, [schedule.job_times[job.number] for job in training])
+    )
 
 
 def _on_slices(case: Case, policy: str, on_finish: Callable[[], object]) -> Result:
@@ -74,6 +76,6 @@ def _on_slices(case: Case, policy: str, on_finish: Callable[[], object]) -> Resu
     )
     if case.out:
         write_outputs(case.out, setup, jobs[window], scored)
-    schedule = schedule_on_slices(setup, jobs, outcome) if case.wants_picture else None
-    picture = picture_of(schedule, schedule.lives[window]) if schedule else None
-    return Result(policy, asdict(summarise(jobs[window], scored)), picture)
+    schedule = schedule_on_slices(setup, jobs, outcome) if case.wants_plots else None
+    plot_data = plot_data_of(schedule, schedule.job_times[window]) if schedule else None
+    return Result(policy, asdict(summarise(jobs[window], scored)), plot_data)

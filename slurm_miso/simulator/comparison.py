@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import get_context
 from typing import TypeVar
 
-from slurm_miso.simulator.experiment import Setup, Summary, simulate, summarise
+from slurm_miso.simulator.experiment import RunSummary, Setup, simulate, summarise
 from slurm_miso.traces.jobs import TraceJob
 
 Case = tuple[Setup, str, Sequence[TraceJob]]
@@ -24,9 +24,9 @@ def on_all_cores(work: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> It
         yield from pool.imap(work, tasks)
 
 
-def summary_of(case: Case) -> Summary:
+def summary_of(case: Case) -> RunSummary:
     return summarise(case[2], simulate(*case))
 
 
-def summaries(cases: Sequence[Case]) -> Iterator[Summary]:
+def summaries(cases: Sequence[Case]) -> Iterator[RunSummary]:
     return on_all_cores(summary_of, cases)

@@ -16,7 +16,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
-from slurm_miso.speed import likeness
+from slurm_miso.speed import similar_jobs
 from slurm_miso.speed.curve import Curve
 from slurm_miso.traces.jobs import TraceJob
 
@@ -47,7 +47,7 @@ class EngineSettings:
     totals: bool = True  # whether jobs say how many batches they have
     moves_while_restarting: bool = False  # MISO's rules allow it; a real job cannot save until it has begun
     pinned: frozenset[str] = frozenset()
-    misread: Callable[[], float] = lambda: 1.0  # a factor on each rate that is seen
+    measurement_noise: Callable[[], float] = lambda: 1.0  # a factor on each rate that is seen
     history: bool = False  # whether a job's rates and length are known to later jobs of its workload
     pinned_share_of_gpu: float = 0.0  # the least memory that a pinned job is given, since nobody measures its peak
     urgent: frozenset[str] = frozenset()
@@ -65,7 +65,7 @@ class SimulationResult:
 
 
 @dataclass(slots=True)
-class _Run:
+class _JobState:
     job: TraceJob
     curve: Curve
     floor: Floor
@@ -84,24 +84,28 @@ class _Run:
 
 
 class Engine:
-    def __init__(self, world: EngineSettings, policy: Policy) -> None:
-        self._world, self._policy = world, policy
-        self._gpus = tuple(Gpu(NODE, index, world.model) for index in range(world.gpus))
-        self._active: dict[str, _Run] = {}
-        self._sharers: defaultdict[GpuId, list[_Run]] = defaultdict(list)
-        self._events: list[tuple[float, int, Callable[[_Run], None], _Run, int]] = []
+    def __init__(self, settings: EngineSettings, policy: Policy) -> None:
+        self._settings, self._policy = settings, policy
+        self._gpus = tuple(Gpu(NODE, index, settings.model) for index in range(settings.gpus))
+        self._active: dict[str, _JobState] = {}
+        self._mps_jobs: defaultdict[GpuId, list[_JobState]] = defaultdict(list)
+        self._events: list[tuple[float, int, Callable[[_JobState], None], _JobState, int]] = []
         self._order = count()
         self._now_s = 0.0
-        self._outcome = SimulationResult(urgent=world.urgent)
+        self._result = SimulationResult(urgent=settings.urgent)
         self._lengths_s: tuple[float, ...] = ()
-        self._like_rates: dict[str, tuple[Rate, ...]] = {}
-        self._like_totals: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=likeness.TOTALS_KEPT))
+        self._rates_by_workload: dict[str, tuple[Rate, ...]] = {}
+        self._totals_by_workload: defaultdict[str, deque[float]] = defaultdict(
+            lambda: deque(maxlen=similar_jobs.TOTALS_KEPT)
+        )
 
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> SimulationResult:
         for job in sorted(jobs, key=lambda job: job.submit_s):
-            curve = self._world.curves[job.workload]
-            least = max(curve.floor.memory_share, self._world.pinned_share_of_gpu * (job.id in self._world.pinned))
-            self._at(job.submit_s, self._arrive, _Run(job, curve, replace(curve.floor, memory_share=least)))
+            curve = self._settings.curves[job.workload]
+            least = max(
+                curve.floor.memory_share, self._settings.pinned_share_of_gpu * (job.id in self._settings.pinned)
+            )
+            self._schedule(job.submit_s, self._arrive, _JobState(job, curve, replace(curve.floor, memory_share=least)))
         memory: Memory = {}
         wake_at_s: float | None = None
         idle_plans = 0
@@ -116,21 +120,23 @@ class Engine:
         if self._active:
             stuck = next(iter(self._active.values())).job
             raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
-        return self._outcome
+        return self._result
 
     def _checked_plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         """A refusal ends the run, since results would no longer be those of the policy as it was written."""
         try:
             began_s = time.perf_counter()
             plan = call_policy(self._policy, snapshot, memory, wants_reasons=False)
-            self._outcome.plan_s.append(time.perf_counter() - began_s)
-            validate(snapshot, plan, uses_mps=self._world.allows_mps, checks_mps_memory=self._world.checks_mps_memory)
+            self._result.plan_s.append(time.perf_counter() - began_s)
+            validate(
+                snapshot, plan, uses_mps=self._settings.allows_mps, checks_mps_memory=self._settings.checks_mps_memory
+            )
         except PlanRefused as error:
             raise PlanRefused(f"at {self._now_s:,.0f} s: {error}") from error
         return plan
 
-    def _at(self, at_s: float, happen: Callable[[_Run], None], run: _Run) -> None:
-        heapq.heappush(self._events, (at_s, next(self._order), happen, run, run.version))
+    def _schedule(self, at_s: float, handler: Callable[[_JobState], None], run: _JobState) -> None:
+        heapq.heappush(self._events, (at_s, next(self._order), handler, run, run.version))
 
     def _advance(self, wake_at_s: float | None, on_finish: Callable[[], object]) -> bool:
         """To the next instant at which something happens; false if nothing ever will."""
@@ -142,77 +148,79 @@ class Engine:
             return False
         self._now_s = max(self._now_s, min(times))
         while events and events[0][0] <= self._now_s + _EPSILON:
-            _, _, happen, run, version = heapq.heappop(events)
+            _, _, handler, run, version = heapq.heappop(events)
             if version == run.version:
-                happen(run)
-                if happen == self._finish:
+                handler(run)
+                if handler == self._finish:
                     on_finish()
         return True
 
-    def _arrive(self, run: _Run) -> None:
+    def _arrive(self, run: _JobState) -> None:
         self._active[run.job.id] = run
 
-    def _finish(self, run: _Run) -> None:
+    def _finish(self, run: _JobState) -> None:
         self._leave(run)
-        self._outcome.restarts[run.job.id] = run.starts - 1
+        self._result.restarts[run.job.id] = run.starts - 1
         del self._active[run.job.id]
         self._lengths_s = (*self._lengths_s[1 - LENGTHS_KEPT :], run.served_s)
-        if self._remembers(run):
-            self._like_totals[run.job.workload].append(run.job.duration_s / run.curve.step_s)
+        if self._uses_history(run):
+            self._totals_by_workload[run.job.workload].append(run.job.duration_s / run.curve.step_s)
 
-    def _remembers(self, run: _Run) -> bool:
-        return self._world.history and run.job.id not in self._world.pinned
+    def _uses_history(self, run: _JobState) -> bool:
+        return self._settings.history and run.job.id not in self._settings.pinned
 
-    def _become_ready(self, run: _Run) -> None:
+    def _become_ready(self, run: _JobState) -> None:
         """Nothing changes but that it may be moved again."""
 
-    def _measure(self, run: _Run) -> None:
-        model = self._world.model
+    def _measure(self, run: _JobState) -> None:
+        model = self._settings.model
         assert run.place
         profile = run.place.slice_profile(model)
-        rate = run.speed / run.curve.step_s * self._world.misread()
+        rate = run.speed / run.curve.step_s * self._settings.measurement_noise()
         run.rates = (*run.rates, Rate(model.name, profile.name, model.share(profile), rate))
-        if self._remembers(run):
-            self._like_rates[run.job.workload] = likeness.merged(run.rates, self._like_rates.get(run.job.workload, ()))
+        if self._uses_history(run):
+            self._rates_by_workload[run.job.workload] = similar_jobs.merged(
+                run.rates, self._rates_by_workload.get(run.job.workload, ())
+            )
             for other in self._active.values():
                 other.waiting_view = None if other.job.workload == run.job.workload else other.waiting_view
 
     def _move(self, change: Change) -> None:
-        run, world = self._active[change.job_id], self._world
+        run, settings = self._active[change.job_id], self._settings
         self._leave(run)
         if not change.place:
             return
         run.place, run.since_s = change.place, self._now_s
-        run.ready_s = self._now_s + (world.restart_cost_s if run.starts else world.first_start_s)
+        run.ready_s = self._now_s + (settings.restart_cost_s if run.starts else settings.first_start_s)
         run.starts += 1
         if change.place.shared:
-            self._sharers[change.place.gpu_id].append(run)
-            self._reshare(change.place.gpu_id)
+            self._mps_jobs[change.place.gpu_id].append(run)
+            self._update_mps_shares(change.place.gpu_id)
             return
-        profile = change.place.slice_profile(world.model)
-        self._go(run, world.model.share(profile))
-        if world.measure_s is not None and all(rate.profile != profile.name for rate in run.rates):
-            self._at(run.ready_s + world.measure_s, self._measure, run)
-        elif run.ready_s > self._now_s and not world.moves_while_restarting:
-            self._at(run.ready_s, self._become_ready, run)
+        profile = change.place.slice_profile(settings.model)
+        self._set_speed(run, settings.model.share(profile))
+        if settings.measure_s is not None and all(rate.profile != profile.name for rate in run.rates):
+            self._schedule(run.ready_s + settings.measure_s, self._measure, run)
+        elif run.ready_s > self._now_s and not settings.moves_while_restarting:
+            self._schedule(run.ready_s, self._become_ready, run)
 
-    def _leave(self, run: _Run) -> None:
-        self._settle(run)
+    def _leave(self, run: _JobState) -> None:
+        self._record_progress(run)
         place, run.place, run.waiting_view = run.place, None, None
         if place and place.shared:
-            self._sharers[place.gpu_id].remove(run)
-            self._reshare(place.gpu_id)
+            self._mps_jobs[place.gpu_id].remove(run)
+            self._update_mps_shares(place.gpu_id)
 
-    def _reshare(self, gpu_id: GpuId) -> None:
-        for run in self._sharers[gpu_id]:
-            self._settle(run)
-            self._go(run, 1 / len(self._sharers[gpu_id]))
+    def _update_mps_shares(self, gpu_id: GpuId) -> None:
+        for run in self._mps_jobs[gpu_id]:
+            self._record_progress(run)
+            self._set_speed(run, 1 / len(self._mps_jobs[gpu_id]))
 
-    def _go(self, run: _Run, share: float) -> None:
+    def _set_speed(self, run: _JobState, share: float) -> None:
         run.share, run.speed = share, float(run.curve.at(share))
-        self._at(max(self._now_s, run.ready_s) + (run.job.duration_s - run.work_s) / run.speed, self._finish, run)
+        self._schedule(max(self._now_s, run.ready_s) + (run.job.duration_s - run.work_s) / run.speed, self._finish, run)
 
-    def _settle(self, run: _Run) -> None:
+    def _record_progress(self, run: _JobState) -> None:
         """Writes down what the job has done since the last change, and voids its coming events."""
         run.version += 1
         if not run.place:
@@ -220,38 +228,38 @@ class Engine:
         working_s = min(max(run.since_s, run.ready_s), self._now_s)
         for start_s, end_s, speed in ((run.since_s, working_s, 0.0), (working_s, self._now_s, run.speed)):
             if end_s > start_s:
-                self._outcome.segments.append(Segment(run.job.id, start_s, end_s, run.place, not speed, speed))
+                self._result.segments.append(Segment(run.job.id, start_s, end_s, run.place, not speed, speed))
         run.work_s += (self._now_s - working_s) * run.speed
         run.worked_s += self._now_s - working_s
         run.served_s += (self._now_s - working_s) * run.share
         run.since_s = self._now_s
 
-    def _view(self, run: _Run) -> Job:
-        world, job = self._world, run.job
+    def _view(self, run: _JobState) -> Job:
+        settings, job = self._settings, run.job
         ready_s = run.ready_s if run.ready_s > run.since_s else run.since_s
-        lately_s = self._now_s - ready_s if run.place and self._now_s > ready_s else 0.0
-        resizable = job.id not in world.pinned
-        can_save = world.moves_while_restarting or self._now_s + _EPSILON >= run.ready_s
-        batches = (run.work_s + lately_s * run.speed) / run.curve.step_s if resizable else 0
-        total = job.duration_s / run.curve.step_s if world.totals and run.starts and resizable else None
-        remembers = world.history and resizable
+        unrecorded_s = self._now_s - ready_s if run.place and self._now_s > ready_s else 0.0
+        resizable = job.id not in settings.pinned
+        can_save = settings.moves_while_restarting or self._now_s + _EPSILON >= run.ready_s
+        batches = (run.work_s + unrecorded_s * run.speed) / run.curve.step_s if resizable else 0
+        total = job.duration_s / run.curve.step_s if settings.totals and run.starts and resizable else None
+        uses_history = settings.history and resizable
         view = Job(
             id=job.id,
             submitted_s=job.submit_s,
             floor=run.floor,
             place=run.place,
             resizable=resizable,
-            movable=not run.place or (resizable and can_save and run.starts <= world.max_restarts),
+            movable=not run.place or (resizable and can_save and run.starts <= settings.max_restarts),
             started=run.starts > 0,
             restarts=run.starts and run.starts - 1,
-            restart_cost_s=world.restart_cost_s,
-            worked_s=run.worked_s + lately_s,
+            restart_cost_s=settings.restart_cost_s,
+            worked_s=run.worked_s + unrecorded_s,
             batches=batches,
-            total=total or (likeness.usual_total(self._like_totals[job.workload]) if remembers else None),
+            total=total or (similar_jobs.usual_total(self._totals_by_workload[job.workload]) if uses_history else None),
             rates=run.rates if resizable else (),
-            like_rates=self._like_rates.get(job.workload, ()) if remembers else (),
-            served_s=run.served_s + lately_s * run.share,
-            urgent=job.id in world.urgent,
+            like_rates=self._rates_by_workload.get(job.workload, ()) if uses_history else (),
+            served_s=run.served_s + unrecorded_s * run.share,
+            urgent=job.id in settings.urgent,
         )
         run.waiting_view = None if run.place else view
         return view

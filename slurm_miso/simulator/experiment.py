@@ -41,7 +41,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Summary:
+class RunSummary:
     jobs: int
     mean_jct_s: float
     p99_jct_s: float
@@ -56,7 +56,7 @@ def simulate(
     definition = definition_of(policy)
     options, random = definition.simulation, np.random.default_rng(setup.seed)
     pinned, urgent = _pinned_and_urgent(setup, jobs, random)
-    world = EngineSettings(
+    settings = EngineSettings(
         setup.model,
         setup.gpus,
         setup.curves,
@@ -66,7 +66,7 @@ def simulate(
         totals=setup.totals,
         moves_while_restarting=options.paper_rules,
         pinned=pinned,
-        misread=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
+        measurement_noise=lambda: float(np.exp(random.normal(0, setup.rate_noise))),
         history=setup.history,
         pinned_share_of_gpu=setup.default_memory_share if options.default_memory else 0.0,
         urgent=urgent,
@@ -79,7 +79,7 @@ def simulate(
     else:
         speeds = _true_speeds(setup, jobs, random if options.speeds == "predicted" and setup.prediction_noise else None)
     try:
-        return Engine(world, make_policy(policy, setup.rules, speeds, simulated=True)).run(jobs, on_finish)
+        return Engine(settings, make_policy(policy, setup.rules, speeds, simulated=True)).run(jobs, on_finish)
     except PlanRefused as error:
         raise PlanRefused(f"the plan of the policy {policy} was refused {error}") from error
 
@@ -130,10 +130,10 @@ def end_times(outcome: SimulationResult) -> dict[str, float]:
     return {segment.job_id: segment.end_s for segment in outcome.segments}
 
 
-def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> Summary:
+def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> RunSummary:
     ends = end_times(outcome)
     jct_s = np.array([ends.get(job.id, job.submit_s) - job.submit_s for job in jobs])
-    return Summary(
+    return RunSummary(
         jobs=len(jobs),
         mean_jct_s=float(jct_s.mean()),
         p99_jct_s=float(np.percentile(jct_s, 99)),
@@ -141,3 +141,6 @@ def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> Summary:
         restarts_per_job=sum(outcome.restarts.values()) / len(jobs),
         plan_ms_p99=float(np.percentile(outcome.plan_s, 99) * 1000),
     )
+
+
+Summary = RunSummary  # its name in release 0.1.0

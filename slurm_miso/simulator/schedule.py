@@ -16,7 +16,7 @@ from slurm_miso.speed.curve import Vector
 from slurm_miso.traces.clusters import ClusterSpec
 from slurm_miso.traces.jobs import TraceJob
 
-_POINTS, _MOST_BARS = 400, 1500
+_POINTS, _MAX_BARS = 400, 1500
 _MIG_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 32
 _WIDTHS = ((1, "1 GPU"), (2, "2 GPUs"), (4, "3-4 GPUs"), (8, "5-8 GPUs"), (np.inf, "9+ GPUs"))
 RESTART = "restart"
@@ -32,7 +32,7 @@ class Bar(NamedTuple):
     kind: str  # the slice's size, the job's count of GPUs, or RESTART
 
 
-class Life(NamedTuple):
+class JobTimes(NamedTuple):
     id: str
     submit_s: float
     start_s: float
@@ -44,18 +44,18 @@ class Life(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     gpus: int
-    lives: list[Life]  # a job that did not end has NaN
+    job_times: list[JobTimes]  # a job that did not end has NaN
     held: list[tuple[float, float, float]]  # from, to, GPUs
     bars: list[Bar]
 
     def beside(self, other: "Schedule") -> "Schedule":
         """Two pools as one cluster."""
         return Schedule(
-            self.gpus + other.gpus, self.lives + other.lives, self.held + other.held, self.bars or other.bars
+            self.gpus + other.gpus, self.job_times + other.job_times, self.held + other.held, self.bars or other.bars
         )
 
 
-class Picture(Struct, frozen=True):
+class PlotData(Struct, frozen=True):
     gpus: int
     jct_s: list[float]  # evenly spaced quantiles
     times_s: list[float]
@@ -74,34 +74,34 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Simulati
         starts_s.setdefault(it.job_id, it.start_s)
         ends_s[it.job_id] = it.end_s
         gpu_seconds[it.job_id] += share * (it.end_s - it.start_s)
-        if it.place.gpu < _MIG_GPUS_SHOWN and len(bars) < _MOST_BARS:
+        if it.place.gpu < _MIG_GPUS_SHOWN and len(bars) < _MAX_BARS:
             kind = RESTART if it.is_restart else "MPS" if it.place.shared else f"{profile.compute}g"
             bottom = it.place.gpu + it.place.start / whole.slots
             bars.append(Bar(it.start_s, it.end_s, bottom, profile.slots / whole.slots, kind))
-    lives = [
-        Life(
+    job_times = [
+        JobTimes(
             it.id, it.submit_s, starts_s.get(it.id, it.submit_s), ends_s.get(it.id, it.submit_s), 1, gpu_seconds[it.id]
         )
         for it in jobs
     ]
-    return Schedule(setup.gpus, lives, held, bars)
+    return Schedule(setup.gpus, job_times, held, bars)
 
 
 def schedule_on_whole_gpus(log: Log, cluster: ClusterSpec, units_per_gpu: int = 1) -> Schedule:
     """With `units_per_gpu` above 1 the run counted parts of GPUs, and has no timeline."""
-    lives = [
-        Life(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
+    job_times = [
+        JobTimes(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
         for it in log.jobs
     ]
-    held = [(it.start_s, it.end_s, len(it.placement.workers) / units_per_gpu) for it in log.stints]
-    return Schedule(cluster.gpus // units_per_gpu, lives, held, _lanes(log, cluster) if units_per_gpu == 1 else [])
+    held = [(it.start_s, it.end_s, len(it.placement.workers) / units_per_gpu) for it in log.segments]
+    return Schedule(cluster.gpus // units_per_gpu, job_times, held, _lanes(log, cluster) if units_per_gpu == 1 else [])
 
 
 def _lanes(log: Log, cluster: ClusterSpec) -> list[Bar]:
     """A placement names only nodes, so each worker is drawn on the first GPU of its node that is free."""
     free_at_s, bars = [0.0] * min(cluster.gpus, _WHOLE_GPUS_SHOWN), list[Bar]()
-    for it in sorted(log.stints, key=lambda it: it.start_s):
-        if len(bars) >= _MOST_BARS:
+    for it in sorted(log.segments, key=lambda it: it.start_s):
+        if len(bars) >= _MAX_BARS:
             break
         gpus = len(it.placement.workers)
         kind = "inference" if it.job.record.is_inference else next(name for most, name in _WIDTHS if gpus <= most)
@@ -115,17 +115,17 @@ def _lanes(log: Log, cluster: ClusterSpec) -> list[Bar]:
     return bars
 
 
-def picture_of(schedule: Schedule, scored: Sequence[Life]) -> Picture:
+def plot_data_of(schedule: Schedule, scored: Sequence[JobTimes]) -> PlotData:
     jct_s = np.sort([it.end_s - it.submit_s for it in scored])
-    first_s = min(it.submit_s for it in schedule.lives)
+    first_s = min(it.submit_s for it in schedule.job_times)
     last_s = max(chain((it.end_s for it in scored), [first_s + 1]))
     # A few long jobs can end long after the rest, and would squeeze all else into the plot's margin.
     last_s = min(
         last_s, max(first_s + 2 * (scored[-1].submit_s - first_s), float(np.median([it.end_s for it in scored])))
     )
     edges_s = np.linspace(first_s, max(last_s, first_s + 1), _POINTS + 1)
-    wanted = [(it.submit_s, np.nan_to_num(it.end_s, nan=last_s), it.wanted_gpus) for it in schedule.lives]
-    return Picture(
+    wanted = [(it.submit_s, np.nan_to_num(it.end_s, nan=last_s), it.wanted_gpus) for it in schedule.job_times]
+    return PlotData(
         gpus=schedule.gpus,
         jct_s=jct_s[np.linspace(0, len(jct_s) - 1, min(len(jct_s), _POINTS)).round().astype(int)].tolist(),
         times_s=edges_s[:-1].tolist(),

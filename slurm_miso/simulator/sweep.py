@@ -36,7 +36,7 @@ class _Saved(Struct):
 class Sweep:
     def __init__(self, directory: Path, cases: Mapping[Point, Case]) -> None:
         self._directory = directory
-        self._cases = {at: replace(it, out=directory / at.folder, wants_picture=True) for at, it in cases.items()}
+        self._cases = {at: replace(it, out=directory / at.folder, wants_plots=True) for at, it in cases.items()}
         self._results = {at: result for at, case in self._cases.items() if (result := _saved(case))}
         self.resumed = len(self._results)
 

@@ -10,13 +10,13 @@ from msgspec import structs
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.simulator.assumptions import Assumptions, assume, why_whole
+from slurm_miso.simulator.assumptions import Assumptions, assume, whole_gpu_reason
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.blox_stream import Stream
 from slurm_miso.traces.formats import OWN, read_history
 from slurm_miso.traces.generator import generate
 from slurm_miso.traces.jobs import TraceJob, with_named_workloads
-from slurm_miso.traces.records import History, Record
+from slurm_miso.traces.records import History, TraceRecord
 
 _ASSUMED_CURVES = (
     "The trace has no speeds on slices, so each job is given a curve drawn from the profiles, "
@@ -29,7 +29,7 @@ OTHER_LOADS = (0.5, 1.5)  # of the rate of arrivals, for a report
 @dataclass(frozen=True)
 class Workload:
     path: Path
-    records: Sequence[Record] | Stream  # in order of submission
+    records: Sequence[TraceRecord] | Stream  # in order of submission
     names_curves: bool = False  # whether each job's workload is one of the profiles
     notes: tuple[str, ...] = ()
 
@@ -38,15 +38,15 @@ class Workload:
         if self.names_curves:
             return self
         if isinstance(self.records, Stream):
-            singles: Iterable[Record] = (job for job in self.records if job.gpus == 1)
+            singles: Iterable[TraceRecord] = (job for job in self.records if job.gpus == 1)
             count = round((tracked or range(1)).stop * _STREAM_OVERRUN)
             return replace(self, records=list(islice(singles, count)), notes=(_ASSUMED_CURVES,))
-        reasons = Counter(why_whole(job, model) for job in self.records)
+        reasons = Counter(whole_gpu_reason(job, model) for job in self.records)
         left_out = ", ".join(f"{count:,} that {reason}" for reason, count in reasons.items() if reason)
         if not reasons[""]:
             raise MisoError(f"{self.path} has no job that could use a slice: {left_out}. Try --policy tiresias:fjf.")
         notes = *self.notes, _ASSUMED_CURVES, *([f"Jobs left out: {left_out}."] if left_out else [])
-        return replace(self, records=[job for job in self.records if not why_whole(job, model)], notes=notes)
+        return replace(self, records=[job for job in self.records if not whole_gpu_reason(job, model)], notes=notes)
 
     def with_curves(self, setup: Setup) -> tuple[Setup, list[TraceJob]]:
         if self.names_curves:
@@ -64,11 +64,11 @@ class Workload:
         return self.faster(jobs_per_hour * (jobs[-1].submit_s - jobs[0].submit_s) / (len(jobs) - 1) / 3600)
 
 
-def faster(jobs: Sequence[Record], factor: float) -> list[Record]:
+def faster(jobs: Sequence[TraceRecord], factor: float) -> list[TraceRecord]:
     return [structs.replace(job, submit_s=job.submit_s / factor) for job in jobs]
 
 
-def in_order(history: History) -> list[Record]:
+def in_order(history: History) -> list[TraceRecord]:
     """From time 0 if the history has dates. Every job gets an id of its own, and at least a second."""
     jobs = sorted(history.replayable(), key=lambda job: job.submit_s)
     origin_s, seen = jobs[0].submit_s if history.is_dated else 0.0, Counter[str]()
@@ -90,5 +90,5 @@ def read_workload(path: Path) -> Workload:
 
 def miso_workload(count: int, jobs_per_hour: float, seed: int) -> Workload:
     jobs = generate(count, 3600 / jobs_per_hour, seed, flat=True)
-    records = [Record(it.id, it.submit_s, it.duration_s, 1, it.duration_s, it.workload) for it in jobs]
+    records = [TraceRecord(it.id, it.submit_s, it.duration_s, 1, it.duration_s, it.workload) for it in jobs]
     return Workload(Path("MISO's jobs"), records, names_curves=True)

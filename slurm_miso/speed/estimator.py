@@ -13,7 +13,7 @@ import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.snapshot import Floor, Job, Rate
-from slurm_miso.speed import likeness
+from slurm_miso.speed import similar_jobs
 from slurm_miso.speed.curve import Curve, Vector
 from slurm_miso.speed.predictor import SIZES
 
@@ -58,7 +58,7 @@ class Prior:
     def _estimate(
         self, own: tuple[Rate, ...], like: tuple[Rate, ...], predicted: tuple[float, ...], floor: Floor, model: GpuModel
     ) -> Belief:
-        measured = _of_one_model(likeness.merged(own, like), model)
+        measured = _of_one_model(similar_jobs.merged(own, like), model)
         shares, measured_shares = tuple(map(model.share, model.profiles)), tuple(share for share, _ in measured)
         at_sizes, at_measured = self._log_speeds(shares), self._log_speeds(measured_shares)
         mismatch = np.zeros(len(self._curves))

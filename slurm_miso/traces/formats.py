@@ -10,7 +10,7 @@ from slurm_miso.tables.files import MAX_LINE, open_text, read_rest, stream_lines
 from slurm_miso.tables.rows import DELIMITERS, HEADER_WITHIN, MAX_BYTES, Row, column_names, rows_of
 from slurm_miso.traces import jobs, published
 from slurm_miso.traces.philly_log import read_philly_log
-from slurm_miso.traces.records import History, Record
+from slurm_miso.traces.records import History, TraceRecord
 from slurm_miso.traces.sacct.json_export import read_json
 from slurm_miso.traces.sacct.text_export import is_header, read_text
 
@@ -21,7 +21,7 @@ _MAX_JSON_BYTES = 1 << 30
 class _Format(NamedTuple):
     name: str
     columns: Sequence[str]
-    read: Callable[[Iterable[Row], History], Iterator[Record]]
+    read: Callable[[Iterable[Row], History], Iterator[TraceRecord]]
     is_dated: bool = False
 
 

@@ -10,7 +10,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.speed.curve import Curve
 from slurm_miso.tables.rows import Row, read_rows, write_rows
-from slurm_miso.traces.records import History, Record
+from slurm_miso.traces.records import History, TraceRecord
 
 COLUMNS = ("job_id", "submit_s", "duration_s", "workload")
 
@@ -29,10 +29,10 @@ def read_trace(path: Path, curves: Mapping[str, Curve], model: GpuModel) -> list
     return with_named_workloads(path, history.replayable(), curves, model)
 
 
-def own_records(rows: Iterable[Row], _: History) -> Iterator[Record]:
+def own_records(rows: Iterable[Row], _: History) -> Iterator[TraceRecord]:
     for row in with_unique_ids(rows):
         duration_s = row.number("duration_s", positive=True)
-        yield Record(
+        yield TraceRecord(
             row.text("job_id"),
             row.number("submit_s"),
             duration_s,
@@ -52,7 +52,7 @@ def with_unique_ids(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def with_named_workloads(
-    path: Path, records: Iterable[Record], curves: Mapping[str, Curve], model: GpuModel
+    path: Path, records: Iterable[TraceRecord], curves: Mapping[str, Curve], model: GpuModel
 ) -> list[TraceJob]:
     jobs = []
     spellings = {name.lower(): name for name in curves}

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_miso.errors import MisoError
 from slurm_miso.tables.times import epoch_s
-from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
+from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, TraceRecord
 
 _NO_TIME = (None, "", "None")
 
@@ -50,5 +50,5 @@ def _add(job: _Job, history: History) -> None:
         duration_s, submit_s = sum(max(0.0, end_s - start_s) for start_s, end_s in runs), epoch_s(job.submitted_time)
         wait_s = max(0.0, runs[0][0] - submit_s)
         history.records.append(
-            Record(job.jobid, submit_s, duration_s, gpus, gpus * duration_s, wait_s=wait_s, partition=job.vc)
+            TraceRecord(job.jobid, submit_s, duration_s, gpus, gpus * duration_s, wait_s=wait_s, partition=job.vc)
         )

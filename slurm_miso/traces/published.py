@@ -5,24 +5,24 @@ from typing import TextIO
 
 from slurm_miso.tables.rows import Row, write_rows
 from slurm_miso.traces.jobs import with_unique_ids
-from slurm_miso.traces.records import MAX_GPUS, NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
+from slurm_miso.traces.records import MAX_GPUS, NEVER_RAN, NO_GPU, NOT_ENDED, History, TraceRecord
 from slurm_miso.traces.scaling import scaling_of
 
 _MAX_MODEL_SCALE = 1000
 _NO_LENGTHS = "Training jobs have no recorded length: gpu_seconds leaves them out, and a replay assumes one."
 
 
-def philly(rows: Iterable[Row], history: History) -> Iterator[Record]:
+def philly(rows: Iterable[Row], history: History) -> Iterator[TraceRecord]:
     """It has no ids, and rows that are alike are different jobs."""
     for number, row in enumerate(rows):
         if gpus := _gpus(row, "num_gpus", history):
             duration_s, partition = row.number("duration"), row.cells.get("cluster", "")
-            yield Record(
+            yield TraceRecord(
                 str(number), row.instant("timestamp"), duration_s, gpus, gpus * duration_s, partition=partition
             )
 
 
-def helios_or_acme(rows: Iterable[Row], history: History) -> Iterator[Record]:
+def helios_or_acme(rows: Iterable[Row], history: History) -> Iterator[TraceRecord]:
     """The `duration` column is not used, since in Acme's Kalos cluster it includes the wait."""
     for row in rows:
         if not (gpus := _gpus(row, "gpu_num", history)):
@@ -36,7 +36,7 @@ def helios_or_acme(rows: Iterable[Row], history: History) -> Iterator[Record]:
             if end_s < start_s:
                 history.skip("ends before it starts", row.line)
                 continue
-            yield Record(
+            yield TraceRecord(
                 row.text("job_id"),
                 submit_s,
                 end_s - start_s,
@@ -47,10 +47,10 @@ def helios_or_acme(rows: Iterable[Row], history: History) -> Iterator[Record]:
             )
 
 
-def pollux_or_deepboot(rows: Iterable[Row], history: History) -> Iterator[Record]:
+def pollux_or_deepboot(rows: Iterable[Row], history: History) -> Iterator[TraceRecord]:
     for row in rows:
         application = row.text("application").lower()
-        record = Record(row.text("name"), row.number("time"), 0.0, workload=application)
+        record = TraceRecord(row.text("name"), row.number("time"), 0.0, workload=application)
         if record.is_inference:
             record.duration_s = record.gpu_seconds = row.number("duration")
         elif gpus := _gpus(row, "num_replicas", history):
@@ -67,14 +67,14 @@ def pollux_or_deepboot(rows: Iterable[Row], history: History) -> Iterator[Record
         yield record
 
 
-def tiresias(rows: Iterable[Row], history: History) -> Iterator[Record]:
+def tiresias(rows: Iterable[Row], history: History) -> Iterator[TraceRecord]:
     for row in with_unique_ids(rows):
         if gpus := _gpus(row, "num_gpu", history):
             duration_s = float(int(row.number("duration")))
             scale = row.whole("model_scale", positive=True) if row.cells.get("model_scale") else 1
             if scale > _MAX_MODEL_SCALE:
                 raise row.problem(f"model_scale is {scale}, but can be at most {_MAX_MODEL_SCALE}.")
-            yield Record(
+            yield TraceRecord(
                 row.text("job_id"),
                 row.number("submit_time"),
                 duration_s,
@@ -85,7 +85,7 @@ def tiresias(rows: Iterable[Row], history: History) -> Iterator[Record]:
             )
 
 
-def write_tiresias(file: TextIO, jobs: Iterable[Record]) -> None:
+def write_tiresias(file: TextIO, jobs: Iterable[TraceRecord]) -> None:
     rows = ((job.id, job.gpus, round(job.submit_s), job.workload, round(job.duration_s)) for job in jobs)
     write_rows(file, ("job_id", "num_gpu", "submit_time", "model_name", "duration"), rows)
 

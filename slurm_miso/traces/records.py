@@ -21,7 +21,7 @@ class Slice(NamedTuple):
     memory_gb: int = 0  # 0 where the record does not say
 
 
-class Record(Struct, gc=False):
+class TraceRecord(Struct, gc=False):
     """A job that ran on GPUs and ended. A history may hold millions, hence the struct."""
 
     id: str
@@ -51,7 +51,7 @@ class History:
     path: Path
     format: str
     is_dated: bool = False  # whether its times are calendar times, and not seconds from its start
-    records: list[Record] = field(default_factory=list)
+    records: list[TraceRecord] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
     skipped_lines: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     notes: list[str] = field(default_factory=list)
@@ -65,7 +65,7 @@ class History:
         if line and len(self.skipped_lines[reason]) < _LINES_KEPT:
             self.skipped_lines[reason].append(line)
 
-    def skips_in_words(self) -> list[str]:
+    def describe_skips(self) -> list[str]:
         def where(reason: str) -> str:
             lines = self.skipped_lines.get(reason, [])
             more = " ..." if len(lines) < self.skipped[reason] else ""
@@ -75,10 +75,13 @@ class History:
 
     def remarks(self) -> list[str]:
         """What anyone who replays it should be told."""
-        return [*self.notes, *([f"Skipped: {'; '.join(self.skips_in_words())}."] if self.skipped else [])]
+        return [*self.notes, *([f"Skipped: {'; '.join(self.describe_skips())}."] if self.skipped else [])]
 
-    def replayable(self) -> list[Record]:
+    def replayable(self) -> list[TraceRecord]:
         if not self.records:
             which = " that ran on GPUs and ended" if self.skipped else ""
             raise MisoError(" ".join([f"{self.path} has no jobs{which}.", *self.remarks()]))
         return self.records
+
+
+Record = TraceRecord  # its name in release 0.1.0

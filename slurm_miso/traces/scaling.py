@@ -11,7 +11,7 @@ import numpy as np
 from slurm_miso.errors import MisoError
 from slurm_miso.tables.rows import read_rows
 
-MOST_GPUS = 64
+MAX_ELASTIC_GPUS = 64
 _SERIAL_SHARE = 0.05
 # Pollux's traces give no lengths. These are round assumptions, not measurements: (hours on one GPU, serial share).
 _ASSUMED = {
@@ -39,7 +39,7 @@ class Scaling:
 
 @cache
 def _amdahl(hours: float, serial: float) -> Scaling:
-    counts = range(1, 2 if serial == 1 else MOST_GPUS + 1)
+    counts = range(1, 2 if serial == 1 else MAX_ELASTIC_GPUS + 1)
     return Scaling(tuple(1 / (serial + (1 - serial) / gpus) for gpus in counts), hours * 3600)
 
 
@@ -65,6 +65,6 @@ def read_scalings(path: Path) -> dict[str, Scaling]:
     scalings = {}
     for name, measured in points.items():
         counts, speedups = zip(*sorted(({1: 1.0} | measured).items()), strict=True)
-        curve = np.interp(range(1, min(counts[-1], MOST_GPUS) + 1), counts, speedups) / speedups[0]
+        curve = np.interp(range(1, min(counts[-1], MAX_ELASTIC_GPUS) + 1), counts, speedups) / speedups[0]
         scalings[name] = Scaling(tuple(curve.tolist()), **{"work_s": scaling_of(name).work_s} | times[name])
     return scalings

@@ -14,7 +14,7 @@ from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.profiles import miso_curves
-from slurm_miso.traces.records import Record, Slice
+from slurm_miso.traces.records import Slice, TraceRecord
 from tests.helpers import miso
 from tests.replay.histories import HEADER, history, job_rows
 
@@ -50,7 +50,7 @@ def test_a_job_of_unknown_memory_gets_half_a_gpu_or_more(advice):
 
 def test_the_headline_says_when_a_static_partition_wins_or_the_real_waits_were_long(tmp_path):
     site = site_of(read_history(history(tmp_path / "history")), 4, None, [], ReplayWindow())
-    trial = Replay(site, Setup(A100, 4), search.MIDDLE, handed=2, layout=(4, 3))
+    trial = Replay(site, Setup(A100, 4), search.MIDDLE, mig_gpus=2, layout=(4, 3))
 
     def headline(static_s, wait_s, recorded_wait_s=0):
         today, static, ours = ((trial, ReplayResult(wait_s, it, it, 1, None)) for it in (1000, static_s, 800))
@@ -100,7 +100,7 @@ def test_the_static_search_knows_every_full_layout():
 
 def test_records_decide_a_jobs_floor_and_its_curve():
     def assumed(**recorded):
-        jobs, curves = assume([Record("1", 0, 1000, **recorded)] * 50, miso_curves(), A100, Assumptions(), seed=0)
+        jobs, curves = assume([TraceRecord("1", 0, 1000, **recorded)] * 50, miso_curves(), A100, Assumptions(), seed=0)
         return jobs, [curves[job.workload] for job in jobs]
 
     assert {it.floor.compute for it in assumed(memory_mib=4800)[1]} == {2}  # with its margin it is over a 1g

@@ -7,7 +7,7 @@ import pytest
 
 from slurm_miso import catalogue
 from slurm_miso.simulator.experiment import Setup, simulate
-from slurm_miso.simulator.schedule import picture_of, schedule_on_slices
+from slurm_miso.simulator.schedule import plot_data_of, schedule_on_slices
 from slurm_miso.traces.jobs import TraceJob
 from tests.helpers import miso
 from tests.replay.histories import history
@@ -52,7 +52,7 @@ def test_the_series_follow_the_schedule():
     setup = Setup(catalogue.gpu_model("A100-40GB"), 1)
     jobs = [TraceJob("a", 0, 100, "bert_8"), TraceJob("b", 50, 100, "bert_8"), TraceJob("c", 300, 100, "bert_8")]
     schedule = schedule_on_slices(setup, jobs, simulate(setup, "whole", jobs))
-    it = picture_of(schedule, schedule.lives)
+    it = plot_data_of(schedule, schedule.job_times)
     assert [(it.wanted_gpus[at], it.free_gpus[at]) for at in (10, 60, 150, 250)] == [(1, 0), (2, 0), (1, 0), (0, 1)]
     assert (it.jct_s, [bar[:2] for bar in it.bars]) == ([100, 100, 150], [(0, 100), (100, 200), (300, 400)])
 

@@ -4,13 +4,13 @@ from slurm_miso.simulator.systems.choice import system_named
 from slurm_miso.simulator.systems.running import SystemRun
 from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.traces.clusters import cluster_of
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 
 def records(*jobs):
     """From (submit, GPUs, duration), and perhaps a workload."""
     return [
-        Record(str(number), submit_s, duration_s, gpus, gpus * duration_s, *workload)
+        TraceRecord(str(number), submit_s, duration_s, gpus, gpus * duration_s, *workload)
         for number, (submit_s, gpus, duration_s, *workload) in enumerate(jobs)
     ]
 

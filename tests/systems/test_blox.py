@@ -38,9 +38,10 @@ def test_the_example(orders, admissions, end_times, jct_s, responsiveness_s, pre
 
 
 def test_the_rounds_of_the_example():
-    stints = run("blox:las", SIX, 4).log.stints
+    segments = run("blox:las", SIX, 4).log.segments
     rounds = (
-        "".join(sorted(it.job.record.id for it in stints if it.start_s <= at < it.end_s)) for at in range(0, 3600, 300)
+        "".join(sorted(it.job.record.id for it in segments if it.start_s <= at < it.end_s))
+        for at in range(0, 3600, 300)
     )
     assert " ".join(rounds) == "0 1 02 34 5 1 245 025 025 05 5 5"
 

@@ -5,14 +5,20 @@ from itertools import product
 import numpy as np
 import pytest
 
-from slurm_miso.simulator.systems.deepboot.allocator import Trainee, allocate, cheapest_loss, knapsack, restart_delay_s
+from slurm_miso.simulator.systems.deepboot.allocator import (
+    TrainingJob,
+    allocate,
+    cheapest_loss,
+    knapsack,
+    restart_delay_s,
+)
 from slurm_miso.simulator.systems.deepboot.replicas import Replicas
 from slurm_miso.traces.scaling import Scaling
 from tests.systems.support import ends, random_jobs, records, run
 
-A = Trainee(np.array([1, 1.9, 2.7, 3.4, 3.6, 3.9]), 590, 1, (0, 0, 0, 0))
-B = Trainee(np.array([1, 1.8, 2.4, 2.8]), 90, 2, (1, 1))
-C = Trainee(np.array([1, 1.5]), 30, 0)
+A = TrainingJob(np.array([1, 1.9, 2.7, 3.4, 3.6, 3.9]), 590, 1, (0, 0, 0, 0))
+B = TrainingJob(np.array([1, 1.8, 2.4, 2.8]), 90, 2, (1, 1))
+C = TrainingJob(np.array([1, 1.5]), 30, 0)
 LINEAR = {"t": Scaling((1, 2, 3, 4), 1)}
 
 
@@ -65,14 +71,14 @@ def test_restart_delays():
 
 def test_a_job_doubles_at_each_minute_and_pays_for_it():
     done = run("deepboot", records((0, 1, 1000, "t")), 4, scalings=LINEAR, restart_s=10)
-    assert [(it.start_s, len(it.placement.workers)) for it in done.log.stints] == [(0, 1), (60, 2), (120, 4)]
+    assert [(it.start_s, len(it.placement.workers)) for it in done.log.segments] == [(0, 1), (60, 2), (120, 4)]
     assert ends(done) == [130 + np.ceil((1000 - 50 - 2 * 50) / 4)]
 
 
 def test_a_request_takes_a_gpu_at_once_which_is_lent_again_after_its_protection():
     jobs = records((0, 1, 4000, "t"), (610, 1, 20, "infer-m-1"), (650, 1, 20, "infer-m-1"))
     done = run("deepboot", jobs, 4, scalings=LINEAR, restart_s=10, fast_restart_s=2)
-    sizes = [(it.start_s, len(it.placement.workers)) for it in done.log.stints if it.job.number == 0]
+    sizes = [(it.start_s, len(it.placement.workers)) for it in done.log.segments if it.job.number == 0]
     # The second request finds the replica warm, and its hit protects it until 670 + 45.
     assert (ends(done)[1:], sizes[-2:]) == ([635, 670], [(610, 3), (720, 4)])
     assert (done.figures()["mean_jct_s"], done.figures()["inference_mean_jct_s"]) == (ends(done)[0], 22.5)
@@ -88,7 +94,7 @@ def test_another_service_waits_out_the_protection(scale, second_end_s):
 def test_the_placers(placer, node, kept):
     jobs = records((0, 1, 9000, "t"), (610, 1, 20, "infer-m-1"))
     done = run(f"deepboot:{placer}", jobs, 8, scalings={"t": Scaling(tuple(range(1, 9)), 1)})
-    after = {it.job.number: it.placement.workers for it in done.log.stints if it.start_s == 610}
+    after = {it.job.number: it.placement.workers for it in done.log.segments if it.start_s == 610}
     assert (after[1], len(after[0])) == ((node,), kept)
 
 
@@ -97,8 +103,10 @@ def test_on_another_trace_all_work_is_done_and_no_node_is_overfull(placer, tmp_p
     requests = [(at_s + 7, 1, 5 + at_s % 400, f"infer-m-{at_s % 3}") for at_s in range(0, 6000, 37)]
     done = run(f"deepboot:{placer}", records(*sorted([*random_jobs(2, 15), *requests], key=lambda it: it[0])), 12)
     assert all(job.done_s >= job.work_s - 1e-6 for job in done.log.jobs)
-    for at_s in {it.start_s for it in done.log.stints}:
-        held = Counter(node for it in done.log.stints if it.start_s <= at_s < it.end_s for node in it.placement.workers)
+    for at_s in {it.start_s for it in done.log.segments}:
+        held = Counter(
+            node for it in done.log.segments if it.start_s <= at_s < it.end_s for node in it.placement.workers
+        )
         assert max(held.values()) <= 4
     done.write(tmp_path)
     times_s, allocated, *_ = np.loadtxt(tmp_path / "gpu_usage.csv", delimiter=",", skiprows=1).T

@@ -110,8 +110,10 @@ def test_gandiva_is_near_the_original(gpus, guide_s):
 def test_every_job_does_all_its_work_and_no_node_is_overfull(name):
     done = run(f"tiresias:{name}", records(*random_jobs(1, 30, sizes=(1, 1, 2, 3, 4, 6, 8))), 16)
     assert all(0 <= job.ran_s - job.work_s < 10 * job.starts * (name == "gandiva") + 1 for job in done.log.jobs)
-    for at_s in {it.start_s for it in done.log.stints}:
-        held = Counter(node for it in done.log.stints if it.start_s <= at_s < it.end_s for node in it.placement.workers)
+    for at_s in {it.start_s for it in done.log.segments}:
+        held = Counter(
+            node for it in done.log.segments if it.start_s <= at_s < it.end_s for node in it.placement.workers
+        )
         assert all(count <= (16 if node < 0 else 4) for node, count in held.items())
 
 

@@ -12,7 +12,7 @@ from slurm_miso.cli.system_options import listed
 from slurm_miso.simulator.advice.search import at_other_loads, search
 from slurm_miso.simulator.advice.site import ReplayWindow, site_of
 from slurm_miso.simulator.advice.trials import ReplayResult
-from slurm_miso.simulator.advice.verdict import advise, shares_in_words
+from slurm_miso.simulator.advice.verdict import advise, describe_shares
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.report.compose import advice_report, advice_table, advice_title
 from slurm_miso.traces.formats import read_history
@@ -103,7 +103,7 @@ def command(
         echo_json(advice)
     else:
         click.secho(textwrap.fill(advice.headline, _WIDTH), bold=True)
-        click.echo(f"{textwrap.fill(shares_in_words(advice), _WIDTH)}\n\nReplayed: {advice_title(advice)}")
+        click.echo(f"{textwrap.fill(describe_shares(advice), _WIDTH)}\n\nReplayed: {advice_title(advice)}")
         echo_table(advice_table("", advice.rows))
         click.echo()
         for note in (*advice.assumptions, *advice.notes):

@@ -6,8 +6,8 @@ from typing import Any
 import click
 import msgspec
 
-from slurm_miso.calibration.curve import Measured, as_cells
-from slurm_miso.calibration.trials import Bench
+from slurm_miso.calibration.curve import MeasuredCurve, as_cells
+from slurm_miso.calibration.trials import Calibrator
 from slurm_miso.cli.options import GroupedCommand, Number, config_option, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.config import load_config
@@ -81,28 +81,28 @@ def command(
         _print_trial(spec, seconds, limit_s)
         return
     config, name = effective_config(load_config(config_path)), (name or _name_of(spec)).strip()
-    bench = Bench.of(config, gpu_model)
-    if any(profile.compute not in offered_sizes(config, bench.model) for profile in bench.model.profiles):
+    calibrator = Calibrator.of(config, gpu_model)
+    if any(profile.compute not in offered_sizes(config, calibrator.model) for profile in calibrator.model.profiles):
         raise MisoError(f"calibrate needs every size of slice, and the policy {config.policy} cuts only some.")
-    _check_outputs(bench, name, out, plot)
+    _check_outputs(calibrator, name, out, plot)
     flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]
     flags += [f"--progress={spec.progress.pattern}"] if spec.progress else []
     on_the_node = [sys.executable, "-P", "-m", "slurm_miso", "calibrate", "--here", *flags, "--", *spec.command]
     trials = {}
-    for profile in reversed(bench.model.profiles):
+    for profile in reversed(calibrator.model.profiles):
         click.echo(f"slurm-miso: trying {profile.name} as soon as such a slice is free", err=True)
-        trial = bench.run(profile, on_the_node, slurm_options)
+        trial = calibrator.run(profile, on_the_node, slurm_options)
         if not trial.step_s:
             break
         trials[profile.name] = trial
     if not trials:
-        raise MisoError(f"the program ran out of GPU memory even on {bench.model.whole.name}.")
-    measured = Measured(bench.model, trials)
+        raise MisoError(f"the program ran out of GPU memory even on {calibrator.model.whole.name}.")
+    measured = MeasuredCurve(calibrator.model, trials)
     if as_json:
         echo_json({"workload": name, "recommended": measured.recommended(), "trials": list(trials.values())})
     else:
         click.echo("\n".join(measured.lines()))
-    replace_file(out.resolve(), with_workload(out, name, as_cells(bench.model, trials)).encode())
+    replace_file(out.resolve(), with_workload(out, name, as_cells(calibrator.model, trials)).encode())
     click.echo(f"slurm-miso: wrote the workload {name} to {out}", err=True)
     if plot:
         measured.plot(plot, name)
@@ -118,7 +118,7 @@ def _name_of(spec: Spec) -> str:
     return Path(next((word for word in spec.command[1:] if word.endswith((".py", ".sh"))), spec.command[0])).stem
 
 
-def _check_outputs(bench: Bench, name: str, out: Path, plot: Path | None) -> None:
+def _check_outputs(calibrator: Calibrator, name: str, out: Path, plot: Path | None) -> None:
     """Before any GPU time is spent."""
     if not name[:1].isalnum():
         raise MisoError(f"the name {name!r} must begin with a letter or a digit. Give another with --name.")
@@ -127,4 +127,4 @@ def _check_outputs(bench: Bench, name: str, out: Path, plot: Path | None) -> Non
     for path in filter(None, (out, plot)):
         if not os.access(path.resolve().parent, os.W_OK) or (path.exists() and not path.is_file()):
             raise MisoError(f"cannot write the file {path}.")
-    with_workload(out, name, as_cells(bench.model, {}))
+    with_workload(out, name, as_cells(calibrator.model, {}))

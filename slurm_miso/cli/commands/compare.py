@@ -50,7 +50,7 @@ def command(
     workloads = [read_workload(path) for path in dict.fromkeys((*more_traces, *traces))]
     if chosen.has_mig_policy:  # then every policy gets only the jobs that it can run
         workloads = [it.for_slices(chosen.setup.model) for it in workloads]
-    results = _replayed(chosen, workloads, wants_pictures=destination.is_wanted)
+    results = _replayed(chosen, workloads, wants_plots=destination.is_wanted)
     notes = notes_of(workloads, (it for own in results for it in own))
     unique = len({it.path.name for it in workloads}) == len(workloads)
     named = {it.path.name if unique else str(it.path): own for it, own in zip(workloads, results, strict=True)}
@@ -70,10 +70,10 @@ def command(
         destination.save(comparison_report(title, named, curves, notes))
 
 
-def _replayed(chosen: Choices, workloads: Sequence[Workload], *, wants_pictures: bool = False) -> list[list[Result]]:
+def _replayed(chosen: Choices, workloads: Sequence[Workload], *, wants_plots: bool = False) -> list[list[Result]]:
     """For each workload, each policy's result."""
     cases = [
-        Case(policy, workload, chosen.setup, chosen.settings, wants_picture=wants_pictures)
+        Case(policy, workload, chosen.setup, chosen.settings, wants_plots=wants_plots)
         for workload in workloads
         for policy in chosen.policies
     ]

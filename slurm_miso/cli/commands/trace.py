@@ -31,7 +31,7 @@ def info(trace: Path, as_json: bool) -> None:
         click.echo(f"  GPUs of the largest    {facts.largest_job_gpus:12,}")
         click.echo(f"  GPU-hours              {facts.gpu_seconds / 3600:14,.1f}")
         click.echo(f"  days of submissions    {facts.span_s / 86400:14,.1f}")
-        for skip in history.skips_in_words():
+        for skip in history.describe_skips():
             click.echo(f"  skipped: {skip}")
     for note in history.notes:
         click.echo(note, err=as_json)

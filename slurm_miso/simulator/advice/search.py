@@ -8,7 +8,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.policies.fixed import cut
 from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
-from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Replay, ReplayResult, Scenario, run_trial
+from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Replay, ReplayResult, Scenario, run_replay
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
@@ -19,52 +19,60 @@ MIDDLE = Scenario("middle", Assumptions("mixed", "half"), checkpointing=0.5)
 HOPEFUL = Scenario("hopeful", Assumptions("flat", "curve"), checkpointing=1.0)
 _POOL_FACTORS = (0.6, 1.0, 1.5)  # of the small jobs' share of the cluster
 
-Tried = tuple[Replay, ReplayResult]
-Watch = Callable[[Iterable[ReplayResult | None], int, str], Iterable[ReplayResult | None]]
+Evaluated = tuple[Replay, ReplayResult]
+ShowProgress = Callable[[Iterable[ReplayResult | None], int, str], Iterable[ReplayResult | None]]
 
 
 @dataclass(frozen=True)
 class SearchResults:
-    today: Tried
-    static: Tried | None = None
-    sizes: Sequence[Tried] = ()  # slurm-miso in the middle scenario, on each number of GPUs
-    scenarios: Sequence[Tried] = ()  # slurm-miso on the best number: cautious, middle, hopeful
-    split_only: Tried | None = None  # GPUs set apart for the same jobs, but not cut
+    today: Evaluated
+    static: Evaluated | None = None
+    sizes: Sequence[Evaluated] = ()  # slurm-miso in the middle scenario, on each number of GPUs
+    scenarios: Sequence[Evaluated] = ()  # slurm-miso on the best number: cautious, middle, hopeful
+    split_only: Evaluated | None = None  # GPUs set apart for the same jobs, but not cut
 
     @property
-    def middle(self) -> Tried | None:
+    def middle(self) -> Evaluated | None:
         return self.scenarios[1] if self.scenarios else None
 
 
-def search(site: SiteWorkload, setup: Setup, watch: Watch) -> SearchResults:
+def search(site: SiteWorkload, setup: Setup, show_progress: ShowProgress) -> SearchResults:
     base = Replay(replace(site, history=()), setup, MIDDLE)
-    [today] = _tried([base], watch, "as today")
+    [today] = _evaluate([base], show_progress, "as today")
     counts = _pool_sizes(site)
-    sizes = _tried([replace(base, policy=ADAPTIVE, handed=count) for count in counts], watch, "GPUs to hand over")
+    sizes = _evaluate(
+        [replace(base, policy=ADAPTIVE, mig_gpus=count) for count in counts], show_progress, "GPUs to hand over"
+    )
     if not sizes:
         return SearchResults(today)
     middle = _best(sizes)
     others = [replace(middle[0], scenario=CAUTIOUS), replace(middle[0], scenario=HOPEFUL)]
-    cautious, hopeful = _tried(others, watch, "other assumptions")
-    split_only = _best(_tried([replace(base, handed=count) for count in counts], watch, "set apart, not cut"))
-    static = [replace(base, policy=STATIC, handed=n, layout=layout) for layout in _useful_layouts(base) for n in counts]
-    statics = _tried(static, watch, "static partitions")
+    cautious, hopeful = _evaluate(others, show_progress, "other assumptions")
+    split_only = _best(
+        _evaluate([replace(base, mig_gpus=count) for count in counts], show_progress, "set apart, not cut")
+    )
+    static = [
+        replace(base, policy=STATIC, mig_gpus=n, layout=layout) for layout in _useful_layouts(base) for n in counts
+    ]
+    statics = _evaluate(static, show_progress, "static partitions")
     return SearchResults(today, _best(statics) if statics else None, sizes, [cautious, middle, hopeful], split_only)
 
 
-def at_other_loads(chosen: Sequence[Tried], watch: Watch) -> list[list[Tried]]:
+def at_other_loads(chosen: Sequence[Evaluated], show_progress: ShowProgress) -> list[list[Evaluated]]:
     """Each trial with its arrivals spread out and pressed together, in order of load."""
-    more = iter(_tried([replace(it, load=load) for it, _ in chosen for load in OTHER_LOADS], watch, "other loads"))
+    more = iter(
+        _evaluate([replace(it, load=load) for it, _ in chosen for load in OTHER_LOADS], show_progress, "other loads")
+    )
     return [sorted([own, *(next(more) for _ in OTHER_LOADS)], key=lambda it: it[0].load) for own in chosen]
 
 
-def _tried(trials: Sequence[Replay], watch: Watch, title: str) -> list[Tried]:
-    findings = watch(on_all_cores(run_trial, trials), len(trials), title)
-    return [(trial, finding) for trial, finding in zip(trials, findings, strict=True) if finding]
+def _evaluate(cases: Sequence[Replay], show_progress: ShowProgress, title: str) -> list[Evaluated]:
+    results = show_progress(on_all_cores(run_replay, cases), len(cases), title)
+    return [(case, result) for case, result in zip(cases, results, strict=True) if result]
 
 
-def _best(tried: Sequence[Tried]) -> Tried:
-    return min(tried, key=lambda it: (round(it[1].mean_jct_s, 3), it[0].handed))
+def _best(evaluated: Sequence[Evaluated]) -> Evaluated:
+    return min(evaluated, key=lambda it: (round(it[1].mean_jct_s, 3), it[0].mig_gpus))
 
 
 def _pool_sizes(site: SiteWorkload) -> list[int]:
@@ -72,12 +80,12 @@ def _pool_sizes(site: SiteWorkload) -> list[int]:
     horizon_s = max(1.0, site.replayed[-1].submit_s)  # what a job does after the last arrival delays no newcomer
     work = {True: 0.0, False: 0.0}
     for job in site.replayed:
-        work[not site.why_whole(job)] += gpus_held(job) * min(job.duration_s, horizon_s)
-    most = site.gpus - max((job.gpus for job in site.replayed if site.why_whole(job)), default=0)
+        work[not site.whole_gpu_reason(job)] += gpus_held(job) * min(job.duration_s, horizon_s)
+    most = site.gpus - max((job.gpus for job in site.replayed if site.whole_gpu_reason(job)), default=0)
     if not work[True] or not most:
         return []
-    fair = site.gpus * work[True] / sum(work.values())
-    return sorted({min(most, max(1, round(fair * factor))) for factor in _POOL_FACTORS})
+    proportional = site.gpus * work[True] / sum(work.values())
+    return sorted({min(most, max(1, round(proportional * factor))) for factor in _POOL_FACTORS})
 
 
 def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
@@ -98,7 +106,7 @@ def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
 def _useful_layouts(base: Replay) -> list[tuple[int, ...]]:
     """Those in which each slice fits some job."""
     site, model = base.site, base.site.model
-    small = [job for job in site.replayed if not site.why_whole(job)]
+    small = [job for job in site.replayed if not site.whole_gpu_reason(job)]
     curves = assume(small, base.setup.curves, model, base.scenario.assumptions, base.setup.seed)[1].values()
     return layouts(model, [it.compute for it in model.profiles[:-1] if any(c.floor.admits(model, it) for c in curves)])
 

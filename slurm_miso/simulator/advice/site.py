@@ -13,9 +13,9 @@ from slurm_miso import catalogue
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.assumptions import why_whole
+from slurm_miso.simulator.assumptions import whole_gpu_reason
 from slurm_miso.simulator.workload import in_order
-from slurm_miso.traces.records import History, Record
+from slurm_miso.traces.records import History, TraceRecord
 
 _MODEL_OF_TYPE = (
     (r"a100.*80|a100l|80.*a100", "A100-80GB"),
@@ -45,27 +45,27 @@ class ReplayWindow:
 class SiteWorkload:
     gpus: int
     model: GpuModel
-    history: Sequence[Record]
-    replayed: Sequence[Record]  # a stretch of the history, after the jobs that were running when it began
+    history: Sequence[TraceRecord]
+    replayed: Sequence[TraceRecord]  # a stretch of the history, after the jobs that were running when it began
     scored: frozenset[str]  # the ids of the stretch itself
     notes: tuple[str, ...]
 
-    def why_whole(self, job: Record) -> str:
-        return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else why_whole(job, self.model)
+    def whole_gpu_reason(self, job: TraceRecord) -> str:
+        return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else whole_gpu_reason(job, self.model)
 
     def shares(self) -> dict[str, float]:
         """Of all GPU time, by why it needs whole GPUs; under "" is what does not."""
         seconds: dict[str, float] = {"": 0.0}
         for job in self.history:
-            seconds[self.why_whole(job)] = seconds.get(self.why_whole(job), 0.0) + gpu_seconds(job)
+            seconds[self.whole_gpu_reason(job)] = seconds.get(self.whole_gpu_reason(job), 0.0) + gpu_seconds(job)
         return {reason: it / sum(seconds.values()) for reason, it in seconds.items()}
 
 
-def gpus_held(job: Record) -> float:
+def gpus_held(job: TraceRecord) -> float:
     return job.gpus * (job.slice.share if job.slice else 1)
 
 
-def gpu_seconds(job: Record) -> float:
+def gpu_seconds(job: TraceRecord) -> float:
     return job.gpu_seconds or gpus_held(job) * job.duration_s
 
 
@@ -84,17 +84,19 @@ def site_of(
         raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
     if len(fitting) < len(jobs):
         notes.append(f"The replay leaves out {counted(len(jobs) - len(fitting), 'job')} larger than the cluster.")
-    carried, stretch = _stretch(fitting, sample)
-    if len(stretch) < len(fitting):
+    already_running, window = _select_window(fitting, sample)
+    if len(window) < len(fitting):
         notes.append(
-            f"The replay covers {len(stretch):,} consecutive jobs of {len(fitting):,}, behind the {len(carried):,} "
+            f"The replay covers {len(window):,} consecutive jobs of {len(fitting):,}, behind the {len(already_running):,} "
             f"that were running when they began. Their load is above that of {sample.busyness:.0%} of such stretches, "
             "and others will differ: see --jobs and --busyness."
         )
-    return SiteWorkload(gpus, model, jobs, [*carried, *stretch], frozenset(job.id for job in stretch), tuple(notes))
+    return SiteWorkload(
+        gpus, model, jobs, [*already_running, *window], frozenset(job.id for job in window), tuple(notes)
+    )
 
 
-def _in_partitions(jobs: list[Record], partitions: Sequence[str]) -> list[Record]:
+def _in_partitions(jobs: list[TraceRecord], partitions: Sequence[str]) -> list[TraceRecord]:
     present = sorted({job.partition for job in jobs} - {""})
     for name in partitions:
         if name not in present:
@@ -102,7 +104,7 @@ def _in_partitions(jobs: list[Record], partitions: Sequence[str]) -> list[Record
     return [job for job in jobs if job.partition in partitions] if partitions else jobs
 
 
-def _usual_model(jobs: Sequence[Record]) -> str:
+def _usual_model(jobs: Sequence[TraceRecord]) -> str:
     for gpu_type, _ in Counter(job.gpu_type for job in jobs).most_common():
         for pattern, name in _MODEL_OF_TYPE:
             if re.search(pattern, gpu_type):
@@ -110,33 +112,35 @@ def _usual_model(jobs: Sequence[Record]) -> str:
     return catalogue.DEFAULT_MODEL
 
 
-def _start_s(job: Record) -> float:
+def _start_s(job: TraceRecord) -> float:
     return job.submit_s + (job.wait_s or 0)
 
 
-def _peak_gpus(jobs: Sequence[Record]) -> int:
+def _peak_gpus(jobs: Sequence[TraceRecord]) -> int:
     edges = [(_start_s(job), gpus_held(job)) for job in jobs]
     edges += [(_start_s(job) + job.duration_s, -gpus_held(job)) for job in jobs]
     return math.ceil(max(accumulate(change for _, change in sorted(edges))) - 1e-6)
 
 
-def _stretch(jobs: list[Record], sample: ReplayWindow) -> tuple[list[Record], list[Record]]:
+def _select_window(jobs: list[TraceRecord], sample: ReplayWindow) -> tuple[list[TraceRecord], list[TraceRecord]]:
     """The jobs that were running when the stretch began, with what they had left; and the stretch. It starts at 0."""
     count = sample.jobs
 
     def load(first: int) -> float:
-        stretch = jobs[first : first + count]
-        return sum(map(gpu_seconds, stretch)) / max(1.0, stretch[-1].submit_s - stretch[0].submit_s)
+        window = jobs[first : first + count]
+        return sum(map(gpu_seconds, window)) / max(1.0, window[-1].submit_s - window[0].submit_s)
 
     firsts = sorted(range(0, max(1, len(jobs) - count + 1), count), key=load)
     first = firsts[round(sample.busyness * (len(firsts) - 1))]
     origin_s = jobs[first].submit_s
-    carried = [
+    already_running = [
         structs.replace(job, submit_s=0.0, duration_s=_start_s(job) + job.duration_s - origin_s)
         for job in jobs[:first]
         if _start_s(job) <= origin_s < _start_s(job) + job.duration_s
     ]
-    return carried, [structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]]
+    return already_running, [
+        structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]
+    ]
 
 
 Sample = ReplayWindow  # its name in release 0.1.0

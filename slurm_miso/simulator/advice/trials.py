@@ -11,13 +11,13 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup, simulate
-from slurm_miso.simulator.schedule import Picture, Schedule, picture_of, schedule_on_slices, schedule_on_whole_gpus
+from slurm_miso.simulator.schedule import PlotData, Schedule, plot_data_of, schedule_on_slices, schedule_on_whole_gpus
 from slurm_miso.simulator.systems.choice import system_named
 from slurm_miso.simulator.systems.loop import replay
 from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.workload import faster
 from slurm_miso.traces.clusters import cluster_of
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 AS_TODAY, STATIC, ADAPTIVE = "as today", "static", "adaptive"
 _UNITS = 28  # of a GPU, so that both sevenths and quarters are whole numbers
@@ -36,7 +36,7 @@ class Replay:
     setup: Setup
     scenario: Scenario
     policy: str = AS_TODAY  # of the GPUs that are set apart
-    handed: int = 0
+    mig_gpus: int = 0
     layout: tuple[int, ...] = ()
     load: float = 1.0
 
@@ -47,46 +47,46 @@ class ReplayResult:
     mean_jct_s: float
     p99_jct_s: float
     gpu_hours: float
-    picture: Picture
+    plot_data: PlotData
 
 
-def run_trial(trial: Replay) -> ReplayResult | None:
+def run_replay(case: Replay) -> ReplayResult | None:
     """None if the GPUs that are left could not run the jobs that are left to them."""
-    site, jobs = trial.site, faster(trial.site.replayed, trial.load)
-    small = [job for job in jobs if trial.handed and not site.why_whole(job)]
-    setup = trial.setup
-    on_slices, curves = assume(small, setup.curves, site.model, trial.scenario.assumptions, setup.seed)
-    if trial.policy == STATIC:
-        largest = next(it for it in site.model.profiles if it.compute == max(trial.layout))
+    site, jobs = case.site, faster(case.site.replayed, case.load)
+    small = [job for job in jobs if case.mig_gpus and not site.whole_gpu_reason(job)]
+    setup = case.setup
+    on_slices, curves = assume(small, setup.curves, site.model, case.scenario.assumptions, setup.seed)
+    if case.policy == STATIC:
+        largest = next(it for it in site.model.profiles if it.compute == max(case.layout))
         on_slices = [job for job in on_slices if curves[job.workload].floor.admits(site.model, largest)]
     taken = {job.id for job in on_slices}
     rest = [job for job in jobs if job.id not in taken]
-    if (trial.handed and not taken) or any(gpus_held(job) > site.gpus - trial.handed for job in rest):
+    if (case.mig_gpus and not taken) or any(gpus_held(job) > site.gpus - case.mig_gpus for job in rest):
         return None
-    schedule = _as_today(rest, site.gpus - trial.handed)
-    if trial.policy == AS_TODAY:
-        schedule = _as_today(small, trial.handed).beside(schedule)
+    schedule = _as_today(rest, site.gpus - case.mig_gpus)
+    if case.policy == AS_TODAY:
+        schedule = _as_today(small, case.mig_gpus).beside(schedule)
     else:
         setup = replace(
             setup,
-            gpus=trial.handed,
+            gpus=case.mig_gpus,
             curves=curves,
-            rules=Rules(static_layout=trial.layout),
-            pinned_share=1 - trial.scenario.checkpointing,
+            rules=Rules(static_layout=case.layout),
+            pinned_share=1 - case.scenario.checkpointing,
         )
-        schedule = schedule_on_slices(setup, on_slices, simulate(setup, trial.policy, on_slices)).beside(schedule)
-    scored = sorted((it for it in schedule.lives if it.id in site.scored), key=lambda it: it.submit_s)
+        schedule = schedule_on_slices(setup, on_slices, simulate(setup, case.policy, on_slices)).beside(schedule)
+    scored = sorted((it for it in schedule.job_times if it.id in site.scored), key=lambda it: it.submit_s)
     jct_s = [it.end_s - it.submit_s for it in scored]
     return ReplayResult(
         mean_wait_s=float(np.mean([it.start_s - it.submit_s for it in scored])),
         mean_jct_s=float(np.mean(jct_s)),
         p99_jct_s=float(np.percentile(jct_s, 99)),
         gpu_hours=sum(it.gpu_seconds for it in scored) / 3600,
-        picture=picture_of(schedule, scored),
+        plot_data=plot_data_of(schedule, scored),
     )
 
 
-def _as_today(jobs: Sequence[Record], gpus: int) -> Schedule:
+def _as_today(jobs: Sequence[TraceRecord], gpus: int) -> Schedule:
     """First come, first served, and a later job starts if it fits. Each job holds what it held, slice or GPUs."""
     if not jobs:
         return Schedule(gpus, [], [], [])

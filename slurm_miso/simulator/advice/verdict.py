@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.search import SearchResults, Tried
+from slurm_miso.simulator.advice.search import Evaluated, SearchResults
 from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
 from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, ReplayResult
 
@@ -45,27 +45,27 @@ class Advice:
     notes: list[str]
 
 
-def name_of(tried: Tried) -> str:
-    trial = tried[0]
-    if trial.policy == ADAPTIVE:
-        return f"slurm-miso, {trial.scenario.name}"
-    if trial.policy == STATIC:
-        return f"best static, {'+'.join(map(str, trial.layout))}"
-    return "set apart, not cut" if trial.handed else "today"
+def name_of(evaluated: Evaluated) -> str:
+    case = evaluated[0]
+    if case.policy == ADAPTIVE:
+        return f"slurm-miso, {case.scenario.name}"
+    if case.policy == STATIC:
+        return f"best static, {'+'.join(map(str, case.layout))}"
+    return "set apart, not cut" if case.mig_gpus else "today"
 
 
 def advise(site: SiteWorkload, found: SearchResults) -> Advice:
     shares, today = site.shares(), found.today[1]
     share = shares.pop("")
-    recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.why_whole(job)]
+    recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.whole_gpu_reason(job)]
     waits_s = [job.wait_s for job in site.replayed if job.id in site.scored and job.wait_s is not None]
-    obstacle = _why_little(site, found, share, mean(waits_s or [0.0]))
-    verdict = f"There is little to gain from slurm-miso: {obstacle}." if obstacle else _gain(site, found)
+    obstacle = _why_little_gain(site, found, share, mean(waits_s or [0.0]))
+    verdict = f"There is little to gain from slurm-miso: {obstacle}." if obstacle else _recommendation(site, found)
     shown = [it for it in (found.today, found.split_only, found.static, *found.scenarios) if it]
     return Advice(
-        headline=" ".join([verdict, *_static_instead(found)]),
+        headline=" ".join([verdict, *_static_recommendation(found)]),
         little_to_gain=bool(obstacle),
-        hand_over_gpus=found.middle[0].handed if found.middle and not obstacle else 0,
+        hand_over_gpus=found.middle[0].mig_gpus if found.middle and not obstacle else 0,
         gpus=site.gpus,
         gpu_model=site.model.name,
         jobs=len(site.history),
@@ -76,52 +76,52 @@ def advise(site: SiteWorkload, found: SearchResults) -> Advice:
         recorded_mean_wait_s=mean(waits_s) if waits_s else None,
         rows=[_row(it, today) for it in shown],
         sizes_tried=[_row(it, today) for it in found.sizes],
-        assumptions=[_assumed(it) for it in found.scenarios],
+        assumptions=[_describe_scenario(it) for it in found.scenarios],
         notes=[*site.notes, *_warnings(site, today, waits_s)],
     )
 
 
-def _row(tried: Tried, today: ReplayResult) -> AdviceRow:
-    trial, it = tried
+def _row(evaluated: Evaluated, today: ReplayResult) -> AdviceRow:
+    case, it = evaluated
     figures = it.mean_wait_s, it.mean_jct_s, it.p99_jct_s, it.gpu_hours, today.gpu_hours - it.gpu_hours
-    return AdviceRow(name_of(tried), trial.handed, *figures, it.mean_jct_s / today.mean_jct_s - 1)
+    return AdviceRow(name_of(evaluated), case.mig_gpus, *figures, it.mean_jct_s / today.mean_jct_s - 1)
 
 
-def _why_little(site: SiteWorkload, found: SearchResults, share: float, recorded_wait_s: float) -> str:
+def _why_little_gain(site: SiteWorkload, found: SearchResults, share: float, recorded_wait_s: float) -> str:
     today = found.today[1]
     if share < _SMALL_SHARE:
         return f"only {share:.1%} of the GPU time could use a slice"
     if not found.middle or not found.split_only:
-        if all(map(site.why_whole, site.replayed)):
+        if all(map(site.whole_gpu_reason, site.replayed)):
             return "no job of the replayed stretch could use a slice"
         return "the largest job needs every GPU, so none can be handed over"
     if today.mean_wait_s < _WORTHWHILE * today.mean_jct_s:
-        calm = f"on {counted(site.gpus, 'GPU')} these jobs hardly wait, and a slice is no faster than a whole GPU"
+        no_queue = f"on {counted(site.gpus, 'GPU')} these jobs hardly wait, and a slice is no faster than a whole GPU"
         if recorded_wait_s < _WORTHWHILE * today.mean_jct_s:
-            return calm
-        return f"{calm}. But they really waited {recorded_wait_s:,.0f} s on average, so check --gpus"
+            return no_queue
+        return f"{no_queue}. But they really waited {recorded_wait_s:,.0f} s on average, so check --gpus"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * today.mean_jct_s:
-        return f"at best, mean completion time {_changes(found.middle[1], today)} under the middle assumptions"
+        return f"at best, mean completion time {_describe_change(found.middle[1], today)} under the middle assumptions"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * found.split_only[1].mean_jct_s:
         return "keeping some whole GPUs for one-GPU jobs would do about as well"
     return ""
 
 
-def _changes(it: ReplayResult, today: ReplayResult) -> str:
+def _describe_change(it: ReplayResult, today: ReplayResult) -> str:
     change = it.mean_jct_s / today.mean_jct_s - 1
     return f"{'falls' if change < 0 else 'rises'} by {abs(change):.0%}"
 
 
-def _gain(site: SiteWorkload, found: SearchResults) -> str:
-    cautious, middle, hopeful = (_changes(it, found.today[1]) for _, it in found.scenarios)
+def _recommendation(site: SiteWorkload, found: SearchResults) -> str:
+    cautious, middle, hopeful = (_describe_change(it, found.today[1]) for _, it in found.scenarios)
     return (
-        f"Hand over {found.scenarios[1][0].handed:,} of {counted(site.gpus, 'GPU')}: mean completion time {middle}. "
+        f"Hand over {found.scenarios[1][0].mig_gpus:,} of {counted(site.gpus, 'GPU')}: mean completion time {middle}. "
         f"It {cautious} under the cautious assumptions, and {hopeful} under the hopeful ones."
     )
 
 
-def _assumed(tried: Tried) -> str:
-    it = tried[0].scenario
+def _describe_scenario(evaluated: Evaluated) -> str:
+    it = evaluated[0].scenario
     curves = {"steep": "the third of the curves that slices slow most", "flat": "the third that slices slow least"}
     memory = "half a GPU's" if it.assumptions.memory == "half" else "what its curve's job needed"
     return (
@@ -130,14 +130,14 @@ def _assumed(tried: Tried) -> str:
     )
 
 
-def _static_instead(found: SearchResults) -> list[str]:
+def _static_recommendation(found: SearchResults) -> list[str]:
     if not found.static or not found.middle:
         return []
-    rivals_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
-    is_best = found.static[1].mean_jct_s < (1 - _WORTHWHILE) * rivals_s
-    trial, finding = found.static
-    partition = f"A static partition of {counted(trial.handed, 'GPU')}, cut {'+'.join(map(str, trial.layout))},"
-    return [f"{partition} does better here: mean completion time {_changes(finding, found.today[1])}."] * is_best
+    best_other_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
+    is_best = found.static[1].mean_jct_s < (1 - _WORTHWHILE) * best_other_s
+    case, result = found.static
+    partition = f"A static partition of {counted(case.mig_gpus, 'GPU')}, cut {'+'.join(map(str, case.layout))},"
+    return [f"{partition} does better here: mean completion time {_describe_change(result, found.today[1])}."] * is_best
 
 
 def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> list[str]:
@@ -158,7 +158,7 @@ def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> 
     return warnings
 
 
-def shares_in_words(advice: Advice) -> str:
+def describe_shares(advice: Advice) -> str:
     others = "; ".join(f"{share:.0%} is in jobs that {reason}" for reason, share in advice.whole_gpu_shares.items())
     return (
         f"At most {advice.sliceable_share:.0%} of the GPU time could use a slice, "

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from statistics import mean
 
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.search import Tried
+from slurm_miso.simulator.advice.search import Evaluated
 from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
-from slurm_miso.simulator.advice.verdict import Advice, AdviceRow, name_of, shares_in_words
+from slurm_miso.simulator.advice.verdict import Advice, AdviceRow, describe_shares, name_of
 from slurm_miso.simulator.cases import Result
 from slurm_miso.simulator.report.content import ReportContent, Table, duration
-from slurm_miso.simulator.schedule import Picture
+from slurm_miso.simulator.schedule import PlotData
 
 _LARGEST_JOBS = 10
 _RELATIVE_LOAD = "Rate of arrivals, relative to the trace's"
@@ -41,8 +41,10 @@ def advice_title(advice: Advice) -> str:
     return f"{counted(advice.replayed_jobs, 'job')} ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
 
 
-def advice_report(source: str, site: SiteWorkload, advice: Advice, by_load: Sequence[Sequence[Tried]]) -> ReportContent:
-    small = sorted((job for job in site.history if not site.why_whole(job)), key=gpu_seconds, reverse=True)
+def advice_report(
+    source: str, site: SiteWorkload, advice: Advice, by_load: Sequence[Sequence[Evaluated]]
+) -> ReportContent:
+    small = sorted((job for job in site.history if not site.whole_gpu_reason(job)), key=gpu_seconds, reverse=True)
     largest = [
         [
             job.id,
@@ -60,11 +62,11 @@ def advice_report(source: str, site: SiteWorkload, advice: Advice, by_load: Sequ
     return ReportContent(
         title=f"What {source} would gain from MIG slices",
         headline=advice.headline,
-        lead=shares_in_words(advice),
+        lead=describe_shares(advice),
         tables=[advice_table(advice_title(advice), advice.rows)],
-        pictures={source: {name_of(it): it[1].picture for own in by_load for it in own if it[0].load == 1}},
+        plot_data={source: {name_of(it): it[1].plot_data for own in by_load for it in own if it[0].load == 1}},
         load_label=_RELATIVE_LOAD,
-        jct_by_load={name_of(own[0]): [(trial.load, it.mean_jct_s) for trial, it in own] for own in by_load},
+        jct_by_load={name_of(own[0]): [(case.load, it.mean_jct_s) for case, it in own] for own in by_load},
         notes=[*advice.assumptions, *advice.notes],
         appendix=[table for table in appendix if table.rows],
     )
@@ -79,12 +81,12 @@ def comparison_report(
 ) -> ReportContent:
     """`results` has every policy's result for each trace, or for each load."""
     jcts_s: defaultdict[str, list[float]] = defaultdict(list)
-    pictures: defaultdict[str, dict[str, Picture]] = defaultdict(dict)
+    plot_data: defaultdict[str, dict[str, PlotData]] = defaultdict(dict)
     rows = []
     for group, own in results.items():
         for it in own:
             jcts_s[it.policy].append(it.figures["mean_jct_s"])
-            pictures[group] |= {it.policy: it.picture} if it.picture else {}
+            plot_data[group] |= {it.policy: it.plot_data} if it.plot_data else {}
             times = (f"{it.figures[name]:,.0f}" for name in ("jobs", "mean_jct_s", "p99_jct_s", "makespan_s"))
             rows.append([group if it is own[0] else "", it.policy, *times, f"{it.figures['restarts_per_job']:.2f}"])
     columns = ["", "Policy", "Jobs", "Mean JCT, s", "p99 JCT, s", "Makespan, s", "Restarts a job"]
@@ -93,7 +95,7 @@ def comparison_report(
         headline=_ranking({policy: mean(own) for policy, own in jcts_s.items()}),
         lead="A job's completion time (JCT) runs from its submission to its end. All figures are simulated.",
         tables=[Table("Results", columns, rows, 2)],
-        pictures=pictures,
+        plot_data=plot_data,
         load_label=load_label,
         jct_by_load=jct_by_load,
         notes=notes,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from slurm_miso.simulator.schedule import Picture
+from slurm_miso.simulator.schedule import PlotData
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ReportContent:
     headline: str
     lead: str
     tables: Sequence[Table]
-    pictures: Mapping[str, Mapping[str, Picture]]  # for each trace or load, each policy's
+    plot_data: Mapping[str, Mapping[str, PlotData]]  # for each trace or load, each policy's
     load_label: str
     jct_by_load: Mapping[str, Sequence[tuple[float, float]]]
     notes: Sequence[str] = ()

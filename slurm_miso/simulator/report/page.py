@@ -23,7 +23,7 @@ def save_report(report: ReportContent, page: Path | None, plots: Path | None = N
                 plots.mkdir(parents=True, exist_ok=True)
                 plot.figure.savefig(plots / f"{plot.name}.{plot_format}", dpi=130)
             if page:
-                images.append((plot.caption, _as_address(plot)))
+                images.append((plot.caption, _as_data_url(plot)))
     if page:
         source = (files(__package__) / "page.html").read_text(encoding="utf-8")
         template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
@@ -31,7 +31,7 @@ def save_report(report: ReportContent, page: Path | None, plots: Path | None = N
         page.write_text(template.render(report=report, images=images), encoding="utf-8", errors="replace")
 
 
-def _as_address(plot: Plot) -> str:
+def _as_data_url(plot: Plot) -> str:
     image = io.BytesIO()
     plot.figure.savefig(image, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

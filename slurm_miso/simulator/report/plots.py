@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from slurm_miso.simulator.report.content import ReportContent
-from slurm_miso.simulator.schedule import RESTART, Picture
+from slurm_miso.simulator.schedule import RESTART, PlotData
 
 STYLE = {
     "font.size": 9,
@@ -36,7 +36,7 @@ _FILLS = {
     "inference": "#cc79a7",
     RESTART: "#222222",
 }
-_WIDTH_IN, _MOST_TIMELINES = 9.5, 6
+_WIDTH_IN, _MAX_TIMELINES = 9.5, 6
 
 
 class Plot(NamedTuple):
@@ -47,14 +47,14 @@ class Plot(NamedTuple):
 
 def plots_of(report: ReportContent) -> Iterator[Plot]:
     """Call it, and save what it gives, under `matplotlib.rc_context(STYLE)`."""
-    groups = [(group, pictures) for group, pictures in report.pictures.items() if pictures]
-    if drawn := {policy: it for policy, it in list(groups[-1][1].items())[-_MOST_TIMELINES:] if it.bars}:
+    groups = [(group, plot_data) for group, plot_data in report.plot_data.items() if plot_data]
+    if drawn := {policy: it for policy, it in list(groups[-1][1].items())[-_MAX_TIMELINES:] if it.bars}:
         yield Plot("timeline", f"What each GPU held: {groups[-1][0]}", _timelines(drawn))
     yield Plot("jct-against-load", "Mean completion time against load", _against_load(report))
-    for number, (group, pictures) in enumerate(groups, 1):
+    for number, (group, plot_data) in enumerate(groups, 1):
         suffix = f"-{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', group)[:60]}" if len(groups) > 1 else ""
-        yield Plot(f"jct-distribution{suffix}", f"Distribution of completion times: {group}", _distribution(pictures))
-        yield Plot(f"gpus-over-time{suffix}", f"GPU demand and free GPUs: {group}", _over_time(pictures))
+        yield Plot(f"jct-distribution{suffix}", f"Distribution of completion times: {group}", _distribution(plot_data))
+        yield Plot(f"gpus-over-time{suffix}", f"GPU demand and free GPUs: {group}", _over_time(plot_data))
 
 
 def _line(axes: Axes, number: int, label: str, xs: object, ys: object, **more: str) -> None:
@@ -81,10 +81,10 @@ def _against_load(report: ReportContent) -> Figure:
     return figure
 
 
-def _distribution(pictures: Mapping[str, Picture]) -> Figure:
+def _distribution(plot_data: Mapping[str, PlotData]) -> Figure:
     figure = Figure((_WIDTH_IN, 3.2))
     axes = figure.subplots()
-    for number, (policy, it) in enumerate(pictures.items()):
+    for number, (policy, it) in enumerate(plot_data.items()):
         jct_s = np.maximum([it.jct_s[0], *it.jct_s], 0.1)
         _line(axes, number, policy, jct_s, np.linspace(0, 1, len(jct_s)), drawstyle="steps-post")
     axes.set(xscale="log", xlabel="JCT, seconds", ylabel="Share of jobs", ylim=(0, 1.02))
@@ -94,32 +94,32 @@ def _distribution(pictures: Mapping[str, Picture]) -> Figure:
     return figure
 
 
-def _over_time(pictures: Mapping[str, Picture]) -> Figure:
+def _over_time(plot_data: Mapping[str, PlotData]) -> Figure:
     figure = Figure((_WIDTH_IN, 4.2))
     demand, free = figure.subplots(2, sharex=True)
-    name, size = _unit(max(it.times_s[-1] for it in pictures.values()))
-    for number, (policy, it) in enumerate(pictures.items()):
+    name, size = _unit(max(it.times_s[-1] for it in plot_data.values()))
+    for number, (policy, it) in enumerate(plot_data.items()):
         _line(demand, number, policy, np.divide(it.times_s, size), it.wanted_gpus)
         _line(free, number, "", np.divide(it.times_s, size), it.free_gpus)
-    demand.axhline(max(it.gpus for it in pictures.values()), color="#999999", linestyle=":", label="the cluster")
+    demand.axhline(max(it.gpus for it in plot_data.values()), color="#999999", linestyle=":", label="the cluster")
     demand.set(ylabel="GPUs asked for", ylim=(0, None))
     free.set(ylabel="Free GPUs", xlabel=f"Time, {name}", ylim=(0, None))
     figure.legend(loc="outside right upper")
     return figure
 
 
-def _timelines(pictures: Mapping[str, Picture]) -> Figure:
-    figure = Figure((_WIDTH_IN, 0.5 + 1.9 * len(pictures)))
-    panels = figure.subplots(len(pictures), sharex=True, squeeze=False)[:, 0]
+def _timelines(plot_data: Mapping[str, PlotData]) -> Figure:
+    figure = Figure((_WIDTH_IN, 0.5 + 1.9 * len(plot_data)))
+    panels = figure.subplots(len(plot_data), sharex=True, squeeze=False)[:, 0]
     # Only so many bars are kept, so the plot ends where the first policy's bars do.
     last_s = min(
-        max(bar.end_s for bar in it.bars) if len(it.bars) < 1000 else it.bars[-1].start_s for it in pictures.values()
+        max(bar.end_s for bar in it.bars) if len(it.bars) < 1000 else it.bars[-1].start_s for it in plot_data.values()
     )
-    first_s = min(it.bars[0].start_s for it in pictures.values())
-    last_s = max(last_s, first_s + 1, *(min(bar.end_s for bar in it.bars) for it in pictures.values()))
+    first_s = min(it.bars[0].start_s for it in plot_data.values())
+    last_s = max(last_s, first_s + 1, *(min(bar.end_s for bar in it.bars) for it in plot_data.values()))
     name, size = _unit(last_s)
     legend = {}
-    for axes, (policy, it) in zip(panels, pictures.items(), strict=True):
+    for axes, (policy, it) in zip(panels, plot_data.items(), strict=True):
         for kind in sorted({bar.kind for bar in it.bars}):
             boxes = [
                 [(at_s / size, y) for at_s, y in ((a, low), (b, low), (b, low + height), (a, low + height))]

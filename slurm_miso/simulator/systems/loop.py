@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from slurm_miso.errors import MisoError
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 ANYWHERE = -1  # the node of a GPU that is only counted
 _MAX_JOBS_OF_A_STREAM = 200_000
@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class GangJob:
-    record: Record
+    record: TraceRecord
     number: int  # in order of arrival
     gpus: int  # what it asked for
     submit_s: float
@@ -50,8 +50,8 @@ class GangJob:
         return self.ran_s + now_s - self.since_s if self.placement else self.ran_s
 
     def remaining_s(self, now_s: float) -> float:
-        lately_s = now_s - self.ready_s if self.placement and now_s > self.ready_s else 0.0
-        return self.work_s - self.done_s - lately_s * self.speed
+        unrecorded_s = now_s - self.ready_s if self.placement and now_s > self.ready_s else 0.0
+        return self.work_s - self.done_s - unrecorded_s * self.speed
 
 
 class GangSegment(NamedTuple):
@@ -81,7 +81,7 @@ class ClusterSample(NamedTuple):
 class Log:
     jobs: list[GangJob] = field(default_factory=list)
     finished: list[GangJob] = field(default_factory=list)
-    stints: list[GangSegment] = field(default_factory=list)
+    segments: list[GangSegment] = field(default_factory=list)
     samples: list[ClusterSample] = field(default_factory=list)
     plan_s: list[float] = field(default_factory=list)
 
@@ -133,7 +133,7 @@ class ClusterState:
         if not job.placement:
             return
         if self.now_s > job.since_s:
-            self.log.stints.append(
+            self.log.segments.append(
                 GangSegment(job, job.since_s, min(job.ready_s, self.now_s), self.now_s, job.placement)
             )
         job.done_s = job.work_s - job.remaining_s(self.now_s)
@@ -146,17 +146,17 @@ class ClusterState:
 
 
 class Scheduler(ABC):
-    def notices(self, at_s: float) -> float:
+    def decision_time_s(self, at_s: float) -> float:
         """When it learns of an arrival or an end. A system with rounds rounds up."""
         return at_s
 
-    def notices_end(self, at_s: float) -> float:
-        return self.notices(at_s)
+    def decision_time_after_end_s(self, at_s: float) -> float:
+        return self.decision_time_s(at_s)
 
-    def work_s(self, record: Record) -> float:
+    def work_s(self, record: TraceRecord) -> float:
         return record.duration_s
 
-    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+    def can_ever_run(self, record: TraceRecord, cluster_gpus: int) -> bool:
         return record.gpus <= cluster_gpus
 
     @abstractmethod
@@ -166,7 +166,7 @@ class Scheduler(ABC):
     def leave(self, job: GangJob, placement: Placement) -> None: ...
 
     @abstractmethod
-    def allocate(self, floor: ClusterState) -> float:
+    def allocate(self, state: ClusterState) -> float:
         """Returns a later time at which to be called even if no job comes or goes, or infinity."""
 
     def extra_figures(self) -> tuple[int, ...]:
@@ -175,43 +175,45 @@ class Scheduler(ABC):
 
 def replay(
     scheduler: Scheduler,
-    records: Iterable[Record],
+    records: Iterable[TraceRecord],
     tracked: range | None = None,
     on_finish: Callable[[], object] = lambda: None,
 ) -> Log:
     """`records` come in order of submission. With `tracked` they may be endless: the run ends with those numbers."""
-    floor, coming = ClusterState(), iter(records)
-    log, record = floor.log, next(coming, None)
-    wake_s, wanted, awaited = math.inf, 0, math.inf if tracked is None else len(tracked)
-    while awaited and (record or len(log.finished) < len(log.jobs)):
-        arrival_s = scheduler.notices(record.submit_s) if record else math.inf
-        end_s = floor.next_end_s()
-        floor.now_s = now_s = min(arrival_s, wake_s, end_s if end_s == math.inf else scheduler.notices_end(end_s))
+    state, arrivals = ClusterState(), iter(records)
+    log, record = state.log, next(arrivals, None)
+    wake_s, wanted, unfinished = math.inf, 0, math.inf if tracked is None else len(tracked)
+    while unfinished and (record or len(log.finished) < len(log.jobs)):
+        arrival_s = scheduler.decision_time_s(record.submit_s) if record else math.inf
+        end_s = state.next_end_s()
+        state.now_s = now_s = min(
+            arrival_s, wake_s, end_s if end_s == math.inf else scheduler.decision_time_after_end_s(end_s)
+        )
         if now_s == math.inf:
             stuck = next(job for job in log.jobs if math.isnan(job.end_s))
             raise MisoError(f"job {stuck.record.id} ({stuck.gpus} GPUs) can never be placed on this cluster.")
-        for job, placement in floor.remove_finished():
+        for job, placement in state.remove_finished():
             scheduler.leave(job, placement)
             wanted -= job.gpus
             if tracked is None or job.number in tracked:
-                awaited -= 1
+                unfinished -= 1
                 on_finish()
         while record and record.submit_s <= now_s:
             log.jobs.append(GangJob(record, len(log.jobs), record.gpus, record.submit_s, scheduler.work_s(record)))
             scheduler.arrive(log.jobs[-1])
             wanted += record.gpus
-            record = next(coming, None)
+            record = next(arrivals, None)
         if tracked is not None and len(log.jobs) > tracked.stop + _MAX_JOBS_OF_A_STREAM:
             raise MisoError("the tracked jobs starve at this load. Lower it, or add GPUs.")
         began_s = time.perf_counter()
-        wake_s = scheduler.allocate(floor)
+        wake_s = scheduler.allocate(state)
         log.plan_s.append(time.perf_counter() - began_s)
-        done, running = len(log.finished), floor.running
+        done, running = len(log.finished), state.running
         pending, extra = len(log.jobs) - done - running, scheduler.extra_figures()
         log.samples.append(
-            ClusterSample(now_s, floor.busy_gpus, wanted, running, pending, done, floor.preemptions, extra)
+            ClusterSample(now_s, state.busy_gpus, wanted, running, pending, done, state.preemptions, extra)
         )
     for job in log.jobs:
         if job.placement:
-            log.stints.append(GangSegment(job, job.since_s, job.since_s, floor.now_s, job.placement))
+            log.segments.append(GangSegment(job, job.since_s, job.since_s, state.now_s, job.placement))
     return log

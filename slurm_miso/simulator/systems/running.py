@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from slurm_miso.errors import MisoError
-from slurm_miso.simulator.experiment import Summary
+from slurm_miso.simulator.experiment import RunSummary
 from slurm_miso.simulator.systems.blox.statistics import write_statistics
 from slurm_miso.simulator.systems.choice import System
 from slurm_miso.simulator.systems.deepboot.usage import write_usage
@@ -18,7 +18,7 @@ from slurm_miso.simulator.systems.loop import ANYWHERE, GangJob, Log, replay
 from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.systems.tiresias.tables import write_tables
 from slurm_miso.tables.rows import save_rows
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 _JOB_COLUMNS = "job_id,workload,submit_s,duration_s,start_s,end_s,jct_s,queued_s,restarts,gpus,ran_s,name"
 _SEGMENT_COLUMNS = "job_id,start_s,end_s,gpus,nodes,kind"
@@ -29,7 +29,7 @@ class SystemRun:
         self,
         system: System,
         settings: SystemSettings,
-        records: Iterable[Record],
+        records: Iterable[TraceRecord],
         on_finish: Callable[[], object] = lambda: None,
     ) -> None:
         self.system, self.settings, self.left_out = system, settings, 0
@@ -41,7 +41,7 @@ class SystemRun:
         if not self.scored:
             raise MisoError(f"no job is tracked: the trace's jobs have the numbers 0 to {len(self.log.jobs) - 1}.")
 
-    def _admissible(self, records: Iterable[Record]) -> Iterator[Record]:
+    def _admissible(self, records: Iterable[TraceRecord]) -> Iterator[TraceRecord]:
         gpus = self.settings.cluster.gpus
         for record in records:
             if not self._scheduler.can_ever_run(record, gpus):
@@ -63,7 +63,7 @@ class SystemRun:
         requests = [job for job in self.scored if job.record.is_inference]
         jobs = [job for job in self.scored if not job.record.is_inference] or requests
         jct_s, wait_s = _jct_s(jobs), float(np.mean([job.start_s - job.submit_s for job in jobs]))
-        summary = Summary(
+        summary = RunSummary(
             jobs=len(self.scored),
             mean_jct_s=float(np.mean(jct_s)),
             p99_jct_s=float(np.percentile(jct_s, 99)),
@@ -95,7 +95,7 @@ class SystemRun:
         return record.id, record.workload, *times, self.restarts(job), job.gpus, round(job.ran_s, 3), record.name
 
     def _segment_rows(self) -> Iterator[Sequence[object]]:
-        for it in sorted(self.log.stints, key=lambda it: it.start_s):
+        for it in sorted(self.log.segments, key=lambda it: it.start_s):
             workers = it.placement.workers
             nodes = "" if workers[0] == ANYWHERE else " ".join(f"n{node}x{n}" for node, n in Counter(workers).items())
             for kind, start_s, end_s in (("restart", it.start_s, it.ready_s), ("run", it.ready_s, it.end_s)):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.records import History
-from slurm_miso.traces.sacct.runs import Joiner, SacctRun
+from slurm_miso.traces.sacct.runs import RunMerger, SacctRun
 from slurm_miso.traces.sacct.tres import allocation_in
 
 _UNSET = 0xFFFFFFFE  # Slurm's NO_VAL
@@ -77,15 +77,15 @@ def read_json(path: Path, text: str) -> History:
         jobs = msgspec.json.decode(text, type=_Export, strict=False).jobs
     except (msgspec.DecodeError, RecursionError) as error:
         raise MisoError(f"{path} is not what sacct --json writes: {error}.") from error
-    joiner = Joiner(History(path, "sacct-json", is_dated=True))
+    merger = RunMerger(History(path, "sacct-json", is_dated=True))
     has_clusters = len({job.cluster for job in jobs}) > 1
     for job in jobs:
         job_id = f"{job.cluster}:{job.job_id}" if has_clusters else str(job.job_id)
-        joiner.add(_run(job_id, job))
+        merger.add(_run(job_id, job))
         for step in job.steps or ():
             used = (*step.tres.requested.max, *step.tres.requested.average)
-            joiner.add_usage(job_id, _most(used, "gpumem") / 2**20, _most(used, "gpuutil") / 100)
-    return joiner.finish()
+            merger.add_usage(job_id, _most(used, "gpumem") / 2**20, _most(used, "gpuutil") / 100)
+    return merger.finish()
 
 
 def _run(job_id: str, job: _Job) -> SacctRun:

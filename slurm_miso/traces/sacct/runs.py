@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, Record
+from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, TraceRecord
 from slurm_miso.traces.sacct.tres import Allocation
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
@@ -11,11 +11,11 @@ _NO_GPU_TRES = (
     "No job has a GPU in its AllocTRES. If the site has GPUs, Slurm is not recording them: "
     "add gres/gpu to AccountingStorageTRES in slurm.conf."
 )
-_NO_REQUEUE_TAKES_S = 30 * 86400.0
+_MAX_REQUEUE_GAP_S = 30 * 86400.0
 
 
 @lru_cache(maxsize=4096)
-def _shared(text: str) -> str:
+def _deduplicated(text: str) -> str:
     """One object for a name that many jobs have. Interning would keep a table of all the others too."""
     return text
 
@@ -31,10 +31,10 @@ class SacctRun(NamedTuple):
     partition: str
 
 
-class Joiner:
+class RunMerger:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._jobs: dict[str, Record] = {}
+        self._jobs: dict[str, TraceRecord] = {}
         self._left_out: dict[str, str] = {}
         self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
         self._has_gpu_tres = False
@@ -43,7 +43,7 @@ class Joiner:
         job_id, given = run.job_id, run.allocation
         self._has_gpu_tres |= given.gpus > 0
         job = self._jobs.get(job_id)
-        if job and run.submit_s > job.submit_s + (job.wait_s or 0) + job.duration_s + _NO_REQUEUE_TAKES_S:
+        if job and run.submit_s > job.submit_s + (job.wait_s or 0) + job.duration_s + _MAX_REQUEUE_GAP_S:
             self._history.records.append(self._jobs.pop(job_id))  # Slurm's ids have wrapped round
             job = None
         if run.start_s is None or run.state == "PENDING":
@@ -76,23 +76,23 @@ class Joiner:
             history.notes.append(_NO_GPU_TRES)
         return history
 
-    def _has_run(self, job: Record, start_s: float) -> bool:
+    def _has_run(self, job: TraceRecord, start_s: float) -> bool:
         return start_s in self._starts.setdefault(job.id, {job.submit_s + (job.wait_s or 0)})
 
-    def _joined(self, job: Record | None, run: SacctRun, start_s: float, elapsed_s: float) -> Record:
+    def _joined(self, job: TraceRecord | None, run: SacctRun, start_s: float, elapsed_s: float) -> TraceRecord:
         given, submit_s = run.allocation, min(run.submit_s, start_s)
         if job is None:
-            return Record(
+            return TraceRecord(
                 run.job_id,
                 submit_s,
                 elapsed_s,
                 given.gpus,
                 elapsed_s if given.share == 1 else elapsed_s * given.share,  # one object fewer for most jobs
-                name=_shared(run.name[:80]),
+                name=_deduplicated(run.name[:80]),
                 wait_s=start_s - submit_s,
                 slice=given.slice,
                 gpu_type=given.gpu_type,
-                partition=_shared(run.partition),
+                partition=_deduplicated(run.partition),
             )
         self._starts[job.id].add(start_s)
         job.submit_s = min(job.submit_s, submit_s)

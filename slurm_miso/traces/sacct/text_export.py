@@ -9,10 +9,10 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.records import UNREADABLE, History
 from slurm_miso.traces.sacct.columns import Columns, Step
-from slurm_miso.traces.sacct.runs import Joiner, SacctRun
+from slurm_miso.traces.sacct.runs import RunMerger, SacctRun
 
 _FREE_TEXT = re.compile(r"jobname|workdir|submitline|\w*comment|constraints|extra|container|std(in|out|err)|wckey")
-_MOST_LINES_IN_A_ROW = 200
+_MAX_LINES_PER_ROW = 200
 
 
 def is_header(line: str) -> bool:
@@ -24,14 +24,14 @@ def read_text(path: Path, lines: Iterable[str]) -> History:
     numbered = enumerate(lines, 1)
     number, header = next(it for it in numbered if is_header(it[1]))
     history = History(path, "sacct", is_dated=True)
-    joiner, rows = Joiner(history), _Rows(history, number, header)
+    merger, rows = RunMerger(history), _Rows(history, number, header)
     entry = None
     for entry in rows.entries(numbered):
         if isinstance(entry, SacctRun):
-            joiner.add(entry)
+            merger.add(entry)
         else:
-            joiner.add_usage(*entry)
-    joiner.finish()
+            merger.add_usage(*entry)
+    merger.finish()
     if rows.first_problem and not history.records and history.skipped[UNREADABLE] >= history.jobs:
         raise MisoError(f"{path}, {rows.first_problem}.")
     if entry and not history.jobs:
@@ -76,7 +76,7 @@ class _Rows:
                     entry = self._read("\n".join(pieces))
                     pieces.clear()
                 except ValueError:
-                    if len(pieces) >= _MOST_LINES_IN_A_ROW or len(self._split("\n".join(pieces))) >= self._width:
+                    if len(pieces) >= _MAX_LINES_PER_ROW or len(self._split("\n".join(pieces))) >= self._width:
                         self._give_up(pieces, first, problem)
                     continue
             if pieces:

@@ -18,14 +18,14 @@ class Blox(Scheduler):
         self._settings, self._gpus = settings, settings.cluster.gpus
         self._admits, self._order = admission_named(admission), ORDERS[order]
         self._placer = PLACERS[placement](settings.cluster.gpus_per_node)
-        self._deals_spare_gpus = order == "optimus"
+        self._assigns_spare_gpus = order == "optimus"
         self._free = list(settings.cluster.node_gpus)
         self._held: deque[GangJob] = deque()
         self._admitted: dict[GangJob, None] = {}  # in order of number, which a stable sort keeps for ties
         self._starved: set[GangJob] = set()
         self._wanted = 0
 
-    def notices(self, at_s: float) -> float:
+    def decision_time_s(self, at_s: float) -> float:
         return self._round_at(math.ceil(at_s / self._settings.round_s), at_s)
 
     def _round_at(self, number: int, not_before_s: float) -> float:
@@ -41,13 +41,13 @@ class Blox(Scheduler):
         self._wanted -= job.gpus
         self._count(placement, 1)
 
-    def allocate(self, floor: ClusterState) -> float:
-        self._admit(floor.now_s)
-        jobs = self._ordered(floor.now_s)
-        self._place(floor, jobs, self._dealt(jobs) if self._deals_spare_gpus else {})
+    def allocate(self, state: ClusterState) -> float:
+        self._admit(state.now_s)
+        jobs = self._ordered(state.now_s)
+        self._place(state, jobs, self._with_spare_gpus(jobs) if self._assigns_spare_gpus else {})
         # While every admitted job runs, a round in which nothing comes or goes changes nothing.
-        is_settled = floor.running in (0, len(jobs)) and not self._deals_spare_gpus
-        return math.inf if is_settled or not jobs else self.notices(floor.now_s + self._settings.round_s / 2)
+        is_settled = state.running in (0, len(jobs)) and not self._assigns_spare_gpus
+        return math.inf if is_settled or not jobs else self.decision_time_s(state.now_s + self._settings.round_s / 2)
 
     def extra_figures(self) -> tuple[int, ...]:
         return len(self._admitted), self._wanted
@@ -66,7 +66,7 @@ class Blox(Scheduler):
         jobs = sorted(self._admitted, key=lambda job: order(job, now_s))
         return sorted(jobs, key=self._starved.__contains__, reverse=True) if self._starved else jobs
 
-    def _dealt(self, jobs: Sequence[GangJob]) -> dict[GangJob, int]:
+    def _with_spare_gpus(self, jobs: Sequence[GangJob]) -> dict[GangJob, int]:
         """Optimus deals the GPUs beyond all demand round the order, one at a time, as far as a job's curve goes."""
         counts = {job: job.gpus for job in jobs}
         most = {
@@ -79,32 +79,32 @@ class Blox(Scheduler):
                 spare -= 1
         return counts
 
-    def _place(self, floor: ClusterState, jobs: Sequence[GangJob], dealt: dict[GangJob, int]) -> None:
-        for job, count in dealt.items():
+    def _place(self, state: ClusterState, jobs: Sequence[GangJob], gpu_counts: dict[GangJob, int]) -> None:
+        for job, count in gpu_counts.items():
             if job.placement and job.held != count:
-                self._suspend(floor, job)
+                self._suspend(state, job)
         last = len(jobs) - 1
         for position, job in enumerate(jobs):
             if job.placement:
                 continue
-            count = dealt.get(job, job.gpus)
-            while not (workers := self._workers(floor, count) or self._workers(floor, job.gpus)):
+            count = gpu_counts.get(job, job.gpus)
+            while not (workers := self._workers(state, count) or self._workers(state, job.gpus)):
                 while last > position and not jobs[last].placement:
                     last -= 1
                 if last <= position:
                     return  # no backfill, and the jobs just suspended stay so
-                self._suspend(floor, jobs[last])
+                self._suspend(state, jobs[last])
             scaling = scaling_of(job.record.workload, self._settings.scalings)
-            floor.run(job, Placement(tuple(workers)), scaling.at(len(workers)) / scaling.at(job.gpus))
+            state.run(job, Placement(tuple(workers)), scaling.at(len(workers)) / scaling.at(job.gpus))
             self._count(Placement(tuple(workers)), -1)
 
-    def _workers(self, floor: ClusterState, gpus: int) -> list[int] | None:
-        return self._placer(self._free, gpus) if gpus <= self._gpus - floor.busy_gpus else None
+    def _workers(self, state: ClusterState, gpus: int) -> list[int] | None:
+        return self._placer(self._free, gpus) if gpus <= self._gpus - state.busy_gpus else None
 
-    def _suspend(self, floor: ClusterState, job: GangJob) -> None:
+    def _suspend(self, state: ClusterState, job: GangJob) -> None:
         assert job.placement
         self._count(job.placement, 1)
-        floor.stop(job)
+        state.stop(job)
 
     def _count(self, placement: Placement, sign: int) -> None:
         for node in placement.workers:

@@ -15,7 +15,7 @@ _TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True, slots=True)
-class Trainee:
+class TrainingJob:
     speedups: Vector  # for 1, 2, ... GPUs, up to its cap
     age_s: float
     restarts: int
@@ -33,9 +33,9 @@ class Trainee:
 
 def knapsack(values: Sequence[Vector], capacity: int) -> list[int]:
     """One count for each job, of the highest total value. Later jobs choose first: the fewest GPUs, but none last."""
-    favourites = [1 + int(np.argmax(it[1:] >= it[1:].max() - _TOLERANCE)) for it in values]
-    if sum(favourites) <= capacity:
-        return favourites
+    best_counts = [1 + int(np.argmax(it[1:] >= it[1:].max() - _TOLERANCE)) for it in values]
+    if sum(best_counts) <= capacity:
+        return best_counts
     widest = max(map(len, values))
     # best[j, widest + c] is the most that the first j jobs make of c GPUs; the padding stands for c below 0.
     best = np.full((len(values) + 1, widest + capacity + 1), -np.inf)
@@ -52,7 +52,7 @@ def knapsack(values: Sequence[Vector], capacity: int) -> list[int]:
     return counts[::-1]
 
 
-def allocate(jobs: Sequence[Trainee], room: Sequence[int]) -> list[Nodes]:
+def allocate(jobs: Sequence[TrainingJob], room: Sequence[int]) -> list[Nodes]:
     """`jobs` come least served first. `room` is each node's GPUs, less those of running and protected replicas."""
     counts = knapsack([job.values for job in jobs], sum(room))
     free = list(room)
@@ -76,7 +76,7 @@ def _take(free: list[int], count: int) -> Nodes:
     return tuple(sorted(taken))
 
 
-def cheapest_loss(jobs: Sequence[Trainee]) -> int | None:
+def cheapest_loss(jobs: Sequence[TrainingJob]) -> int | None:
     """Which job loses least by giving up one GPU; the first of equals."""
     chosen, least = None, math.inf
     for position, job in enumerate(jobs):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slurm_miso.simulator.systems.deepboot.allocator import Nodes, Trainee, allocate, cheapest_loss, restart_delay_s
+from slurm_miso.simulator.systems.deepboot.allocator import Nodes, TrainingJob, allocate, cheapest_loss, restart_delay_s
 from slurm_miso.simulator.systems.deepboot.replicas import Replica, Replicas
 from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
 from slurm_miso.simulator.systems.settings import SystemSettings
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 from slurm_miso.traces.scaling import Scaling, scaling_of
 
 PLACERS = ("lend", "aryl", "random")
@@ -28,13 +28,13 @@ class DeepBoot(Scheduler):
         self._requests: list[GangJob] = []
         self._serving: dict[GangJob, Replica] = {}
 
-    def notices(self, at_s: float) -> float:
+    def decision_time_s(self, at_s: float) -> float:
         return math.ceil(at_s)
 
-    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+    def can_ever_run(self, record: TraceRecord, cluster_gpus: int) -> bool:
         return True  # it chooses each job's size
 
-    def work_s(self, record: Record) -> float:
+    def work_s(self, record: TraceRecord) -> float:
         """In seconds on one GPU."""
         if record.is_inference:
             return record.duration_s
@@ -54,31 +54,35 @@ class DeepBoot(Scheduler):
             del self._most_held[job]
             self._training_on.subtract(placement.workers)
 
-    def allocate(self, floor: ClusterState) -> float:
-        self._replicas.age(floor.now_s)
-        self._requests = [job for job in self._requests if not self._serve(floor, job)]
-        if self._most_held and floor.now_s % _PERIOD_S == 0:
-            jobs = self._least_served_first(floor.now_s)
-            for job, nodes in zip(jobs, allocate(self._trainees(jobs, floor.now_s), self._room()), strict=True):
-                self._resize(floor, job, nodes)
-            self._replicas.evict_beyond([room - self._training_on[node] for node, room in enumerate(self._room())])
+    def allocate(self, state: ClusterState) -> float:
+        self._replicas.age(state.now_s)
+        self._requests = [job for job in self._requests if not self._serve(state, job)]
+        if self._most_held and state.now_s % _PERIOD_S == 0:
+            jobs = self._least_served_first(state.now_s)
+            for job, nodes in zip(
+                jobs, allocate(self._training_jobs(jobs, state.now_s), self._lendable_gpus()), strict=True
+            ):
+                self._resize(state, job, nodes)
+            self._replicas.evict_beyond(
+                [room - self._training_on[node] for node, room in enumerate(self._lendable_gpus())]
+            )
         wakes_s = [math.ceil(it.sleeps_at_s) for it in self._replicas.protected()] if self._requests else []
-        return min([*wakes_s, (floor.now_s // _PERIOD_S + 1) * _PERIOD_S if self._most_held else math.inf])
+        return min([*wakes_s, (state.now_s // _PERIOD_S + 1) * _PERIOD_S if self._most_held else math.inf])
 
-    def _scaling(self, record: Record) -> Scaling:
+    def _scaling(self, record: TraceRecord) -> Scaling:
         """A service `infer-MODEL-N` has the times of MODEL."""
         name = record.workload.removeprefix("infer-").rsplit("-", 1)[0] if record.is_inference else record.workload
         return scaling_of(name, self._settings.scalings)
 
-    def _room(self) -> list[int]:
+    def _lendable_gpus(self) -> list[int]:
         return [size - len(awake) for size, awake in zip(self._sizes, self._replicas.awake, strict=True)]
 
     def _least_served_first(self, now_s: float) -> list[GangJob]:
         return sorted(self._most_held, key=lambda job: (job.gpu_s + job.held * (now_s - job.since_s), job.submit_s))
 
-    def _trainees(self, jobs: Sequence[GangJob], now_s: float) -> list[Trainee]:
-        fair = max(1, math.ceil(sum(self._room()) / max(1, len(jobs))))
-        trainees = []
+    def _training_jobs(self, jobs: Sequence[GangJob], now_s: float) -> list[TrainingJob]:
+        fair = max(1, math.ceil(sum(self._lendable_gpus()) / max(1, len(jobs))))
+        training_jobs = []
         for job in jobs:
             if job.placement and now_s > job.ready_s:
                 self._most_held[job] = max(self._most_held[job], job.held)
@@ -86,40 +90,40 @@ class DeepBoot(Scheduler):
             cap = max(1, 2 * most, job.held)
             speedups = np.array(scaling.speedups[:cap]) / scaling.at(fair) if most else np.arange(1, cap + 1) / fair
             holds = job.placement.workers if job.placement else ()
-            trainees.append(Trainee(speedups, now_s - job.submit_s, max(0, job.starts - 1), holds))
-        return trainees
+            training_jobs.append(TrainingJob(speedups, now_s - job.submit_s, max(0, job.starts - 1), holds))
+        return training_jobs
 
-    def _resize(self, floor: ClusterState, job: GangJob, nodes: Nodes) -> None:
+    def _resize(self, state: ClusterState, job: GangJob, nodes: Nodes) -> None:
         before = job.placement.workers if job.placement else ()
         if nodes == before:
             return
         self._training_on.subtract(before)
         self._training_on.update(nodes)
         if not nodes:
-            floor.stop(job)
+            state.stop(job)
             return
         scaling, settings = self._scaling(job.record), self._settings
         short_s = settings.fast_restart_s
         delay_s = restart_delay_s(
             len(before),
             len(nodes),
-            _either(scaling.restart_s, settings.restart_s),
-            None if short_s is None else _either(scaling.fast_restart_s, short_s),
+            _or_default(scaling.restart_s, settings.restart_s),
+            None if short_s is None else _or_default(scaling.fast_restart_s, short_s),
         )
-        floor.run(job, Placement(nodes), scaling.at(len(nodes)), delay_s)
+        state.run(job, Placement(nodes), scaling.at(len(nodes)), delay_s)
 
-    def _serve(self, floor: ClusterState, request: GangJob) -> bool:
+    def _serve(self, state: ClusterState, request: GangJob) -> bool:
         replica, delay_s = self._replicas.reuse(request.record.workload), 0.0
         if not replica:
-            node = self._find_gpu(floor)
+            node = self._find_gpu(state)
             if node is None:
                 return False
             if not self._empty_on(node):
                 del self._replicas.asleep[node][0]
             replica = self._replicas.start(request.record.workload, node)
-            delay_s = _either(self._scaling(request.record).cold_start_s, self._settings.cold_start_s)
+            delay_s = _or_default(self._scaling(request.record).cold_start_s, self._settings.cold_start_s)
         self._serving[request] = replica
-        floor.run(request, Placement((replica.node,)), delay_s=delay_s)
+        state.run(request, Placement((replica.node,)), delay_s=delay_s)
         return True
 
     def _empty_on(self, node: int) -> int:
@@ -128,34 +132,34 @@ class DeepBoot(Scheduler):
 
     # Each of the three placers returns a node that has an empty GPU or a sleeping replica, making room if it must.
 
-    def _lend(self, floor: ClusterState) -> int | None:
+    def _lend(self, state: ClusterState) -> int | None:
         nodes = [it for it in self._nodes if self._empty_on(it)] or [
             it for it in self._nodes if self._replicas.asleep[it]
         ]
         if nodes:
             return min(nodes, key=self._training_on.__getitem__)
-        jobs = self._least_served_first(floor.now_s) if self._training_on.total() else []
-        loser = cheapest_loss(self._trainees(jobs, floor.now_s))
-        return None if loser is None else self._take_from(floor, jobs[loser], min(_workers(jobs[loser])))
+        jobs = self._least_served_first(state.now_s) if self._training_on.total() else []
+        donor = cheapest_loss(self._training_jobs(jobs, state.now_s))
+        return None if donor is None else self._take_from(state, jobs[donor], min(_workers(jobs[donor])))
 
-    def _aryl(self, floor: ClusterState) -> int | None:
-        room = self._room()
+    def _aryl(self, state: ClusterState) -> int | None:
+        room = self._lendable_gpus()
         nodes = [node for node in self._nodes[len(room) // 2 :] if room[node]]
         node = min(nodes, key=self._training_on.__getitem__, default=None)
         for job in self._most_held if nodes else ():
-            self._resize(floor, job, tuple(it for it in _workers(job) if it != node))
+            self._resize(state, job, tuple(it for it in _workers(job) if it != node))
         return node
 
-    def _first_without_inference(self, floor: ClusterState) -> int | None:
-        node = next((node for node, room in enumerate(self._room()) if room), None)
+    def _first_without_inference(self, state: ClusterState) -> int | None:
+        node = next((node for node, room in enumerate(self._lendable_gpus()) if room), None)
         if node is None or self._empty_on(node) or self._replicas.asleep[node]:
             return node
-        return self._take_from(floor, next(job for job in self._most_held if node in _workers(job)), node)
+        return self._take_from(state, next(job for job in self._most_held if node in _workers(job)), node)
 
-    def _take_from(self, floor: ClusterState, job: GangJob, node: int) -> int:
+    def _take_from(self, state: ClusterState, job: GangJob, node: int) -> int:
         kept = list(_workers(job))
         kept.remove(node)
-        self._resize(floor, job, tuple(kept))
+        self._resize(state, job, tuple(kept))
         return node
 
 
@@ -163,5 +167,5 @@ def _workers(job: GangJob) -> Nodes:
     return job.placement.workers if job.placement else ()
 
 
-def _either(own_s: float | None, default_s: float) -> float:
+def _or_default(own_s: float | None, default_s: float) -> float:
     return default_s if own_s is None else own_s

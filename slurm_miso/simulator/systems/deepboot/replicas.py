@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-_PROTECT_S, _PER_HIT_S, _MOST_PROTECT_S = 30, 15, 120
+_PROTECT_S, _PER_HIT_S, _MAX_PROTECT_S = 30, 15, 120
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +34,7 @@ class Replicas:
 
     def finish(self, replica: Replica, now_s: float) -> None:
         if self._scale:
-            replica.sleeps_at_s = now_s + self._scale * min(_PROTECT_S + _PER_HIT_S * replica.hits, _MOST_PROTECT_S)
+            replica.sleeps_at_s = now_s + self._scale * min(_PROTECT_S + _PER_HIT_S * replica.hits, _MAX_PROTECT_S)
         else:
             self.awake[replica.node].remove(replica)
 

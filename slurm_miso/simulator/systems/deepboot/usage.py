@@ -16,7 +16,7 @@ def write_usage(directory: Path, log: Log) -> None:
 def _rows(log: Log) -> Iterator[tuple[float, ...]]:
     """A row for each second at which something changes. A GPU that is restarting is allocated but not working."""
     changes: defaultdict[float, list[int]] = defaultdict(lambda: [0, 0, 0])
-    for it in log.stints:
+    for it in log.segments:
         gpus, kind = len(it.placement.workers), 2 if it.job.record.is_inference else 1
         for column, from_s in ((0, it.start_s), (kind, it.ready_s)):
             changes[from_s][column] += gpus

@@ -61,9 +61,9 @@ class _Queue:
 
 
 @dataclass(slots=True)
-class _Standing:
+class _Priority:
     level: int = 0
-    forgiven_s: float = 0.0  # its run time at its last promotion; the run time since then is `e`
+    ran_before_promotion_s: float = 0.0  # its run time at its last promotion; the run time since then is `e`
     waited_s: float = 0.0  # `w`, as of its last start
 
 
@@ -85,7 +85,7 @@ class Dlas(Scheduler):
         self._by_gpus, self._promotion, self._index, self._exact = by_gpus, promotion, index, exact
         self._limits = limits
         self._queues = [_Queue() for _ in range(len(limits) + 1)]
-        self._standings: dict[GangJob, _Standing] = {}
+        self._priorities: dict[GangJob, _Priority] = {}
         # Running jobs that may yet be demoted, for each level and weight, by the time at which `e` would have been 0.
         self._serving: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
         self._starving: list[_Entry] = []  # waiting jobs, by the time at which they earn promotion
@@ -96,104 +96,104 @@ class Dlas(Scheduler):
         return sum(queue.chosen_gpus for queue in self._queues)
 
     def arrive(self, job: GangJob) -> None:
-        self._standings[job] = _Standing()
+        self._priorities[job] = _Priority()
         self._queues[0].others.append(job)
 
     def leave(self, job: GangJob, placement: Placement) -> None:
-        self._queues[self._standings.pop(job).level].remove(job)
+        self._queues[self._priorities.pop(job).level].remove(job)
 
-    def allocate(self, floor: ClusterState) -> float:
-        now_s = floor.now_s
+    def allocate(self, state: ClusterState) -> float:
+        now_s = state.now_s
         demoted = self._demote(now_s)
         self._promote(now_s)
         free = self.gpus
         for queue in self._queues:
             if index := self._index:
-                queue.sort(lambda job: (-index(self._e(job, now_s) * job.gpus), job.submit_s))
+                queue.sort(lambda job: (-index(self._executed_s(job, now_s) * job.gpus), job.submit_s))
             taken, dropped = queue.greedy_pass(free)
             free -= queue.chosen_gpus
             for job in queue.chosen if index else taken:
-                self._run(floor, job)
+                self._run(state, job)
             for job in dropped:
-                self._stop(floor, job)
+                self._stop(state, job)
         for job in demoted:
-            if job not in self._queues[self._standings[job].level].chosen:
-                self._stop(floor, job)
+            if job not in self._queues[self._priorities[job].level].chosen:
+                self._stop(state, job)
         return self._wake_s(now_s)
 
-    def _e(self, job: GangJob, now_s: float) -> float:
-        return job.run_time_s(now_s) - self._standings[job].forgiven_s
+    def _executed_s(self, job: GangJob, now_s: float) -> float:
+        return job.run_time_s(now_s) - self._priorities[job].ran_before_promotion_s
 
     def _demote(self, now_s: float) -> list[GangJob]:
         """A running job at or over its queue's limit goes to the tail of the next, one level for each event."""
         over = []
         for (level, weight), heap in self._serving.items():
-            while _head(heap) and (now_s - heap[0][0]) * weight >= self._limits[level]:
+            while _has_current_entry(heap) and (now_s - heap[0][0]) * weight >= self._limits[level]:
                 over.append(heapq.heappop(heap)[3])
         for job in sorted(over, key=lambda job: job.number):
-            self._move(job, self._standings[job].level + 1)
+            self._move(job, self._priorities[job].level + 1)
             self._watch_service(job, now_s)
         return over
 
     def _promote(self, now_s: float) -> None:
         """A job that has waited floor(e x K) goes to the tail of the first queue, and starts its count again."""
         due, self._overdue = self._overdue, []
-        while _head(self._starving) and self._starving[0][0] <= now_s:
+        while _has_current_entry(self._starving) and self._starving[0][0] <= now_s:
             job = heapq.heappop(self._starving)[3]
             if not job.placement:
                 due.append(job)
         for job in sorted(due, key=lambda job: job.number):
             self._move(job, 0)
-            self._standings[job] = _Standing(forgiven_s=job.ran_s)
+            self._priorities[job] = _Priority(ran_before_promotion_s=job.ran_s)
             job.promotions += 1
 
     def _move(self, job: GangJob, level: int) -> None:
-        standing = self._standings[job]
-        self._queues[standing.level].remove(job)
+        priority = self._priorities[job]
+        self._queues[priority.level].remove(job)
         self._queues[level].others.append(job)
-        standing.level = level
+        priority.level = level
 
-    def _run(self, floor: ClusterState, job: GangJob) -> None:
+    def _run(self, state: ClusterState, job: GangJob) -> None:
         if job.placement:
             return
-        if self._e(job, floor.now_s) > 0:
-            self._standings[job].waited_s += floor.now_s - job.since_s
-        floor.run(job)
-        self._watch_service(job, floor.now_s)
+        if self._executed_s(job, state.now_s) > 0:
+            self._priorities[job].waited_s += state.now_s - job.since_s
+        state.run(job)
+        self._watch_service(job, state.now_s)
 
-    def _stop(self, floor: ClusterState, job: GangJob) -> None:
+    def _stop(self, state: ClusterState, job: GangJob) -> None:
         if not job.placement:
             return
-        floor.stop(job)
-        standing = self._standings[job]
-        if self._promotion and standing.level:
-            delay_s = math.floor(self._e(job, floor.now_s) * self._promotion) - standing.waited_s
+        state.stop(job)
+        priority = self._priorities[job]
+        if self._promotion and priority.level:
+            delay_s = math.floor(self._executed_s(job, state.now_s) * self._promotion) - priority.waited_s
             if delay_s > 0:
-                heapq.heappush(self._starving, (floor.now_s + delay_s, job.number, job.version, job))
+                heapq.heappush(self._starving, (state.now_s + delay_s, job.number, job.version, job))
             else:
                 self._overdue.append(job)
 
     def _watch_service(self, job: GangJob, now_s: float) -> None:
-        if (level := self._standings[job].level) < len(self._limits):
-            entry = now_s - self._e(job, now_s), job.number, job.version, job
+        if (level := self._priorities[job].level) < len(self._limits):
+            entry = now_s - self._executed_s(job, now_s), job.number, job.version, job
             heapq.heappush(self._serving[level, job.gpus if self._by_gpus else 1], entry)
 
     def _wake_s(self, now_s: float) -> float:
-        while _head(self._starving) and self._starving[0][3].placement:
+        while _has_current_entry(self._starving) and self._starving[0][3].placement:
             heapq.heappop(self._starving)
         wake_s = self._starving[0][0] if self._starving else math.inf
         for key, heap in list(self._serving.items()):
-            if not _head(heap):
+            if not _has_current_entry(heap):
                 del self._serving[key]
                 continue
-            limit, weight, e = self._limits[key[0]], key[1], now_s - heap[0][0]
+            limit, weight, executed_s = self._limits[key[0]], key[1], now_s - heap[0][0]
             # Tiresias takes seconds from GPU-seconds here, so it demotes a job of several GPUs late.
-            delay_s = math.ceil(limit / weight - e) if self._exact else (limit - e) // weight
+            delay_s = math.ceil(limit / weight - executed_s) if self._exact else (limit - executed_s) // weight
             wake_s = min(wake_s, now_s + max(1, delay_s))
         return wake_s
 
 
-def _head(heap: list[_Entry]) -> bool:
+def _has_current_entry(heap: list[_Entry]) -> bool:
     """Drops leading entries whose jobs have since been stopped or have ended, and says whether any is left."""
     while heap and heap[0][2] != heap[0][3].version:
         heapq.heappop(heap)

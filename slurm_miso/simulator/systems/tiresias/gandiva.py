@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
 from slurm_miso.traces.clusters import ClusterSpec
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 SET_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _TICK_S, _TURN_S = 10, 60
@@ -27,10 +27,10 @@ class Gandiva(Scheduler):
         self._sets: defaultdict[int, list[_NodeSet]] = defaultdict(list)
         self._waiting: list[GangJob] = []
 
-    def notices_end(self, at_s: float) -> float:
+    def decision_time_after_end_s(self, at_s: float) -> float:
         return math.ceil(at_s / _TICK_S) * _TICK_S
 
-    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+    def can_ever_run(self, record: TraceRecord, cluster_gpus: int) -> bool:
         return record.gpus <= self._gpus
 
     def arrive(self, job: GangJob) -> None:
@@ -39,7 +39,7 @@ class Gandiva(Scheduler):
     def leave(self, job: GangJob, placement: Placement) -> None:
         next(it for it in self._sets[job.gpus] if job in it.jobs).jobs.remove(job)
 
-    def allocate(self, floor: ClusterState) -> float:
+    def allocate(self, state: ClusterState) -> float:
         for size, sets in self._sets.items():
             for node_set in [it for it in sets if not it.jobs]:
                 self._close(size, node_set)
@@ -47,12 +47,12 @@ class Gandiva(Scheduler):
         self._resize()
         self._waiting = [job for job in self._waiting if not self._join(job)]
         overloaded = [it for sets in self._sets.values() for it in sets if len(it.jobs) > it.slots]
-        for node_set in overloaded if floor.now_s % _TURN_S == 0 else ():
+        for node_set in overloaded if state.now_s % _TURN_S == 0 else ():
             node_set.jobs.sort(key=lambda job: job.placement is not None)
         for sets in self._sets.values():
             for node_set in sets:
-                self._run(floor, node_set)
-        return (floor.now_s // _TURN_S + 1) * _TURN_S if overloaded else math.inf
+                self._run(state, node_set)
+        return (state.now_s // _TURN_S + 1) * _TURN_S if overloaded else math.inf
 
     def extra_figures(self) -> tuple[int, ...]:
         return len(self._free), *(len(self._sets.get(size, ())) for size in SET_SIZES)
@@ -98,8 +98,8 @@ class Gandiva(Scheduler):
         self._sets[size].remove(node_set)
         self._free = sorted(self._free + node_set.nodes)
 
-    def _run(self, floor: ClusterState, node_set: _NodeSet) -> None:
+    def _run(self, state: ClusterState, node_set: _NodeSet) -> None:
         for job in node_set.jobs[node_set.slots :]:
-            floor.stop(job)
+            state.stop(job)
         for job in node_set.jobs[: node_set.slots]:
-            floor.run(job, Placement(tuple(node_set.nodes[gpu // self._per_node] for gpu in range(job.gpus))))
+            state.run(job, Placement(tuple(node_set.nodes[gpu // self._per_node] for gpu in range(job.gpus))))

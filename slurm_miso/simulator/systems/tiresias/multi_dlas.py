@@ -42,13 +42,13 @@ class MultiDlas(Scheduler):
         self._groups[job.gpus].leave(job, placement)
         self._demand[job.gpus] -= job.gpus
 
-    def allocate(self, floor: ClusterState) -> float:
+    def allocate(self, state: ClusterState) -> float:
         if not self._demand.total():
             return math.inf
-        wakes_s = [group.allocate(floor) for group in self._groups.values()]
-        if floor.now_s and floor.now_s % _PERIOD_S == 0:
+        wakes_s = [group.allocate(state) for group in self._groups.values()]
+        if state.now_s and state.now_s % _PERIOD_S == 0:
             used = {size: group.used_gpus for size, group in self._groups.items()}
             for size, reserved in reservations(self._gpus, self._demand, used).items():
                 self._groups[size].gpus = reserved
-            wakes_s = [group.allocate(floor) for group in self._groups.values()]
-        return min(*wakes_s, (floor.now_s // _PERIOD_S + 1) * _PERIOD_S)
+            wakes_s = [group.allocate(state) for group in self._groups.values()]
+        return min(*wakes_s, (state.now_s // _PERIOD_S + 1) * _PERIOD_S)

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from slurm_miso.simulator.systems.loop import Placement
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 # Each model's large tensors in MB, from Tiresias (Apache License 2.0; see data/tiresias).
 _VGG = [392, 64, 15.6]
@@ -31,7 +31,7 @@ TENSORS: dict[str, list[float]] = {
 }
 
 
-def network_loads(record: Record, placement: Placement) -> dict[int, float]:
+def network_loads(record: TraceRecord, placement: Placement) -> dict[int, float]:
     """For each node, in each direction: its workers' traffic with servers elsewhere, and its servers' with workers."""
     workers, servers = placement.workers, placement.servers
     if not servers or len({*workers, *servers}) == 1:

@@ -42,7 +42,7 @@ class Nodes:
     def fits(self, node: int, gpus: int, cpus: int, memory_gb: float = 0.0) -> bool:
         return self.gpus[node] >= gpus and self.cpus[node] >= cpus and self.memory_gb[node] >= memory_gb - 1e-6
 
-    def from_a_random_one(self) -> list[int]:
+    def from_random_start(self) -> list[int]:
         first = self.random.randrange(len(self.all))
         return [*self.all[first:], *self.all[:first]]
 
@@ -102,7 +102,7 @@ def _random(nodes: Nodes, gpus: int) -> Placement | None:
     taken_gpus, taken_cpus = Counter[int](), Counter[int]()
     chosen = []
     for gpu, cpus in [(1, _WORKER_CPUS)] * gpus + [(0, _SERVER_CPUS)] * (gpus if gpus > 1 else 0):
-        scan = nodes.from_a_random_one()
+        scan = nodes.from_random_start()
         node = next((it for it in scan if nodes.fits(it, taken_gpus[it] + gpu, taken_cpus[it] + cpus)), None)
         if node is None:
             return None
@@ -117,9 +117,9 @@ def _consolidated_random(nodes: Nodes, gpus: int) -> Placement | None:
     whole, rest = divmod(gpus, nodes.cluster.gpus_per_node)
     workers: list[int] = []
     for chunk in [nodes.cluster.gpus_per_node] * whole + [rest] * bool(rest):
-        scan = (it for it in nodes.from_a_random_one() if it not in workers)
+        scan = (it for it in nodes.from_random_start() if it not in workers)
         workers += [it for it in scan if nodes.fits(it, chunk, chunk * _cpus_per_gpu(gpus))][:1] * chunk
-    placement = _filled(nodes, gpus, nodes.from_a_random_one(), workers)
+    placement = _filled(nodes, gpus, nodes.from_random_start(), workers)
     if not placement:
         return None
     return placement._replace(servers=tuple(nodes.random.sample(placement.servers, len(placement.servers))))
@@ -131,10 +131,10 @@ def _balance(nodes: Nodes, gpus: int) -> Placement | None:
     return _filled(nodes, gpus, alone or sorted(nodes.all, key=lambda it: (nodes.network_mb[it], -nodes.gpus[it])))
 
 
-def _filled(nodes: Nodes, gpus: int, order: Iterable[int], begun: Sequence[int] = ()) -> Placement | None:
-    workers = list(begun)
+def _filled(nodes: Nodes, gpus: int, order: Iterable[int], already_placed: Sequence[int] = ()) -> Placement | None:
+    workers = list(already_placed)
     for node in order:
-        room = min(nodes.gpus[node], nodes.cpus[node] // _cpus_per_gpu(gpus)) - begun.count(node)
+        room = min(nodes.gpus[node], nodes.cpus[node] // _cpus_per_gpu(gpus)) - already_placed.count(node)
         workers += [node] * min(room, gpus - len(workers))
         if len(workers) == gpus:
             return _paired(workers)

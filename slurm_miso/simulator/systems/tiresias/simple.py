@@ -7,7 +7,7 @@ from collections.abc import Callable
 from slurm_miso.simulator.systems.loop import ClusterState, GangJob, Placement, Scheduler
 from slurm_miso.simulator.systems.tiresias.schemes import Nodes
 from slurm_miso.simulator.systems.waiting import WaitQueue
-from slurm_miso.traces.records import Record
+from slurm_miso.traces.records import TraceRecord
 
 Rank = Callable[[GangJob, float], float]
 DEMAND_SIZES = (1, 2, 4, 8, 12, 16, 24, 32)
@@ -17,20 +17,20 @@ class FirstCome(Scheduler):
     """Arrival order with no preemption. It stops at the first job that does not fit, or skips it."""
 
     def __init__(self, nodes: Nodes, *, skips: bool) -> None:
-        self._nodes, self._skips, self._line = nodes, skips, WaitQueue()
+        self._nodes, self._skips, self._queue = nodes, skips, WaitQueue()
 
     def arrive(self, job: GangJob) -> None:
-        self._line.append(job)
+        self._queue.append(job)
 
     def leave(self, job: GangJob, placement: Placement) -> None:
         self._nodes.release(job, placement)
 
-    def allocate(self, floor: ClusterState) -> float:
+    def allocate(self, state: ClusterState) -> float:
         most = math.inf
-        while job := self._line.first(most):
+        while job := self._queue.first(most):
             if placement := self._nodes.place(job):
-                self._line.remove(job)
-                floor.run(job, placement)
+                self._queue.remove(job)
+                state.run(job, placement)
             elif self._skips:
                 most = min(job.gpus - 1, self._nodes.free_gpus)
             else:
@@ -51,8 +51,8 @@ class Ranked(Scheduler):
     def leave(self, job: GangJob, placement: Placement) -> None:
         self._jobs.remove(job)
 
-    def allocate(self, floor: ClusterState) -> float:
-        nodes, rank, now_s = self._nodes, self._rank, floor.now_s
+    def allocate(self, state: ClusterState) -> float:
+        nodes, rank, now_s = self._nodes, self._rank, state.now_s
         self._jobs.sort(key=lambda job: rank(job, now_s))
         nodes.clear()
         for job in self._jobs:
@@ -60,10 +60,10 @@ class Ranked(Scheduler):
             if placement is job.placement:
                 continue
             if placement:
-                floor.run(job, placement)
+                state.run(job, placement)
             else:
-                floor.stop(job)
-        return now_s + self._rerank_every_s if floor.running else math.inf
+                state.stop(job)
+        return now_s + self._rerank_every_s if state.running else math.inf
 
 
 class Demands(Scheduler):
@@ -73,7 +73,7 @@ class Demands(Scheduler):
         self._new: list[GangJob] = []
         self._wanted: Counter[int] = Counter()
 
-    def can_ever_run(self, record: Record, cluster_gpus: int) -> bool:
+    def can_ever_run(self, record: TraceRecord, cluster_gpus: int) -> bool:
         return True
 
     def arrive(self, job: GangJob) -> None:
@@ -83,9 +83,9 @@ class Demands(Scheduler):
     def leave(self, job: GangJob, placement: Placement) -> None:
         self._wanted[job.gpus] -= job.gpus
 
-    def allocate(self, floor: ClusterState) -> float:
+    def allocate(self, state: ClusterState) -> float:
         while self._new:
-            floor.run(self._new.pop())
+            state.run(self._new.pop())
         return math.inf
 
     def extra_figures(self) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ _NEVER_RESUME = ("fifo", "fjf", "lpjf")
 _SYSTEM_GB = 2
 
 
-class _Use(NamedTuple):
+class _NodeUsage(NamedTuple):
     """Of each node."""
 
     gpus: Vector
@@ -66,43 +66,43 @@ def _write_node_tables(directory: Path, log: Log, cluster: ClusterSpec, *, is_ga
     sizes, nodes = np.array(cluster.node_gpus), range(len(cluster.node_gpus))
     in_sets = int((sizes == cluster.gpus_per_node).sum())
 
-    def cluster_row(it: ClusterSample, use: _Use) -> Sequence[object]:
+    def cluster_row(it: ClusterSample, use: _NodeUsage) -> Sequence[object]:
         busy = int(np.count_nonzero(use.gpus))
         counts = len(nodes) - busy, busy, int((use.gpus == sizes).sum())
         spare = (in_sets - it.extra[0]) * cluster.gpus_per_node if is_gandiva else cluster.gpus
         return *_cluster_row(it, counts, spare - it.busy_gpus), *it.extra[1:]
 
-    def memory_row(use: _Use) -> list[float]:
+    def memory_row(use: _NodeUsage) -> list[float]:
         used = use.memory_gb[use.gpus > 0] + _SYSTEM_GB
         return list(np.percentile(used if len(used) else [0], [100, 99, 95, 50]).round(1).tolist())
 
     columns = _CLUSTER.split(",")
     if is_gandiva:
         columns = [*_CLUSTER.replace("idle_gpu", "fra_gpu").split(","), *(f"len_g{size}" for size in SET_SIZES)]
-    save_rows(directory / "cluster.csv", columns, (cluster_row(*it) for it in _uses(log, len(nodes))))
+    save_rows(directory / "cluster.csv", columns, (cluster_row(*it) for it in _node_usages(log, len(nodes))))
     for name, headings, cells in (
         ("gpu", [f"gpu{node}" for node in nodes], lambda use: use.gpus.astype(int).tolist()),
         ("cpu", [f"cpu{node}" for node in nodes], lambda use: use.cpus.astype(int).tolist()),
         ("network", [f"{way}{it}" for it in nodes for way in ("in", "out")], lambda use: use.network_mb.repeat(2)),
         ("memory", ["max", "99th", "95th", "med"], memory_row),
     ):
-        rows = ((int(it.time_s), *cells(use)) for it, use in _uses(log, len(nodes)))
+        rows = ((int(it.time_s), *cells(use)) for it, use in _node_usages(log, len(nodes)))
         save_rows(directory / f"{name}.csv", ["time", *headings], rows)
 
 
-def _uses(log: Log, nodes: int) -> Iterator[tuple[ClusterSample, _Use]]:
-    edges = [(at_s, sign, it) for it in log.stints for at_s, sign in ((it.start_s, 1), (it.end_s, -1))]
+def _node_usages(log: Log, nodes: int) -> Iterator[tuple[ClusterSample, _NodeUsage]]:
+    edges = [(at_s, sign, it) for it in log.segments for at_s, sign in ((it.start_s, 1), (it.end_s, -1))]
     edges.sort(key=lambda edge: -edge[0])
     levels = np.zeros((4, nodes))
-    use = _Use(*levels)
+    use = _NodeUsage(*levels)
     for sample in log.samples:
         while edges and edges[-1][0] <= sample.time_s:
-            _, sign, stint = edges.pop()
-            for node in stint.placement.workers:
+            _, sign, segment = edges.pop()
+            for node in segment.placement.workers:
                 use.gpus[node] += sign
-            for node, cpus, memory_gb in stint.placement.claims:
+            for node, cpus, memory_gb in segment.placement.claims:
                 use.cpus[node] += sign * cpus
                 use.memory_gb[node] += sign * memory_gb
-            for node, mb in network_loads(stint.job.record, stint.placement).items():
+            for node, mb in network_loads(segment.job.record, segment.placement).items():
                 use.network_mb[node] += sign * mb
-        yield sample, _Use(*(levels.round(1) + 0.0))  # no -0
+        yield sample, _NodeUsage(*(levels.round(1) + 0.0))  # no -0
