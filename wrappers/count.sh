@@ -1,5 +1,5 @@
 #!/bin/bash
-# A program that knows nothing of slurm-miso: it prints its progress, and on SIGUSR1 it saves and exits with 75.
+# A program that does not use slurm-miso. It prints its progress, and on SIGUSR1 it saves and exits with 75.
 total=${1:-200}
 state=count-${SLURM_MISO_RUN_ID:-local}.txt
 step=$(cat "$state" 2>/dev/null || echo 0)

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Slurm warns job steps, not scripts, so the wrapper runs under srun. Near the limit it saves and exits with 75.
+# Slurm sends --signal to job steps and not to the script, so the wrapper runs under srun. Near the time limit, the
+# program saves and the wrapper exits with 75.
 #SBATCH --gres=mig
 #SBATCH --time=2
 #SBATCH --signal=USR1@60

@@ -1,4 +1,4 @@
-"""The main job, live: `slurm-miso sandbox run -- python wrappers/demo.py`, which is what `make demo` runs."""
+"""Shows a job being resized. `make demo` runs `slurm-miso sandbox run -- python wrappers/demo.py`."""
 
 import os
 import subprocess
@@ -31,7 +31,7 @@ def submit(name, steps):
 
 
 def watch(caption, until):
-    """Shows the slices until the jobs, by id, satisfy `until`. Into a file it prints each change."""
+    """Shows the slices until `until` accepts the jobs, keyed by id. Without a terminal it prints each change."""
     console.print(f"\n[bold green]{caption}")
     deadline, shown = time.monotonic() + LIMIT_S, None
     with Live(console=console, auto_refresh=False) as live:

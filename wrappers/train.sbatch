@@ -1,5 +1,5 @@
 #!/bin/bash
-# The plainest job. Submit these examples from this folder: sbatch train.sbatch
+# The simplest resizable job. Submit these examples from this folder: sbatch train.sbatch
 #SBATCH --gres=mig
 #SBATCH --time=10
 slurm-miso run -- python train.py "$@"

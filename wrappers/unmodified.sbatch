@@ -1,4 +1,4 @@
 #!/bin/bash
-# A program that nobody will modify, described by its signal and its output.
+# An unmodified program. The options name the signal that makes it save, and the format of its progress lines.
 #SBATCH --gres=mig
 slurm-miso run --signal USR1 --progress 'step (\d+) of (\d+)' -- ./count.sh "$@"

@@ -1,1 +1,1 @@
-"""`slurm-miso calibrate`: one program on each size in turn."""
+"""`slurm-miso calibrate`, which measures one program on each slice size in turn."""

@@ -1,4 +1,4 @@
-"""The measured curve: the size that it recommends, and its forms as text, a row of profiles.csv and a plot."""
+"""A measured speed curve: the size that it recommends, and its output as text, a profiles.csv row and a plot."""
 
 import math
 from dataclasses import dataclass
@@ -7,17 +7,17 @@ from pathlib import Path
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.trial import Trial
 
-_MIN_MARGINAL_GAIN = 0.5  # of the speed that its share of the GPU would add, if the job scaled perfectly
+_MIN_MARGINAL_GAIN = 0.5  # a larger size must add this fraction of the speed that perfect scaling would add
 _BAR_COLUMNS = 40
 
 
 @dataclass(frozen=True)
 class MeasuredCurve:
     model: GpuModel
-    trials: dict[str, Trial]  # of the sizes that it fits, by profile
+    trials: dict[str, Trial]  # by profile, for the sizes that the program fits
 
     def speeds(self) -> dict[str, float]:
-        """Relative to the whole GPU, smallest size first."""
+        """The speed on each size relative to the whole GPU, smallest size first."""
         steps_s = {
             it.name: self.trials[it.name].step_s or math.inf for it in self.model.profiles if it.name in self.trials
         }
@@ -27,7 +27,7 @@ class MeasuredCurve:
         return self.model.share(self.model.profiles[self.model.size_of(name)])
 
     def recommended(self) -> str:
-        """The size beyond which more of the GPU adds less than half of what it could."""
+        """The size above which a larger slice adds less than half of what perfect scaling would add."""
         speeds = self.speeds()
         return max(speeds, key=lambda name: speeds[name] - _MIN_MARGINAL_GAIN * self._share(name))
 
@@ -48,7 +48,7 @@ class MeasuredCurve:
 
         speeds, best, figure = self.speeds(), self.recommended(), Figure(figsize=(6, 4), layout="constrained")
         shares, axes = list(map(self._share, speeds)), figure.subplots()
-        axes.plot([0, 1], [0, 1], ":", color="grey", label="in step with its share of the GPU")
+        axes.plot([0, 1], [0, 1], ":", color="grey", label="proportional to the share of the GPU")
         axes.plot(shares, list(speeds.values()), "o-", label="measured")
         axes.plot(self._share(best), speeds[best], "*", markersize=16, label="recommended")
         axes.set_xticks(shares, list(speeds))

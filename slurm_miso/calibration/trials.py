@@ -22,11 +22,11 @@ _LINES_SHOWN = 10
 @dataclass(frozen=True)
 class Calibrator:
     model: GpuModel
-    other_nodes: tuple[str, ...]  # those that have another model
+    other_nodes: tuple[str, ...]  # the nodes to exclude, because they have another GPU model
 
     @classmethod
     def of(cls, config: Config, typed: str | None) -> "Calibrator":
-        """The commonest model whose name holds `typed`."""
+        """Chooses the most common GPU model whose name contains `typed`."""
         gpus = Spool(Path(config.spool)).read_gpus(list(config.managed))
         models = Counter(gpu.model for gpu in gpus.values() if gpu.model)
         for model, _ in models.most_common():
@@ -40,7 +40,7 @@ class Calibrator:
         )
 
     def run(self, profile: Profile, command: Sequence[str], slurm_options: Sequence[str]) -> Trial:
-        """`command` prints a trial. Under srun a job is pinned, and ends when we do."""
+        """Runs `command`, which must print a Trial as JSON. It uses srun, so the job is pinned and ends with us."""
         excluded = [f"--exclude={','.join(self.other_nodes)}"] if self.other_nodes else []
         ours = f"--gres=mig:{profile.compute}", f"--job-name={CALIBRATION}", "--ntasks=1", "--quiet"
         # Inside a job, srun would make a step on that job's slice.
@@ -63,6 +63,6 @@ class Calibrator:
             raise MisoError(f"on {profile.name}, {trial.problem}.{stderr_tail}")
         if trial.profile != profile.name:
             raise MisoError(
-                f"the job got {trial.profile} for {profile.name}. Choose a node with --slurm=--nodelist=NAME."
+                f"the job asked for {profile.name} but got {trial.profile}. Choose a node with --slurm=--nodelist=NAME."
             )
         return trial

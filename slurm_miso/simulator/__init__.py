@@ -1,1 +1,1 @@
-"""Replays a trace under the very policies that the daemon runs. docs/simulator.md has its rules."""
+"""Replays a trace under the same policies that the daemon runs. docs/simulator.md describes the model."""

@@ -1,4 +1,4 @@
-"""What must be assumed of a job that was never measured on a slice, to replay it on one."""
+"""Assigns a speed curve and a memory need to trace jobs that were never measured on a slice."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,14 @@ _HALF_GPU_SHARE = 3 / 7
 
 @dataclass(frozen=True)
 class Assumptions:
-    curves: Literal["steep", "mixed", "flat"] = "mixed"  # the third that a slice slows most, all, or least
-    memory: Literal["half", "curve"] = "curve"  # where none is recorded: half a GPU, or what the curve's job needed
+    # The third of the curves that lose most on a slice, all of them, or the third that lose least.
+    curves: Literal["steep", "mixed", "flat"] = "mixed"
+    # For a job with no recorded memory: half a GPU, or what the curve's workload needed.
+    memory: Literal["half", "curve"] = "curve"
 
 
 def whole_gpu_reason(job: TraceRecord, model: GpuModel) -> str:
-    """Why a job could not use a slice; empty if it could."""
+    """The reason why a job cannot use a slice, or an empty string if it can."""
     if job.gpus > 1:
         return MULTI_GPU
     if _smallest_slice(job, model) == model.whole:
@@ -32,7 +34,7 @@ def whole_gpu_reason(job: TraceRecord, model: GpuModel) -> str:
 
 
 def slice_of(job: TraceRecord, model: GpuModel) -> Profile:
-    """The size on `model` that is nearest to what the job had."""
+    """The profile of `model` whose share of the compute is nearest to what the job had."""
     share = job.slice.share if job.slice else 1.0
     return min(model.profiles, key=lambda it: abs(it.compute / model.whole.compute - share))
 
@@ -48,7 +50,10 @@ def _smallest_slice(job: TraceRecord, model: GpuModel) -> Profile | None:
 def assume(
     records: Sequence[TraceRecord], known: Mapping[str, Curve], model: GpuModel, assumptions: Assumptions, seed: int
 ) -> tuple[list[TraceJob], dict[str, Curve]]:
-    """Draws each job's curve from the known ones. Returns the jobs, by position, and the curves that they name."""
+    """Draws a curve for each job from `known`.
+
+    Returns the jobs in the order of `records`, and the curves that they use.
+    """
     fitting = [name for name, curve in known.items() if curve.floor.admits(model, model.whole)] or list(known)
     speeds = {name: float(known[name].at(_HALF_GPU_SHARE)) for name in fitting}
     draw, jobs, curves = random.Random(seed), [], {}
@@ -72,7 +77,7 @@ def _candidates(speeds: Mapping[str, float], job: TraceRecord, assumptions: Assu
     if job.utilisation and not job.slice:
         implied = min(
             1.0, _HALF_GPU_SHARE / job.utilisation
-        )  # a job that keeps 43% of a GPU busy should lose nothing on 43%
+        )  # a job that keeps 43% of a GPU busy should run at full speed on 43% of it
         names = _first_third(sorted(names, key=lambda name: abs(speeds[name] - implied)))
     names.sort(key=speeds.__getitem__, reverse=assumptions.curves == "flat")
     return names if assumptions.curves == "mixed" else _first_third(names)

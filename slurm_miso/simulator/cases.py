@@ -1,4 +1,4 @@
-"""One policy, of any kind, on one workload."""
+"""Runs one MIG policy or whole-GPU scheduler on one workload."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace

@@ -1,4 +1,4 @@
-"""Many simulations, on all cores."""
+"""Runs many simulations in parallel, on all cores."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _Answer = TypeVar("_Answer")
 
 
 def on_all_cores(work: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> Iterator[_Answer]:
-    """In the order of the tasks. Ctrl-C reaches only the caller, which then ends the workers."""
+    """Yields the results in the order of the tasks. Workers ignore Ctrl-C, and the calling process ends them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if min(len(tasks), cores) <= 1:
         yield from map(work, tasks)

@@ -1,4 +1,4 @@
-"""The event loop. It alone knows each job's true curve and length; a policy sees a snapshot."""
+"""The event loop for MIG policies. Only it knows each job's true speed and length; a policy sees a snapshot."""
 
 import heapq
 import math
@@ -26,7 +26,7 @@ _MAX_IDLE_PLANS = 100_000  # ends a run whose policy keeps asking to be woken, w
 
 
 class Segment(NamedTuple):
-    """A stretch of one job in one place at one speed."""
+    """An interval in which one job runs in one place at one speed."""
 
     job_id: str
     start_s: float
@@ -44,14 +44,14 @@ class EngineSettings:
     restart_cost_s: float = 30.0
     first_start_s: float = 0.0
     measure_s: float | None = 10.0  # None for a policy that does not look at rates
-    totals: bool = True  # whether jobs say how many batches they have
-    moves_while_restarting: bool = False  # MISO's rules allow it; a real job cannot save until it has begun
+    totals: bool = True  # whether jobs report their total number of batches
+    moves_while_restarting: bool = False  # MISO allows this, but a real job cannot save until it has started
     pinned: frozenset[str] = frozenset()
-    measurement_noise: Callable[[], float] = lambda: 1.0  # a factor on each rate that is seen
+    measurement_noise: Callable[[], float] = lambda: 1.0  # multiplies each measured rate
     history: bool = False  # whether a job's rates and length are known to later jobs of its workload
-    pinned_share_of_gpu: float = 0.0  # the least memory that a pinned job is given, since nobody measures its peak
+    pinned_share_of_gpu: float = 0.0  # a pinned job's minimum memory, because its peak is not measured
     urgent: frozenset[str] = frozenset()
-    max_restarts: float = math.inf  # a job that has had this many is no longer movable
+    max_restarts: float = math.inf  # a job that has restarted this often is no longer movable
     allows_mps: bool = True
     checks_mps_memory: bool = False
 
@@ -79,7 +79,7 @@ class _JobState:
     share: float = 0.0
     starts: int = 0
     rates: tuple[Rate, ...] = ()
-    version: int = 0  # events of an earlier version are void
+    version: int = 0  # events that were scheduled for an earlier version are ignored
     waiting_view: Job | None = None
 
 
@@ -123,7 +123,7 @@ class Engine:
         return self._result
 
     def _checked_plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
-        """A refusal ends the run, since results would no longer be those of the policy as it was written."""
+        """Calls the policy. An invalid plan ends the simulation, because skipping it would distort the results."""
         try:
             began_s = time.perf_counter()
             plan = call_policy(self._policy, snapshot, memory, wants_reasons=False)
@@ -139,7 +139,7 @@ class Engine:
         heapq.heappush(self._events, (at_s, next(self._order), handler, run, run.version))
 
     def _advance(self, wake_at_s: float | None, on_finish: Callable[[], object]) -> bool:
-        """To the next instant at which something happens; false if nothing ever will."""
+        """Advances the clock to the next event and handles it. Returns False if no event is left."""
         events = self._events
         while events and events[0][3].version != events[0][4]:
             heapq.heappop(events)
@@ -170,7 +170,7 @@ class Engine:
         return self._settings.history and run.job.id not in self._settings.pinned
 
     def _become_ready(self, run: _JobState) -> None:
-        """Nothing changes but that it may be moved again."""
+        """Changes no state. The event only triggers a plan, because the job has become movable again."""
 
     def _measure(self, run: _JobState) -> None:
         model = self._settings.model
@@ -221,7 +221,7 @@ class Engine:
         self._schedule(max(self._now_s, run.ready_s) + (run.job.duration_s - run.work_s) / run.speed, self._finish, run)
 
     def _record_progress(self, run: _JobState) -> None:
-        """Writes down what the job has done since the last change, and voids its coming events."""
+        """Records the job's progress since its last change, and cancels its scheduled events."""
         run.version += 1
         if not run.place:
             return

@@ -1,4 +1,4 @@
-"""One policy on one trace: what the policy may know, and the figures that come out."""
+"""Sets up the simulation of one policy on one trace, and summarises the result."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from slurm_miso.speed.estimator import Belief, Prior, Speeds
 from slurm_miso.speed.profiles import miso_curves
 from slurm_miso.traces.jobs import TraceJob
 
-_PREDICTION_ERROR = 0.016, 0.0032  # mean and deviation, from MISO's paper
+_PREDICTION_ERROR = 0.016, 0.0032  # mean and standard deviation, from MISO's paper
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,10 @@ class Setup:
     prediction_noise: bool = False
     seed: int = 0
     history: bool = False
-    default_memory_share: float = 0.0  # of a GPU: pinned jobs' floor, under the policies that give them no more
+    # A pinned job's minimum share of GPU memory, under policies that use the site's default.
+    default_memory_share: float = 0.0
     urgent_share: float = 0.0
-    prior: Mapping[str, Curve] = field(default_factory=dict)  # besides the shipped curves
+    prior: Mapping[str, Curve] = field(default_factory=dict)  # curves to add to the shipped prior
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def simulate(
 def _pinned_and_urgent(
     setup: Setup, jobs: Sequence[TraceJob], random: np.random.Generator
 ) -> tuple[frozenset[str], frozenset[str]]:
-    """Urgent jobs are pinned too."""
+    """Draws the pinned jobs and the urgent jobs at random. Every urgent job is also pinned."""
     drawn = [jobs[position].id for position in random.permutation(len(jobs))]
     pinned, urgent = round(setup.pinned_share * len(jobs)), round(setup.urgent_share * len(jobs))
     return frozenset(drawn[: max(pinned, urgent)]), frozenset(drawn[:urgent])
@@ -105,7 +106,7 @@ def _estimated_speeds(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
 
 
 def _true_speeds(setup: Setup, jobs: Sequence[TraceJob], noise: np.random.Generator | None) -> Speeds:
-    """MISO's predictor, as its artifact has it: the truth, perhaps with noise on the normalised step times."""
+    """Models MISO's predictor as its published code does: true speeds, with optional noise on the step times."""
     model, beliefs = setup.model, {}
     shares = [model.share(profile) for profile in model.profiles]
     for job in jobs:

@@ -1,4 +1,4 @@
-"""What `simulate --out` writes: the schedule, a row for each job, and the files of MISO's artifact."""
+"""Writes the files of `simulate --out`: the schedule, a row for each job, and the files that MISO's code writes."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from slurm_miso.speed.curve import Vector
 from slurm_miso.tables.rows import write_rows
 from slurm_miso.traces.jobs import TraceJob
 
-_STEP_S, _PROGRESS_STEP_S = 10.0, 60.0  # MISO's control step, and how often it notes progress
+_STEP_S, _PROGRESS_STEP_S = 10.0, 60.0  # MISO's control interval, and its interval for logging progress
 _MAX_SAMPLES = 100_000
 _SEGMENT_COLUMNS = ("job_id", "start_s", "end_s", "gpu", "profile", "slot", "kind", "mps")
 _JOB_COLUMNS = ("job_id", "workload", "submit_s", "duration_s", "start_s", "end_s", "jct_s", "queued_s", "restarts")
@@ -73,7 +73,7 @@ def _work_s(segments: Sequence[Segment]) -> float:
 
 
 def _overheads(own: Sequence[Segment]) -> list[float]:
-    """From each checkpoint to the next batch."""
+    """The time from each checkpoint to the job's next batch."""
     working = [it for it in own if not it.is_restart]
     return [after.start_s - before.end_s for before, after in pairwise(working) if after.start_s > before.end_s]
 
@@ -87,7 +87,8 @@ def _series(setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -
     edges_s = edges_s[order]
 
     def level_after_edges(weights: ArrayLike) -> Vector:
-        return np.asarray(np.concatenate([weights, np.negative(weights)])[order].cumsum().round(9) + 0.0)  # no -0
+        # Adding 0.0 turns -0.0 into 0.0.
+        return np.asarray(np.concatenate([weights, np.negative(weights)])[order].cumsum().round(9) + 0.0)
 
     def times(step_s: float) -> Vector:
         step_s *= np.ceil(span_s / step_s / _MAX_SAMPLES)

@@ -1,4 +1,4 @@
-"""What happened in a replay, in one form for both event loops, and small enough to keep and to plot."""
+"""The schedule of a replay in a form that both event loops share, and its reduction to data for plots."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ RESTART = "restart"
 
 
 class Bar(NamedTuple):
-    """A job on part of a GPU. GPU n spans n to n + 1."""
+    """One rectangle of the timeline plot: a job on part of a GPU. GPU n spans n to n + 1 vertically."""
 
     start_s: float
     end_s: float
@@ -44,12 +44,12 @@ class JobTimes(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     gpus: int
-    job_times: list[JobTimes]  # a job that did not end has NaN
-    held: list[tuple[float, float, float]]  # from, to, GPUs
+    job_times: list[JobTimes]  # `end_s` is NaN for a job that did not end
+    held: list[tuple[float, float, float]]  # start time, end time, number of GPUs
     bars: list[Bar]
 
     def beside(self, other: "Schedule") -> "Schedule":
-        """Two pools as one cluster."""
+        """Combines the schedules of two pools into the schedule of one cluster."""
         return Schedule(
             self.gpus + other.gpus, self.job_times + other.job_times, self.held + other.held, self.bars or other.bars
         )
@@ -88,7 +88,7 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Simulati
 
 
 def schedule_on_whole_gpus(log: Log, cluster: ClusterSpec, units_per_gpu: int = 1) -> Schedule:
-    """With `units_per_gpu` above 1 the run counted parts of GPUs, and has no timeline."""
+    """If `units_per_gpu` is above 1, the replay counted fractions of GPUs, and the schedule has no timeline."""
     job_times = [
         JobTimes(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
         for it in log.jobs
@@ -119,7 +119,7 @@ def plot_data_of(schedule: Schedule, scored: Sequence[JobTimes]) -> PlotData:
     jct_s = np.sort([it.end_s - it.submit_s for it in scored])
     first_s = min(it.submit_s for it in schedule.job_times)
     last_s = max(chain((it.end_s for it in scored), [first_s + 1]))
-    # A few long jobs can end long after the rest, and would squeeze all else into the plot's margin.
+    # Cut off the time axis, because a few long jobs that end late would compress the rest of the plot.
     last_s = min(
         last_s, max(first_s + 2 * (scored[-1].submit_s - first_s), float(np.median([it.end_s for it in scored])))
     )
@@ -136,7 +136,7 @@ def plot_data_of(schedule: Schedule, scored: Sequence[JobTimes]) -> PlotData:
 
 
 def _means(spans: Sequence[tuple[float, float, float]], edges_s: Vector) -> Vector:
-    """The mean, between each two edges, of the sum of the spans' weights."""
+    """For each interval between two edges, the time average of the total weight of the active spans."""
     starts_s, ends_s, weights = np.array(spans, float).reshape(-1, 3).T
     integrals = [float(weights @ (np.clip(at_s, starts_s, ends_s) - starts_s)) for at_s in edges_s]
     return np.asarray((np.diff(integrals) / np.diff(edges_s)).round(3))

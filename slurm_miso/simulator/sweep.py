@@ -1,4 +1,4 @@
-"""Every policy at every load. Each run is saved as it ends, so that a sweep can be interrupted and taken up again."""
+"""Runs every policy at every load. Each run is saved when it ends, so that an interrupted sweep can resume."""
 
 import hashlib
 import re
@@ -58,7 +58,7 @@ def rows_of(results: Mapping[Point, Result]) -> Sequence[dict[str, object]]:
 
 
 def _fingerprint(case: Case) -> str:
-    """Of all that decides the result, so that a run with other jobs or settings is never taken for this one."""
+    """A hash of every input that affects the result, so that a run with other jobs or settings is never reused."""
     inputs = version("slurm-miso"), case.policy, case.workload.records, case.setup, case.settings
     return hashlib.sha256(msgspec.json.encode(inputs, enc_hook=repr, order="deterministic")).hexdigest()
 
@@ -73,7 +73,7 @@ def _saved(case: Case) -> Result | None:
 
 
 def _run_and_save(case: Case) -> Result:
-    """The result is written last. One that is cut off does not decode, so that run is made again."""
+    """Writes the result last. A truncated result file does not decode, so an interrupted run is repeated."""
     assert case.out
     (case.out / _RESULT).unlink(missing_ok=True)
     result = run_case(case)

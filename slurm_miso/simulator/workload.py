@@ -1,4 +1,4 @@
-"""The jobs that a replay is given, whichever file or generator they came from."""
+"""The jobs of a replay, from a trace file or a generator."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,11 +19,11 @@ from slurm_miso.traces.jobs import TraceJob, with_named_workloads
 from slurm_miso.traces.records import History, TraceRecord
 
 _ASSUMED_CURVES = (
-    "The trace has no speeds on slices, so each job is given a curve drawn from the profiles, "
-    "and that curve's need for memory where none is recorded."
+    "The trace has no speeds on slices, so each job is assigned a random curve from the profiles. "
+    "A job with no recorded memory is assumed to need as much as that curve's workload."
 )
 _STREAM_OVERRUN = 1.25
-OTHER_LOADS = (0.5, 1.5)  # of the rate of arrivals, for a report
+OTHER_LOADS = (0.5, 1.5)  # multiples of the arrival rate that a report also replays
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Workload:
     notes: tuple[str, ...] = ()
 
     def for_slices(self, model: GpuModel, tracked: range | None = None) -> "Workload":
-        """Only the jobs that a MIG policy can run. An endless stream is cut some way past the tracked jobs."""
+        """Keeps the jobs that a MIG policy can run. An endless stream is cut off some way past the tracked jobs."""
         if self.names_curves:
             return self
         if isinstance(self.records, Stream):
@@ -60,7 +60,7 @@ class Workload:
     def at_rate(self, jobs_per_hour: float) -> "Workload":
         jobs = list(self.records)
         if jobs[-1].submit_s == jobs[0].submit_s:
-            raise MisoError(f"the jobs of {self.path} all come at once, so its load cannot be changed.")
+            raise MisoError(f"the jobs of {self.path} are all submitted at once, so its load cannot be changed.")
         return self.faster(jobs_per_hour * (jobs[-1].submit_s - jobs[0].submit_s) / (len(jobs) - 1) / 3600)
 
 
@@ -69,7 +69,10 @@ def faster(jobs: Sequence[TraceRecord], factor: float) -> list[TraceRecord]:
 
 
 def in_order(history: History) -> list[TraceRecord]:
-    """From time 0 if the history has dates. Every job gets an id of its own, and at least a second."""
+    """Sorts the jobs by submission, starting at time 0 if the history has dates.
+
+    Duplicate ids get a suffix, and a job of length 0 gets one second.
+    """
     jobs = sorted(history.replayable(), key=lambda job: job.submit_s)
     origin_s, seen = jobs[0].submit_s if history.is_dated else 0.0, Counter[str]()
     ordered = []

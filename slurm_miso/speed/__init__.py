@@ -1,1 +1,1 @@
-"""How fast a job would run on each size."""
+"""Estimates how fast a job would run on each slice size."""

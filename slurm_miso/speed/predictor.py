@@ -22,7 +22,10 @@ _LEAST_SHARE = 0.02  # of a job's slowest step time: the network has seen nothin
 
 
 def features(times: Vector, kinds: Vector, present: Vector) -> Vector:
-    """For any leading axes. `kinds` is 1 for a filler, -1 for a real job and 0 where that is not known."""
+    """Builds the network's inputs, for any leading axes.
+
+    `kinds` is 1 for a filler, -1 for a real job and 0 where that is not known.
+    """
     scaled = np.maximum(times / times.max(axis=-1, keepdims=True), _LEAST_SHARE)
     logs = np.log(scaled)
     count = np.broadcast_to(present.sum(axis=-1, keepdims=True) / MOST_JOBS, kinds.shape)
@@ -31,7 +34,7 @@ def features(times: Vector, kinds: Vector, present: Vector) -> Vector:
 
 
 def network(weights: Mapping[str, Any], inputs: Any, present: Any) -> Any:
-    """Written for numpy's arrays and PyTorch's alike, so that what is trained is what runs."""
+    """The forward pass. It takes numpy arrays or PyTorch tensors, so training and prediction share this code."""
     share = (present / present.sum(axis=-1, keepdims=True))[..., None]
     state = inputs @ weights["in"] + weights["in_bias"]
     for block in range(BLOCKS):
@@ -49,7 +52,7 @@ class Predictor:
     weights: Mapping[str, Vector]
 
     def __call__(self, times: Vector, kinds: Vector | None = None) -> Vector:
-        """A row of step times at `CAPS` for each job. Gives its times on `SIZES`, scaled as MISO does."""
+        """Maps each job's step times at `CAPS` to its step times on `SIZES`, normalised as in MISO."""
         kinds = np.full(len(times), -1.0) if kinds is None else kinds
         order = np.lexsort([*times.T, kinds])  # a fixed order, so that rounding does not depend on the input's
         present = np.ones(len(times))
@@ -66,7 +69,7 @@ def line_inputs(large: Vector) -> Vector:
 
 
 def smaller_sizes(large: Vector, lines: Vector) -> Vector:
-    """A smaller slice is never faster."""
+    """Extrapolates the step times on 2g and 1g, such that a smaller slice is never faster."""
     times = line_inputs(large) @ lines * large[:, :1]
     return np.maximum.accumulate(np.maximum(times, large[:, 2:]), axis=1)
 

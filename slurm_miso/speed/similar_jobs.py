@@ -13,7 +13,7 @@ _MAX_LENGTH_RATIO = 2.0
 
 
 def agree(own: Sequence[Rate], earlier: Sequence[Rate]) -> bool:
-    """Whether one speed curve could pass through both."""
+    """Whether both sets of rates could lie on one speed curve."""
     for pair in ((one, other) for one in own for other in earlier if one.model == other.model):
         small, large = sorted(pair, key=lambda rate: rate.sm_share)
         most = large.sm_share / small.sm_share * SLOWDOWN_MARGIN if large.sm_share > small.sm_share else 1.0

@@ -1,4 +1,4 @@
-"""Text from a file that may be gzipped, read once and in bounded memory."""
+"""Reads text from a file that may be gzipped, in one pass and with limits on its size."""
 
 import gzip
 import io
@@ -47,7 +47,7 @@ def stream_lines(path: Path, head: Iterable[str], file: TextIO) -> Iterator[str]
     for line in chain(head, iter(partial(file.readline, MAX_LINE), "")):
         size += len(line)
         if len(line) == MAX_LINE:
-            raise MisoError(f"{path} has a line of over {MAX_LINE:,} characters, which no job's row needs.")
+            raise MisoError(f"{path} has a line of over {MAX_LINE:,} characters, which is too long for a trace.")
         if size > MAX_FILE_BYTES:
             raise too_large(path, MAX_FILE_BYTES)
         yield line

@@ -1,4 +1,4 @@
-"""CSV files, in and out."""
+"""Reads and writes CSV files."""
 
 import csv
 import io
@@ -120,7 +120,7 @@ def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[
 def write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(columns)
-    # A spreadsheet would take such text for a formula.
+    # Text that starts with one of these characters gets a quote, or a spreadsheet would run it as a formula.
     writer.writerows(
         [f"'{c}" if isinstance(c, str) and c.startswith(tuple("=+-@\t\r")) else c for c in row] for row in rows
     )

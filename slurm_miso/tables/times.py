@@ -1,4 +1,4 @@
-"""Instants as seconds."""
+"""Parses timestamps into seconds since the Unix epoch."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ _EPOCH = datetime(1970, 1, 1)
 
 
 def epoch_s(typed: str) -> float:
-    """From ISO 8601 or Unix seconds. A time with no zone is read as UTC, so that the reader's own zone has no say."""
+    """Parses ISO 8601 or Unix seconds. A time with no zone is read as UTC, whatever the local time zone is."""
     if typed.isdigit() and 9 <= len(typed) <= 10:
         return float(typed)
     instant = datetime.fromisoformat(typed)

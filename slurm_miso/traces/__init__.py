@@ -1,1 +1,1 @@
-"""Files of jobs and speeds, as people save them."""
+"""Reads and writes job traces and speed measurements."""

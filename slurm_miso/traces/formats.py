@@ -58,7 +58,7 @@ def read_history(path: Path) -> History:
 
 
 def _nearest_table(path: Path, head: Sequence[str]) -> _Format:
-    """The nearest and not only an exact one, so that its reader can name the column that is missing."""
+    """The format that best matches the header. A partial match counts, so that its reader can name a missing column."""
     headers = [set(column_names(line[:10_000], delimiter)) for line in head for delimiter in DELIMITERS]
 
     def match(table: _Format) -> tuple[float, int]:

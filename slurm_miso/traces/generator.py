@@ -10,7 +10,10 @@ from slurm_miso.traces.jobs import TraceJob
 def generate(
     count: int, mean_gap_s: float, seed: int, *, flat: bool = False, fillers: int = 0, subset: bool = False
 ) -> list[TraceJob]:
-    """Unless `flat`, the first third comes twice as fast. `fillers` jobs come at time 0, one for each GPU."""
+    """Unless `flat` is set, the first third of the jobs arrives twice as fast.
+
+    The first `fillers` jobs arrive at time 0, to occupy the GPUs.
+    """
     table = list(read_rows(assets.DATA / "miso/jobs.csv", ["duration_s", "workload"]))
     random = np.random.default_rng(seed)
     entries = random.permutation(len(table)) if subset else np.arange(len(table))

@@ -1,4 +1,4 @@
-"""What `trace info` says of a history."""
+"""The summary of a job history that `trace info` prints."""
 
 from collections import Counter
 from dataclasses import dataclass

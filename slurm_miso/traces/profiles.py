@@ -13,7 +13,7 @@ __all__ = ["miso_curves", "read_profiles", "with_workload"]  # programs import t
 
 
 def with_workload(path: Path, name: str, cells: Mapping[str, str]) -> str:
-    """The file's text, or a new one's, with this row in place of any of the same name."""
+    """Returns the file's new text, in which this row replaces any of the same name. The file need not exist."""
     rows = list(read_rows(path, ["workload"])) if path.exists() and path.stat().st_size else []
     sizes = [{column for column in it if column.startswith("step_s_")} for it in (cells, *(row.cells for row in rows))]
     if any(not found <= sizes[0] for found in sizes):

@@ -13,7 +13,7 @@ _NO_LENGTHS = "Training jobs have no recorded length: gpu_seconds leaves them ou
 
 
 def philly(rows: Iterable[Row], history: History) -> Iterator[TraceRecord]:
-    """It has no ids, and rows that are alike are different jobs."""
+    """Philly's CSV has no job ids, so jobs are numbered by row. Identical rows are different jobs."""
     for number, row in enumerate(rows):
         if gpus := _gpus(row, "num_gpus", history):
             duration_s, partition = row.number("duration"), row.cells.get("cluster", "")

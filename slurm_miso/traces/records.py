@@ -1,4 +1,4 @@
-"""The one job record that every reader makes and every replay takes."""
+"""The job record that every trace reader produces and every replay consumes."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -22,11 +22,11 @@ class Slice(NamedTuple):
 
 
 class TraceRecord(Struct, gc=False):
-    """A job that ran on GPUs and ended. A history may hold millions, hence the struct."""
+    """A job that ran on GPUs and ended. It is a msgspec Struct to save memory, as a history may hold millions."""
 
     id: str
     submit_s: float
-    duration_s: float  # on what it was given, summed over its runs
+    duration_s: float  # on the GPUs or slice that it had, summed over its runs
     gpus: int = 1
     gpu_seconds: float = 0.0  # as recorded, with a slice counted as its share of a GPU
     workload: str = ""  # the model or application, where the trace names one
@@ -74,7 +74,7 @@ class History:
         return [f"{count:,} {reason}{where(reason)}" for reason, count in self.skipped.most_common()]
 
     def remarks(self) -> list[str]:
-        """What anyone who replays it should be told."""
+        """The notes and skipped jobs that a replay reports to the user."""
         return [*self.notes, *([f"Skipped: {'; '.join(self.describe_skips())}."] if self.skipped else [])]
 
     def replayable(self) -> list[TraceRecord]:

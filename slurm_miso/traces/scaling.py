@@ -49,7 +49,7 @@ def scaling_of(application: str, known: Mapping[str, Scaling] | None = None) -> 
 
 
 def read_scalings(path: Path) -> dict[str, Scaling]:
-    """Rows of `application,gpus,speedup`, with straight lines between them."""
+    """Reads rows of `application,gpus,speedup`, and interpolates linearly between the GPU counts."""
     points: defaultdict[str, dict[int, float]] = defaultdict(dict)
     times: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for row in read_rows(path, ["application", "gpus", "speedup"]):

@@ -36,12 +36,12 @@ class Examples(NamedTuple):
         )
 
     def split(self) -> tuple["Examples", "Examples"]:
-        """Those to train on, and every tenth mix, to test on."""
+        """Returns the training set and the test set, which is every tenth mix."""
         tested = np.arange(len(self.times)) % _TEST_EVERY == 0
         return Examples(*(part[~tested] for part in self)), Examples(*(part[tested] for part in self))
 
     def error_of(self, predicted: Vector) -> float:
-        """Mean absolute, over the real jobs."""
+        """The mean absolute error over the real jobs, without the fillers."""
         return float(np.average(np.abs(predicted - self.targets).mean(axis=-1), weights=self.scored))
 
     def predicted_by(self, predictor: Predictor) -> Vector:

@@ -12,7 +12,8 @@ from slurm_miso.training.examples import Examples
 
 _WIDTH, _BATCH, _RATE, _DECAY = 64, 64, 4e-3, 0.15
 _JITTER = 0.004  # on each step time
-_WITHOUT_FILLERS, _UNMARKED = 0.2, 0.15  # of the mixes in an epoch: live mixes have no fillers, and files may not say
+# Shares of an epoch's mixes: live mixes have no fillers, and an input file may not mark them.
+_WITHOUT_FILLERS, _UNMARKED = 0.2, 0.15
 _FILLER_WEIGHT = 0.05
 
 
@@ -23,7 +24,7 @@ def fit(examples: Examples, curves: Iterable[Curve], seed: int, epochs: int, mem
 
 
 def fit_lines(curves: Sequence[Curve]) -> Vector:
-    """The slowdowns on 2g and 1g, each as a line through those on 4g and 3g."""
+    """Fits the slowdowns on 2g and 1g as linear functions of the slowdowns on 4g and 3g."""
     lines = []
     for size in (2, 1):
         times = np.array(
@@ -62,7 +63,7 @@ def descend(
     random: np.random.Generator,
     epochs: int,
 ) -> None:
-    """`epoch` gives the model's inputs, then the targets, and last each job's weight in the absolute error."""
+    """Trains `model`. `epoch` returns its inputs, then the targets, and last each job's weight in the loss."""
     torch.set_num_threads(1)
     optimiser = torch.optim.AdamW(parameters, _RATE, weight_decay=_DECAY, fused=True)
     batches = -(-len(epoch()[0]) // _BATCH)

@@ -57,9 +57,9 @@ def test_the_headline_says_when_a_static_partition_wins_or_the_real_waits_were_l
         waited = replace(site, replayed=[structs.replace(job, wait_s=recorded_wait_s) for job in site.replayed])
         return advise(waited, search.SearchResults(today, static, [ours], [ours] * 3, today)).headline
 
-    assert "static" not in headline(790, 500) and "really waited" not in headline(1000, 0)
+    assert "static" not in headline(790, 500) and "mean wait" not in headline(1000, 0)
     assert headline(600, 500).endswith("2 GPUs, cut 4+3, does better here: mean completion time falls by 40%.")
-    assert "But they really waited 900 s" in headline(1000, 0, 900)
+    assert "the history shows a mean wait of 900 s" in headline(1000, 0, 900)
 
 
 def test_today_is_a_plain_queue(advice, tmp_path):

@@ -1,1 +1,1 @@
-"""What a site would gain from slices, by replaying its own history."""
+"""Estimates what a site would gain from slices, by replaying its job history."""

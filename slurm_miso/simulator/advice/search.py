@@ -1,4 +1,4 @@
-"""Searches for the best number of GPUs to hand over, and for the best static partition."""
+"""Searches for the best number of GPUs to give to slurm-miso, and for the best static partition."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from slurm_miso.simulator.workload import OTHER_LOADS
 CAUTIOUS = Scenario("cautious", Assumptions("steep", "half"), checkpointing=0.1)
 MIDDLE = Scenario("middle", Assumptions("mixed", "half"), checkpointing=0.5)
 HOPEFUL = Scenario("hopeful", Assumptions("flat", "curve"), checkpointing=1.0)
-_POOL_FACTORS = (0.6, 1.0, 1.5)  # of the small jobs' share of the cluster
+_POOL_FACTORS = (0.6, 1.0, 1.5)  # multiples of the share of the work that could use slices
 
 Evaluated = tuple[Replay, ReplayResult]
 ShowProgress = Callable[[Iterable[ReplayResult | None], int, str], Iterable[ReplayResult | None]]
@@ -29,7 +29,7 @@ class SearchResults:
     static: Evaluated | None = None
     sizes: Sequence[Evaluated] = ()  # slurm-miso in the middle scenario, on each number of GPUs
     scenarios: Sequence[Evaluated] = ()  # slurm-miso on the best number: cautious, middle, hopeful
-    split_only: Evaluated | None = None  # GPUs set apart for the same jobs, but not cut
+    split_only: Evaluated | None = None  # the same jobs on a separate pool of whole GPUs
 
     @property
     def middle(self) -> Evaluated | None:
@@ -38,10 +38,12 @@ class SearchResults:
 
 def search(site: SiteWorkload, setup: Setup, show_progress: ShowProgress) -> SearchResults:
     base = Replay(replace(site, history=()), setup, MIDDLE)
-    [today] = _evaluate([base], show_progress, "as today")
+    [today] = _evaluate([base], show_progress, "the cluster as it runs today")
     counts = _pool_sizes(site)
     sizes = _evaluate(
-        [replace(base, policy=ADAPTIVE, mig_gpus=count) for count in counts], show_progress, "GPUs to hand over"
+        [replace(base, policy=ADAPTIVE, mig_gpus=count) for count in counts],
+        show_progress,
+        "numbers of GPUs for slurm-miso",
     )
     if not sizes:
         return SearchResults(today)
@@ -49,7 +51,7 @@ def search(site: SiteWorkload, setup: Setup, show_progress: ShowProgress) -> Sea
     others = [replace(middle[0], scenario=CAUTIOUS), replace(middle[0], scenario=HOPEFUL)]
     cautious, hopeful = _evaluate(others, show_progress, "other assumptions")
     split_only = _best(
-        _evaluate([replace(base, mig_gpus=count) for count in counts], show_progress, "set apart, not cut")
+        _evaluate([replace(base, mig_gpus=count) for count in counts], show_progress, "a separate pool of whole GPUs")
     )
     static = [
         replace(base, policy=STATIC, mig_gpus=n, layout=layout) for layout in _useful_layouts(base) for n in counts
@@ -59,7 +61,7 @@ def search(site: SiteWorkload, setup: Setup, show_progress: ShowProgress) -> Sea
 
 
 def at_other_loads(chosen: Sequence[Evaluated], show_progress: ShowProgress) -> list[list[Evaluated]]:
-    """Each trial with its arrivals spread out and pressed together, in order of load."""
+    """Repeats each replay at a lower and a higher arrival rate. Each returned list is sorted by load."""
     more = iter(
         _evaluate([replace(it, load=load) for it, _ in chosen for load in OTHER_LOADS], show_progress, "other loads")
     )
@@ -76,8 +78,12 @@ def _best(evaluated: Sequence[Evaluated]) -> Evaluated:
 
 
 def _pool_sizes(site: SiteWorkload) -> list[int]:
-    """Around the small jobs' share of the work, leaving enough for the largest of the other jobs."""
-    horizon_s = max(1.0, site.replayed[-1].submit_s)  # what a job does after the last arrival delays no newcomer
+    """The numbers of MIG GPUs to try.
+
+    They lie around the share of the work that could use slices, and leave enough whole GPUs for the largest other
+    job.
+    """
+    horizon_s = max(1.0, site.replayed[-1].submit_s)  # work after the last arrival delays no new job
     work = {True: 0.0, False: 0.0}
     for job in site.replayed:
         work[not site.whole_gpu_reason(job)] += gpus_held(job) * min(job.duration_s, horizon_s)
@@ -89,7 +95,7 @@ def _pool_sizes(site: SiteWorkload) -> list[int]:
 
 
 def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
-    """Every way to cut a GPU into these compute sizes that leaves room for no more of them."""
+    """Every layout of a GPU from these compute sizes that has no room left for another of them."""
 
     def fits(layout: tuple[int, ...]) -> bool:
         try:
@@ -104,7 +110,7 @@ def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def _useful_layouts(base: Replay) -> list[tuple[int, ...]]:
-    """Those in which each slice fits some job."""
+    """The layouts in which every slice is large enough for at least one job."""
     site, model = base.site, base.site.model
     small = [job for job in site.replayed if not site.whole_gpu_reason(job)]
     curves = assume(small, base.setup.curves, model, base.scenario.assumptions, base.setup.seed)[1].values()

@@ -1,4 +1,4 @@
-"""What a history says of its site, and the stretch of it that is replayed."""
+"""Infers a site's GPUs from its job history, and selects the window of jobs to replay."""
 
 import math
 import re
@@ -38,7 +38,7 @@ class ReplayWindow:
     """Which consecutive jobs to replay."""
 
     jobs: int = 1000
-    busyness: float = 0.5  # 0 is the stretch of least load, and 1 that of most
+    busyness: float = 0.5  # 0 selects the window with the lowest load, and 1 the highest
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,15 @@ class SiteWorkload:
     gpus: int
     model: GpuModel
     history: Sequence[TraceRecord]
-    replayed: Sequence[TraceRecord]  # a stretch of the history, after the jobs that were running when it began
-    scored: frozenset[str]  # the ids of the stretch itself
+    replayed: Sequence[TraceRecord]  # the jobs that were running when the window began, then the window's jobs
+    scored: frozenset[str]  # the ids of the window's own jobs
     notes: tuple[str, ...]
 
     def whole_gpu_reason(self, job: TraceRecord) -> str:
         return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else whole_gpu_reason(job, self.model)
 
     def shares(self) -> dict[str, float]:
-        """Of all GPU time, by why it needs whole GPUs; under "" is what does not."""
+        """The share of all GPU time for each reason to need whole GPUs. The key "" holds the share that has none."""
         seconds: dict[str, float] = {"": 0.0}
         for job in self.history:
             seconds[self.whole_gpu_reason(job)] = seconds.get(self.whole_gpu_reason(job), 0.0) + gpu_seconds(job)
@@ -75,10 +75,10 @@ def site_of(
     jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
     model = catalogue.gpu_model(model_name or _usual_model(jobs))
     if not model_name:
-        notes.append(f"The GPUs are taken to be {model.name}; --gpu-model changes that.")
+        notes.append(f"The GPUs are assumed to be {model.name}; --gpu-model changes that.")
     if not gpus:
         gpus = max(_peak_gpus(jobs), *(job.gpus for job in jobs))
-        notes.append(f"The cluster is taken to have {counted(gpus, 'GPU')}, the most in use at once; --gpus sets it.")
+        notes.append(f"The cluster is assumed to have {counted(gpus, 'GPU')}, its peak use; --gpus sets it.")
     fitting = [job for job in jobs if job.gpus <= gpus]
     if not fitting:
         raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
@@ -87,9 +87,9 @@ def site_of(
     already_running, window = _select_window(fitting, sample)
     if len(window) < len(fitting):
         notes.append(
-            f"The replay covers {len(window):,} consecutive jobs of {len(fitting):,}, behind the {len(already_running):,} "
-            f"that were running when they began. Their load is above that of {sample.busyness:.0%} of such stretches, "
-            "and others will differ: see --jobs and --busyness."
+            f"The replay covers {len(window):,} consecutive jobs of {len(fitting):,}, plus the "
+            f"{len(already_running):,} that were already running. This period is busier than {sample.busyness:.0%} "
+            "of such periods, and others will give other results: see --jobs and --busyness."
         )
     return SiteWorkload(
         gpus, model, jobs, [*already_running, *window], frozenset(job.id for job in window), tuple(notes)
@@ -123,7 +123,10 @@ def _peak_gpus(jobs: Sequence[TraceRecord]) -> int:
 
 
 def _select_window(jobs: list[TraceRecord], sample: ReplayWindow) -> tuple[list[TraceRecord], list[TraceRecord]]:
-    """The jobs that were running when the stretch began, with what they had left; and the stretch. It starts at 0."""
+    """Returns the jobs that were running when the window began, and the window's own jobs.
+
+    The former have only their remaining time. Times are shifted so that the window starts at 0.
+    """
     count = sample.jobs
 
     def load(first: int) -> float:

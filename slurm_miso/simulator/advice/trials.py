@@ -1,4 +1,4 @@
-"""One replay of a site with some of its GPUs set apart for the jobs that could use a slice."""
+"""Replays a site once, with some of its GPUs reserved for the jobs that could use a slice."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from slurm_miso.traces.clusters import cluster_of
 from slurm_miso.traces.records import TraceRecord
 
 AS_TODAY, STATIC, ADAPTIVE = "as today", "static", "adaptive"
-_UNITS = 28  # of a GPU, so that both sevenths and quarters are whole numbers
+_UNITS = 28  # units in one GPU, so that both sevenths and quarters are whole numbers
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Replay:
     site: SiteWorkload
     setup: Setup
     scenario: Scenario
-    policy: str = AS_TODAY  # of the GPUs that are set apart
+    policy: str = AS_TODAY  # the policy of the reserved GPUs
     mig_gpus: int = 0
     layout: tuple[int, ...] = ()
     load: float = 1.0
@@ -51,7 +51,7 @@ class ReplayResult:
 
 
 def run_replay(case: Replay) -> ReplayResult | None:
-    """None if the GPUs that are left could not run the jobs that are left to them."""
+    """Returns None if no job would use the reserved GPUs, or if some other job would not fit the remaining ones."""
     site, jobs = case.site, faster(case.site.replayed, case.load)
     small = [job for job in jobs if case.mig_gpus and not site.whole_gpu_reason(job)]
     setup = case.setup
@@ -87,7 +87,7 @@ def run_replay(case: Replay) -> ReplayResult | None:
 
 
 def _as_today(jobs: Sequence[TraceRecord], gpus: int) -> Schedule:
-    """First come, first served, and a later job starts if it fits. Each job holds what it held, slice or GPUs."""
+    """Replays first come, first served with backfill. Each job gets the slice or GPUs that it had in the history."""
     if not jobs:
         return Schedule(gpus, [], [], [])
     units = _UNITS if any(job.slice for job in jobs) else 1

@@ -1,4 +1,4 @@
-"""From the replays to an answer in figures and words."""
+"""Turns the results of the replays into a recommendation, with its figures and warnings."""
 
 from dataclasses import dataclass
 from statistics import mean
@@ -8,9 +8,9 @@ from slurm_miso.simulator.advice.search import Evaluated, SearchResults
 from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
 from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, ReplayResult
 
-_WORTHWHILE = 0.05  # of mean JCT
-_SMALL_SHARE = 0.05  # of GPU time
-_OVERLOADED = 0.75  # of JCT spent waiting
+_WORTHWHILE = 0.05  # the smallest fall in mean JCT that counts as a gain
+_SMALL_SHARE = 0.05  # the least share of GPU time on slices that is worth a recommendation
+_OVERLOADED = 0.75  # the share of JCT spent waiting above which the cluster counts as overloaded
 _FEW_JOBS = 100
 
 
@@ -35,8 +35,8 @@ class Advice:
     gpu_model: str
     jobs: int
     replayed_jobs: int
-    sliceable_share: float  # of GPU time
-    sliceable_share_recorded: float  # the part of that for which a record of memory or of a slice vouches
+    sliceable_share: float  # the share of GPU time that could use a slice
+    sliceable_share_recorded: float  # the part that recorded memory use or a recorded slice confirms
     whole_gpu_shares: dict[str, float]
     recorded_mean_wait_s: float | None
     rows: list[AdviceRow]
@@ -93,17 +93,17 @@ def _why_little_gain(site: SiteWorkload, found: SearchResults, share: float, rec
         return f"only {share:.1%} of the GPU time could use a slice"
     if not found.middle or not found.split_only:
         if all(map(site.whole_gpu_reason, site.replayed)):
-            return "no job of the replayed stretch could use a slice"
-        return "the largest job needs every GPU, so none can be handed over"
+            return "no job in the replayed period could use a slice"
+        return "the largest job needs every GPU, so none can be given to slurm-miso"
     if today.mean_wait_s < _WORTHWHILE * today.mean_jct_s:
         no_queue = f"on {counted(site.gpus, 'GPU')} these jobs hardly wait, and a slice is no faster than a whole GPU"
         if recorded_wait_s < _WORTHWHILE * today.mean_jct_s:
             return no_queue
-        return f"{no_queue}. But they really waited {recorded_wait_s:,.0f} s on average, so check --gpus"
+        return f"{no_queue}. However, the history shows a mean wait of {recorded_wait_s:,.0f} s, so check --gpus"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * today.mean_jct_s:
         return f"at best, mean completion time {_describe_change(found.middle[1], today)} under the middle assumptions"
     if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * found.split_only[1].mean_jct_s:
-        return "keeping some whole GPUs for one-GPU jobs would do about as well"
+        return "reserving some whole GPUs for single-GPU jobs would do about as well"
     return ""
 
 
@@ -115,17 +115,22 @@ def _describe_change(it: ReplayResult, today: ReplayResult) -> str:
 def _recommendation(site: SiteWorkload, found: SearchResults) -> str:
     cautious, middle, hopeful = (_describe_change(it, found.today[1]) for _, it in found.scenarios)
     return (
-        f"Hand over {found.scenarios[1][0].mig_gpus:,} of {counted(site.gpus, 'GPU')}: mean completion time {middle}. "
+        f"Hand over {found.scenarios[1][0].mig_gpus:,} of {counted(site.gpus, 'GPU')} to slurm-miso. "
+        f"In the replay, the mean job completion time {middle}. "
         f"It {cautious} under the cautious assumptions, and {hopeful} under the hopeful ones."
     )
 
 
 def _describe_scenario(evaluated: Evaluated) -> str:
     it = evaluated[0].scenario
-    curves = {"steep": "the third of the curves that slices slow most", "flat": "the third that slices slow least"}
-    memory = "half a GPU's" if it.assumptions.memory == "half" else "what its curve's job needed"
+    curves = {
+        "steep": "the third of the measured workloads that slow down most on a slice",
+        "flat": "the third of the measured workloads that slow down least on a slice",
+    }
+    memory = "half a GPU" if it.assumptions.memory == "half" else "as much as its assigned workload"
     return (
-        f"{it.name.capitalize()}: speeds from {curves.get(it.assumptions.curves, 'all the measured curves')}; "
+        f"{it.name.capitalize()} assumptions: "
+        f"job speeds are drawn from {curves.get(it.assumptions.curves, 'all the measured workloads')}; "
         f"{it.checkpointing:.0%} of jobs can checkpoint; a job with no recorded memory needs {memory}."
     )
 
@@ -143,17 +148,18 @@ def _static_recommendation(found: SearchResults) -> list[str]:
 def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> list[str]:
     warnings = []
     if len(site.scored) < _FEW_JOBS:
-        warnings.append(f"A site cannot be judged by {counted(len(site.scored), 'job')}. Export a few weeks.")
+        warnings.append(f"The replay has only {counted(len(site.scored), 'job')}. Export a few weeks of history.")
     if today.mean_wait_s > _OVERLOADED * today.mean_jct_s:
         warnings.append(
             f"In the replay of today, jobs spend {today.mean_wait_s / today.mean_jct_s:.0%} of their time waiting. "
-            "Under such overload a little more room changes waits greatly; real users would submit more, and gain less."
+            "On such an overloaded cluster, a little more capacity shortens waits greatly. Real users would respond "
+            "by submitting more jobs, so expect a smaller gain."
         )
     if waits_s and abs(mean(waits_s) - today.mean_wait_s) > max(60.0, min(mean(waits_s), today.mean_wait_s)):
         warnings.append(
-            f"These jobs really waited {mean(waits_s):,.0f} s on average, and {today.mean_wait_s:,.0f} s in the replay "
-            "of today. It knows nothing of limits, dependencies, priorities or CPUs, so trust the changes more than "
-            "the times, and check --gpus."
+            f"The mean wait of these jobs is {mean(waits_s):,.0f} s in the history, but {today.mean_wait_s:,.0f} s in "
+            "the replay of today. The replay ignores limits, dependencies, priorities and CPUs, so its relative "
+            "changes are more reliable than its absolute times. Also check --gpus."
         )
     return warnings
 
@@ -161,6 +167,6 @@ def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> 
 def describe_shares(advice: Advice) -> str:
     others = "; ".join(f"{share:.0%} is in jobs that {reason}" for reason, share in advice.whole_gpu_shares.items())
     return (
-        f"At most {advice.sliceable_share:.0%} of the GPU time could use a slice, "
-        f"and records of memory or of slices vouch for {advice.sliceable_share_recorded:.0%}."
-    ) + (f" On whole GPUs: {others}." if others else "")
+        f"At most {advice.sliceable_share:.0%} of the GPU time could use a slice. "
+        f"Recorded memory use or slices confirm this for {advice.sliceable_share_recorded:.0%} of the GPU time."
+    ) + (f" The rest needs whole GPUs: {others}." if others else "")

@@ -13,14 +13,14 @@ from slurm_miso.simulator.report.content import ReportContent, Table, duration
 from slurm_miso.simulator.schedule import PlotData
 
 _LARGEST_JOBS = 10
-_RELATIVE_LOAD = "Rate of arrivals, relative to the trace's"
+_RELATIVE_LOAD = "Arrival rate, relative to the trace"
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 
 
 def advice_table(title: str, rows: Sequence[AdviceRow]) -> Table:
     return Table(
         title,
-        ["", "Handed over", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
+        ["", "GPUs handed over", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
         [
             [
                 it.name,
@@ -56,8 +56,10 @@ def advice_report(
         for job in small[:_LARGEST_JOBS]
     ]
     appendix = (
-        advice_table("Each number of GPUs that was tried", advice.sizes_tried),
-        Table("The largest jobs that could use a slice", ["Job", "Name", "GPU-hours", "Memory", "Use"], largest, 2),
+        advice_table("Results for each number of GPUs handed over", advice.sizes_tried),
+        Table(
+            "The largest jobs that could use a slice", ["Job", "Name", "GPU-hours", "Memory", "Utilisation"], largest, 2
+        ),
     )
     return ReportContent(
         title=f"What {source} would gain from MIG slices",
@@ -89,11 +91,11 @@ def comparison_report(
             plot_data[group] |= {it.policy: it.plot_data} if it.plot_data else {}
             times = (f"{it.figures[name]:,.0f}" for name in ("jobs", "mean_jct_s", "p99_jct_s", "makespan_s"))
             rows.append([group if it is own[0] else "", it.policy, *times, f"{it.figures['restarts_per_job']:.2f}"])
-    columns = ["", "Policy", "Jobs", "Mean JCT, s", "p99 JCT, s", "Makespan, s", "Restarts a job"]
+    columns = ["", "Policy", "Jobs", "Mean JCT, s", "p99 JCT, s", "Makespan, s", "Restarts per job"]
     return ReportContent(
         title=title,
         headline=_ranking({policy: mean(own) for policy, own in jcts_s.items()}),
-        lead="A job's completion time (JCT) runs from its submission to its end. All figures are simulated.",
+        lead="A job's completion time (JCT) is the time from its submission to its end. All figures are simulated.",
         tables=[Table("Results", columns, rows, 2)],
         plot_data=plot_data,
         load_label=load_label,
@@ -107,5 +109,5 @@ def _ranking(jct_s: Mapping[str, float]) -> str:
     if not others:
         return f"{best} has a mean completion time of {duration(jct_s[best])}."
     lead = 1 - jct_s[best] / jct_s[others[0]]
-    against = f"{lead:.0%} below" if lead >= 0.005 else "level with"
+    against = f"{lead:.0%} below" if lead >= 0.005 else "about the same as"
     return f"{best} has the lowest mean completion time, {duration(jct_s[best])}: {against} {others[0]}."

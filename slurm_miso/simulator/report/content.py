@@ -1,4 +1,4 @@
-"""What a report holds. All of its text is plain, and is escaped where it is shown."""
+"""The content of a report. All text is plain, and the page template escapes it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class ReportContent:
     headline: str
     lead: str
     tables: Sequence[Table]
-    plot_data: Mapping[str, Mapping[str, PlotData]]  # for each trace or load, each policy's
+    plot_data: Mapping[str, Mapping[str, PlotData]]  # by trace or load, and then by policy
     load_label: str
     jct_by_load: Mapping[str, Sequence[tuple[float, float]]]
     notes: Sequence[str] = ()

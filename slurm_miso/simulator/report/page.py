@@ -1,4 +1,4 @@
-"""Writes a report as one HTML file that needs no other, and its plots as PNG or PDF files."""
+"""Writes a report as one self-contained HTML file, and its plots as PNG or PDF files."""
 
 import base64
 import io

@@ -28,7 +28,8 @@ STYLE = {
 _COLOURS = ("#555555", "#e69f00", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
 _DASHES = ("-", "--", ":", "-.")
 _SIZES = ("#f0e442", "#e69f00", "#56b4e9", "#009e73", "#0072b2")
-_GROUPS = (_SIZES[-1], "#9e9ac8", "#54278f", "#999999", "#8c510a")  # one GPU is a whole slice; the others are no slice
+# A job on one GPU has the colour of a whole-GPU slice.
+_GROUPS = (_SIZES[-1], "#9e9ac8", "#54278f", "#999999", "#8c510a")
 _FILLS = {
     **dict(zip(("1g", "2g", "3g", "4g", "7g"), _SIZES, strict=True)),
     **dict(zip(("1 GPU", "2 GPUs", "3-4 GPUs", "5-8 GPUs", "9+ GPUs"), _GROUPS, strict=True)),
@@ -46,10 +47,10 @@ class Plot(NamedTuple):
 
 
 def plots_of(report: ReportContent) -> Iterator[Plot]:
-    """Call it, and save what it gives, under `matplotlib.rc_context(STYLE)`."""
+    """Both call this and save its figures inside `matplotlib.rc_context(STYLE)`."""
     groups = [(group, plot_data) for group, plot_data in report.plot_data.items() if plot_data]
     if drawn := {policy: it for policy, it in list(groups[-1][1].items())[-_MAX_TIMELINES:] if it.bars}:
-        yield Plot("timeline", f"What each GPU held: {groups[-1][0]}", _timelines(drawn))
+        yield Plot("timeline", f"Jobs on each GPU over time: {groups[-1][0]}", _timelines(drawn))
     yield Plot("jct-against-load", "Mean completion time against load", _against_load(report))
     for number, (group, plot_data) in enumerate(groups, 1):
         suffix = f"-{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', group)[:60]}" if len(groups) > 1 else ""
@@ -101,8 +102,8 @@ def _over_time(plot_data: Mapping[str, PlotData]) -> Figure:
     for number, (policy, it) in enumerate(plot_data.items()):
         _line(demand, number, policy, np.divide(it.times_s, size), it.wanted_gpus)
         _line(free, number, "", np.divide(it.times_s, size), it.free_gpus)
-    demand.axhline(max(it.gpus for it in plot_data.values()), color="#999999", linestyle=":", label="the cluster")
-    demand.set(ylabel="GPUs asked for", ylim=(0, None))
+    demand.axhline(max(it.gpus for it in plot_data.values()), color="#999999", linestyle=":", label="cluster size")
+    demand.set(ylabel="GPUs requested", ylim=(0, None))
     free.set(ylabel="Free GPUs", xlabel=f"Time, {name}", ylim=(0, None))
     figure.legend(loc="outside right upper")
     return figure
@@ -111,7 +112,7 @@ def _over_time(plot_data: Mapping[str, PlotData]) -> Figure:
 def _timelines(plot_data: Mapping[str, PlotData]) -> Figure:
     figure = Figure((_WIDTH_IN, 0.5 + 1.9 * len(plot_data)))
     panels = figure.subplots(len(plot_data), sharex=True, squeeze=False)[:, 0]
-    # Only so many bars are kept, so the plot ends where the first policy's bars do.
+    # The number of bars is capped, so the plot ends at the earliest time at which a policy's bars end.
     last_s = min(
         max(bar.end_s for bar in it.bars) if len(it.bars) < 1000 else it.bars[-1].start_s for it in plot_data.values()
     )

@@ -24,7 +24,7 @@ class System:
     admission: str = ""
 
     def __str__(self) -> str:
-        """The shortest name that says it all."""
+        """The system's name, without the trailing parts that have their default values."""
         parts = [it for it in (self.rule, self.placement, self.admission) if it]
         parts = list(dict.fromkeys(parts))  # gandiva is its own scheme
         while len(parts) > (self.name != "deepboot") and parts[-1] == _DEFAULTS[self.name][len(parts) - 1]:
@@ -44,13 +44,13 @@ def is_system(policy: str) -> bool:
 
 
 def system_named(typed: str, scheme: str = "count", placement: str = "scattered", admission: str = "all") -> System:
-    """The arguments fill in what the name leaves out."""
+    """Parses a system's name. The other arguments supply the parts that the name omits."""
     name, _, rest = typed.lower().partition(":")
     parts = rest.split("/") if rest else []
     given = {"tiresias": [scheme], "blox": [placement, admission], "deepboot": []}[name]
     if len(parts) > len(_DEFAULTS[name]):
         raise MisoError(
-            f"the policy {typed!r} has too many parts. In full it is like {name}:{'/'.join(_DEFAULTS[name])}."
+            f"the policy {typed!r} has too many parts. The full form is {name}:{'/'.join(_DEFAULTS[name])}."
         )
     rule, *stage = [*parts, *[_DEFAULTS[name][0], *given][len(parts) :]]
     if name == "deepboot":
@@ -63,7 +63,7 @@ def system_named(typed: str, scheme: str = "count", placement: str = "scattered"
         _one_of("scheme", stage[0], tiresias.SCHEMES),
     )
     if scheme == "gandiva" != schedule:
-        raise MisoError("the scheme gandiva goes only with the policy tiresias:gandiva.")
+        raise MisoError("the scheme gandiva can only be used with the policy tiresias:gandiva.")
     return System(name, schedule, tiresias.scheme_in_use(schedule, scheme))
 
 

@@ -1,4 +1,4 @@
-"""The event loop of the whole-GPU systems. It keeps time and accounts; a scheduler only runs and stops jobs."""
+"""The event loop of the whole-GPU systems. It tracks time and progress; a scheduler only starts and stops jobs."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from slurm_miso.errors import MisoError
 from slurm_miso.traces.records import TraceRecord
 
-ANYWHERE = -1  # the node of a GPU that is only counted
+ANYWHERE = -1  # stands for the node when GPUs are only counted and not placed
 _MAX_JOBS_OF_A_STREAM = 200_000
 
 
@@ -25,7 +25,7 @@ class Placement(NamedTuple):
 class GangJob:
     record: TraceRecord
     number: int  # in order of arrival
-    gpus: int  # what it asked for
+    gpus: int  # the number that the job requested
     submit_s: float
     work_s: float  # at speed 1
     placement: Placement | None = None
@@ -40,7 +40,7 @@ class GangJob:
     starts: int = 0
     preemptions: int = 0
     promotions: int = 0
-    version: int = 0  # an end that was foreseen for an earlier version is void
+    version: int = 0  # an end time that was scheduled for an earlier version is ignored
 
     @property
     def held(self) -> int:
@@ -55,7 +55,7 @@ class GangJob:
 
 
 class GangSegment(NamedTuple):
-    """A stretch of one job in one placement. It does no work before `ready_s`."""
+    """An interval in which one job has one placement. The job does no work before `ready_s`."""
 
     job: GangJob
     start_s: float
@@ -74,7 +74,7 @@ class ClusterSample(NamedTuple):
     pending: int
     completed: int
     preemptions: int
-    extra: tuple[int, ...]  # what the scheduler adds
+    extra: tuple[int, ...]  # from `Scheduler.extra_figures`
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Log:
 
 
 class ClusterState:
-    """What a scheduler acts on."""
+    """The clock and the running jobs. A scheduler changes them through `run` and `stop`."""
 
     def __init__(self) -> None:
         self.now_s = 0.0
@@ -147,7 +147,7 @@ class ClusterState:
 
 class Scheduler(ABC):
     def decision_time_s(self, at_s: float) -> float:
-        """When it learns of an arrival or an end. A system with rounds rounds up."""
+        """When the scheduler reacts to an arrival or an end at `at_s`. A round-based one waits for its next round."""
         return at_s
 
     def decision_time_after_end_s(self, at_s: float) -> float:
@@ -167,7 +167,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def allocate(self, state: ClusterState) -> float:
-        """Returns a later time at which to be called even if no job comes or goes, or infinity."""
+        """Starts and stops jobs. Returns when to be called again if no job arrives or ends, or else infinity."""
 
     def extra_figures(self) -> tuple[int, ...]:
         return ()
@@ -179,7 +179,10 @@ def replay(
     tracked: range | None = None,
     on_finish: Callable[[], object] = lambda: None,
 ) -> Log:
-    """`records` come in order of submission. With `tracked` they may be endless: the run ends with those numbers."""
+    """Replays `records`, which must be in order of submission.
+
+    With `tracked` they may be endless, because the replay stops when the jobs with those numbers have ended.
+    """
     state, arrivals = ClusterState(), iter(records)
     log, record = state.log, next(arrivals, None)
     wake_s, wanted, unfinished = math.inf, 0, math.inf if tracked is None else len(tracked)

@@ -1,4 +1,4 @@
-"""One whole-GPU system on one workload: its figures and its files."""
+"""Runs one whole-GPU scheduler on one workload, and produces its figures and output files."""
 
 import math
 from collections import Counter
@@ -55,11 +55,11 @@ class SystemRun:
                 yield record
 
     def restarts(self, job: GangJob) -> int:
-        """Only DeepBoot pays for a move, so elsewhere a move is no restart."""
+        """A move counts as a restart only under DeepBoot, because the other systems move jobs at no cost."""
         return job.starts - 1 if self.system.name == "deepboot" else job.preemptions
 
     def figures(self) -> dict[str, float]:
-        """Training and inference are never mixed in one mean."""
+        """The summary figures. Training jobs and inference requests are averaged separately."""
         requests = [job for job in self.scored if job.record.is_inference]
         jobs = [job for job in self.scored if not job.record.is_inference] or requests
         jct_s, wait_s = _jct_s(jobs), float(np.mean([job.start_s - job.submit_s for job in jobs]))

@@ -11,9 +11,9 @@ from slurm_miso.traces.scaling import Scaling
 class SystemSettings:
     cluster: ClusterSpec
     seed: int = 0
-    tracked: range | None = None  # the numbers of the jobs that are scored; None is all
+    tracked: range | None = None  # the numbers of the jobs that are scored; None means all
     # Tiresias
-    distribution: tuple[int, ...] = ()  # of jobs' GPU-seconds; empty is Tiresias's own
+    distribution: tuple[int, ...] = ()  # samples of jobs' GPU-seconds; if empty, Tiresias's own are used
     exact_demotion: bool = False
     # Blox
     round_s: float = 300.0
@@ -22,7 +22,7 @@ class SystemSettings:
     restart_s: float = 30.0
     fast_restart_s: float | None = None  # None turns fast elasticity off
     cold_start_s: float = 5.0
-    protect_scale: float = 1.0  # 0 turns the replicas' life cycle off
+    protect_scale: float = 1.0  # 0 removes an idle replica at once
 
 
 Settings = SystemSettings  # its name in release 0.1.0

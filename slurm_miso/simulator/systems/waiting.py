@@ -1,4 +1,4 @@
-"""A line of jobs in which the first that fits is found without walking past those that do not."""
+"""A queue that finds the first job that fits without scanning the larger jobs ahead of it."""
 
 import heapq
 import math

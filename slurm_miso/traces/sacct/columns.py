@@ -1,4 +1,4 @@
-"""What the cells of one `sacct --parsable2` row mean."""
+"""Parses the cells of one `sacct --parsable2` row."""
 
 import re
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Columns:
         )
 
     def read(self, cells: list[str]) -> SacctRun | Step:
-        """Raises ValueError if a cell does not hold what its column should, which is how a shifted row shows."""
+        """Raises ValueError if a cell has the wrong form for its column. That is how a shifted row is detected."""
         cells = [*cells, ""]
         found = _JOB_ID.fullmatch(cells[self._id].strip())
         if not found:
@@ -65,7 +65,7 @@ class Columns:
             raise ValueError(f"{state[:40]!r} is not a job's state")
         if tres and "=" not in tres:
             raise ValueError(f"{tres[:40]!r} is not a list of TRES")
-        # Elapsed is right across a change of the clocks and a suspension, and End less Start is not.
+        # Prefer Elapsed: End minus Start is wrong across a suspension or a change to daylight saving time.
         if start_s is None or (end_s is None and self._has_end):
             elapsed_s = None
         elif elapsed or end_s is None:

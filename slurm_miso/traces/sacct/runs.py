@@ -16,7 +16,7 @@ _MAX_REQUEUE_GAP_S = 30 * 86400.0
 
 @lru_cache(maxsize=4096)
 def _deduplicated(text: str) -> str:
-    """One object for a name that many jobs have. Interning would keep a table of all the others too."""
+    """Returns one shared object for a name that many jobs have. sys.intern would also keep every rare name."""
     return text
 
 
@@ -60,7 +60,7 @@ class RunMerger:
             self._jobs[job_id] = self._joined(job, run, run.start_s, run.elapsed_s)
 
     def add_usage(self, job_id: str, memory_mib: float, utilisation: float) -> None:
-        """Slurm writes 0 where it could not measure, so a step that shows no memory says nothing."""
+        """Slurm records 0 when it could not measure, so a step with no memory use is ignored."""
         if memory_mib and (job := self._jobs.get(job_id)):
             job.memory_mib = max(job.memory_mib or 0.0, memory_mib)
             job.utilisation = min(1.0, max(job.utilisation or 0.0, utilisation)) or None
@@ -97,7 +97,7 @@ class RunMerger:
         self._starts[job.id].add(start_s)
         job.submit_s = min(job.submit_s, submit_s)
         job.wait_s = min(self._starts[job.id]) - job.submit_s
-        if elapsed_s > job.duration_s:  # a replay gives it what it had for most of its time
+        if elapsed_s > job.duration_s:  # a replay uses the allocation that the job had for most of its time
             job.gpus, job.slice, job.gpu_type = given.gpus, given.slice, given.gpu_type
         job.duration_s += elapsed_s
         job.gpu_seconds += elapsed_s * given.share

@@ -50,7 +50,9 @@ class _Rows:
         names = [name.strip().lower() for name in self._split(self._header)]
         self._width, self._columns = len(names), Columns(history.path, number, names)
         if not self._columns.has_submit:
-            history.notes.append("The export has no column Submit, so each job is taken to come when it started.")
+            history.notes.append(
+                "The export has no column Submit, so each job is assumed to be submitted at its start."
+            )
         self._free = [position for position, name in enumerate(names) if _FREE_TEXT.fullmatch(name)]
         self._ends_in_free_text = self._width - 1 in self._free
         if self._delimiter == "," and "alloctres" in names:
@@ -94,7 +96,7 @@ class _Rows:
         pieces.clear()
 
     def _split(self, text: str) -> list[str]:
-        if self._is_csv and '"' in text:  # it has been through a spreadsheet
+        if self._is_csv and '"' in text:  # a spreadsheet has added quotes
             with suppress(csv.Error):
                 return next(csv.reader([text], delimiter=self._delimiter, skipinitialspace=True))
         return text.split(self._delimiter)
@@ -104,7 +106,7 @@ class _Rows:
         surplus = len(cells) - self._width
         if not surplus:
             return self._columns.read(cells)
-        # Each free-text column is tried as the one that held the delimiter. The readings that make sense must agree.
+        # Try each free-text column as the one that contains the delimiter. All readings that parse must agree.
         readings = []
         for at in self._free if surplus > 0 else ():
             joined = self._delimiter.join(cells[at : at + surplus + 1])

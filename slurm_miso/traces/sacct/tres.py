@@ -1,4 +1,4 @@
-"""The GPUs in a list of trackable resources, and what was used of them."""
+"""Parses the GPUs and their usage from a list of Slurm's trackable resources (TRES)."""
 
 import re
 from functools import lru_cache

@@ -1,4 +1,4 @@
-"""One round: admit, order, place."""
+"""Blox's scheduler. In each round it admits jobs, orders them and places them."""
 
 import math
 from collections import deque
@@ -45,7 +45,7 @@ class Blox(Scheduler):
         self._admit(state.now_s)
         jobs = self._ordered(state.now_s)
         self._place(state, jobs, self._with_spare_gpus(jobs) if self._assigns_spare_gpus else {})
-        # While every admitted job runs, a round in which nothing comes or goes changes nothing.
+        # If every admitted job is running, rounds can be skipped until a job arrives or ends.
         is_settled = state.running in (0, len(jobs)) and not self._assigns_spare_gpus
         return math.inf if is_settled or not jobs else self.decision_time_s(state.now_s + self._settings.round_s / 2)
 
@@ -67,7 +67,7 @@ class Blox(Scheduler):
         return sorted(jobs, key=self._starved.__contains__, reverse=True) if self._starved else jobs
 
     def _with_spare_gpus(self, jobs: Sequence[GangJob]) -> dict[GangJob, int]:
-        """Optimus deals the GPUs beyond all demand round the order, one at a time, as far as a job's curve goes."""
+        """Optimus gives spare GPUs to the jobs round-robin, up to the most that each job can use."""
         counts = {job: job.gpus for job in jobs}
         most = {
             job: max(job.gpus, len(scaling_of(job.record.workload, self._settings.scalings).speedups)) for job in jobs
@@ -92,7 +92,7 @@ class Blox(Scheduler):
                 while last > position and not jobs[last].placement:
                     last -= 1
                 if last <= position:
-                    return  # no backfill, and the jobs just suspended stay so
+                    return  # Blox has no backfill, and the jobs just suspended stay suspended
                 self._suspend(state, jobs[last])
             scaling = scaling_of(job.record.workload, self._settings.scalings)
             state.run(job, Placement(tuple(workers)), scaling.at(len(workers)) / scaling.at(job.gpus))

@@ -1,17 +1,18 @@
-"""The three stages. To add one, add a function to its table."""
+"""Blox's three stages: admission, ordering and placement. To add an ordering or a placer, add it to its table."""
 
 import math
 from collections.abc import Callable, Sequence
 
 from slurm_miso.simulator.systems.loop import GangJob
 
-Admission = Callable[[int, int], bool]  # given the GPUs that admitted jobs want and that the cluster has: one more?
+# From the admitted jobs' demand and the cluster's size: whether to admit another job.
+Admission = Callable[[int, int], bool]
 Order = Callable[[GangJob, float], float]  # lowest first
 Placer = Callable[[Sequence[int], int], list[int] | None]  # from each node's free GPUs, a node for each GPU
 
 
 def load_based(factor: float) -> Admission:
-    """It looks before it adds the next job, so it can overshoot by one."""
+    """Demand is checked before the next job is added, so it can exceed the limit by one job."""
     return lambda wanted, gpus: wanted <= factor * gpus + 1e-9
 
 
@@ -48,7 +49,7 @@ def _scattered(free: Sequence[int], gpus: int) -> list[int] | None:
 
 def consolidated(node_size: int) -> Placer:
     def place(free: Sequence[int], gpus: int) -> list[int] | None:
-        """Whole nodes for as much as is larger than a node, and the tightest node that fits for the rest."""
+        """Fills whole nodes first, and puts the remaining GPUs on the fullest node that has room for them."""
         whole, rest = divmod(gpus, node_size)
         full = [node for node, room in enumerate(free) if room == node_size][:whole]
         fitting = sorted((room, node) for node, room in enumerate(free) if room >= rest and node not in full)

@@ -1,4 +1,4 @@
-"""Blox's five outputs."""
+"""Writes Blox's five JSON output files."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -9,7 +9,7 @@ import msgspec
 from slurm_miso.simulator.systems.loop import ClusterSample, GangJob, Log
 from slurm_miso.simulator.systems.settings import SystemSettings
 
-_MAX_IDLE_ROUNDS = 10_000  # a longer stretch with no change is written once
+_MAX_IDLE_ROUNDS = 10_000  # a longer period with no change is written as one round
 
 
 def write_statistics(directory: Path, log: Log, scored: Sequence[GangJob], settings: SystemSettings) -> None:
@@ -29,7 +29,7 @@ def write_statistics(directory: Path, log: Log, scored: Sequence[GangJob], setti
 
 
 def _rounds(samples: Sequence[ClusterSample], round_s: float) -> Iterator[tuple[str, ClusterSample]]:
-    """The loop skips rounds in which nothing can change; they repeat the one before."""
+    """Yields a sample for every round. A round that the event loop skipped repeats the previous sample."""
     for sample, after in pairwise([*samples, samples[-1]]):
         count = round((after.time_s - sample.time_s) / round_s)
         for number in range(count if 0 < count <= _MAX_IDLE_ROUNDS else 1):

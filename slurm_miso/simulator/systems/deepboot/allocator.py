@@ -23,7 +23,7 @@ class TrainingJob:
 
     @property
     def values(self) -> Vector:
-        """For 0, 1, ... GPUs. Every count but its present one pays for a restart."""
+        """The job's value on 0, 1, ... GPUs. Every count except its current one is discounted for the restart."""
         factor = max(self.age_s - _RESTART_PENALTY_S * self.restarts, 0) / (self.age_s + _RESTART_PENALTY_S)
         values = np.concatenate(([0.0], self.speedups * factor))
         if 0 < len(self.holds) < len(values):
@@ -32,12 +32,16 @@ class TrainingJob:
 
 
 def knapsack(values: Sequence[Vector], capacity: int) -> list[int]:
-    """One count for each job, of the highest total value. Later jobs choose first: the fewest GPUs, but none last."""
+    """Chooses a GPU count for each job that maximises the total value.
+
+    On a tie, later jobs choose first. Each takes the fewest GPUs that reach the optimum, and 0 only if no other
+    count does.
+    """
     best_counts = [1 + int(np.argmax(it[1:] >= it[1:].max() - _TOLERANCE)) for it in values]
     if sum(best_counts) <= capacity:
         return best_counts
     widest = max(map(len, values))
-    # best[j, widest + c] is the most that the first j jobs make of c GPUs; the padding stands for c below 0.
+    # best[j, widest + c] is the highest value of the first j jobs on c GPUs. The padding stands for c below 0.
     best = np.full((len(values) + 1, widest + capacity + 1), -np.inf)
     best[0, widest:] = 0
     shifted = sliding_window_view(best, capacity + 1, axis=1)[:, ::-1]  # shifted[j, w, c] is the best of c - w
@@ -53,7 +57,7 @@ def knapsack(values: Sequence[Vector], capacity: int) -> list[int]:
 
 
 def allocate(jobs: Sequence[TrainingJob], room: Sequence[int]) -> list[Nodes]:
-    """`jobs` come least served first. `room` is each node's GPUs, less those of running and protected replicas."""
+    """`jobs` are sorted least served first. `room` is each node's GPUs minus its running and protected replicas."""
     counts = knapsack([job.values for job in jobs], sum(room))
     free = list(room)
     placed = {position: job.holds for position, job in enumerate(jobs) if len(job.holds) == counts[position]}
@@ -67,7 +71,7 @@ def allocate(jobs: Sequence[TrainingJob], room: Sequence[int]) -> list[Nodes]:
 
 
 def _take(free: list[int], count: int) -> Nodes:
-    """From the tightest node that covers the need, or else all of the emptiest."""
+    """Takes GPUs from the fullest node that has enough. If none has, it empties the freest node and repeats."""
     taken: list[int] = []
     while need := count - len(taken):
         node = free.index(min((room for room in free if room >= need), default=max(free)))
@@ -77,7 +81,7 @@ def _take(free: list[int], count: int) -> Nodes:
 
 
 def cheapest_loss(jobs: Sequence[TrainingJob]) -> int | None:
-    """Which job loses least by giving up one GPU; the first of equals."""
+    """The position of the job that loses least by giving up one GPU. The first job wins a tie."""
     chosen, least = None, math.inf
     for position, job in enumerate(jobs):
         if held := len(job.holds):

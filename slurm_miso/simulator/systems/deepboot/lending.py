@@ -32,10 +32,10 @@ class DeepBoot(Scheduler):
         return math.ceil(at_s)
 
     def can_ever_run(self, record: TraceRecord, cluster_gpus: int) -> bool:
-        return True  # it chooses each job's size
+        return True  # DeepBoot chooses each job's size itself
 
     def work_s(self, record: TraceRecord) -> float:
-        """In seconds on one GPU."""
+        """The job's work, in seconds on one GPU."""
         if record.is_inference:
             return record.duration_s
         scaling = self._scaling(record)
@@ -70,7 +70,7 @@ class DeepBoot(Scheduler):
         return min([*wakes_s, (state.now_s // _PERIOD_S + 1) * _PERIOD_S if self._most_held else math.inf])
 
     def _scaling(self, record: TraceRecord) -> Scaling:
-        """A service `infer-MODEL-N` has the times of MODEL."""
+        """An inference service named `infer-MODEL-N` uses the timings of MODEL."""
         name = record.workload.removeprefix("infer-").rsplit("-", 1)[0] if record.is_inference else record.workload
         return scaling_of(name, self._settings.scalings)
 

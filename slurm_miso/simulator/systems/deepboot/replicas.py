@@ -45,7 +45,7 @@ class Replicas:
             self.asleep[replica.node].append(replica)
 
     def reuse(self, service: str) -> Replica | None:
-        """The service's own idle replica with the most hits."""
+        """Reuses the service's idle replica with the most hits, if it has one."""
         idle = [*self.protected(), *(it for on_node in self.asleep for it in on_node)]
         replica = max((it for it in idle if it.service == service), key=lambda it: it.hits, default=None)
         if not replica:

@@ -1,4 +1,4 @@
-"""What the GPU time of past jobs says of a job that has had some service."""
+"""Estimates a job's size and Gittins index from its service so far and the GPU time of past jobs."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Distribution:
         return self._indices[bisect_right(self._samples, service)]
 
     def mean_above(self, service: float) -> float:
-        """The largest sample is left out, unless no other is above."""
+        """The mean of the samples above `service`. The largest sample is left out unless it is the only one."""
         passed, last = bisect_right(self._samples, service), len(self._samples) - 1
         return (self._sums[last] - self._sums[passed]) / (last - passed) if passed < last else self._samples[last]
 

@@ -1,6 +1,6 @@
 """Discretised least attained service: queues by service so far, the least served first.
 
-An event costs time for the jobs that it changes, and not for all that wait, so a long trace replays in step with its
+The cost of an event depends on the jobs that it changes, not on all that wait, so replay time is linear in a trace's
 length. `tests/systems/plain_dlas.py` has the same rules with plain lists.
 """
 
@@ -17,7 +17,7 @@ LIMITS = (3250, 7200)
 
 
 class _Queue:
-    """Its order is the jobs that the last pass ran, and then the others."""
+    """One priority queue. The jobs that the last pass chose come first, and then the others."""
 
     def __init__(self) -> None:
         self.chosen: dict[GangJob, None] = {}
@@ -36,7 +36,11 @@ class _Queue:
         self.chosen, self.chosen_gpus, self.others = dict.fromkeys(jobs), sum(job.gpus for job in jobs), WaitQueue()
 
     def greedy_pass(self, free: int) -> tuple[list[GangJob], list[GangJob]]:
-        """Returns the jobs that it weighed and chose, and those that it dropped. The head that still fits stays."""
+        """Fits the queue into `free` GPUs.
+
+        Returns the jobs that were taken and those that were dropped. The leading chosen jobs that still fit stay
+        chosen, and are in neither list.
+        """
         tail: list[GangJob] = []
         while self.chosen_gpus > free:
             tail.append(self.chosen.popitem()[0])
@@ -63,8 +67,8 @@ class _Queue:
 @dataclass(slots=True)
 class _Priority:
     level: int = 0
-    ran_before_promotion_s: float = 0.0  # its run time at its last promotion; the run time since then is `e`
-    waited_s: float = 0.0  # `w`, as of its last start
+    ran_before_promotion_s: float = 0.0  # executed time is counted from the last promotion
+    waited_s: float = 0.0  # its waiting time, as of its last start
 
 
 _Entry = tuple[float, int, int, GangJob]  # a time, the job's number and version, the job
@@ -86,10 +90,11 @@ class Dlas(Scheduler):
         self._limits = limits
         self._queues = [_Queue() for _ in range(len(limits) + 1)]
         self._priorities: dict[GangJob, _Priority] = {}
-        # Running jobs that may yet be demoted, for each level and weight, by the time at which `e` would have been 0.
+        # Running jobs that can still be demoted, by level and weight. Each heap is ordered by the time at which the
+        # job's executed time would have been 0.
         self._serving: defaultdict[tuple[int, int], list[_Entry]] = defaultdict(list)
         self._starving: list[_Entry] = []  # waiting jobs, by the time at which they earn promotion
-        self._overdue: list[GangJob] = []  # those that had earned it when they were stopped
+        self._overdue: list[GangJob] = []  # jobs that were already due for promotion when they were stopped
 
     @property
     def used_gpus(self) -> int:
@@ -136,7 +141,7 @@ class Dlas(Scheduler):
         return over
 
     def _promote(self, now_s: float) -> None:
-        """A job that has waited floor(e x K) goes to the tail of the first queue, and starts its count again."""
+        """A job that has waited K times its executed time goes to the end of the first queue, with times reset.."""
         due, self._overdue = self._overdue, []
         while _has_current_entry(self._starving) and self._starving[0][0] <= now_s:
             job = heapq.heappop(self._starving)[3]
@@ -187,7 +192,7 @@ class Dlas(Scheduler):
                 del self._serving[key]
                 continue
             limit, weight, executed_s = self._limits[key[0]], key[1], now_s - heap[0][0]
-            # Tiresias takes seconds from GPU-seconds here, so it demotes a job of several GPUs late.
+            # Tiresias subtracts seconds from GPU-seconds here, so it demotes a multi-GPU job late.
             delay_s = math.ceil(limit / weight - executed_s) if self._exact else (limit - executed_s) // weight
             wake_s = min(wake_s, now_s + max(1, delay_s))
         return wake_s

@@ -32,7 +32,7 @@ TENSORS: dict[str, list[float]] = {
 
 
 def network_loads(record: TraceRecord, placement: Placement) -> dict[int, float]:
-    """For each node, in each direction: its workers' traffic with servers elsewhere, and its servers' with workers."""
+    """Each node's traffic in one direction: its workers' with remote servers, plus its servers' with remote workers."""
     workers, servers = placement.workers, placement.servers
     if not servers or len({*workers, *servers}) == 1:
         return {}

@@ -14,7 +14,7 @@ _PAIR_CPUS = _WORKER_CPUS + _SERVER_CPUS
 
 
 class Nodes:
-    """What is free on each node."""
+    """The free GPUs, CPUs and memory of each node, and its network load."""
 
     def __init__(self, cluster: ClusterSpec, scheme: str, seed: int) -> None:
         self.cluster, self.random = cluster, random.Random(seed)
@@ -70,7 +70,7 @@ def _cpus_per_gpu(gpus: int) -> int:
 
 
 def _paired(workers: Sequence[int], memory_gb: Callable[[int], float] = lambda _: 0.0) -> Placement:
-    """Each server is beside its worker."""
+    """A placement in which each parameter server is on its worker's node."""
     claims = tuple(
         (node, here * _cpus_per_gpu(len(workers)), memory_gb(here)) for node, here in Counter(workers).items()
     )
@@ -126,7 +126,7 @@ def _consolidated_random(nodes: Nodes, gpus: int) -> Placement | None:
 
 
 def _balance(nodes: Nodes, gpus: int) -> Placement | None:
-    """One node if it can, which adds no traffic; otherwise the nodes with the least traffic so far."""
+    """Uses a single node if one fits, which adds no traffic. Otherwise uses the nodes with the least traffic."""
     alone = [node for node in nodes.all if nodes.fits(node, gpus, gpus * _cpus_per_gpu(gpus))]
     return _filled(nodes, gpus, alone or sorted(nodes.all, key=lambda it: (nodes.network_mb[it], -nodes.gpus[it])))
 

@@ -22,7 +22,7 @@ _SYSTEM_GB = 2
 
 
 class _NodeUsage(NamedTuple):
-    """Of each node."""
+    """Each array has one entry for each node."""
 
     gpus: Vector
     cpus: Vector
@@ -105,4 +105,4 @@ def _node_usages(log: Log, nodes: int) -> Iterator[tuple[ClusterSample, _NodeUsa
                 use.memory_gb[node] += sign * memory_gb
             for node, mb in network_loads(segment.job.record, segment.placement).items():
                 use.network_mb[node] += sign * mb
-        yield sample, _NodeUsage(*(levels.round(1) + 0.0))  # no -0
+        yield sample, _NodeUsage(*(levels.round(1) + 0.0))  # adding 0.0 turns -0.0 into 0.0
