@@ -1,5 +1,5 @@
--- The last line of the cli_filter.lua beside slurm.conf loads this, inside sbatch, srun and salloc. After the site's
--- own functions, if there are any, it does two things that the controller cannot.
+-- slurm-miso's cli_filter plugin, which runs inside sbatch, srun and salloc. The last line of the cli_filter.lua next
+-- to slurm.conf loads it. After the site's own functions, it makes two changes to --gres that the controller cannot.
 
 local function pass()
     return slurm.SUCCESS
@@ -16,10 +16,11 @@ function slurm_cli_pre_submit(options, pack_offset)
     for entry in (options["gres"] or ""):gmatch("[^,]+") do
         local prefix, size = entry:lower():match("^(gres[:/])mig(.*)$")
         if size and (size == "" or size:find("^:")) then
-            -- 1. The client refuses "MIG" before the gate sees it.
+            -- 1. Write "mig" in lower case: the client would reject "MIG" before job_submit.lua could see it.
             asks_for_mig, entry = true, prefix .. "mig" .. size
-            -- 2. srun asks again for its step, past the gate. There "20gb" would be read as a count, of which the
-            -- last one wins, and "3g.20gb" as a type, which only a count of 0 gets through.
+            -- 2. srun repeats --gres for its job step, and job_submit.lua does not see that request. Slurm would read
+            -- "20gb" as a count, so we append "mig:1", because the last count wins. It would read "3g.20gb" as a GRES
+            -- type, which it accepts only with a count of 0.
             if options["type"] == "srun" and size:find("g") then
                 entry = entry:gsub(":1$", "") .. (size:find("g%.") and ":0" or "," .. prefix .. "mig:1")
             end

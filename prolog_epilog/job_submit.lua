@@ -1,8 +1,9 @@
--- The last line of the job_submit.lua beside slurm.conf loads this. It puts the gate behind the site's own functions,
--- if there are any: what they refuse stays refused, and the gate sees what they have changed.
+-- slurm-miso's job_submit plugin. The last line of the job_submit.lua next to slurm.conf loads it.
+-- The site's own functions run first: a job that they reject stays rejected, and slurm_miso.lua sees their changes.
 local gate = dofile("@HOOKS@/slurm_miso.lua")
 local site_submit, site_modify = slurm_job_submit, slurm_job_modify
 
+-- `slurm-miso uninstall` creates this file when it starts.
 local function is_closed()
     local mark = io.open("@HOOKS@/closed")
     return mark and mark:close()
@@ -13,7 +14,7 @@ function slurm_job_submit(job_desc, part_list, submit_uid)
     if status ~= slurm.SUCCESS then return status end
     status = gate.submit(job_desc)
     if (job_desc.admin_comment or ""):find("miso[v=", 1, true) and is_closed() then
-        slurm.log_user("slurm-miso: it is being removed from this cluster, and takes no more jobs.")
+        slurm.log_user("slurm-miso: MIG jobs are rejected, because slurm-miso is being removed from this cluster.")
         return slurm.ERROR
     end
     return status

@@ -1,5 +1,6 @@
--- The gate. Each job that asks for `mig` gets a ticket, and a licence that nobody can have, so that it waits
--- until the daemon has a slice for it. Every other job passes untouched.
+-- The gate, which makes MIG jobs wait until the daemon has a slice for them. Other jobs pass through unchanged.
+-- A job that asks for `mig` is given a ticket (its request, written into AdminComment) and is made to require a
+-- licence that is always reserved. The daemon removes that requirement when it admits the job.
 
 local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
 local settings = dofile(directory .. "/settings.lua")
@@ -7,7 +8,7 @@ local settings = dofile(directory .. "/settings.lua")
 local LICENCE = "mig_slice"
 local UNSET = 4294967294
 local MIB_PER_GB = 1e9 / 2 ^ 20
-local DIGEST_BYTES = 32768 -- the controller answers nobody while this runs
+local DIGEST_BYTES = 32768 -- hash no more than this, because slurmctld is blocked while the plugin runs
 local INVALID_GRES, ACCESS_DENIED = 2072, 2002 -- Slurm's error numbers, which not every release names in Lua
 local OTHER_TRES = { "tres_per_job", "tres_per_task", "tres_per_socket" }
 
@@ -42,7 +43,7 @@ local function in_other_tres(name, job)
     return false
 end
 
--- The daemon keeps this file current. Without it any well-formed request is let in, to wait.
+-- The daemon keeps this file up to date. If it is missing, every well-formed request is accepted and waits.
 local function read_sizes()
     local file = io.open(settings.sizes)
     if not file then return nil end
@@ -65,9 +66,9 @@ local function choices(sizes)
         math.floor(mib / MIB_PER_GB), compute, table.concat(names, ", "))
 end
 
--- The request as the ticket spells it, and a test of whether a size meets it.
+-- Returns the request in the ticket's notation, and a function that tests whether a slice size satisfies it.
 local function parse_ask(text)
-    text = text:gsub("^(.*[gb]):[01]$", "%1") -- a 1 is how other GRES are asked for, and a 0 is cli_filter.lua's
+    text = text:gsub("^(.*[gb]):[01]$", "%1") -- drop a count: users add :1 by habit, and cli_filter.lua adds :0
     if text == "" then return "any", function() return true end end
     local count, gb = tonumber(text:match("^%d%d?$") or 0), tonumber(text:match("^(%d%d?%d?%d?)gb?$") or 0)
     if count > 0 then return ("%d"):format(count), function(size) return size.compute >= count end end
@@ -87,21 +88,21 @@ local function least_compute(meets, sizes)
     return least
 end
 
-local function never_runs(job, asks)
+local function invalid_request(job, asks)
     if #asks == 0 then return "ask for a slice with --gres=mig, not per task or per socket." end
-    -- cli_filter.lua adds a count after a size, for the sake of srun's step.
-    if #asks > 2 or (#asks == 2 and asks[2].rest ~= "1") then return "a job has one slice: name mig once." end
+    -- cli_filter.lua adds a count after a size, which srun needs for its job step.
+    if #asks > 2 or (#asks == 2 and asks[2].rest ~= "1") then return "a job can have only one slice: name mig once." end
     if #named("gpu", job.tres_per_node) > 0 or in_other_tres("gpu", job) then
-        return "a job has either a slice (mig) or whole GPUs (gpu), not both."
+        return "a job can have either a slice (mig) or whole GPUs (gpu), not both."
     end
     if is_set(job.het_job_offset or job.pack_job_offset) then return "a heterogeneous job cannot have a slice." end
     if is_set(job.min_nodes) and job.min_nodes > 1 or (job.req_nodes or ""):find("[,%[]") then
-        return "a slice is on one node: ask for --nodes=1, and name at most one in --nodelist."
+        return "a job with a slice runs on one node: ask for --nodes=1, and name at most one in --nodelist."
     end
     if (job.req_nodes or ""):find("[^%w_.-]") then return "--nodelist must be the name of one node." end
 end
 
--- It only has to tell one user's jobs apart. Lua 5.1 has no integers, and these products stay exact as doubles.
+-- A hash that only needs to distinguish one user's jobs. Lua 5.1 has no integers; these products are exact as doubles.
 local function digest(text)
     local high, low = 0, 0
     for position = 1, #text do
@@ -111,8 +112,8 @@ local function digest(text)
     return ("%06x%06x"):format(high, low)
 end
 
--- What the job's history is found by.
-local function likeness(job)
+-- The keys under which the daemon looks up earlier runs of the job. `like` ignores numbers, and `same` does not.
+local function history_keys(job)
     local words = { job.name or "", job.work_dir or "" }
     for _, word in pairs(job.argv or {}) do words[#words + 1] = word end
     words[#words + 1] = job.script or ""
@@ -122,13 +123,13 @@ local function likeness(job)
 end
 
 local function write_ticket(job, ask)
-    local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), likeness(job) }
+    local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), history_keys(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
     if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end
     local at_once = (job.array_inx or ""):match("%%(%d+)$")
     local extras = {
-        -- Only a hint, for the first size: the wrapper's own report decides whether the job may be resized.
+        -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
         script:find("slurm[-_]miso[\"']?%s+run") and "wrapped=1" or "",
         at_once and "at_once=" .. at_once or "",
         is_set(job.time_limit) and "timed=1" or "",
@@ -150,7 +151,7 @@ end
 function gate.submit(job)
     local asks = named("mig", job.tres_per_node)
     if #asks == 0 and not in_other_tres("mig", job) then return slurm.SUCCESS end
-    local problem = never_runs(job, asks)
+    local problem = invalid_request(job, asks)
     if problem then return refuse(problem) end
 
     local sizes = read_sizes()
@@ -173,7 +174,7 @@ function gate.submit(job)
     return slurm.SUCCESS
 end
 
--- Slurm shows the user no message from here, so the reason goes to the controller's log.
+-- Slurm does not pass messages from this function to the user, so the reason goes to the controller's log.
 function gate.modify(edit, job, uid)
     if uid == 0 or uid == settings.daemon_uid then return slurm.SUCCESS end
     local forbidden = #named("mig", edit.tres_per_node) > 0 or in_other_tres("mig", edit)

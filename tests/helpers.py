@@ -123,7 +123,7 @@ class Cluster:
 
     def on_driver(self, code, node="n1"):
         """Runs Python with `gpu`, the node's first GPU as the emulated driver has it."""
-        setup = f"from {driver.__name__} import *\nwith session():\n gpu = Gpu(0)\n {code}"
+        setup = f"from {driver.__name__} import *\nwith session():\n gpu = MigGpu(0)\n {code}"
         return self.run("python", "-c", setup, env=self.environment | {"SLURMD_NODENAME": node}).stdout.strip()
 
     def assert_clean(self):

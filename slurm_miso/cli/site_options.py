@@ -36,8 +36,8 @@ location_options = together(
 
 
 @contextmanager
-def for_an_operator() -> Iterator[None]:
-    """Whoever owns the files may do it, as in a sandbox or under a prefix, so it is tried rather than foretold."""
+def explain_permission_errors() -> Iterator[None]:
+    """Turn a PermissionError into advice. Root is not required up front: in a sandbox, the files' owner is enough."""
     try:
         yield
     except PermissionError as error:
@@ -47,7 +47,7 @@ def for_an_operator() -> Iterator[None]:
 
 
 def locate(prefix: Path | None, config_path: Path | None) -> tuple[Path | None, Path]:
-    """A typed --prefix outranks the environment, so that it never leads to another installation."""
+    """Find the prefix and the configuration. With --prefix the environment is ignored: it may name another install."""
     if not prefix:
         named = (os.environ.get(name) for name in ("SLURM_MISO_PREFIX", "SLURM_MISO_CONF"))
         prefix, inherited = (Path(name).absolute() if name else None for name in named)
@@ -56,9 +56,9 @@ def locate(prefix: Path | None, config_path: Path | None) -> tuple[Path | None, 
 
 
 def listed_gpus(config: Config, config_path: Path, node: str, chosen: Sequence[int] = ()) -> list[int]:
-    listed = [index for name, index in config.managed_gpus() if name == node]
+    listed = config.managed.indexes_on(node)
     if not listed:
         raise MisoError(f"{config_path} lists no GPU of {node}. If Slurm has another name for this node, give --node.")
     for index in sorted(set(chosen) - set(listed)):
-        raise MisoError(f"{config_path} does not list GPU {index} of {node}, and no other GPU is touched.")
+        raise MisoError(f"{config_path} does not list GPU {index} of {node}. slurm-miso only touches listed GPUs.")
     return sorted(set(chosen)) or listed

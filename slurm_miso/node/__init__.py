@@ -1,1 +1,4 @@
-"""What the hooks run on a compute node, as root. It must import quickly: no job starts while an epilog runs."""
+"""The Python part of the hooks, which run as root on a compute node.
+
+This package must be quick to import, because Slurm starts no job on a node while an epilog runs there.
+"""

@@ -1,26 +1,26 @@
-"""The hooks' way in, which loads no more than they need: `python -m slurm_miso.node prolog|epilog|sync`."""
+"""The hooks' entry point, which imports only what they need: `python -m slurm_miso.node prolog|epilog|sync`."""
 
 import gc
 import os
 import sys
 from pathlib import Path
 
-gc.disable()  # it would only slow the imports of so short a process
+gc.disable()  # the process is short-lived, so garbage collection would only slow its imports
 
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import read_ticket
 from slurm_miso.node import hooks
-from slurm_miso.node.last_good import config_in_force
+from slurm_miso.node.config_fallback import load_config_or_cached
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
-    """`listing` is the job's line from the shell hook's one call to squeue."""
+    """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once."""
     slurm_id, job_id, restarts, comment = listing.split("|", 3)
     ticket = read_ticket(comment)
     if not ticket:
-        raise MisoError("its AdminComment holds no ticket that this release can read")
-    run = hooks.Run(job_id, slurm_id, int(restarts), int(os.environ["SLURM_JOB_UID"]), ticket)
+        raise MisoError("the job's AdminComment holds no ticket that this release can read")
+    run = hooks.JobRun(job_id, slurm_id, int(restarts), int(os.environ["SLURM_JOB_UID"]), ticket)
     hooks.prolog(config, node, run)
 
 
@@ -34,7 +34,7 @@ def main(hook: str, *arguments: str) -> None:
     node, node_dir = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_MISO_NODE_DIR")
     try:
         path = Path(os.environ["SLURM_MISO_CONF"])
-        config = config_in_force(path, Path(node_dir)) if node_dir else load_config(path)
+        config = load_config_or_cached(path, Path(node_dir)) if node_dir else load_config(path)
         if hook == "prolog":
             _prolog(config, node, *arguments)
         elif hook == "epilog":
@@ -48,4 +48,4 @@ def main(hook: str, *arguments: str) -> None:
 if __name__ == "__main__":
     main(*sys.argv[1:])
     sys.stdout.flush()
-    os._exit(0)  # an orderly shutdown of Python would add a sixth to a hook's time
+    os._exit(0)  # skips Python's normal shutdown, which would add a sixth to a hook's run time

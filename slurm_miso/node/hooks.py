@@ -1,4 +1,4 @@
-"""The prolog, the epilog and `node sync`. Each can run twice, or after a crash, and reach the same state."""
+"""The prolog, the epilog and `node sync`. Each is idempotent: it is safe to run twice, or again after a crash."""
 
 import time
 from collections.abc import Callable
@@ -11,16 +11,18 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import NodeReport, SliceFailure
 from slurm_miso.model.ticket import Ticket
-from slurm_miso.node import handoff
-from slurm_miso.node.records import Records
-from slurm_miso.node.slices import Slices, opened
+from slurm_miso.node import job_environment, sharing
+from slurm_miso.node.records import RecordFile
+from slurm_miso.node.slices import Slices, open_slices
 from slurm_miso.spool.layout import Spool
 
 _FAILURES_KEPT = 16
 _DESTROY_RETRY_S = 0.25
 
 
-class Run(Struct, frozen=True):
+class JobRun(Struct, frozen=True):
+    """One start of a job. `number` is Slurm's restart count."""
+
     job_id: str
     slurm_id: str
     number: int
@@ -28,17 +30,17 @@ class Run(Struct, frozen=True):
     ticket: Ticket
 
 
-def prolog(config: Config, node: str, run: Run) -> None:
-    """Raises MisoError if the job has no slice."""
+def prolog(config: Config, node: str, run: JobRun) -> None:
+    """Create the job's slice. Raises MisoError if that fails."""
     place = run.ticket.place_in(run.number)
     node_dir = config.node_dir_of(node)
-    with opened(config, node) as slices:
-        handoff.clear(node_dir, run.slurm_id)
+    with open_slices(config, node) as slices:
+        job_environment.remove(node_dir, run.slurm_id)
         try:
             if not place or place.node != node:
                 raise MisoError("Slurm started the job although the daemon had not admitted it here")
             device = slices.create(run.job_id, run.number, run.slurm_id, run.uid, place)
-            handoff.export(node_dir, run.slurm_id, _environment(config, slices, run, place, device.uuid))
+            job_environment.write(node_dir, run.slurm_id, _environment(config, slices, run, place, device.uuid))
         except MisoError as error:
             failure = SliceFailure(run.job_id, run.number, place.gpu if place else None, str(error))
             slices.contents.failures = [*slices.contents.failures, failure][-_FAILURES_KEPT:]
@@ -49,23 +51,15 @@ def prolog(config: Config, node: str, run: Run) -> None:
     _without_spool_errors(lambda: spool.create_job_dir(run.uid, run.job_id, run.ticket.since, run.number))
 
 
-def _environment(config: Config, slices: Slices, run: Run, place: Place, uuid: str) -> dict[str, object]:
+def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid: str) -> dict[str, object]:
     model = slices.gpus[place.gpu].model
-    profile = model.profiles[model.size_of(place.profile)]
-    memory_mib = (model.profile(place.part) or profile).memory_mib
-    sharing = {
-        "CUDA_MPS_PIPE_DIRECTORY": slices.mps_directory(place.gpu, place.start),
-        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": place.cap,
-        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={memory_mib}M",
-        "SLURM_MISO_MPS_CONTROL": config.mps_control,
-    }
     return {
-        **(sharing if place.shared else {}),
+        **slices.mps.client_environment(place, model),
         "CUDA_VISIBLE_DEVICES": uuid,
-        "NVIDIA_VISIBLE_DEVICES": uuid,  # what container runtimes read
-        "SLURM_MISO_PROFILE": profile.name,
-        "SLURM_MISO_MEMORY_MIB": memory_mib,
-        "SLURM_MISO_SM_SHARE": round(model.share(profile) * place.cap / 100, 4),
+        "NVIDIA_VISIBLE_DEVICES": uuid,  # for container runtimes
+        "SLURM_MISO_PROFILE": place.profile,
+        "SLURM_MISO_MEMORY_MIB": place.billed_profile(model).memory_mib,
+        "SLURM_MISO_SM_SHARE": round(sharing.sm_share(place, model), 4),
         "SLURM_MISO_JOB": run.job_id,
         "SLURM_MISO_RUN": run.number,
         "SLURM_MISO_RUN_ID": f"{run.job_id}-{run.ticket.since}",
@@ -76,33 +70,33 @@ def _environment(config: Config, slices: Slices, run: Run, place: Place, uuid: s
 
 
 def epilog(config: Config, node: str, slurm_id: str) -> None:
-    """Slurm starts no later run of a job until its epilog has returned, so every slice under its id is over."""
+    """Destroy every slice of the job. None belongs to a later run: Slurm starts that only after the epilog returns."""
     deadline = time.monotonic() + config.destroy_timeout_s
     while True:
-        with opened(config, node) as slices:
+        with open_slices(config, node) as slices:
             for record in slices.contents.slices:
                 record.ended |= record.slurm_id == slurm_id
             slices.destroy_ended()
             left = [record for record in slices.contents.slices if record.slurm_id == slurm_id]
             if not left or time.monotonic() >= deadline:
-                handoff.clear(config.node_dir_of(node), slurm_id)
+                job_environment.remove(config.node_dir_of(node), slurm_id)
                 _publish(config, slices)
                 break
-        time.sleep(_DESTROY_RETRY_S)  # with the lock and the driver let go
+        time.sleep(_DESTROY_RETRY_S)  # the node's lock and the driver session are released while we wait
     for record in left:
         raise MisoError(f"the slice of job {record.job_id} is stuck, and `node sync` will retry: {record.note}")
 
 
 def sync(config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]]) -> NodeReport:
-    """Publish the node's GPUs and slices, and remove ours whose jobs are gone."""
-    # Read before Slurm is asked, so that a slice which is made meanwhile is not taken for a leftover.
-    known = {(record.job_id, record.run) for record in Records(config.node_dir_of(node)).read().slices}
+    """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
+    # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
+    known = {(record.job_id, record.run) for record in RecordFile(config.node_dir_of(node)).read().slices}
     try:
         over = known - live_runs() if known else set()
     except MisoError as error:
-        print(f"leaving every slice alone: {error}")
+        print(f"cannot ask Slurm which jobs are running, so their slices are kept: {error}")
         over = set()
-    with opened(config, node) as slices:
+    with open_slices(config, node) as slices:
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over
         in_use = {record.slurm_id for record in slices.contents.slices if not record.ended}
@@ -123,7 +117,7 @@ def _publish(config: Config, slices: Slices) -> NodeReport:
 
 
 def _without_spool_errors(write: Callable[[], object]) -> None:
-    """A job that cannot reach the spool still runs."""
+    """Log the error and carry on: an unreachable spool must not stop a job from running."""
     try:
         write()
     except (MisoError, OSError) as error:

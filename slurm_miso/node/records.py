@@ -1,4 +1,4 @@
-"""A node's own record of the slices that we made. It is written before the hardware is touched."""
+"""A node's record of the slices that slurm-miso created. It is written before each change to the hardware."""
 
 import os
 from collections.abc import Iterator
@@ -12,53 +12,53 @@ from slurm_miso.node.lock import locked
 from slurm_miso.nvidia.driver import Device, Instance
 from slurm_miso.spool.files import read_message, write_message
 
-_LOCK_WAIT_S = 60.0  # a driver under load has taken 10 s for one call
+_LOCK_WAIT_S = 60.0  # a driver under load can take 10 s for a single call
 
 
-class Record(Struct):
+class SliceRecord(Struct):
     job_id: str
     run: int
-    slurm_id: str  # SLURM_JOB_ID, which is all that an epilog is told
+    slurm_id: str  # SLURM_JOB_ID, the only id that Slurm gives the epilog
     boot_id: str
     gpu: int
     gpu_uuid: str
     profile: str
     start: int
-    instance_id: int | None = None  # None until the driver has answered
+    instance_id: int | None = None  # None until the driver has created the instance
     device: Device | None = None
-    ended: bool = False  # its job is over, so it is to be destroyed
-    note: str = ""
-    shared_by: int | None = None  # the user whose jobs share it under MPS, each with a record
+    ended: bool = False  # the job has ended, so the slice should be destroyed
+    note: str = ""  # why the last attempt to destroy the slice failed
+    shared_by: int | None = None  # under MPS, the user whose jobs share the slice; each job has its own record
 
-    def is_the_slice_of(self, other: "Record") -> bool:
+    def is_same_slice(self, other: "SliceRecord") -> bool:
         return (self.gpu, self.profile, self.start) == (other.gpu, other.profile, other.start)
 
     def describes(self, instance: Instance) -> bool:
-        """Ids and UUIDs are reused, so neither is enough alone."""
-        alike = (self.profile, self.start) == (instance.profile, instance.start)
-        return alike and self.instance_id in (None, instance.id)
+        """The driver reuses instance ids and UUIDs, so the profile and the start slot must match as well."""
+        same_place = (self.profile, self.start) == (instance.profile, instance.start)
+        return same_place and self.instance_id in (None, instance.id)
 
 
-class Contents(Struct):
+class NodeRecords(Struct):
     sequence: int = 0
-    slices: list[Record] = field(default_factory=list)
+    slices: list[SliceRecord] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)
 
 
-class Records:
+class RecordFile:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._path = directory / "slices.json"
 
-    def read(self) -> Contents:
-        return read_message(self._path, Contents, max_bytes=1 << 20, owner=os.geteuid()) or Contents()
+    def read(self) -> NodeRecords:
+        return read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid()) or NodeRecords()
 
-    def write(self, contents: Contents) -> None:
+    def write(self, contents: NodeRecords) -> None:
         write_message(self._path, contents)
 
     @contextmanager
-    def editing(self) -> Iterator[Contents]:
-        """Holds the node's lock, which also keeps driver calls one at a time."""
+    def editing(self) -> Iterator[NodeRecords]:
+        """Hold the node's lock, and save the records afterwards. The lock also serializes calls to the driver."""
         self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
         with locked(self._directory / "lock", wait_s=_LOCK_WAIT_S):
             contents = self.read()

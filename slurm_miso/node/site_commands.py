@@ -1,17 +1,17 @@
-"""The site's own commands around a slice, for agents such as DCGM."""
+"""Runs the site's `after_create` and `before_destroy` commands, which can restart an agent such as DCGM."""
 
 import os
 import signal
 import subprocess
 from collections.abc import Sequence
 
-from slurm_miso.node.records import Record
+from slurm_miso.node.records import SliceRecord
 
 _LIMIT_S = 15
 
 
-def run(command: Sequence[str], record: Record) -> None:
-    """A failure is logged and stops nothing, since the job matters more than the agent."""
+def run(command: Sequence[str], record: SliceRecord) -> None:
+    """A failure is only logged, because the job matters more than the agent."""
     variables = {
         "SLURM_MISO_JOB": record.job_id,
         "SLURM_MISO_GPU": str(record.gpu),
@@ -20,7 +20,7 @@ def run(command: Sequence[str], record: Record) -> None:
         "SLURM_MISO_START": str(record.start),
         "SLURM_MISO_SLICE_UUID": record.device.uuid if record.device else "",
     }
-    # An agent that the command starts must not hold the hook's pipe open.
+    # Output is discarded, because an agent started by the command would otherwise keep the hook's pipe open.
     quiet = subprocess.DEVNULL
     try:
         child = subprocess.Popen(

@@ -1,1 +1,1 @@
-"""The one layer that knows NVIDIA's driver."""
+"""All access to NVIDIA's driver and to MPS goes through this package."""

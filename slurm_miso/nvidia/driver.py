@@ -1,6 +1,7 @@
-"""MIG through pynvml. A wrong ctypes argument is a segfault, so every such call lives here.
+"""MIG operations through pynvml. A wrong ctypes argument causes a segfault, so all pynvml calls are kept in this file.
 
-No handle outlives a call: handles die with their instance, and may later point at another.
+Instance handles are never kept between calls: a handle becomes invalid when its instance is destroyed, and may later
+refer to a different instance.
 """
 
 import os
@@ -16,7 +17,7 @@ from msgspec import Struct
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel, Profile
 
-_BASE_PROFILES = range(7)  # the later enums are variants, with media engines or double memory
+_BASE_PROFILES = range(7)  # higher NVML profile numbers are variants with media engines or double memory
 _MAX_PROFILES = 64
 _MODE_HOLDERS = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
 
@@ -48,7 +49,7 @@ class Device(Struct, frozen=True):
 
 
 @contextmanager
-def _doing(what: str) -> Iterator[None]:
+def _driver_call(what: str) -> Iterator[None]:
     try:
         yield
     except nvml.NVMLError as error:
@@ -58,9 +59,9 @@ def _doing(what: str) -> Iterator[None]:
 
 @contextmanager
 def session() -> Iterator[None]:
-    """Keep it short: an open session can stop another client from destroying a slice."""
-    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it switches the MIG calls off
-    with _doing("reach the NVIDIA driver"):
+    """Initialize NVML. Keep sessions short: an open one can prevent another client from destroying a slice."""
+    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # this variable disables NVML's MIG functions
+    with _driver_call("reach the NVIDIA driver"):
         nvml.nvmlInit()
     try:
         yield
@@ -69,12 +70,12 @@ def session() -> Iterator[None]:
             nvml.nvmlShutdown()
 
 
-class Gpu:
+class MigGpu:
     """A GPU in MIG mode. Use it within one `session`."""
 
     def __init__(self, index: int) -> None:
         self.index = index
-        with _doing(f"open GPU {index}"):
+        with _driver_call(f"open GPU {index}"):
             self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
             self.uuid: str = nvml.nvmlDeviceGetUUID(self._handle)
             self.minor: int = nvml.nvmlDeviceGetMinorNumber(self._handle)
@@ -90,14 +91,14 @@ class Gpu:
         try:
             current, pending = nvml.nvmlDeviceGetMigMode(self._handle)
         except nvml.NVMLError_NotSupported as error:
-            raise DriverError(f"GPU {self.index} has no MIG. Take it off the configuration's list.") from error
+            raise DriverError(f"GPU {self.index} does not support MIG. Remove it from [gpus].") from error
         if current:
             return
         if pending:
-            raise _held(self.index)
+            raise _reset_blocked(self.index)
         raise DriverError(
             f"GPU {self.index} has MIG off. With no job on it, run `slurm-miso node enable-mig`, or: "
-            f"nvidia-smi -i {self.index} -mig 1 (if it answers 'in use', the holder is likely {_MODE_HOLDERS})."
+            f"nvidia-smi -i {self.index} -mig 1 (if that reports 'in use', the likely cause is {_MODE_HOLDERS})."
         )
 
     def _describe(self, info: Any) -> Profile:
@@ -116,9 +117,9 @@ class Gpu:
         )
 
     def instances(self) -> list[Instance]:
-        """Of every profile, also those that we never make."""
+        """All GPU instances, including those with profiles that slurm-miso never creates."""
         found = []
-        with _doing(f"list the slices of GPU {self.index}"):
+        with _driver_call(f"list the slices of GPU {self.index}"):
             for info in self._profiles.values():
                 handles, count = (nvml.c_nvmlGpuInstance_t * info.instanceCount)(), c_uint()
                 nvml.nvmlDeviceGetGpuInstances(self._handle, info.id, handles, byref(count))
@@ -131,16 +132,16 @@ class Gpu:
         info = next(info for info in self._profiles.values() if _name(info) == profile.name)
         placement = nvml.c_nvmlGpuInstancePlacement_t(start, profile.slots)
         what = f"create {profile.name} at slot {start} of GPU {self.index}"
-        with _doing(what):
+        with _driver_call(what):
             nvml.nvmlDeviceCreateGpuInstanceWithPlacement(self._handle, info.id, byref(placement))
         for instance in self.instances():
             if (instance.profile, instance.start) == (profile.name, start):
                 return instance
         raise DriverError(f"cannot {what}: the driver claimed success, but does not list it")
 
-    def fill(self, instance: Instance) -> Device:
-        """Give the instance the one compute instance that covers it."""
-        with _doing(f"create the compute instance of {instance.profile} on GPU {self.index}"):
+    def create_compute_instance(self, instance: Instance) -> Device:
+        """Create a single compute instance that covers the whole GPU instance, which makes the slice usable."""
+        with _driver_call(f"create the compute instance of {instance.profile} on GPU {self.index}"):
             handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
             largest = max(_compute_profiles(handle), key=lambda info: (info.sliceCount, info.multiprocessorCount))
             nvml.nvmlGpuInstanceCreateComputeInstance(handle, largest.id)
@@ -154,7 +155,7 @@ class Gpu:
 
     def destroy(self, instance: Instance) -> None:
         what = f"destroy {instance.profile} at slot {instance.start} of GPU {self.index}"
-        with _doing(what), suppress(nvml.NVMLError_NotFound):
+        with _driver_call(what), suppress(nvml.NVMLError_NotFound):
             handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
             for info in _compute_profiles(handle):
                 computes, count = (nvml.c_nvmlComputeInstance_t * info.instanceCount)(), c_uint()
@@ -167,8 +168,8 @@ class Gpu:
 
 
 def turn_mig_on(index: int) -> bool:
-    """Within a `session`. False if it was on already. The driver may accept, and leave the change pending."""
-    with _doing(f"turn MIG on for GPU {index}"):
+    """Needs a `session`. Returns False if MIG was already on. The driver may accept the change but leave it pending."""
+    with _driver_call(f"turn MIG on for GPU {index}"):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         if nvml.nvmlDeviceGetMigMode(handle)[0]:
             return False
@@ -177,42 +178,42 @@ def turn_mig_on(index: int) -> bool:
         try:
             nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)
         except nvml.NVMLError_InUse as error:
-            raise _held(index) from error
+            raise _reset_blocked(index) from error
     return True
 
 
-def _held(index: int) -> DriverError:
+def _reset_blocked(index: int) -> DriverError:
     return DriverError(
-        f"GPU {index} needs a reset to turn MIG on, and is held, likely by {_MODE_HOLDERS}. "
-        "Stop the holder and run `slurm-miso node enable-mig`, or reboot."
+        f"GPU {index} needs a reset to turn MIG on, but is in use, probably by {_MODE_HOLDERS}. "
+        "Stop that client and run `slurm-miso node enable-mig`, or reboot."
     )
 
 
 def minor_of(index: int) -> int:
-    """Within a `session`, whatever the GPU's mode."""
-    with _doing(f"open GPU {index}"):
+    """The N in the GPU's /dev/nvidiaN. Needs a `session`, and works whether or not MIG is on."""
+    with _driver_call(f"open GPU {index}"):
         return int(nvml.nvmlDeviceGetMinorNumber(nvml.nvmlDeviceGetHandleByIndex(index)))
 
 
 def is_persistent(index: int) -> bool:
-    """Within a `session`. Whether the driver keeps the GPU initialized while no process has it open."""
-    with _doing(f"read the persistence mode of GPU {index}"):
+    """Whether the driver keeps the GPU initialized while no process has it open. Needs a `session`."""
+    with _driver_call(f"read the persistence mode of GPU {index}"):
         return bool(nvml.nvmlDeviceGetPersistenceMode(nvml.nvmlDeviceGetHandleByIndex(index)))
 
 
 def total_mib(uuid: str) -> int:
-    """Within a `session`. It finds the slice by the name that a job is given."""
-    with _doing("read the new slice back by its UUID"):
+    """A slice's total memory, looked up by the UUID that a job would use. Needs a `session`."""
+    with _driver_call("read the new slice back by its UUID"):
         return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid)).total) >> 20
 
 
 def version() -> str:
-    with session(), _doing("read the driver's version"):
+    with session(), _driver_call("read the driver's version"):
         return str(nvml.nvmlSystemGetDriverVersion())
 
 
 def used_mib(visible_devices: str) -> int | None:
-    """The memory in use on the first device of a `CUDA_VISIBLE_DEVICES` value; None if the driver will not say."""
+    """The memory in use on the first device of a `CUDA_VISIBLE_DEVICES` value; None if it cannot be read."""
     name = visible_devices.partition(",")[0].strip()
     try:
         with session():

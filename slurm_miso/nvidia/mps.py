@@ -1,4 +1,4 @@
-"""A private MPS control daemon for one slice, through the commands that NVIDIA documents."""
+"""A private MPS control daemon for one slice, controlled through the commands that NVIDIA documents."""
 
 import os
 import pwd
@@ -36,7 +36,7 @@ class Mps:
         self._run(["-d"], variables, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
     def clients(self) -> dict[int, int]:
-        """The server of each client, by process id."""
+        """Maps the process id of each client to that of its server."""
         return {
             client: server
             for server in self._ask("get_server_list")
@@ -44,7 +44,7 @@ class Mps:
         }
 
     def disconnect(self, server: int, client: int) -> None:
-        """Killing a client that has work in flight can hang the others."""
+        """Call this before killing a client: killing one that has work in flight can hang the other clients."""
         self._ask(f"terminate_client {server} {client}")
 
     def stop(self) -> None:
@@ -85,7 +85,7 @@ class Mps:
                 stderr=subprocess.DEVNULL,
                 timeout=_ANSWER_S,
                 check=True,
-                start_new_session=True,  # or slurmd would end it with the prolog
+                start_new_session=True,  # otherwise slurmd would kill the daemon when the prolog ends
                 **self._identity(),
                 **streams,
             )

@@ -1,4 +1,4 @@
-"""A sandbox's slurmdbd, and the MariaDB under it."""
+"""A sandbox's slurmdbd, and the MariaDB server that stores its data."""
 
 import getpass
 import re
@@ -33,10 +33,10 @@ class Database:
         server = [
             *("[mariadbd]", f"user={user}", f"datadir={self._data}", f"socket={here}/mariadb.sock"),
             *(f"pid-file={here}/mariadb.pid", "bind-address=127.0.0.1", f"port={sql_port}", "skip-name-resolve"),
-            # Nothing here outlives the sandbox, so nothing waits for the disk.
+            # The data is deleted with the sandbox, so there is no need to flush it to disk.
             *("innodb-flush-log-at-trx-commit=0", "innodb-flush-method=nosync", "innodb-log-file-size=16M"),
             *("innodb-file-per-table=0", "sync-frm=0"),
-            f"tmpdir={here}",  # as it starts, it deletes every server's temporary tables there
+            f"tmpdir={here}",  # at startup MariaDB deletes all temporary tables in tmpdir, even other servers'
         ]
         dbd = [
             *("DbdHost=localhost", "DbdAddr=127.0.0.1", f"DbdPort={dbd_port}", f"SlurmUser={user}"),

@@ -1,4 +1,4 @@
-"""Builds the stand-in for NVIDIA's library, and writes the files that are its hardware. See `nvml.c`."""
+"""Builds the emulated NVML library, and writes the files that describe its GPUs. See `nvml.c`."""
 
 import shlex
 import subprocess
@@ -21,14 +21,14 @@ class Emulator:
 
     @property
     def driver_root(self) -> str:
-        """For the configuration key of that name."""
+        """The value for the configuration key `driver_root`."""
         return str(self.directory / "%n" / "root")
 
     def environment(self) -> dict[str, str]:
         return {"EMULATED_NVML": str(self.directory), "LD_LIBRARY_PATH": str(self.directory / "lib")}
 
     def create(self, models_of: Mapping[str, Sequence[str]]) -> None:
-        """`models_of` gives each node's GPUs. A process that is on no node sees the first one's."""
+        """`models_of` gives each node's GPUs. A process outside any job sees the first node's."""
         (self.directory / "lib").mkdir(parents=True)
         library, source = self.directory / "lib" / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c")
         built = subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True)
@@ -43,7 +43,7 @@ class Emulator:
     def _create_node(self, node: Path, models: Sequence[str]) -> None:
         for folder in ("fail", "held", "lost", "used", "root/dev/nvidia-caps", "root/proc/driver/nvidia-caps"):
             (node / folder).mkdir(parents=True)
-        (node / "used").chmod(0o1777)  # jobs say there how much memory they use
+        (node / "used").chmod(0o1777)  # jobs write their emulated memory use there
         (node / "instances").touch()
         minors = []
         for index, model in enumerate(models):
@@ -60,7 +60,7 @@ class Emulator:
         (self.directory / node / "fail" / function).write_text(f"{-1 if status is None else status} {delay_ms} {times}")
 
     def hold(self, node: str, gpu: int, start: int) -> None:
-        """As a monitoring agent does: the slice at that slot cannot be destroyed."""
+        """Hold the slice at that slot open, as a monitoring agent would, so that it cannot be destroyed."""
         (self.directory / node / "held" / f"{gpu}.{start}").touch()
 
     def lose(self, node: str, gpu: int) -> None:
@@ -72,7 +72,7 @@ class Emulator:
                 fault.unlink()
 
     def reboot(self, node: str) -> None:
-        """Every slice vanishes."""
+        """Remove every slice, as a reboot does."""
         (self.directory / node / "instances").write_bytes(b"")
 
     def turn_persistence_off(self, node: str, gpu: int) -> None:

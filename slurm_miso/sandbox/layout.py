@@ -21,7 +21,7 @@ from slurm_miso.sandbox import database
 from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.site import install
-from slurm_miso.site.changes import File, changes_to, make_all
+from slurm_miso.site.changes import File, apply_all, changes_to
 from slurm_miso.slurm.backend import release_of
 
 _PACKAGES = {
@@ -48,6 +48,8 @@ _SHORT_TIMERS = {
 
 @dataclass(frozen=True)
 class Shape:
+    """The options of a sandbox: its nodes, its GPUs and the services that it runs."""
+
     nodes: int = 1
     gpus: int = 1
     models: tuple[str, ...] = (catalogue.DEFAULT_MODEL,)  # given to the GPUs in turn
@@ -84,21 +86,21 @@ class Layout:
         self.config_path = directory / "slurm-miso.toml"
         self.munge_socket = directory / "munge.sock"
         self.logs = directory / "log"
-        self.restart_request = directory / "restart"  # the keeper removes it when it has done so
+        self.restart_request = directory / "restart"  # the manager removes this file when Slurm has restarted
         self.restart_failure = directory / "restart.failed"
 
     def config(self) -> Config:
         return load_config(self.config_path)
 
     def variables(self) -> dict[str, str]:
-        """What points a shell at this sandbox."""
+        """The environment variables that point a shell at this sandbox."""
         emulated = self.emulator.environment()
         libraries = filter(None, (emulated["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")))
         return {
             "SLURM_CONF": str(self.slurm_conf),
             "SLURM_MISO_CONF": str(self.config_path),
             "SLURM_MISO_PREFIX": str(self.directory),
-            "SLURM_MISO_NODE": "n1",  # whose GPUs a shell sees
+            "SLURM_MISO_NODE": "n1",  # the node whose GPUs a shell sees
             "SLURM_MISO_SANDBOX": str(self.directory),
             "PATH": f"{self.directory / 'bin'}:{os.environ.get('PATH', _SYSTEM_PATH)}",
             **emulated,
@@ -106,19 +108,19 @@ class Layout:
         }
 
     def environment(self) -> dict[str, str]:
-        """Nothing of a real cluster leaks in, when the sandbox is itself started from a job."""
+        """This process's environment without a real cluster's variables, in case the sandbox is started from a job."""
         foreign = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SINFO_", "CUDA_VISIBLE_DEVICES")
         return {name: value for name, value in os.environ.items() if not name.startswith(foreign)} | self.variables()
 
     def create(self, shape: Shape) -> None:
-        """A cluster that knows nothing of slurm-miso, and then what `slurm-miso install --edit-slurm` does to one."""
+        """Write the files of an ordinary Slurm cluster, then apply `slurm-miso install --edit-slurm` to it."""
         for name in [*_PACKAGES, *(database.PACKAGES if shape.accounting else ())]:
             program(name)
         self.directory.chmod(0o755)
         for folder in ("log", "slurmctld", *(f"slurmd/{node}" for node in shape.models_of())):
             (self.directory / folder).mkdir(parents=True)
         self.config_path.write_text(self._toml(shape))
-        self.config()  # a bad setting is named before anything slow is done
+        self.config()  # reports a bad setting before the slow steps
         self.emulator.create(shape.models_of())
         dbd_port, sql_port, *ports = _free_ports(3 + shape.nodes)
         accounting = Database.slurm_lines(self.munge_socket, dbd_port) if shape.accounting else []
@@ -130,15 +132,15 @@ class Layout:
             self.directory / "bin/slurm-miso": File(f'#!/bin/sh\nexec {python} -I -m slurm_miso "$@"\n', 0o755),
             **(self.database.files(self.munge_socket, dbd_port, sql_port) if shape.accounting else {}),
         }
-        make_all(changes_to(files))
+        apply_all(changes_to(files))
         (self.directory / "bin/nvidia-cuda-mps-control").symlink_to(self.emulator.mps_control)
         if not shape.plain:
             self._install(shape)
-        with self.slurm_conf.open("a") as conf:  # last, so that they win
+        with self.slurm_conf.open("a") as conf:  # appended last, so that they override earlier lines
             conf.writelines(f"{line}\n" for line in shape.slurm_lines)
 
     def _install(self, shape: Shape) -> None:
-        request = install.Request(
+        request = install.InstallRequest(
             self.config_path,
             self.directory,
             slurm_conf=self.slurm_conf,
@@ -146,7 +148,7 @@ class Layout:
             hook_environment=self.emulator.environment(),
         )
         installation = install.plan(request)
-        installation.lay_down()
+        installation.write_own_files()
         installation.edit_slurm()
 
     def _toml(self, shape: Shape) -> str:
@@ -189,13 +191,13 @@ class Layout:
 
 
 def _has_cgroup_switch() -> bool:
-    """From 23.11 on, slurmd wants systemd unless told to leave cgroups alone. Older ones refuse the setting."""
+    """From 23.11, slurmd needs systemd unless cgroups are disabled. Older releases reject that setting."""
     version = subprocess.run([program("slurmd"), "-V"], capture_output=True, text=True).stdout
     return release_of(version) >= (23, 11)
 
 
 def _free_ports(count: int) -> list[int]:
-    """From below the range that outgoing connections use, so that none is taken before Slurm binds it."""
+    """Pick ports below the ephemeral range, so that no outgoing connection takes one before Slurm binds it."""
     ports: list[int] = []
     with ExitStack() as stack:
         while len(ports) < count:

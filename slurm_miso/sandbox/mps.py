@@ -1,4 +1,4 @@
-"""A stand-in for `nvidia-cuda-mps-control`, with its documented options and the commands that we use.
+"""An emulation of `nvidia-cuda-mps-control`, with its documented options and the commands that we use.
 
 There is no CUDA here, so a client is any process of the daemon's user that has the pipe directory and a thread cap in
 its environment. Like the real one, the server is a process of its own that stays until `quit`.

@@ -1,9 +1,9 @@
-/* A stand-in for libnvidia-ml.so.1, with as much of MIG as slurm-miso uses. It refuses what a driver refuses.
+/* An emulated libnvidia-ml.so.1, with the MIG functions that slurm-miso uses. It rejects what a real driver rejects.
  *
- * A node's files lie in $EMULATED_NVML/$SLURMD_NODENAME, or $EMULATED_NVML/default. emulator.py writes them:
+ * A node's files are in $EMULATED_NVML/$SLURMD_NODENAME, or $EMULATED_NVML/default. emulator.py writes them:
  *   gpuN            the card and its profiles          instances        the slices, kept here, under flock
  *   fail/FUNCTION   "STATUS DELAY_MS TIMES"            held/GPU.START   a client holds this slice
- *   held/GPU.0      also holds off a change of mode    held/GPU.pid     the id of a process on the GPU
+ *   held/GPU.0      also blocks a change of MIG mode   held/GPU.pid     the id of a process on the GPU
  *   used/UUID       MiB in use on a slice              root/            the driver's part of /proc and /dev
  */
 #include <fcntl.h>
@@ -68,7 +68,7 @@ static int read_card(u index) {
     return fields == 6;
 }
 
-/* Sleeps if told to, and says whether the call is to return *status at once. A status of 0 fakes a success. */
+/* Applies an injected fault: sleeps for its delay, and returns whether the call must return *status (0 fakes success). */
 static int injected(const char *function, int *status) {
     FILE *file = fopen(at("fail/%s", function), "r+e");
     if (!file) return 0;
@@ -130,7 +130,7 @@ static int enum_of(Card *card, u profile_id) {
     return -1;
 }
 
-/* The serial takes few values, so that a UUID sometimes changes and sometimes comes back. */
+/* The serial number has few values, so that UUIDs are sometimes new and sometimes reused. */
 static void mig_uuid(char *uuid, u length, Card *card, u id, Instance *instance) {
     snprintf(uuid, length, "MIG-%.24s%06x%06x", card->uuid + 4, id, instance->serial % 3);
 }
@@ -268,7 +268,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, u index, Handle *device) {
     return OK;
 }
 
-/* Nothing computes on an emulated GPU, unless a file says so. */
+/* An emulated GPU has no processes, unless held/GPU.pid names one. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Handle device, u *count, Process *processes) {
     READ_DEVICE(device);
     u room = *count, pid = 0;

@@ -1,1 +1,1 @@
-"""What slurm-miso puts on a cluster, checks there, and takes away again. The sandbox is set up by the same code."""
+"""Installs, checks and uninstalls slurm-miso on a cluster. The sandbox is set up by the same code."""

@@ -17,7 +17,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
     path: Path
     before: File | None
     after: File | None
@@ -30,8 +30,8 @@ class Change:
         shown = "".join(lines).encode(errors="replace").decode()
         return shown or (f"{self.path}: mode {self.after.mode:o}\n" if self.after else "")
 
-    def make(self) -> None:
-        """A file keeps its owner, and a link to it stays a link."""
+    def apply(self) -> None:
+        """Write or delete the file. A rewritten file keeps its owner, and a symbolic link is followed, not replaced."""
         if not self.after:
             self.path.unlink(missing_ok=True)
             return
@@ -44,25 +44,25 @@ class Change:
 
 
 def read_file(path: Path) -> File | None:
-    """Writing it back gives the same bytes, whatever their encoding."""
+    """Returns None if the file does not exist. The text can be written back byte for byte, whatever its encoding."""
     try:
         return File(path.read_bytes().decode(errors="surrogateescape"), stat.S_IMODE(path.stat().st_mode))
     except FileNotFoundError:
         return None
 
 
-def changes_to(wanted: Mapping[Path, File | None]) -> list[Change]:
-    changes = (Change(path, read_file(path), file) for path, file in wanted.items())
+def changes_to(wanted: Mapping[Path, File | None]) -> list[FileChange]:
+    changes = (FileChange(path, read_file(path), file) for path, file in wanted.items())
     return [change for change in changes if change.before != change.after]
 
 
-def make_all(changes: Iterable[Change]) -> None:
+def apply_all(changes: Iterable[FileChange]) -> None:
     for change in changes:
-        change.make()
+        change.apply()
 
 
 def make_directory(path: Path) -> None:
-    """Open to all whatever the umask, since users' jobs and Slurm's own user read what we install."""
+    """Create it with mode 755 regardless of the umask, because users' jobs and SlurmUser read the installed files."""
     for directory in reversed([it for it in (path, *path.parents) if not it.exists()]):
         directory.mkdir()
         directory.chmod(0o755)

@@ -1,4 +1,4 @@
-"""Our own files on a machine: the hooks and their settings, the command, and the systemd units."""
+"""Generates the files that slurm-miso installs: the hooks and their settings, the command, and the systemd units."""
 
 import json
 import os
@@ -17,8 +17,8 @@ from slurm_miso.site.manifest import Manifest, hooks_dir
 HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", "HealthCheckProgram": "node_sync"}
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
-JOINED = "joined_"  # before a hook's name: the script that runs the site's hook and ours
-_HOOK_SLACK_S = 100  # for the node's lock and a slow driver
+JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
+_HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ class Site:
         return hooks_dir(self.config_path)
 
     def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
-        """`site_hooks` has the site's own value for each key of slurm.conf that names a hook."""
-        files = {name: File(self._filled(assets.HOOKS / name), 0o755) for name in (*HOOK_OF.values(), "stand_in")}
-        files |= {name: File(self._filled(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
+        """`site_hooks` maps keys of slurm.conf, such as Prolog, to the hooks that the site already uses."""
+        files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in (*HOOK_OF.values(), "stand_in")}
+        files |= {name: File(self._render(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
-        files |= {JOINED + HOOK_OF[key]: _joined(key, theirs) for key, theirs in site_hooks.items()}
+        files |= {JOINED + HOOK_OF[key]: _joined_hook(key, theirs) for key, theirs in site_hooks.items()}
         return {self.hooks / name: file for name, file in files.items()}
 
     def units(self) -> dict[Path, File]:
         names = (UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF)
-        return {unit_path(self.manifest, name): File(self._filled(assets.ETC / name)) for name in names}
+        return {unit_path(self.manifest, name): File(self._render(assets.ETC / name)) for name in names}
 
     def command(self) -> File:
         lines = [
@@ -54,7 +54,7 @@ class Site:
         ]
         return File("\n".join(lines) + "\n", 0o755)
 
-    def _filled(self, template: Path) -> str:
+    def _render(self, template: Path) -> str:
         values = {
             "HOOKS": self.hooks,
             "CONFIG": self.config_path,
@@ -94,15 +94,16 @@ def command_path(manifest: Manifest) -> Path:
     return Path(manifest.prefix, "usr/local/bin/slurm-miso")
 
 
-def _joined(key: str, theirs: str) -> File:
-    """Slurm runs the matches of a pattern in reverse order, and stops at the first that fails. So does this."""
+def _joined_hook(key: str, theirs: str) -> File:
+    """Like Slurm, the script runs the hooks that match a pattern in reverse order, and stops at the first failure."""
     pattern = re.sub(r"[^\w/.*?\[\]!-]", r"\\\g<0>", theirs)
     ours = f'"${{0%/*}}/{HOOK_OF[key]}"'
-    # The site's epilog may check that the GPU is idle. Its health check must not wait for a slow driver.
+    # Our epilog runs first, because the site's may check that the GPU is idle.
+    # Our health check runs last, so that a slow driver does not delay the site's.
     steps = {"Epilog": [ours, "site"], "HealthCheckProgram": ["site", "status=$?", ours, 'exit "$status"']}
     lines = [
         "#!/bin/sh",
-        f"# Written by slurm-miso: runs the site's {key} and ours. A failure of the site's still counts.",
+        f"# Written by slurm-miso: runs the site's {key} and ours. If the site's hook fails, so does this script.",
         "site() {",
         f'    for hook in {pattern}; do [ ! -e "$hook" ] || set -- "$hook" "$@"; done',
         '    for hook in "$@"; do "$hook" || return; done',

@@ -1,4 +1,4 @@
-"""Works out what a machine lacks, and only then changes it. A second run finds nothing to do."""
+"""Plans an installation, then applies it. Running it a second time changes nothing."""
 
 import os
 import pwd
@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.site.changes import Change, File, changes_to, make_all, make_directory, read_file
+from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.site.files import JOINED, Site, command_path
 from slurm_miso.site.first_config import first_config
-from slurm_miso.site.manifest import Manifest, closed_mark, digest, manifest_path, read_manifest
+from slurm_miso.site.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.site.slurm_edits import edits_for
 from slurm_miso.spool.layout import Spool
 
@@ -27,8 +27,8 @@ _SLURM_CONFS = ("etc/slurm/slurm.conf", "etc/slurm-llnl/slurm.conf", "usr/local/
 
 
 @dataclass(frozen=True)
-class Request:
-    """What is left empty stays as an earlier run had it."""
+class InstallRequest:
+    """The options of `install`. An option that is left empty keeps its value from the previous installation."""
 
     config_path: Path
     prefix: Path | None = None
@@ -37,7 +37,7 @@ class Request:
     spool: Path | None = None
     spool_owner: str | None = None
     gpus: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by node, where they differ
+    models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each node's GPU models, if known
     gpu_model: str | None = None
     hook_environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -48,11 +48,11 @@ class Installation:
     manifest: Manifest
     directories: list[Path]
     spool_owner: pwd.struct_passwd | None
-    changes: list[Change]
-    slurm_changes: list[Change]
-    by_hand: list[str]
+    changes: list[FileChange]
+    slurm_changes: list[FileChange]
+    manual_steps: list[str]
 
-    def lay_down(self) -> None:
+    def write_own_files(self) -> None:
         spool = Path(self.config.spool)
         for directory in self.directories:
             make_directory(directory)
@@ -60,48 +60,50 @@ class Installation:
                 os.chown(spool, self.spool_owner.pw_uid, self.spool_owner.pw_gid)
         if "controller" in self.manifest.roles:
             Spool(spool).create()
-        make_all(self.changes)
+        apply_all(self.changes)
 
     def edit_slurm(self) -> None:
-        make_all(self.slurm_changes)
+        apply_all(self.slurm_changes)
 
 
-def plan(request: Request) -> Installation:
-    """Changes nothing."""
+def plan(request: InstallRequest) -> Installation:
+    """Work out what must be written and edited, without changing anything."""
     earlier = read_manifest(request.config_path) or Manifest()
-    manifest = _settled(request, earlier)
+    manifest = _updated_manifest(request, earlier)
     for path in (request.config_path, manifest.prefix):
         if not re.fullmatch(r"[\w./+@-]+", str(path)):
-            raise MisoError(f"{path} has a space or another character that Slurm's files cannot hold. Choose another.")
+            raise MisoError(
+                f"{path} has a space or another character that slurm.conf does not allow. Use another path."
+            )
     wanted: dict[Path, File | None] = {}
     if request.config_path.exists():
         config = load_config(request.config_path)
-        _check_agrees(request, config)
+        _check_options_match_config(request, config)
     else:
         text, config = first_config(Path(manifest.prefix), request.spool, request.gpus)
         wanted[request.config_path] = File(text)
 
     site = Site(config, request.config_path, manifest, _slurm_bin())
-    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _counts(config, request.models_of, manifest.gpu_model))
+    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _mig_counts(config, request.models_of, manifest.gpu_model))
     own = _own_files(site, edits.site_hooks, earlier)
     manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
     obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
-    wanted |= dict.fromkeys([*obsolete, closed_mark(request.config_path)]) | own
+    wanted |= dict.fromkeys([*obsolete, uninstall_marker(request.config_path)]) | own
     wanted[manifest_path(request.config_path)] = manifest.as_file()
 
     needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
     directories = [directory for directory in needed if not directory.is_dir()]
     owner = _account(request.spool_owner) if request.spool_owner else None
     return Installation(
-        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.by_hand
+        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.manual_steps
     )
 
 
-def _settled(request: Request, earlier: Manifest) -> Manifest:
+def _updated_manifest(request: InstallRequest, earlier: Manifest) -> Manifest:
     prefix = request.prefix or Path(earlier.prefix)
     candidates = [prefix / name for name in _SLURM_CONFS]
     if named := os.environ.get("SLURM_CONF"):
-        # Under a prefix, a slurm.conf of its own comes before that of the shell's cluster.
+        # With --prefix, a slurm.conf under the prefix takes precedence over SLURM_CONF.
         candidates.insert(0 if prefix == Path("/") else len(candidates), Path(named).absolute())
     found = next((path for path in candidates if path.exists()), candidates[0])
     return Manifest(
@@ -114,37 +116,37 @@ def _settled(request: Request, earlier: Manifest) -> Manifest:
     )
 
 
-def _check_agrees(request: Request, config: Config) -> None:
+def _check_options_match_config(request: InstallRequest, config: Config) -> None:
     kept = f"{request.config_path} exists, and is never overwritten"
     if request.spool and request.spool != Path(config.spool):
-        raise MisoError(f"{kept}. It has the spool {config.spool}: edit it there, and leave out --spool.")
+        raise MisoError(f"{kept}. Its spool is {config.spool}. To change that, edit the file and omit --spool.")
     if request.gpus:
         _, asked = first_config(Path("/"), None, request.gpus)
-        if not set(asked.managed_gpus()) <= set(config.managed_gpus()):
+        if not set(asked.managed) <= set(config.managed):
             raise MisoError(f"{kept}. List the GPUs under [gpus] there, and leave out --gpus.")
 
 
 def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> dict[Path, File]:
-    # slurm.conf may name a joined hook without saying what it joins, if it was edited by hand.
+    # Keep existing joined hooks: a slurm.conf edited by hand may name one without recording the site's original hook.
     files = {path: file for path in site.hooks.glob(f"{JOINED}*") if (file := read_file(path))}
     files |= site.hook_files(site_hooks) | site.units()
     command = command_path(site.manifest)
     if not (present := read_file(command)) or present == site.command() or earlier.is_ours(command, present):
-        files[command] = site.command()  # else pip has put one there
+        files[command] = site.command()  # otherwise the command there is pip's, and is left alone
     for path, file in files.items():
         present = read_file(path)
         if present and present.text != file.text and not earlier.is_ours(path, present):
-            raise MisoError(f"{path} is not as slurm-miso wrote it, and is never overwritten. Move it aside first.")
+            raise MisoError(f"{path} holds changes by someone else, so it is never overwritten. Move it aside first.")
     return files
 
 
-def _counts(config: Config, models_of: Mapping[str, Sequence[str]], default_model: str) -> dict[str, int]:
-    """Each listed node's compute slices, from its report where there is one."""
+def _mig_counts(config: Config, models_of: Mapping[str, Sequence[str]], default_model: str) -> dict[str, int]:
+    """The number of compute slices on each managed node. A GPU's model is assumed until its node has reported it."""
     reported = {}
     with suppress(MisoError):
-        reported = Spool(Path(config.spool)).read_gpus(config.managed_gpus())
+        reported = Spool(Path(config.spool)).read_gpus(config.managed)
     counts: Counter[str] = Counter()
-    for node, index in config.managed_gpus():
+    for node, index in config.managed:
         gpu, assumed = reported.get((node, index)), models_of[node][index] if node in models_of else default_model
         counts[node] += (gpu.model if gpu and gpu.model else catalogue.gpu_model(assumed)).whole.compute
     return counts
@@ -153,11 +155,11 @@ def _counts(config: Config, models_of: Mapping[str, Sequence[str]], default_mode
 def _slurm_bin() -> Path:
     if squeue := shutil.which("squeue", path=f"{os.environ.get('PATH', '')}:/usr/bin:/bin"):
         return Path(squeue).absolute().parent
-    raise MisoError("squeue is not on the PATH, and the hooks must be told where it is.")
+    raise MisoError("squeue is not on the PATH, and the hooks need its location. Add Slurm's bin directory to PATH.")
 
 
 def _account(name: str) -> pwd.struct_passwd:
     try:
         return pwd.getpwnam(name)
     except KeyError as error:
-        raise MisoError(f"there is no user {name!r}. Make the account first, with one id on all machines.") from error
+        raise MisoError(f"there is no user {name!r}. Create it first, with the same uid on all machines.") from error

@@ -1,4 +1,4 @@
-"""What one machine's installation is made of. It lies beside the configuration, for later runs and `uninstall`."""
+"""installed.json, which records a machine's install options and files for later runs of `install` and `uninstall`."""
 
 import hashlib
 from pathlib import Path
@@ -18,7 +18,7 @@ class Manifest(Struct, frozen=True):
     prefix: str = "/"
     roles: tuple[str, ...] = ("controller", "node")
     slurm_conf: str = ""
-    gpu_model: str = catalogue.DEFAULT_MODEL  # of the GPUs that no node has reported yet
+    gpu_model: str = catalogue.DEFAULT_MODEL  # assumed for GPUs that no node has reported yet
     hook_environment: dict[str, str] = field(default_factory=dict)
     version: str = ""
     files: dict[str, str] = field(default_factory=dict)  # the digest of each file, as we wrote it
@@ -42,8 +42,8 @@ def hooks_dir(config_path: Path) -> Path:
     return config_path.with_name("hooks")
 
 
-def closed_mark(config_path: Path) -> Path:
-    """While it exists, job_submit.lua refuses MIG jobs."""
+def uninstall_marker(config_path: Path) -> Path:
+    """The file that `uninstall` creates when it starts. While it exists, job_submit.lua rejects MIG jobs."""
     return hooks_dir(config_path) / "closed"
 
 

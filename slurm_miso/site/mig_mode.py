@@ -1,9 +1,9 @@
-"""Turns MIG mode on. Only an operator's command leads here: no hook changes the mode."""
+"""Turns MIG mode on. This happens only through `slurm-miso node enable-mig`; the hooks never change the mode."""
 
 from dataclasses import dataclass
 
 from slurm_miso.config import Config
-from slurm_miso.node.records import Records
+from slurm_miso.node.records import RecordFile
 from slurm_miso.nvidia import driver
 
 
@@ -14,8 +14,8 @@ class Outcome:
 
 
 def enable_mig(config: Config, node: str, indexes: list[int]) -> list[Outcome]:
-    """A GPU that refuses does not stop the others."""
-    with Records(config.node_dir_of(node)).editing():  # keeps the hooks away from the driver
+    """If one GPU fails, the others are still tried."""
+    with RecordFile(config.node_dir_of(node)).editing():  # the lock keeps hooks from using the driver meanwhile
         return [_enable(index) for index in indexes]
 
 
@@ -24,7 +24,7 @@ def _enable(index: int) -> Outcome:
         with driver.session():
             changed = driver.turn_mig_on(index)
         with driver.session():  # the switch may have reset the GPU
-            driver.Gpu(index)
+            driver.MigGpu(index)
     except driver.DriverError as error:
         return Outcome(False, str(error))
     return Outcome(True, f"GPU {index} {'now has' if changed else 'already has'} MIG on.")

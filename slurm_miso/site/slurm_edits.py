@@ -1,4 +1,4 @@
-"""What Slurm's files need for slurm-miso, merged with what the site has in them. `etc/slurm.conf` is the source."""
+"""Merges the settings that slurm-miso needs, listed in `etc/slurm.conf`, into the site's Slurm configuration."""
 
 import re
 from collections.abc import Mapping
@@ -19,20 +19,20 @@ _QUEUE_DEPTH = "default_queue_depth"
 
 @dataclass
 class Edits:
-    files: dict[Path, File | None] = field(default_factory=dict)  # as they should be
-    site_hooks: dict[str, str] = field(default_factory=dict)  # what each joined hook is to run of the site's
-    by_hand: list[str] = field(default_factory=list)
+    files: dict[Path, File | None] = field(default_factory=dict)  # the contents after editing
+    site_hooks: dict[str, str] = field(default_factory=dict)  # the site's existing hooks, by key of slurm.conf
+    manual_steps: list[str] = field(default_factory=list)
 
 
 def edits_for(slurm_conf: Path, hooks: Path, counts: Mapping[str, int]) -> Edits:
-    """`counts` has each listed node's compute slices. Earlier edits of ours are made afresh."""
+    """`counts` gives each managed node's compute slices. Our earlier edits are undone first, then made again."""
     edits = Edits()
     conf = ConfFile(slurm_conf, without_our_edits=True)
     gres = ConfFile(slurm_conf.with_name("gres.conf"), without_our_edits=True)
     texts = {slurm_conf.with_name(name): _lua(conf, key, slurm_conf, hooks, edits) for key, name in LUA_OF.items()}
     _count_slices(conf, gres, counts, edits)
     _merge_settings(conf, hooks, edits)
-    edits.files = as_files(texts | gres.texts() | conf.texts())  # slurm.conf last: it makes Slurm look for the rest
+    edits.files = as_files(texts | gres.texts() | conf.texts())  # slurm.conf goes last: it refers to the others
     return edits
 
 
@@ -51,7 +51,7 @@ def _lua(conf: ConfFile, key: str, slurm_conf: Path, hooks: Path, edits: Edits) 
     path, ours = slurm_conf.with_name(LUA_OF[key]), hooks / LUA_OF[key]
     text = _own_text(path)
     if text and "lua" not in conf.value(key) and str(ours) not in text:
-        edits.by_hand.append(f"{path} is not in use now, and {key}=lua will bring it into force. Check what it does.")
+        edits.manual_steps.append(f"{path} is not in use now, but {key}=lua will activate it. Check what it does.")
     return text if str(ours) in text else with_last_statement(text, f'dofile("{ours}")')
 
 
@@ -65,7 +65,7 @@ def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits) -> None:
             value = _hook(key, theirs, hooks, edits)
         elif key in _LISTS:
             value = _merged_list(theirs, ours)
-        else:  # the site's choice stands, and `doctor` says what it costs; but a node must report
+        else:  # keep the site's value, which `doctor` checks, unless it disables the health check that nodes need
             value = ours if not theirs or (key, theirs) == ("HealthCheckInterval", "0") else theirs
         if not line:
             conf.add(f"{key}={value}")
@@ -81,7 +81,7 @@ def _hook(key: str, theirs: str, hooks: Path, edits: Edits) -> str:
         return str(hooks / (JOINED + HOOK_OF[key]))
     if Path(theirs).name.startswith(JOINED) and not Path(theirs).exists():
         raise MisoError(
-            f"slurm.conf has {key}={theirs}, but no longer says which hook of the site's that runs. "
+            f"slurm.conf has {key}={theirs}, but that file is missing, and the site's original {key} is not recorded. "
             "Copy that file from a machine that has it, and run this again."
         )
     return theirs
@@ -123,10 +123,10 @@ def _count_slices(conf: ConfFile, gres: ConfFile, counts: Mapping[str, int], edi
             if not re.search(r"(^|,)mig\b", theirs):
                 _add_gres(line, theirs, counts, edits)
             if re.search(r"(^|,)gpu\b", theirs):
-                edits.by_hand.append(
-                    f"Make sure that {theirs} of {','.join(listed)}, and gres.conf, leave out the GPUs that are listed."
+                edits.manual_steps.append(
+                    f"Make sure that Gres={theirs} of {','.join(listed)}, and gres.conf, exclude the managed GPUs."
                 )
-    edits.by_hand += (f"Give {node} Gres=mig:{counts[node]} on its line in slurm.conf." for node in sorted(unseen))
+    edits.manual_steps += (f"Give {node} Gres=mig:{counts[node]} on its line in slurm.conf." for node in sorted(unseen))
 
     counted = [line for line in gres.lines if line.pairs.get("name") == "mig"]
     if all("nodename" in line.pairs for line in counted):
@@ -136,12 +136,12 @@ def _count_slices(conf: ConfFile, gres: ConfFile, counts: Mapping[str, int], edi
 
 
 def _add_gres(line: Line, theirs: str, counts: Mapping[str, int], edits: Edits) -> None:
-    """Nodes that need different counts get a line each, in their old order."""
+    """Add Gres=mig:N to a NodeName line. If its nodes need different counts, split it, keeping their order."""
     runs = [(count, list(nodes)) for count, nodes in groupby(nodes_of(line), counts.get)]
     per_node = (line.pairs.get(key, "") for key in ("nodeaddr", "nodehostname", "bcastaddr", "port"))
     if len(runs) > 1 and any(re.search(r"[\[,]", value) for value in per_node):
         split = (f"Give {','.join(nodes)} a line of its own, with Gres=mig:{count}" for count, nodes in runs if count)
-        edits.by_hand += (f"{what}: {line} also lists other nodes and their addresses." for what in split)
+        edits.manual_steps += (f"{what}: {line} also lists other nodes and their addresses." for what in split)
         return
     codes = []
     for count, nodes in runs:

@@ -1,6 +1,7 @@
-"""Reads Slurm's own files, and edits them so that each edit can be taken back to the byte.
+"""Reads and edits Slurm's configuration files, so that every edit can be undone byte for byte.
 
-A line of ours ends in a mark. A line of the site's that it replaces stays above it, as a comment with another mark.
+Each line that we add ends in a marker comment. A line that we replace stays above the new one, commented out with a
+different marker.
 """
 
 import glob
@@ -20,7 +21,7 @@ _MAX_INCLUDE_DEPTH = 16
 
 @dataclass
 class Line:
-    """One line of slurm.conf or gres.conf, with those that continue it."""
+    """One line of slurm.conf or gres.conf, together with its continuation lines."""
 
     path: Path
     number: int
@@ -32,7 +33,7 @@ class Line:
 
     @property
     def pairs(self) -> dict[str, str]:
-        """With the keys in lower case."""
+        """The line's KEY=VALUE pairs, with the keys in lower case."""
         return {key.lower(): value.strip('"') for key, value in _PAIR.findall(self.code)}
 
     def replace(self, *codes: str) -> None:
@@ -52,7 +53,7 @@ def with_value(code: str, key: str, value: str) -> str:
 
 
 class ConfFile:
-    """A file in slurm.conf's syntax, with all that it includes."""
+    """A file in slurm.conf's syntax, together with the files that it includes."""
 
     def __init__(self, path: Path, *, without_our_edits: bool = False) -> None:
         self._path, self._without_our_edits = path, without_our_edits
@@ -84,7 +85,7 @@ class ConfFile:
         return [line for line in self.lines if line.code.lower().startswith("nodename")]
 
     def line_with(self, key: str) -> Line | None:
-        """The last one wins, as in Slurm."""
+        """The line that sets the key. If several do, the last one counts, as in Slurm."""
         settings = (it for it in reversed(self.lines) if not re.match(r"(?i)(node|partition)name", it.code))
         return next((line for line in settings if key.lower() in line.pairs), None)
 
@@ -107,7 +108,7 @@ def without_edits(text: str) -> str:
 
 
 def with_last_statement(lua: str, statement: str) -> str:
-    """Lua allows nothing after a script's own `return`, with which Slurm's example ends."""
+    """Append a statement, but before a final `return`: Lua allows nothing after one, and Slurm's example has one."""
     line = f"{statement}{_ADDED_TO_LUA}\n"
     code = re.sub(r"(?s)--\[(=*)\[.*?\]\1\]|--[^\n]*", lambda comment: re.sub(r".", " ", comment[0]), lua)
     if final := re.search(r"(?m)^[ \t]*return\b(?![\s\S]*\bend\b)", code):
@@ -116,7 +117,7 @@ def with_last_statement(lua: str, statement: str) -> str:
 
 
 def as_files(texts: dict[Path, str]) -> dict[Path, File | None]:
-    """Each keeps its mode. One that held only our lines goes."""
+    """Each file keeps its mode. A file that held only our lines maps to None, which deletes it."""
     files: dict[Path, File | None] = {}
     for path, text in texts.items():
         now = read_file(path)

@@ -54,7 +54,7 @@ def test_p3_a_job_that_slips_past_an_open_gate_does_not_start(start_cluster):
 
 
 def test_p4_a_foreign_slice_is_left_alone_and_counts_as_taken(cluster):
-    cluster.on_driver("gpu.fill(gpu.create_instance(gpu.model.profile('4g.20gb'), 0))")
+    cluster.on_driver("gpu.create_compute_instance(gpu.create_instance(gpu.model.profile('4g.20gb'), 0))")
     cluster.run("slurm-miso", "node", "sync", "--node=n1")
     job = cluster.train("a", stepping=["--steps", 5])
     assert (cluster.ended(job), cluster.profile("a")) == ("COMPLETED", "3g.20gb")

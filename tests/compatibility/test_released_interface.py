@@ -12,8 +12,8 @@ import pytest
 
 from slurm_miso.config import load_config
 from slurm_miso.model.ticket import read_ticket, write_ticket
-from slurm_miso.node.last_good import config_in_force
-from slurm_miso.node.records import Records
+from slurm_miso.node.config_fallback import load_config_or_cached
+from slurm_miso.node.records import RecordFile
 from slurm_miso.runner.journal import Journal
 from slurm_miso.site.manifest import read_manifest
 from slurm_miso.spool.layout import Spool
@@ -92,8 +92,8 @@ def test_a_stored_file_opens_whole(name, tmp_path):
     (directory / name).write_bytes(msgspec.json.encode(stored))
     readers = {
         "installed.json": lambda: read_manifest(directory / "slurm-miso.toml"),
-        "slices.json": Records(directory).read,
-        "config.json": lambda: config_in_force(directory / "missing.toml", directory),
+        "slices.json": RecordFile(directory).read,
+        "config.json": lambda: load_config_or_cached(directory / "missing.toml", directory),
         "stints.json": journal.stints,
     }
     assert_holds_all_of(as_json(readers[name]()), stored.get("message", stored))

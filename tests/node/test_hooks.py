@@ -47,7 +47,7 @@ class Node:
         return [(it.job_id, it.profile, it.start, it.state) for it in self.spool.read_node("n").gpus[gpu].slices]
 
     def driver(self, code):
-        return self.python("-c", f"from slurm_miso.nvidia.driver import *\nwith session():\n gpu = Gpu(0)\n {code}")
+        return self.python("-c", f"from slurm_miso.nvidia.driver import *\nwith session():\n gpu = MigGpu(0)\n {code}")
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_bad_assignment_cuts_nothing(node, arguments, message):
 
 def test_a_prolog_that_is_killed_half_way_is_cleaned_up_by_the_epilog(node):
     die = "import os, sys, slurm_miso.nvidia.driver as d, slurm_miso.node.__main__ as m\n"
-    die += "d.Gpu.fill = lambda *_: os._exit(9)\nm.main(*sys.argv[1:])"
+    die += "d.MigGpu.create_compute_instance = lambda *_: os._exit(9)\nm.main(*sys.argv[1:])"
     ticket = write_ticket(Ticket("any", 1, assignment=Assignment(0, Place("n", 0, "7g.40gb", 0))))
     assert node.python("-c", die, "prolog", f"1|1|0|{ticket}").returncode == 9
     assert "7g.40gb" in node.driver("print(gpu.instances())").stdout
@@ -147,7 +147,9 @@ def test_the_fence_stops_the_driver_from_reopening_the_device(node):
 
 
 def test_f5_memory_is_read_by_any_name_and_from_the_slice_itself(node):
-    made = node.driver("print(gpu.uuid, gpu.fill(gpu.create_instance(gpu.model.profiles[0], 0)).uuid)")
+    made = node.driver(
+        "print(gpu.uuid, gpu.create_compute_instance(gpu.create_instance(gpu.model.profiles[0], 0)).uuid)"
+    )
     parent, uuid = made.stdout.split()
     (node.directory / "gpus/n/used" / uuid).write_text("1234")
     assert (

@@ -232,7 +232,7 @@ def test_the_drivers_memory_figure_is_used_when_the_program_gives_none(stage, tm
     emulator.create({"n1": ["A100-40GB"]})
     stage.environment |= emulator.environment()
     cut = "from slurm_miso.nvidia.driver import *\n"
-    cut += "with session(): g = Gpu(0); print(g.fill(g.create_instance(g.model.whole, 0)).uuid)"
+    cut += "with session(): g = MigGpu(0); print(g.create_compute_instance(g.create_instance(g.model.whole, 0)).uuid)"
     uuid = subprocess.check_output([sys.executable, "-c", cut], env=stage.environment, text=True).strip()
     (tmp_path / "gpus/n1/used" / uuid).write_text("7000")
     stage.environment["CUDA_VISIBLE_DEVICES"] = uuid

@@ -62,12 +62,16 @@ def test_slurms_settings(cluster):
         cluster.run("slurm-miso", "sandbox", "restart")
         assert_named(
             cluster,
-            *("failed gate: JobSubmitPlugins lacks lua", "warning gate: CliFilterPlugins", "failed gate: there are 2"),
+            *(
+                "failed gate: JobSubmitPlugins does not include lua",
+                "warning gate: CliFilterPlugins",
+                "failed gate: there are 2",
+            ),
             *("failed scheduler: default_queue_depth is 100,", "failed scheduler: bf_licenses"),
             *("warning scheduler: .*batch_sched_delay", "failed scheduler: SelectType"),
             *("warning requeue: JobRequeue", "warning requeue: JobFileAppend"),
             *("failed hooks: Prolog is /bin/true", "failed hooks: HealthCheckInterval", "failed prolog-flags"),
-            "failed gres-counts: n1 has Gres=mig:4, and its listed GPUs have 7",
+            "failed gres-counts: n1 has Gres=mig:4, but its managed GPUs have 7",
         )
 
 
@@ -98,10 +102,13 @@ def test_our_files_and_slurms(start_cluster):
         assert_named(
             cluster,
             *("failed configuration: any user can edit", "failed configuration: state_dir or node_dir has changed"),
-            "warning gate: a trial job did not reach the gate",
-            *("warning gate: .*cli_filter.lua does not load ours", "failed hooks: .*epilog is missing, or cannot"),
-            *("failed gres-counts: Slurm knows no node typo", "failed gres-counts: .*gres.conf:2 has AutoDetect"),
-            "failed gres-counts: .*gres.conf:3 names the devices of slices",
+            "warning gate: a test job was rejected before it reached",
+            *(
+                "warning gate: .*cli_filter.lua does not load slurm-miso",
+                "failed hooks: .*epilog is missing, or cannot",
+            ),
+            *("failed gres-counts: Slurm has no node named typo", "failed gres-counts: .*gres.conf:2 has AutoDetect"),
+            "failed gres-counts: .*gres.conf:3 names the device files of slices",
             "failed gres-gpu: GPU 0 of n1, /dev/nvidia1, is also gres/gpu in .*gres.conf:1",
             *("failed spool: .*spool has mode 777", "failed spool: .*jobs has mode 777"),
             *("failed nodes: typo has not reported", "warning fencing: fence is off"),
@@ -141,8 +148,8 @@ def test_the_gate_the_daemon_and_the_controller(start_cluster):
         cluster.run("slurm-miso", "sandbox", "restart")
         assert_named(
             cluster,
-            "failed gate: a trial job passed the gate unseen",
-            "warning nodes: the 1g.5gb at slot 0 of n1 GPU 0 is not ours",
+            "failed gate: slurm-miso's plugin did not run",
+            "warning nodes: the 1g.5gb at slot 0 of n1 GPU 0 was not created by slurm-miso",
             r"failed daemon: .* 1\d\d s ago",
         )
     with edited(cluster.layout.slurm_conf, ("^", "NoSuchKey=1\n")):
@@ -165,16 +172,22 @@ def test_hardware_trials_and_mig_mode(start_cluster):
     cluster.on_driver("gpu.create_instance(gpu.model.profile('1g.5gb'), 0)")
     assert miso("doctor", "--hardware")[0] == 0
     gpus = json.loads(report.read_text())["gpus"]
-    assert [(gpu["not_tried"], len(gpu["trials"])) for gpu in gpus] == [("it has slices on it", 0), ("", 14), ("", 7)]
+    assert [(gpu["not_tried"], len(gpu["trials"])) for gpu in gpus] == [
+        ("the GPU has slices on it", 0),
+        ("", 14),
+        ("", 7),
+    ]
     assert {trial["memory_mib"] for trial in gpus[1]["trials"]} == {4864, 9856, 19968, 40192}
-    assert cluster.on_driver("print([len(Gpu(index).instances()) for index in range(3)])") == "[1, 0, 0]"
+    assert cluster.on_driver("print([len(MigGpu(index).instances()) for index in range(3)])") == "[1, 0, 0]"
     assert miso("doctor", "--hardware", "--gpu=0")[0] == 1
-    assert "no other GPU is touched" in miso("doctor", "--hardware", "--gpu=3")[1]
+    assert "only touches listed GPUs" in miso("doctor", "--hardware", "--gpu=3")[1]
 
     emulator.fail("n1", "nvmlGpuInstanceCreateComputeInstance", NVML_NO_PERMISSION, times=1)
     emulator.hold("n1", 1, 2)
     status, said = miso("doctor", "--hardware", "--gpu=1")
-    assert status == 1 and re.search("(?s)failed .*Permission.*ok .*slot 1.*failed .*DCGM.*not tried: the rest", said)
+    assert status == 1 and re.search(
+        "(?s)failed .*Permission.*ok .*slot 1.*failed .*DCGM.*not tried: the remaining", said
+    )
     cluster.run("slurm-miso", "node", "sync")
     assert any(re.match("warning nodes: .* GPU 1 is stuck", finding) for finding in findings(cluster))
     emulator.heal("n1")

@@ -1,10 +1,10 @@
-"""docs/administration.md, followed on a plain cluster that has hooks and Lua of its own."""
+"""docs/install.md, followed on a plain cluster that has hooks and Lua of its own."""
 
 import json
 
 import pytest
 
-from slurm_miso.site.changes import File, changes_to, make_all
+from slurm_miso.site.changes import File, apply_all, changes_to
 from tests.helpers import WHOLE, assert_each_step_ran_once, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
@@ -30,7 +30,7 @@ def give_it_hooks(cluster):
     }
     for name in ("prolog.d/a", "prolog.d/b", "epilog"):
         files[here / name] = File(f"#!/bin/sh\necho $SLURM_JOB_ID {name} >> {calls}\n", 0o755)
-    make_all(changes_to(files))
+    apply_all(changes_to(files))
     cluster.run("slurm-miso", "sandbox", "restart")
     return {path: file.text for path, file in files.items()}
 
@@ -79,10 +79,13 @@ def test_in_a_resize_and_out_again_beside_an_ordinary_job(start_cluster):
         wait_for(lambda: cluster.has_begun("b"))
         waiting = cluster.occupy("c", gres="mig:7")
 
-        assert f"job {waiting} waits" in cluster.run("slurm-miso", "uninstall", "--dry-run").stdout
+        assert f"job {waiting} is pending" in cluster.run("slurm-miso", "uninstall", "--dry-run").stdout
         assert daemon.poll() is None and cluster.field(waiting, "Reason") != "JobHeldAdmin"
         said = cluster.run("slurm-miso", "uninstall").stdout
-        assert all(f"job {job} runs on" in said for job in (running, neighbour)) and f"job {waiting} waits" in said
+        assert (
+            all(f"job {job} keeps running" in said for job in (running, neighbour))
+            and f"job {waiting} is pending" in said
+        )
         assert daemon.wait(10) == 0
     finally:
         daemon.kill()

@@ -5,9 +5,9 @@ import click
 import msgspec
 
 from slurm_miso.cli.options import config_option, echo_json, json_option
-from slurm_miso.cli.site_options import for_an_operator, listed_gpus, node_option
+from slurm_miso.cli.site_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
-from slurm_miso.site.doctor import CHECKS, examine
+from slurm_miso.site.doctor import CHECKS, run_checks
 from slurm_miso.site.doctor.findings import Level
 from slurm_miso.site.doctor.hardware import try_hardware
 
@@ -50,7 +50,7 @@ def command(config_path: Path, node: str, as_json: bool, hardware: bool, gpus: t
 
 def _checks(config_path: Path, node: str, as_json: bool) -> bool:
     results, width = [], max(map(len, CHECKS))
-    for check, it in examine(config_path, node):
+    for check, it in run_checks(config_path, node):
         results.append({"check": check, "status": it.level, "finding": it.text, "fix": it.fix})
         if not as_json:
             click.echo(f"{click.style(f'{it.level:7}', fg=_COLOURS[it.level])}  {check:{width}}  {it.text}")
@@ -62,7 +62,7 @@ def _checks(config_path: Path, node: str, as_json: bool) -> bool:
     return passed
 
 
-@for_an_operator()
+@explain_permission_errors()
 def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, as_json: bool) -> bool:
     config = load_config(config_path)
     report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus))

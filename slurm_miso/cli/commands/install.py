@@ -7,9 +7,9 @@ import click
 
 from slurm_miso import catalogue
 from slurm_miso.cli.options import GroupedCommand, option_group
-from slurm_miso.cli.site_options import ABSOLUTE_PATH, for_an_operator, locate, location_options
+from slurm_miso.cli.site_options import ABSOLUTE_PATH, explain_permission_errors, locate, location_options
 from slurm_miso.errors import MisoError
-from slurm_miso.site.install import Installation, Request, plan
+from slurm_miso.site.install import Installation, InstallRequest, plan
 from slurm_miso.site.manifest import ROLES
 
 
@@ -48,7 +48,7 @@ from slurm_miso.site.manifest import ROLES
 )
 @location_options
 @click.option("--dry-run", is_flag=True, help="Print a diff, and change nothing.")
-@for_an_operator()
+@explain_permission_errors()
 def command(
     prefix: Path | None,
     config_path: Path | None,
@@ -64,11 +64,11 @@ def command(
     """
     prefix, config_path = locate(prefix, config_path)
     environment = dict(map(_variable, hook_env))
-    installation = plan(Request(config_path, prefix, gpus=_listed(gpus), hook_environment=environment, **rest))
+    installation = plan(InstallRequest(config_path, prefix, gpus=_listed(gpus), hook_environment=environment, **rest))
     if edit_slurm and not Path(installation.manifest.slurm_conf).exists():
         raise MisoError(f"there is no {installation.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
     if not dry_run:
-        installation.lay_down()
+        installation.write_own_files()
     for directory in installation.directories:
         click.echo(f"{'Would make' if dry_run else 'Made'} {directory}/")
     for change in installation.changes:
@@ -112,9 +112,9 @@ def _variable(typed: str) -> tuple[str, str]:
 
 def _next_steps(installation: Installation, config_path: Path) -> Iterator[str]:
     roles = installation.manifest.roles
-    if not installation.config.managed_gpus():
+    if not installation.config.managed:
         yield f"No GPU is managed yet. List one under [gpus] in {config_path}, and run this again."
-    yield from installation.by_hand
+    yield from installation.manual_steps
     if not (installation.changes or installation.slurm_changes):
         return
     if "node" in roles:

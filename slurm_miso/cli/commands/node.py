@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from slurm_miso.cli.options import config_option
-from slurm_miso.cli.site_options import for_an_operator, listed_gpus, node_option
+from slurm_miso.cli.site_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
 from slurm_miso.node import hooks
 from slurm_miso.site.mig_mode import enable_mig
@@ -19,7 +19,7 @@ def command() -> None:
 @command.command()
 @config_option
 @node_option
-@for_an_operator()
+@explain_permission_errors()
 def sync(config_path: Path, node: str) -> None:
     """Publish this node's GPUs and slices, and remove slices whose jobs are gone."""
     config = load_config(config_path)
@@ -37,9 +37,12 @@ def sync(config_path: Path, node: str) -> None:
 @click.option(
     "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's managed GPUs]"
 )
-@for_an_operator()
+@explain_permission_errors()
 def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
-    """Turn MIG mode on for this node's listed GPUs. On an A100 or A30 that resets the GPU."""
+    """Turn MIG mode on for this node's managed GPUs.
+
+    On an A100 or A30, this resets the GPU.
+    """
     config = load_config(config_path)
     outcomes = enable_mig(config, node, listed_gpus(config, config_path, node, gpus))
     for outcome in outcomes:

@@ -21,19 +21,25 @@ from slurm_miso.sandbox.layout import Layout, Shape
 
 _shape_options = together(
     click.option("--nodes", type=click.IntRange(1, 32), default=1, show_default=True),
-    click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="For each node."),
+    click.option(
+        "--gpus",
+        type=click.IntRange(1, MAX_GPUS),
+        default=1,
+        show_default=True,
+        help="The number of GPUs on each node.",
+    ),
     click.option(
         "--gpu-model",
         default=catalogue.DEFAULT_MODEL,
         show_default=True,
-        help="Several, with commas between, are given to the GPUs in turn.",
+        help="The GPU model. The models of a comma-separated list are assigned to the GPUs in turn.",
     ),
     click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
-    click.option("--no-daemon", is_flag=True, help="Leave it to you to run `slurm-miso daemon`."),
+    click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
     click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
-    click.option("--plain", is_flag=True, help="Leave it to you to run `slurm-miso install`."),
-    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key of slurm-miso.toml."),
-    click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="One more line for slurm.conf."),
+    click.option("--plain", is_flag=True, help="Start Slurm without slurm-miso, so that you can install it yourself."),
+    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key of slurm-miso.toml."),
+    click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="Add a line to slurm.conf."),
 )
 
 
@@ -51,7 +57,7 @@ def _setting(typed: str) -> tuple[str, object]:
         raise MisoError(f"--set {typed}: expected KEY=VALUE, as in max_restarts=5.")
     with suppress(tomllib.TOMLDecodeError):
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
-    return key.strip(), value.strip()  # a string, whose quotes the shell has taken
+    return key.strip(), value.strip()  # not valid TOML, so a string whose quotes the shell has removed
 
 
 def _announce(shape: Shape, directory: Path) -> None:
@@ -85,7 +91,10 @@ def run(program: tuple[str, ...], **options: Any) -> None:
 @command.command()
 @_shape_options
 def up(**options: Any) -> None:
-    """Start a sandbox that stays. To enter it: eval "$(slurm-miso sandbox up)"."""
+    """Start a sandbox that keeps running until `sandbox down`.
+
+    To use it from this shell: eval "$(slurm-miso sandbox up)"
+    """
     shape = _shape(**options)
     layout = control.up(shape)
     _announce(shape, layout.directory)
@@ -96,7 +105,7 @@ def up(**options: Any) -> None:
 @command.command()
 @click.argument("directory", envvar="SLURM_MISO_SANDBOX", type=click.Path(path_type=Path))
 def restart(directory: Path) -> None:
-    """Restart the sandbox's slurmctld and slurmd, after an edit of its slurm.conf. Jobs run on."""
+    """Restart the sandbox's slurmctld and slurmd, after an edit of its slurm.conf. Jobs keep running."""
     control.restart_slurm(Layout(directory))
 
 

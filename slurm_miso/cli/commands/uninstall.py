@@ -18,6 +18,6 @@ def command(prefix: Path | None, config_path: Path | None, wait: bool, offline: 
     """
     removal = Removal(locate(prefix, config_path)[1], click.echo, offline=offline)
     if dry_run:
-        removal.rehearse()
+        removal.dry_run()
     else:
         removal.run(wait=wait)

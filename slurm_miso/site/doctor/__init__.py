@@ -1,4 +1,4 @@
-"""Checks all that slurm-miso depends on. It changes nothing, and gives the fix for each thing that it finds."""
+"""Checks everything that slurm-miso depends on, and suggests a fix for each problem. It changes nothing."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.site.doctor import gres, machine, settings
+from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Check, Finding, Level, failed
-from slurm_miso.site.doctor.patient import Patient
 
 CHECKS: dict[str, Check] = {
     "configuration": machine.configuration,
@@ -30,14 +30,14 @@ CHECKS: dict[str, Check] = {
 }
 
 
-def examine(config_path: Path, node: str) -> Iterator[tuple[str, Finding]]:
-    patient = Patient(load_config(config_path), config_path, node)
+def run_checks(config_path: Path, node: str) -> Iterator[tuple[str, Finding]]:
+    context = CheckContext(load_config(config_path), config_path, node)
     for name, check in CHECKS.items():
         findings = []
         try:
-            for finding in check(patient):
-                findings.append(finding)  # one by one, to keep those that came before an error
+            for finding in check(context):
+                findings.append(finding)  # one at a time, so that findings before an error are kept
         except (MisoError, OSError) as error:
-            findings.append(failed(f"cannot be checked: {error}", "Mend that, and run this again."))
+            findings.append(failed(f"this check could not run: {error}", "Fix that error, and run this again."))
         for finding in findings or [Finding(Level.OK, check.__doc__ or "")]:
             yield name, finding

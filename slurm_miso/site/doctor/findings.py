@@ -1,16 +1,16 @@
-"""What a check says. A check yields only what is wrong; its docstring says what holds when nothing is."""
+"""The results of checks. A check yields only problems. If it finds none, its docstring is printed as the result."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from slurm_miso.site.doctor.patient import Patient
+from slurm_miso.site.doctor.context import CheckContext
 
 
 class Level(StrEnum):
     OK = "ok"
     SKIPPED = "skipped"
-    WARNING = "warning"  # MIG jobs run, but something is lost
+    WARNING = "warning"  # MIG jobs run, but a feature is missing or works less well
     FAILED = "failed"
 
 
@@ -22,7 +22,7 @@ class Finding:
 
 
 Findings = Iterator[Finding]
-Check = Callable[[Patient], Findings]
+Check = Callable[[CheckContext], Findings]
 
 
 def failed(text: str, fix: str) -> Finding:

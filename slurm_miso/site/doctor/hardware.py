@@ -1,4 +1,4 @@
-"""Makes, reads back and destroys each profile at each of its places, by the code that the hooks run."""
+"""`doctor --hardware`: creates, checks and destroys each profile at each start slot, using the hooks' own code."""
 
 import os
 import platform
@@ -10,16 +10,16 @@ from importlib.metadata import version
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel, Place, Profile
-from slurm_miso.node.slices import Slices, opened
+from slurm_miso.node.slices import Slices, open_slices
 from slurm_miso.nvidia import driver
 
-_JOB = "doctor"  # on record like any job's, so that `node sync` clears what an interrupted trial leaves
+_JOB = "doctor"  # recorded like a real job, so that `node sync` cleans up after an interrupted test
 _NOBODY = 65534
 _MEMORY_TOLERANCE = 0.05
 
 
 @dataclass
-class Trial:
+class SliceTrial:
     profile: str
     start: int
     create_s: float | None = None
@@ -33,12 +33,12 @@ class GpuTrials:
     index: int
     model: GpuModel | None = None
     not_tried: str = ""
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[SliceTrial] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class HardwareReport:
-    """It holds no name of a host or a user, and no serial number."""
+    """Meant to be shared, so it contains no host name, user name or serial number."""
 
     versions: dict[str, str]
     fenced: bool
@@ -51,12 +51,12 @@ class HardwareReport:
 
 
 def try_hardware(config: Config, node: str, indexes: list[int]) -> HardwareReport:
-    """Stops after the first idle GPU of each model."""
+    """Test the first idle GPU of each model among `indexes`."""
     gpus: list[GpuTrials] = []
     for index in indexes:
-        with opened(config, node) as slices:
+        with open_slices(config, node) as slices:
             tried = GpuTrials(index, slices.gpus[index].model if index in slices.gpus else None)
-            tried.not_tried = _obstacle(slices, index)
+            tried.not_tried = _reason_to_skip(slices, index)
         if any(other.model == tried.model and not other.not_tried for other in gpus):
             continue
         gpus.append(tried)
@@ -68,28 +68,28 @@ def try_hardware(config: Config, node: str, indexes: list[int]) -> HardwareRepor
     return HardwareReport(versions, config.fence, gpus)
 
 
-def _obstacle(slices: Slices, index: int) -> str:
-    return slices.problems.get(index) or ("it has slices on it" if slices.gpus[index].instances() else "")
+def _reason_to_skip(slices: Slices, index: int) -> str:
+    return slices.problems.get(index) or ("the GPU has slices on it" if slices.gpus[index].instances() else "")
 
 
 def _try_gpu(config: Config, node: str, tried: GpuTrials, model: GpuModel) -> None:
     for profile, start in ((size, slot) for size in model.profiles for slot in size.starts):
-        # The node's lock is held for one slice at a time: a job that arrives waits for no more, and then wins.
-        with opened(config, node) as slices:
-            if obstacle := _obstacle(slices, tried.index):
-                tried.not_tried = f"the rest, since {obstacle}"
+        # Take the node's lock for one slice at a time. An arriving job waits only that long, and then ends the test.
+        with open_slices(config, node) as slices:
+            if reason := _reason_to_skip(slices, tried.index):
+                tried.not_tried = f"the remaining profiles, because {reason}"
                 return
             tried.trials.append(_try_slice(slices, Place(node, tried.index, profile.name, start), profile))
 
 
-def _try_slice(slices: Slices, place: Place, profile: Profile) -> Trial:
-    trial, began_s = Trial(place.profile, place.start), time.monotonic()
+def _try_slice(slices: Slices, place: Place, profile: Profile) -> SliceTrial:
+    trial, began_s = SliceTrial(place.profile, place.start), time.monotonic()
     try:
         device = slices.create(_JOB, 0, _JOB, os.geteuid() or _NOBODY, place)
         trial.create_s = round(time.monotonic() - began_s, 3)
         trial.memory_mib = driver.total_mib(device.uuid)
         if abs(trial.memory_mib / profile.memory_mib - 1) > _MEMORY_TOLERANCE:
-            trial.problem = f"it has {trial.memory_mib} MiB, and its profile says {profile.memory_mib}"
+            trial.problem = f"the slice has {trial.memory_mib} MiB, but its profile specifies {profile.memory_mib}"
     except MisoError as error:
         trial.problem = str(error)
     for record in slices.contents.slices:

@@ -1,4 +1,4 @@
-"""What the checks look at. Each thing is fetched once, and only if a check asks for it."""
+"""The cluster state that the checks read. Each item is fetched once, when a check first needs it."""
 
 import os
 import re
@@ -17,16 +17,16 @@ from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
 
 
-class Patient:
+class CheckContext:
     def __init__(self, config: Config, config_path: Path, node: str) -> None:
         self.config, self.config_path, self.node = config, config_path, node
         self.hooks, self.spool, self.slurm = hooks_dir(config_path), Spool(Path(config.spool)), SlurmCommands()
-        self.nodes = sorted({name for name, _ in config.managed_gpus()})
-        self.local_gpus = [index for name, index in config.managed_gpus() if name == node]
+        self.nodes = config.managed.nodes
+        self.local_gpus = config.managed.indexes_on(node)
 
     @cached_property
     def controller_error(self) -> str:
-        """Kept, since each try at an absent controller takes ten seconds."""
+        """Why slurmctld cannot be reached, if so. Cached, because each failed attempt takes ten seconds."""
         try:
             self.slurm.settings()
         except MisoError as error:
@@ -35,14 +35,14 @@ class Patient:
 
     @cached_property
     def settings(self) -> Mapping[str, str]:
-        """Those that the controller runs with, whatever slurm.conf says now."""
+        """The settings of the running controller, which may differ from what slurm.conf says now."""
         if self.controller_error:
             raise MisoError("the controller does not answer")
         return {key: "" if value == "(null)" else value for key, value in self.slurm.settings().items()}
 
     def show(self, what: str) -> list[dict[str, str]]:
         lines = self.slurm.shell.run("scontrol", "--all", "--oneliner", "show", what) if self.settings else ""
-        # Reversed, so that text which an operator has put in a later field cannot pass for an earlier one.
+        # Reversed so that the first match wins: free text in a later field, such as Reason, may contain KEY=VALUE.
         return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines.splitlines() if "=" in line]
 
     @cached_property
@@ -57,7 +57,7 @@ class Patient:
 
     @cached_property
     def reported(self) -> dict[GpuId, GpuReport]:
-        return self.spool.read_gpus(self.config.managed_gpus())
+        return self.spool.read_gpus(self.config.managed)
 
     @cached_property
     def local_minors(self) -> dict[int, int]:

@@ -1,7 +1,8 @@
-"""The process that owns a sandbox: `python -m slurm_miso.sandbox.keeper DIRECTORY attached|detached SHAPE`.
+"""The process that runs a sandbox: `python -m slurm_miso.sandbox.manager DIRECTORY attached|detached SHAPE`.
 
-It prints "ready" or why not. On SIGTERM, or when an attached owner's pipe closes, however that owner ended, it
-kills all that it started and removes the directory.
+It prints "ready", or the reason why the sandbox could not start. On SIGTERM it kills every process that it started and
+removes the directory. In attached mode it does the same when its standard input closes, which happens however its
+parent ends.
 """
 
 import ctypes
@@ -31,7 +32,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _START_S, _STOP_S = 90, 20
 
 
-class Keeper:
+class SandboxManager:
     def __init__(self, layout: Layout, stopping: threading.Event) -> None:
         self._layout, self._stopping = layout, stopping
         self._services: dict[str, subprocess.Popen[bytes]] = {}
@@ -58,8 +59,8 @@ class Keeper:
             self._await("the daemon", lambda: spool.read_daemon_status() is not None)
 
     def restart_slurm(self, shape: Shape) -> None:
-        """Jobs run on, as on a real cluster."""
-        # The controller goes last: slurmd does not stop while it has something to tell one that does not answer.
+        """Jobs keep running, as on a real cluster."""
+        # Stop the controller last: slurmd does not exit while it has a message for an unreachable controller.
         for pattern in ("slurmd-.*", "slurmctld"):
             _stop([self._services.pop(name) for name in list(self._services) if re.fullmatch(pattern, name)])
         self._start_slurm(shape)
@@ -102,8 +103,8 @@ class Keeper:
         while not holds():
             for name, service in self._services.items():
                 if service.poll() is not None:
-                    last_words = (self._layout.logs / f"{name}.out").read_text(errors="replace").splitlines()[-3:]
-                    raise MisoError(f"the sandbox's {name} stopped: {' '.join(last_words)}")
+                    log_tail = (self._layout.logs / f"{name}.out").read_text(errors="replace").splitlines()[-3:]
+                    raise MisoError(f"the sandbox's {name} stopped: {' '.join(log_tail)}")
             if self._stopping.wait(0.05) or time.monotonic() > deadline:
                 raise MisoError(f"the sandbox gave up waiting for {what}")
 
@@ -138,17 +139,17 @@ def _watch_owner(stopping: threading.Event) -> None:
     stopping.set()
 
 
-def _restart(keeper: Keeper, layout: Layout, shape: Shape) -> None:
-    """A slurm.conf that Slurm refuses must not end the sandbox: it can be mended, and tried again."""
+def _restart(manager: SandboxManager, layout: Layout, shape: Shape) -> None:
+    """If Slurm rejects its slurm.conf, keep the sandbox, so that the user can correct the file and try again."""
     try:
-        keeper.restart_slurm(shape)
+        manager.restart_slurm(shape)
     except MisoError as error:
         layout.restart_failure.write_text(str(error))
     layout.restart_request.unlink()
 
 
 def main(directory: str, attachment: str, shape: str) -> None:
-    # slurmstepd detaches itself. As its reaper we stay its ancestor, and so can find it and the jobs.
+    # slurmstepd detaches itself. As a subreaper this process stays its ancestor, and can find it and the jobs.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.umask(0o022)
     stopping = threading.Event()
@@ -158,13 +159,13 @@ def main(directory: str, attachment: str, shape: str) -> None:
         threading.Thread(target=_watch_owner, args=(stopping,), daemon=True).start()
     try:
         layout, wanted = Layout(Path(directory)), msgspec.json.decode(shape, type=Shape)
-        keeper = Keeper(layout, stopping)
-        keeper.start(wanted)
+        manager = SandboxManager(layout, stopping)
+        manager.start(wanted)
         print("ready", flush=True)
         while not stopping.wait(0.5):
             _reap()
             if layout.restart_request.exists():
-                _restart(keeper, layout, wanted)
+                _restart(manager, layout, wanted)
     except MisoError as error:
         with suppress(BrokenPipeError):
             os.write(1, " ".join(str(error).split()).encode() + b"\n")

@@ -1,4 +1,8 @@
-"""Keeps a slice to one user. To open a slice, a process must be able to read two capability devices."""
+"""Restricts a slice to its job's user. The configuration key `fence` turns this on.
+
+To open a slice, a process must be able to read two capability devices under /dev/nvidia-caps. We make the job's user
+the owner and only reader of both.
+"""
 
 import os
 import re
@@ -9,7 +13,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.nvidia.driver import Device
 
 
-def give_to(uid: int, device: Device, root: Path) -> None:
+def grant(uid: int, device: Device, root: Path) -> None:
     try:
         for capability, (minor, node) in _capabilities(device, root).items():
             if not node.exists():
@@ -19,17 +23,17 @@ def give_to(uid: int, device: Device, root: Path) -> None:
             node.chmod(0o400)
             os.chown(node, uid, -1)
     except OSError as error:
-        raise MisoError(f"cannot fence the slice to its user: {error.filename}: {error.strerror}") from error
+        raise MisoError(f"cannot restrict the slice to its user: {error.filename}: {error.strerror}") from error
 
 
-def take_back(device: Device, root: Path) -> None:
-    """The device files outlive the slice, and the next one may get the same."""
+def revoke(device: Device, root: Path) -> None:
+    """The device files remain after the slice is destroyed, and another user's slice may reuse them."""
     try:
         for _, node in _capabilities(device, root).values():
             if node.exists():
                 os.chown(node, os.geteuid(), -1)
     except OSError as error:
-        raise MisoError(f"cannot take the slice back from its user: {error.filename}: {error.strerror}") from error
+        raise MisoError(f"cannot revoke access to the slice: {error.filename}: {error.strerror}") from error
 
 
 def _capabilities(device: Device, root: Path) -> dict[str, tuple[int, Path]]:
@@ -43,12 +47,12 @@ def _capabilities(device: Device, root: Path) -> dict[str, tuple[int, Path]]:
 
 
 def _stop_resets(control: Path) -> None:
-    """Else nvidia-modprobe, which any user can start, opens the device to all again."""
+    """Without this setting, any user could run nvidia-modprobe to make the device readable by everyone again."""
     setting = "DeviceFileModify: 0"
     control.chmod(0o644)
     control.write_text(f"{setting}\n")
     if setting not in control.read_text():
-        raise MisoError(f"{control} did not take the setting {setting}")
+        raise MisoError(f"{control} did not accept the setting {setting}")
 
 
 def _major(root: Path) -> int:
