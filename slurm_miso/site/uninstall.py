@@ -97,8 +97,8 @@ class Removal:
         self._say(f"slurm-miso is uninstalled. Kept: {kept}. MIG mode stays on: `nvidia-smi -i N -mig 0` turns it off.")
         if self._in_use:
             self._say(
-                f"The hooks in {self._hooks} now run only the site's own hooks. Once every machine has the new slurm.conf, "
-                "restart slurmctld and each slurmd, and run this again to delete them."
+                f"The hooks in {self._hooks} now run only the site's own hooks. Once every machine has the new "
+                "slurm.conf, restart slurmctld and each slurmd, and run this again to delete them."
             )
 
     def _require_controller(self) -> None:
