@@ -26,7 +26,7 @@ from slurm_miso.spool.lock import LockBusy, locked
 
 _BUSY_TICK_S = 0.2
 _REPEAT_WARNING_S = 300
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a tick makes many that are in no cycle, and the default would scan them often
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a tick creates many acyclic objects, which the default would scan too often
 K = TypeVar("K")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def sole_instance(config: Config) -> Iterator[None]:
-    """Also makes the directories that the daemon writes to."""
+    """Holds the locks that keep a second daemon from running, and creates the daemon's directories."""
     state_dir, spool = Path(config.state_dir), Spool(Path(config.spool))
     with ExitStack() as stack:
         try:
@@ -55,7 +55,7 @@ class Daemon:
         self._settings, self._slurm, config = settings, slurm, settings.config
         self.metrics, self.must_reload = Metrics(), threading.Event()
         self._controls: Controls | None = None
-        self._notices: tuple[str, ...] = ()
+        self._reload_error = ""
         self._spool = Spool(Path(config.spool))
         self._store = LedgerStore(Path(config.state_dir) / "ledger.sqlite")
         self._ledger = self._store.load()
@@ -103,7 +103,7 @@ class Daemon:
             except (MisoError, OSError) as error:
                 self._warn(f"{action}: not done: {error}")
         try:
-            problems = self._publisher.publish(observed, decision, self._notices)
+            problems = self._publisher.publish(observed, decision, self._reload_error)
         except OSError as error:
             problems = [f"cannot publish to {error.filename}: {error.strerror}"]
         for problem in problems:
@@ -112,17 +112,20 @@ class Daemon:
         return decision
 
     def _read_controls(self) -> Controls:
-        """Orders that cannot be read stop the tick, rather than let jobs onto a GPU that may have been drained."""
+        """Reads the operator's controls, and reloads if asked.
+
+        An unreadable file fails the tick, because a GPU may have been drained.
+        """
         before, self._controls = self._controls, self._spool.read_controls()
         if self.must_reload.is_set() or (before and before.reloads != self._controls.reloads):
             self.must_reload.clear()
             try:
-                self._settings, self._notices = self._settings.reloaded(), ()
+                self._settings, self._reload_error = self._settings.reloaded(), ""
                 self._publisher = Publisher(self._config, self._spool)
                 log.info("reloaded the configuration, with the policy %s", self._config.policy)
             except MisoError as error:
-                self._notices = (f"the last good configuration stays in force: {error}",)
-                log.error("%s", *self._notices)
+                self._reload_error = f"the last good configuration stays in force: {error}"
+                log.error("%s", self._reload_error)
         return self._controls
 
     def _observe(self) -> TickInput:
@@ -162,7 +165,7 @@ class Daemon:
                 self._spool.write_order(action.job.id, action.order)
 
     def _warn(self, text: str) -> None:
-        """A lasting fault must not flood the log."""
+        """Repeats a warning only every few minutes, so that a lasting fault does not flood the log."""
         now_s = time.monotonic()
         if now_s > self._warned_s.get(text, float("-inf")) + _REPEAT_WARNING_S:
             self._warned_s = {old: at_s for old, at_s in self._warned_s.items() if at_s > now_s - _REPEAT_WARNING_S}

@@ -1,4 +1,4 @@
-"""The operator's orders, which the daemon reads from the spool at its next tick."""
+"""Writes the operator's commands to the spool, where the daemon reads them at its next tick."""
 
 import time
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _ANSWER_S = 15
 
 
 def effective_config(config: Config) -> Config:
-    """The daemon's --policy overrules the file."""
+    """The configuration with the policy that the daemon really runs, since its --policy flag overrides the file."""
     daemon_status = Spool(Path(config.spool)).read_daemon_status()
     return config.with_policy(daemon_status.policy if daemon_status else None)
 
@@ -65,14 +65,14 @@ class Operator:
         return found
 
     def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
-        """Pins the job, or with `size` holds it to that."""
+        """Pins the job, or fixes it at `size`."""
         job = _find(jobs, job_id)
         if size and job.place and not (job.batch and job.requeue and self._is_wrapped(job)):
             raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has.")
         self._set_hold(jobs, job, Hold(job.ticket.since, self._compute(job, size) if size else None))
 
     def _is_wrapped(self, job: SlurmJob) -> bool:
-        """The gate sees only the batch script, so a wrapper in a sub-script is known by its report."""
+        """The submit plugin sees only the batch script, so a wrapper in another script is detected by its report."""
         return job.ticket.wrapped or self._spool.read_report(job.uid, job.id) is not None
 
     def release(self, jobs: Sequence[SlurmJob], job_id: str) -> None:
@@ -99,19 +99,21 @@ class Operator:
         return named[0].compute
 
     def reload(self) -> None:
-        """Returns once the daemon has the new configuration in force."""
+        """Returns once the daemon is using the new configuration."""
         asked = self._edit(lambda controls: replace(controls, reloads=controls.reloads + 1)).reloads
         deadline = time.monotonic() + _ANSWER_S + self._config.tick_s
         while not ((daemon_status := self._spool.read_daemon_status()) and daemon_status.reloads >= asked):
             if time.monotonic() > deadline:
-                raise MisoError("the configuration is good, but the daemon has not answered. Is it running?")
+                raise MisoError("the configuration is valid, but the daemon has not answered. Is it running?")
             time.sleep(0.1)
-        if daemon_status.notices:
-            raise MisoError(" ".join(daemon_status.notices))
+        # An older daemon has no `reload_error`, and a failed reload is the only notice that it writes.
+        error = " ".join(daemon_status.notices) if daemon_status.reload_error is None else daemon_status.reload_error
+        if error:
+            raise MisoError(error)
 
 
 def _find(jobs: Sequence[SlurmJob], job_id: str) -> SlurmJob:
     for job in jobs:
         if job.id == job_id:
             return job
-    raise MisoError(f"no MIG job {job_id!r} is in the queue. An array's task is named as 1234_5.")
+    raise MisoError(f"no MIG job {job_id!r} is in the queue. Name an array task as 1234_5.")

@@ -1,4 +1,4 @@
-"""What the daemon writes for others to read: the board, the stories, the histories, and the gate's sizes."""
+"""Writes the files that others read: the daemon's status, event logs, histories, and the submit plugin's sizes."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,17 +28,23 @@ class Publisher:
         self._sweeper, self._swept_s = Sweeper(spool), 0.0
         self._history: dict[int, list[HistoryEntry]] = {}
 
-    def publish(self, observed: TickInput, decision: Decision, notices: tuple[str, ...]) -> list[str]:
-        """Returns what the operator should hear of."""
+    def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
+        """Returns the problems that belong in the daemon's log."""
         now_s = observed.cluster.now_s
         publish_sizes(self._config, observed.nodes.values())
         for job, text in decision.events:
             self._log_event(job, Event(now_s, text))
         problems = [*_problems(self._config, observed), *self._publish_history(decision.ledger.history)]
         if decision.refusal:
-            problems, notices = [*problems, decision.refusal], (*notices, decision.refusal)
+            problems.append(decision.refusal)
+        notices = tuple(filter(None, (reload_error, decision.refusal)))
         daemon_status = DaemonStatus(
-            self._status.written_s, self._config.policy, decision.reasons, notices, observed.controls.reloads
+            self._status.written_s,
+            self._config.policy,
+            decision.reasons,
+            notices,
+            observed.controls.reloads,
+            reload_error,
         )
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)
@@ -51,7 +57,7 @@ class Publisher:
         return problems
 
     def _publish_history(self, history: History) -> Iterator[str]:
-        """A user can spoil their own folder, which must cost nobody else anything."""
+        """A user can make their own directory unwritable, which must not affect other users."""
         of_user: dict[int, list[HistoryEntry]] = {uid: [] for uid in self._history}
         for entry in history.values():
             of_user.setdefault(entry.uid, []).append(entry)
@@ -72,7 +78,7 @@ class Publisher:
 
 
 def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
-    """While any GPU is unaccounted for, the sizes that it had stay on the list."""
+    """Lists the slice sizes for the submit plugin. No size is removed while a managed GPU is unreported or unusable."""
     models = {(node.node, gpu.index): gpu.model for node in nodes for gpu in node.gpus}
     managed = [models.get(gpu_id) for gpu_id in config.managed]
     sizes = {f"{p.name} {p.compute} {p.memory_mib}" for model in set(managed) if model for p in model.profiles}
@@ -87,7 +93,7 @@ def _problems(config: Config, observed: TickInput) -> Iterator[str]:
         if node not in observed.cluster.nodes:
             yield f"the configuration lists {node}, which Slurm does not know"
         elif node not in observed.nodes:
-            yield f"{node} has not reported its GPUs. Run there: slurm-miso node sync"
+            yield f"{node} has not reported its GPUs. Run this on the node: slurm-miso node sync"
     for report in observed.nodes.values():
         for gpu in report.gpus:
             if gpu.problem:

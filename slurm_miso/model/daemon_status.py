@@ -1,4 +1,4 @@
-"""What the daemon publishes for `status` and `explain`."""
+"""The files that the daemon publishes for `status` and `explain`."""
 
 from collections.abc import Mapping
 
@@ -6,11 +6,14 @@ from msgspec import Struct
 
 
 class DaemonStatus(Struct, frozen=True):
+    """The spool's `board.json`. The daemon rewrites it every few seconds, so it is also the heartbeat."""
+
     written_s: float
     policy: str
-    reasons: Mapping[str, str]  # why each job waits, or has its size
-    notices: tuple[str, ...] = ()  # for the operator
+    reasons: Mapping[str, str]  # by job id: why the job is waiting, or why it has its size
+    notices: tuple[str, ...] = ()  # warnings for the operator
     reloads: int = 0  # the latest `Controls.reloads` that the daemon has acted on
+    reload_error: str | None = None  # why that reload failed, or ""; None from an older daemon, which uses `notices`
 
 
 class Event(Struct, frozen=True):
@@ -19,5 +22,7 @@ class Event(Struct, frozen=True):
 
 
 class EventLog(Struct, frozen=True):
-    since: int
+    """One job's events, stored as `stories/JOB.json` in the spool."""
+
+    since: int  # the job's `Ticket.since`
     events: tuple[Event, ...] = ()

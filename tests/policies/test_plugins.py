@@ -117,6 +117,7 @@ def test_the_daemon_refuses_a_faulty_plan_and_recovers_with_another_policy(clust
     assert cause in "".join(cluster.status()["warnings"])
     wait_for(lambda: cause in text_of(cluster.directory / "daemon.log"))
     assert (cluster.field(first, "State"), cluster.field(second, "State")) == ("RUNNING", "PENDING")
+    cluster.run(python, "-m", "slurm_miso", "reload")  # succeeds, although the plan is still being refused
 
     path = cluster.layout.config_path
     path.write_text(path.read_text().replace("crowds", "good-enuogh"))
