@@ -1,1 +1,1 @@
-"""The daemon's decisions, free of I/O and of the clock. `reconcile.reconcile` is the way in."""
+"""The daemon's decisions, free of I/O and of the clock. `reconcile.reconcile` is the entry point."""

@@ -11,7 +11,7 @@ from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
 
 
 def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Place) -> float:
-    """The slowest that the job may be on this size, relative to the size that its `--time` refers to."""
+    """The job's worst-case speed in this place, relative to the size that its `--time` refers to."""
     profile = place.guaranteed_profile(model)
     assumed = model.share(profile) / SLOWDOWN_MARGIN
     if not place.is_dedicated:  # neither the job's request nor its measured rates apply to a share
@@ -24,7 +24,7 @@ def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Plac
 
 
 def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
-    """What is left of the budget; None if there is no limit. Restarts are not charged."""
+    """The job's remaining time, or None if it has no limit. Restarts are not charged."""
     budget, assignment = job.ticket.budget, job.ticket.assignment
     if job.limit_s is None:
         return None
@@ -37,7 +37,7 @@ def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
 
 
 def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
-    """The longest limit that its partitions, its QOS and its association all allow."""
+    """The longest time limit that the job's partitions, QOS and association all allow."""
     return min(filter(None, (job.max_wall_s, *map(limits.get, job.partitions))), default=None)
 
 
@@ -49,7 +49,7 @@ def for_run(left: float, speed: float, restart_s: float, cap_s: int | None) -> B
 
 
 def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float = 0.0) -> Budget | None:
-    """The budget with `lost_s` given back, or None if the job has no limit.
+    """The budget with `lost_s` refunded, or None if the job has no limit.
 
     Slurm's limits are whole minutes, so the earlier refunds of this run, `refunded_s`, may have covered a part.
     """
@@ -64,7 +64,7 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float 
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:
-    """Below this, the stretched time would break the limit of the partition or the QOS."""
+    """The smallest share of a GPU on which the job's scaled-up time limit stays within `cap_s`."""
     if not (job.ticket.timed and job.ticket.request == "any" and job.batch) or left is None or cap_s is None:
         return 0.0
     return min(1.0, left * SLOWDOWN_MARGIN / cap_s)

@@ -1,4 +1,7 @@
-"""What is taken on each GPU and node. Slots count as free only once the node's report says so."""
+"""The slots, CPUs and RAM that are in use on each GPU and node.
+
+Slots count as free only once the node's report says so.
+"""
 
 from collections import defaultdict
 
@@ -15,10 +18,10 @@ class Capacity:
         self._whole_node = min((node.cpus for node in nodes if node.name in tick.models_on), default=1)
         self.free_cpus = defaultdict(int, {node.name: node.free_cpus for node in nodes})
         self.free_ram_mib = defaultdict(int, {node.name: node.free_ram_mib for node in nodes})
-        self.held: defaultdict[GpuId, int] = defaultdict(int)  # by jobs that run or have been admitted
-        self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # by foreign, stuck and left-over slices
+        self.held: defaultdict[GpuId, int] = defaultdict(int)  # the slots of running and admitted jobs
+        self.blocked: defaultdict[GpuId, int] = defaultdict(int)  # the slots of foreign, stuck and leftover slices
         self.clearing: set[GpuId] = set()  # the GPUs on which an epilog is removing a slice
-        self.admitted: dict[str, Place] = {}  # in this tick
+        self.admitted: dict[str, Place] = {}  # the jobs admitted in this tick
         self.holders: defaultdict[GpuId, list[tuple[Place, int]]] = defaultdict(list)  # each held place, and its user
 
         for job in tick.jobs.values():

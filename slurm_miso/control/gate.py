@@ -1,4 +1,4 @@
-"""Lets jobs through the gate, and keeps it shut behind them."""
+"""Admits jobs by removing the gate's licence, and restores the licence once they run."""
 
 from dataclasses import replace
 
@@ -17,7 +17,10 @@ _NOTES_PER_TICK = 5
 
 
 def stopped_by(tick: Tick, job: SlurmJob) -> str:
-    """What keeps a pending job waiting, other than we. The delay after a requeue is ours to lift."""
+    """Slurm's own reason for keeping the job pending.
+
+    The delay after a requeue does not count, as admission lifts it.
+    """
     if job.stopped_by not in ("", "BeginTime"):
         return job.stopped_by
     if job.eligible_s is not None and job.eligible_s > tick.now_s + 1 and not _delayed_by_requeue(job):
@@ -30,7 +33,7 @@ def _delayed_by_requeue(job: SlurmJob) -> bool:
 
 
 def may_start(tick: Tick, job: SlurmJob) -> bool:
-    """A run that starts in the same clock second as the last one was killed has its credential revoked."""
+    """Slurm revokes the credential of a run that starts in the clock second in which the previous run was killed."""
     return job.run == 0 or int(tick.now_s) > job.submitted_s
 
 
@@ -62,7 +65,10 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
 
 
 def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
-    """A nice value. Slurm passes over a task for as long as a gated one of its array comes before it."""
+    """A nice value that puts the task first in its array.
+
+    Slurm skips a task while a gated task of the same array outranks it.
+    """
     if not job.array:
         return None
     behind = max(0, tick.top_gated_priority_by_array.get(job.array, 0) - job.priority)
@@ -78,15 +84,15 @@ def _regate(job: SlurmJob, what: str, why: str) -> Update:
 def keep_closed(tick: Tick) -> None:
     until_s = tick.input.cluster.gate_until_s
     if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
-        tick.actions.append(ShutGate("its reservation is missing" if until_s is None else "its reservation ends soon"))
+        tick.actions.append(ShutGate("the reservation is missing" if until_s is None else "the reservation ends soon"))
     for job in tick.jobs.values():
         if job.gated or job.state is State.COMPLETING:
             continue
         if job.state is not State.PENDING:
-            tick.actions.append(_regate(job, "gate", "so that any requeue lands at the gate"))
+            tick.actions.append(_regate(job, "gate", "so that the job waits for a new slice if it is requeued"))
             tick.actions.extend(limits.rebilling(tick, job))
         elif not job.place:
-            tick.actions.append(_regate(job, "gate", "it was requeued before the gate had shut behind it"))
+            tick.actions.append(_regate(job, "gate", "the job was requeued before its licence was restored"))
         else:
             _watch_admission(tick, job, job.place)
 
@@ -99,16 +105,19 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
         return
     late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
     if late or stopped_by(tick, job):
-        why = f"Slurm did not start it on {place.node} ({job.reason})"
+        why = f"Slurm did not start the job on {place.node} ({job.reason})"
         tick.actions.append(_regate(job, "withdraw its admission", why))
-        tick.log_event(job, f"Its admission was withdrawn: {why}")
+        tick.log_event(job, f"The job's admission was withdrawn: {why}")
         if late:
             avoid = {node: until_s for node, until_s in record.avoided_nodes.items() if until_s > tick.now_s}
             tick.amend(job, avoided_nodes=avoid | {place.node: tick.now_s + tick.config.retry_s})
 
 
 def post_notes(tick: Tick) -> None:
-    """Shows in squeue why jobs wait. An array's fresh tasks are left alone: an edit would split them off."""
+    """Shows in squeue why jobs wait.
+
+    Array tasks that have never run are skipped, because an update would split them from the array's record.
+    """
     edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
     waiting = (job for job in tick.jobs.values() if job.waiting and job.id not in edited and (job.run or not job.array))
     notes = ((job, as_note(tick.reasons[job.id])) for job in waiting if job.id in tick.reasons)

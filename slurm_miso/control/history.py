@@ -1,4 +1,4 @@
-"""Adds what jobs show to their owners' history, and looks a job up in it."""
+"""Adds each job's measurements to its owner's history, and looks jobs up in that history."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.speed import similar_jobs
 
 _FOOTPRINTS_KEPT = 64
-_SHRUNK_FRACTION = 0.7  # of its remembered need: the job has changed, so its old failure no longer counts
+# A job that needs less than this part of its old memory has changed, so its old failure is dropped.
+_SHRUNK_FRACTION = 0.7
 _UNKNOWN = MemoryUse()
 
 
@@ -52,7 +53,7 @@ def _key(job: SlurmJob, known: Knowledge) -> str:
 
 
 def _id(job: SlurmJob, known: Knowledge) -> str:
-    """A job that waits has told of no stage, so the first one goes by the job's digest alone."""
+    """A pending job has not reported a stage yet, so the first stage is identified by the job's digest alone."""
     return f"{job.ticket.similar_digest}:{known.stage}" if known.follows else job.ticket.similar_digest
 
 

@@ -100,10 +100,10 @@ def why_over_limit(tick: Tick, job: SlurmJob, floor: Floor) -> str:
         return ""
     uncapped = replace(floor, most_compute=Floor().most_compute)
     least = min((profile.compute for profile in map(uncapped.smallest, tick.models) if profile), default=0)
-    return f"it needs gres/mig={least}, and its QOS or association allows {job.most_compute}" if least else ""
+    return f"the job needs gres/mig={least}, and its QOS or association allows {job.most_compute}" if least else ""
 
 
 def rebilling(tick: Tick, job: SlurmJob) -> Iterator[Update]:
     """Slurm goes on billing a requeued job at its first run's size, until its node is named again."""
     if tick.input.cluster.bills_slices and job.run and job.state is State.RUNNING and job.place:
-        yield Update(job, "rebill", "so that Slurm bills the size that it has now", rebill_on=job.place.node)
+        yield Update(job, "rebill", "so that Slurm bills the job's current size", rebill_on=job.place.node)

@@ -1,4 +1,4 @@
-"""Takes what running jobs and nodes report into the ledger."""
+"""Records the reports of running jobs and of nodes in the ledger."""
 
 import math
 
@@ -11,9 +11,9 @@ from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
 
-_SAME_RATE = 0.01  # a smaller change is noise, and not worth a new belief
+_SAME_RATE = 0.01  # a smaller relative change is noise, and would only force a new speed estimate
 _NOT_LIMITS = ("JobH", "Dependency", "BeginTime")
-LONGEST_RESTART_S = 3600.0  # which bounds the time that a job gains by lying about it
+LONGEST_RESTART_S = 3600.0  # bounds the time that a job can gain by overstating its restart cost
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
@@ -32,7 +32,7 @@ def record_reports(tick: Tick) -> None:
             is_new = failed and tick.record(failed).failed_run != failure.run and _was_assigned(failed, failure.run)
             if failed and is_new:
                 tick.amend(failed, failed_run=failure.run)
-                tick.log_event(failed, f"Its slice could not be made on {node.node}: {failure.reason}")
+                tick.log_event(failed, f"The job's slice could not be made on {node.node}: {failure.reason}")
                 if failure.gpu is not None:
                     tick.gpu_backoff[gpu_key((node.node, failure.gpu))] = tick.now_s + tick.config.retry_s
 
@@ -41,7 +41,7 @@ def _log_notices(tick: Tick, job: SlurmJob) -> None:
     report, told = tick.report(job), tick.record(job).notices_logged
     if report and len(report.notices) > told:
         for notice in report.notices[told:]:
-            tick.log_event(job, f"Its wrapper reports: {''.join(filter(str.isprintable, notice))}")
+            tick.log_event(job, f"The job's wrapper reports: {''.join(filter(str.isprintable, notice))}")
         tick.amend(job, notices_logged=len(report.notices))
 
 
@@ -84,7 +84,7 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
     if measured and report.rate and place.is_dedicated:
         rates = _with_rate(rates, Rate(model.name, profile.name, model.share(profile), report.rate))
     if report.peak_mib and (report.peak_is_exact or place.is_dedicated):  # the driver's figure is the whole slice's
-        # It is running here, so however tight the fit, it needs no more than this slice.
+        # The job is running on this slice, so it needs no more than the slice has, even with the margin.
         needed = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
         if measured or needed > (needs_mib or math.inf) or needed * 2 > model.whole.memory_mib:
             needs_mib = max(needed, needs_mib or 0)

@@ -15,8 +15,8 @@ from slurm_miso.model.ledger import Leg, Move
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.plan import Change
 
-_MAX_BACKOFF = 6  # doublings of the rest that a job gets after it has not answered
-_MIN_REFUND_S = 10.0  # each refund is an update in Slurm, so less than this waits unless the limit must rise
+_MAX_BACKOFF = 6  # how many times the pause after a failed save may double
+_MIN_REFUND_S = 10.0  # each refund costs a Slurm update, so smaller ones wait until the limit has to rise
 
 
 def begin(tick: Tick, changes: Sequence[Change], capacity: Capacity) -> None:
@@ -24,7 +24,7 @@ def begin(tick: Tick, changes: Sequence[Change], capacity: Capacity) -> None:
     for group in _by_shared_gpu(legs):
         move = Move(tick.new_move_id(), tick.now_s, group)
         for job, leg in _running(tick, move):
-            # The wrapper outwaits us, so that it is we who call a move off.
+            # The wrapper's timeout is longer than the daemon's, so that it is the daemon that cancels a move.
             tick.order(job, move.id, Verb.SAVE, _destination(leg), 2 * tick.config.save_timeout_s)
             tick.amend(job, saves_ordered=tick.record(job).saves_ordered + 1)
             tick.log_event(job, f"Asked to save, {_destination(leg)}")
@@ -54,17 +54,17 @@ def _by_shared_gpu(legs: Sequence[Leg]) -> list[tuple[Leg, ...]]:
 
 
 def _destination(leg: Leg) -> str:
-    return f"to move to {leg.target}: {leg.reason}" if leg.target else f"to wait: {leg.reason}"
+    return f"to move to {leg.target}: {leg.reason}" if leg.target else f"to wait in the queue: {leg.reason}"
 
 
 def _running(tick: Tick, move: Move) -> list[tuple[SlurmJob, Leg]]:
-    """The jobs that still run where the move found them."""
+    """The move's jobs that are still running on their old slices."""
     pairs = ((tick.jobs[leg.job_id], leg) for leg in move.legs if leg.source and leg.job_id in tick.jobs)
     return [(job, leg) for job, leg in pairs if job.run == leg.run and job.state in (State.RUNNING, State.PAUSED)]
 
 
 def _advanced(tick: Tick, move: Move, capacity: Capacity) -> Move | None:
-    """None once it is over."""
+    """Takes the move's next step. Returns None once the move has ended."""
     if move.going_s is not None:
         return _after_go(tick, move, move.going_s, capacity)
     if obstacle := _obstacle(tick, move):
@@ -92,7 +92,7 @@ def _has_given_up(tick: Tick, job: SlurmJob, move: Move) -> bool:
 
 
 def _obstacle(tick: Tick, move: Move) -> str:
-    """Why a move that is still saving cannot go on; empty if it can."""
+    """Why a move cannot continue while its jobs are saving, or an empty string if it can."""
     running = {job.id for job, _ in _running(tick, move)}
     late = tick.now_s > move.began_s + tick.config.save_timeout_s
     for leg in move.legs:
@@ -101,7 +101,7 @@ def _obstacle(tick: Tick, move: Move) -> str:
             return f"job {leg.job_id} has ended or been requeued"
         if not leg.source:
             if not job.waiting or gate.stopped_by(tick, job):
-                return f"job {job.id} no longer waits for a slice"
+                return f"job {job.id} is no longer waiting for a slice"
         elif job.state is State.PAUSED:
             return f"job {job.id} was suspended"
         elif _has_given_up(tick, job, move):
@@ -117,7 +117,7 @@ def _call_off(tick: Tick, move: Move, why: str) -> None:
     late = tick.now_s > move.began_s + tick.config.save_timeout_s
     for job, _ in _running(tick, move):
         tick.order(job, move.id, Verb.STAY, why)
-        tick.log_event(job, f"The move was called off, and it keeps its slice: {why}")
+        tick.log_event(job, f"The move was called off, and the job keeps its slice: {why}")
         if _has_saved(tick, job, move):
             if (report := tick.report(job)) and report.stalled_s is None:  # an older wrapper, so we estimate the loss
                 _refund(tick, job, tick.now_s - move.began_s + requirements.restart_s(tick, job))
@@ -132,7 +132,7 @@ def _refund_stall(tick: Tick, job: SlurmJob) -> None:
     report, record = tick.report(job), tick.record(job)
     if not (report and report.stalled_s and report.phase is Phase.RUNNING):
         return
-    # The report is the user's own word, so each save that we ordered justifies only so much.
+    # The report is untrusted, so the refund is capped for each save that the daemon ordered.
     owed_s = min(report.stalled_s, record.saves_ordered * LONGEST_RESTART_S) - record.refunded_s
     if owed_s >= _MIN_REFUND_S or math.ceil((record.refunded_s + owed_s) / 60) > math.ceil(record.refunded_s / 60):
         _refund(tick, job, owed_s)
@@ -145,11 +145,18 @@ def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
         tick.amend(job, refunded_s=refunded_s + lost_s)
         limit_s = job.limit_s + allowed.limit_s - job.ticket.budget.limit_s
         ticket = replace(job.ticket, budget=allowed)
-        tick.actions.append(Update(job, "extend", "it restarts in place", ticket=ticket, limit_s=limit_s))
+        tick.actions.append(
+            Update(
+                job, "extend", "to refund the time lost to a move that was called off", ticket=ticket, limit_s=limit_s
+            )
+        )
 
 
 def _after_go(tick: Tick, move: Move, going_s: float, capacity: Capacity) -> Move | None:
-    """From here the move only keeps places for its jobs. Dropping it is safe: they then wait like any other."""
+    """After "go", the move only reserves places for its jobs.
+
+    Dropping it is safe, because its jobs then wait like any others.
+    """
     running = _running(tick, move)
     late = tick.now_s > going_s + tick.config.save_timeout_s
     if late or any(_has_given_up(tick, job, move) for job, _ in running):
@@ -172,6 +179,6 @@ def _after_go(tick: Tick, move: Move, going_s: float, capacity: Capacity) -> Mov
 
 
 def _is_refused(tick: Tick, job: SlurmJob, going_s: float) -> bool:
-    """It was admitted in this move and is at the gate again, so the next plan decides."""
+    """Whether the job was admitted in this move but is back at the gate. The next plan then places it."""
     admitted_s = tick.record(job).admitted_s
     return admitted_s is not None and admitted_s >= going_s

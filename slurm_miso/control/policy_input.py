@@ -16,7 +16,7 @@ from slurm_miso.speed import similar_jobs
 
 
 def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
-    """Also notes, in `tick.reasons`, why each job that is left out waits."""
+    """Also records, in `tick.reasons`, the reason of each pending job that is left out of the snapshot."""
     legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
     eligibility, closed = requirements.Eligibility(tick), gpus_of(list(legs.values())) | capacity.clearing
     policy = definition_of(tick.config.policy)
@@ -49,16 +49,18 @@ def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
 
 
 def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
-    """Within an array, a task that has begun comes first for the places that its limit allows."""
+    """Within an array, tasks that have run before come first, so that the array's % limit does not block their
+    resumption.
+    """
     number, _, task = job.id.partition("_")
     return job.ticket.since, int(number), job.run == 0, int(task or 0)
 
 
 def _why_not_eligible(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
     if reason := gate.stopped_by(tick, job):
-        return f"Slurm keeps it waiting ({reason})"
+        return f"Slurm is keeping the job pending ({reason})"
     if job.array and job.array_limit and active[job.array] >= job.array_limit:
-        return f"its array runs at most {job.array_limit} at a time"
+        return f"the job's array may run at most {job.array_limit} at a time"
     return "" if job.most_compute is None else limits.why_over_limit(tick, job, requirements.floor(tick, job))
 
 

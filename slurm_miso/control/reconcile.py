@@ -30,7 +30,7 @@ from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 class Decision:
     ledger: Ledger  # to be stored before any action is taken
     actions: tuple[Action, ...]
-    events: tuple[tuple[SlurmJob, str], ...]  # for the jobs' stories
+    events: tuple[tuple[SlurmJob, str], ...]  # for the jobs' event logs
     reasons: Mapping[str, str]
     busy: bool  # something is under way, so the next tick should come soon
     refusal: str = ""  # why the policy's plan was not carried out, for the operator
@@ -102,11 +102,13 @@ def _why_unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
     if not tick.models:
         return "no node has reported a usable GPU"
     if job.nodes is not None and not job.nodes:
-        return "no node with managed GPUs suits this job now: see its partition, --nodelist, --exclude and --constraint"
+        return (
+            "no node with managed GPUs suits this job now: check its partition, --nodelist, --exclude and --constraint"
+        )
     if not serving or (job.nodes and job.nodes.isdisjoint(serving)):
         return "the GPUs that this job may use are drained or out of service"
     if not any(job.floor.smallest(model) for model in tick.models):
-        return "no GPU in service has a slice that large"
+        return "no GPU in service has a slice that is large enough for this job"
     return ""
 
 

@@ -31,7 +31,10 @@ def has_operator_size(tick: Tick, job: SlurmJob) -> bool:
 
 
 def _operator_floor(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
-    """A hold that cannot be met is ignored, or the job would be stopped for good."""
+    """The floor set by `slurm-miso resize`.
+
+    A size that cannot be given is ignored, or the job would never run again.
+    """
     hold = tick.input.controls.hold_on(job)
     if not (hold and hold.compute):
         return None
@@ -42,27 +45,27 @@ def _operator_floor(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
 
 
 def _exactly(tick: Tick, least: Floor, compute: int) -> Floor:
-    """This overrules the site's default, but not the job's request or what it has shown to need."""
+    """A floor that allows one size. It overrides `default_memory`, but not the job's request or measured memory."""
     held = replace(least, compute=max(compute, least.compute), memory_share=0.0)
     sizes = (profile.compute for model in tick.models if (profile := held.smallest(model)))
     return replace(held, most_compute=min(sizes, default=held.most_compute))
 
 
 def why_size_is_unavailable(config: Config, models: Iterable[GpuModel], job: SlurmJob, compute: int) -> str:
-    """Empty if the job could have a slice of this size."""
+    """Returns an empty string if the job could have a slice of this size."""
     if job.most_compute is not None and compute > job.most_compute:
-        return f"its QOS or association allows gres/mig={job.most_compute}"
+        return f"the job's QOS or association allows gres/mig={job.most_compute}"
     sizes = sorted({size for model in models for size in offered_sizes(config, model)})
     return "" if compute in sizes else f"the policy {config.policy} cuts only {', '.join(f'{it}g' for it in sizes)}"
 
 
 def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:
-    """What it needs, and the largest slice that was too small."""
+    """The memory that the job needs, and the memory of the largest slice that was too small for it."""
     known, earlier = tick.record(job).knowledge, history.footprint(tick, job)
     needs_mib, failed_mib = known.needs_mib, known.failed_mib
     if earlier.needs_mib or earlier.failed_mib:
         most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
-        # A guess is only for a job that can be given more if it runs out.
+        # An earlier job's peak is trusted only if this job can be restarted when it runs out of memory.
         if not needs_mib and earlier.needs_mib and not why_not_requeueable(tick, job):
             needs_mib = min(earlier.needs_mib, most_mib)
         failed_mib = max(failed_mib, min(earlier.failed_mib, most_mib - 1))
@@ -93,39 +96,43 @@ def time_left_s(tick: Tick, job: SlurmJob) -> float | None:
 
 
 def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
-    """Empty if we may requeue it once it has parked."""
+    """Returns an empty string if the daemon may requeue the job once it has parked."""
     report = tick.report(job)
     if not job.batch:
-        return "it is interactive"
+        return "the job is interactive"
     if not job.requeue:
-        return "it cannot be requeued (--no-requeue)"
+        return "the job cannot be requeued (--no-requeue)"
     if job.ticket.log == "truncate" or not (job.ticket.log or tick.input.cluster.logs_append):
-        return "a requeue would truncate its log (submit it with --open-mode=append)"
+        return "a requeue would truncate the job's log (submit it with --open-mode=append)"
     return report.pinned_because if report and not report.may_restart else ""
 
 
 def pinned_because(tick: Tick, job: SlurmJob) -> str:
-    """Empty if it is resizable, the cap on restarts aside."""
+    """Returns an empty string if the job is resizable. `max_restarts` is checked separately."""
     report = tick.report(job)
     if reason := why_not_requeueable(tick, job) or (report and report.pinned_because):
         return reason
     if (save_s := tick.record(job).knowledge.save_s or 0.0) > tick.config.save_timeout_s:
-        return f"its last save took {save_s:.0f} s, and the site allows {tick.config.save_timeout_s:g} s"
+        return f"the job's last save took {save_s:.0f} s, and the site allows {tick.config.save_timeout_s:g} s"
     if (hold := tick.input.controls.hold_on(job)) and not hold.compute:
-        return "an operator has pinned it"
+        return "an operator has pinned the job"
     if not (job.ticket.wrapped or tick.record(job).could_save or (report and report.can_save)):
-        return "its program has declared no way to save" if report else "it does not run under `slurm-miso run`"
+        return (
+            "the program has not declared a way to save a checkpoint"
+            if report
+            else "the job does not run under `slurm-miso run`"
+        )
     return ""
 
 
 def why_out_of_restarts(tick: Tick, job: SlurmJob) -> str:
-    """Such a job is moved no more, but its last start is not held to its floor."""
+    """Such a job is not moved again. Unlike a pinned job, it may make its last start on more than its floor."""
     cap = tick.config.max_restarts
-    return f"it has had the {cap} restarts that the site allows" if job.run >= cap else ""
+    return f"the job has had the {cap} restarts that the site allows" if job.run >= cap else ""
 
 
 class Eligibility:
-    """The nodes that Slurm would let a job use. Most jobs ask alike, so answers are kept."""
+    """The nodes that Slurm would let a job use. Most jobs have the same constraints, so answers are cached."""
 
     def __init__(self, tick: Tick) -> None:
         self._tick = tick
@@ -133,7 +140,7 @@ class Eligibility:
         self._cache: dict[object, frozenset[str] | None] = {}
 
     def nodes(self, job: SlurmJob) -> frozenset[str] | None:
-        """None for all."""
+        """Returns None if the job may use every node."""
         avoided = tuple(
             name for name, until_s in self._tick.record(job).avoided_nodes.items() if until_s > self._tick.now_s
         )

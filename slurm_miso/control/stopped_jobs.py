@@ -1,4 +1,4 @@
-"""Answers wrappers that wait outside any move, and requeues every job that has parked."""
+"""Handles jobs whose program has stopped: answers wrappers that are not part of a move, and requeues parked jobs."""
 
 from slurm_miso.control import requirements
 from slurm_miso.control.tick import Tick
@@ -7,6 +7,7 @@ from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import WAITING, Phase, Report, Verb
 
 _MIN_USEFUL_RUN_S = 120  # Slurm sends --signal=USR1@60 up to a minute early
+_SIGNALLED = "the job saved on an external signal"
 
 
 def answer(tick: Tick) -> None:
@@ -18,10 +19,10 @@ def answer(tick: Tick) -> None:
         order = tick.record(job).order
         order = order if order and order.run == job.run else None
         if report.phase is Phase.PARKED and job.gated and job.batch and job.requeue:
-            tick.actions.append(Requeue(job, f"it has parked, {order.reason}" if order else "it has parked"))
+            tick.actions.append(Requeue(job, f"the job has parked ({order.reason})" if order else "the job has parked"))
         elif report.phase in WAITING and job.id not in moving:
-            on_its_way = order and order.verb is not Verb.SAVE and order.move > report.answered
-            if not on_its_way:
+            is_answered = order and order.verb is not Verb.SAVE and order.move > report.answered
+            if not is_answered:
                 verb, why = _decide(tick, job, report)
                 tick.order(job, tick.new_move_id(), verb, why)
                 tick.log_event(job, f"{why[0].upper()}{why[1:]}")
@@ -31,30 +32,30 @@ def _decide(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
     if report.phase is Phase.OUT_OF_MEMORY:
         return _after_out_of_memory(tick, job)
     if report.move:
-        return Verb.STAY, "its move is no longer on record"
+        return Verb.STAY, "the daemon has no record of the move, so the job keeps its slice"
     left_s, speed = requirements.time_left_s(tick, job), job.ticket.budget.relative_speed if job.ticket.budget else 1.0
     if left_s is not None and left_s / speed <= _MIN_USEFUL_RUN_S:
-        return Verb.STOP, "saved on a signal from outside, and its time is nearly up"
+        return Verb.STOP, f"{_SIGNALLED}, and its time is nearly up"
     if pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
-        return Verb.STAY, f"saved on a signal from outside, and stays since {pinned}"
+        return Verb.STAY, f"{_SIGNALLED}, and keeps its slice since {pinned}"
     if left_s is not None and tick.record(job).interrupted_run == job.run - 1 and job.used_s < _MIN_USEFUL_RUN_S:
         # A long --signal warning comes again at the start of every run.
-        return Verb.STAY, "saved on a signal from outside, and stays since it has only just been requeued for one"
+        return Verb.STAY, f"{_SIGNALLED}, and keeps its slice since the previous signal has just requeued it"
     tick.amend(job, interrupted_run=job.run)
-    return Verb.GO, "saved on a signal from outside, to be requeued with the time that it has left"
+    return Verb.GO, f"{_SIGNALLED}, and will be requeued with its remaining time"
 
 
 def _after_out_of_memory(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
-    ran_out = f"ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
+    ran_out = f"the job ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
     if job.place and not job.place.is_dedicated:
-        died = "died of a GPU error while it shared a slice under MPS"
+        died = "the job died of a GPU error while it shared a slice under MPS"
         if pinned := requirements.why_not_requeueable(tick, job):
             return Verb.STOP, f"{died}, and is not restarted since {pinned}"
-        return Verb.GO, f"{died}, to restart from its checkpoint on a slice of its own"
+        return Verb.GO, f"{died}, and will restart from its checkpoint on a slice of its own"
     if pinned := requirements.why_not_requeueable(tick, job):
-        return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more, as in --gres=mig:40gb"
+        return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more memory, as in --gres=mig:40gb"
     floor, nodes = requirements.floor(tick, job), requirements.Eligibility(tick).nodes(job)
     models = (model for node, models in tick.models_on.items() if nodes is None or node in nodes for model in models)
     if not tick.record(job).knowledge.failed_mib or not any(floor.smallest(model) for model in models):
         return Verb.STOP, f"{ran_out}, and no slice has more. Use a smaller batch or model"
-    return Verb.GO, f"{ran_out}, to restart on a larger slice"
+    return Verb.GO, f"{ran_out}, and will restart on a larger slice"

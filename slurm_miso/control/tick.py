@@ -1,4 +1,4 @@
-"""One tick's facts, and the decisions made from them so far."""
+"""The input of one tick, and the decisions made from it so far."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,13 +23,13 @@ class TickInput:
     cluster: Cluster
     nodes: Mapping[str, NodeReport] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)
-    orders: Mapping[str, Order] = field(default_factory=dict)  # as they stand in the spool
+    orders: Mapping[str, Order] = field(default_factory=dict)  # the orders that are in the spool now
     controls: Controls = field(default_factory=Controls)
     forgotten: Mapping[int, Forgotten] = field(default_factory=dict)  # by user
 
 
 class Tick:
-    """A scratch copy of the ledger. The steps of `reconcile` edit it, and leave their inputs alone."""
+    """A scratch copy of the ledger. The steps of `reconcile` edit this copy, and never their inputs."""
 
     def __init__(self, observed: TickInput, ledger: Ledger, config: Config) -> None:
         self.input, self.config, self.now_s = observed, config, observed.cluster.now_s
@@ -56,7 +56,10 @@ class Tick:
         self.records[job.id] = replace(self.record(job), **changes)
 
     def report(self, job: SlurmJob) -> Report | None:
-        """Only one from the job's present run counts, and not one that an older job with the same id has left."""
+        """The report of the job's current run.
+
+        Reports from earlier runs, or from an older job with the same id, are ignored.
+        """
         report = self.input.reports.get(job.id)
         return report if report and report.run == job.run and report.since in (0, job.ticket.since) else None
 
@@ -64,7 +67,7 @@ class Tick:
         self.events.append((job, text))
 
     def new_move_id(self) -> int:
-        """It follows the clock, so that it still rises after the ledger is lost."""
+        """Ids follow the clock, so that they keep increasing even if the ledger is lost."""
         self.last_move = max(self.last_move + 1, int(self.now_s * 1000))
         return self.last_move
 
@@ -91,7 +94,7 @@ class Tick:
 
     @cached_property
     def top_gated_priority_by_array(self) -> dict[str, int]:
-        """Of each array."""
+        """The highest priority among each array's gated tasks."""
         found: dict[str, int] = {}
         for job in self.jobs.values():
             if job.array and job.waiting:

@@ -24,21 +24,26 @@ _TICK_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 
 
 class Metrics:
-    """The state of the cluster is worked out from the last tick's facts when it is scraped."""
+    """Counters are updated at each tick.
+
+    Gauges are computed from the last tick's input when Prometheus scrapes them.
+    """
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._observed: TickInput | None = None
-        self._waits = self._histogram("wait_seconds", "From submission to the first start.", _WAIT_BUCKETS_S)
+        self._waits = self._histogram(
+            "wait_seconds", "Time from a job's submission to its first start.", _WAIT_BUCKETS_S
+        )
         self._ticks = self._histogram("tick_seconds", "The time that a tick takes.", _TICK_BUCKETS_S)
         self.failed_ticks = self._counter("failed_ticks", "Ticks that did not finish.")
-        self._refused = self._counter("refused_plans", "Plans that broke a rule, or in which the policy failed.")
+        self._refused = self._counter("refused_plans", "Plans that failed validation, or where the policy raised.")
         self._moves = self._counter("moves", "Moves that asked a running job to save.")
-        self._called_off = self._counter("saves_called_off", "Jobs that were asked to save, and stayed.")
-        self._restarts = self._counter("restarts", "Runs that followed an earlier one.")
-        self._restart_s = self._counter("restart_seconds", "What those restarts cost, by each job's last measured one.")
+        self._called_off = self._counter("saves_called_off", "Jobs that were asked to save but were not moved.")
+        self._restarts = self._counter("restarts", "Restarts of MIG jobs.")
+        self._restart_s = self._counter("restart_seconds", "Time lost to restarts, from each job's measured cost.")
         self._last_tick = Gauge(
-            f"{_PREFIX}_last_tick_timestamp_seconds", "When one last ended.", registry=self.registry
+            f"{_PREFIX}_last_tick_timestamp_seconds", "When the last tick ended.", registry=self.registry
         )
         self.registry.register(self)
 
@@ -98,7 +103,9 @@ def _of_jobs(observed: TickInput) -> Iterator[GaugeMetricFamily]:
     )
     since_s = (max(job.submitted_s, job.ticket.since) for job in jobs if job.waiting and not job.stopped_by)
     longest_s = observed.cluster.now_s - min(since_s, default=observed.cluster.now_s)
-    yield _gauge("longest_wait_seconds", "Of a job that only we keep waiting.", "", {(): longest_s})
+    yield _gauge(
+        "longest_wait_seconds", "The longest current wait of a job that lacks only a slice.", "", {(): longest_s}
+    )
     yield _gauge("paused", "1 while an operator has stopped moves.", "", {(): observed.controls.paused})
 
 
@@ -106,22 +113,27 @@ def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
     slices = Tally((node, gpu.index, it.profile, it.state) for node, gpu in gpus for it in gpu.slices)
     yield _gauge("slices", "Slices that exist.", "node gpu profile state", slices)
     stuck = sum(it.state is SliceState.STUCK for _, gpu in gpus for it in gpu.slices)
-    yield _gauge("stuck_slices", "Slices that the driver will not let go of.", "", {(): stuck})
+    yield _gauge("stuck_slices", "Slices that the driver refuses to destroy.", "", {(): stuck})
     yield _gauge(
-        "gpu_usable", "0 if its node cannot use it.", "node gpu", {(n, g.index): bool(g.model) for n, g in gpus}
+        "gpu_usable",
+        "1 if the node can use the GPU, else 0.",
+        "node gpu",
+        {(n, g.index): bool(g.model) for n, g in gpus},
     )
     room = {(node, gpu.index): _free_compute(gpu, gpu.model) for node, gpu in gpus if gpu.model}
-    yield _gauge("free_compute", "Compute slices in no slice.", "node gpu", {k: free for k, (free, _) in room.items()})
+    yield _gauge(
+        "free_compute", "Compute slices that are not allocated.", "node gpu", {k: free for k, (free, _) in room.items()}
+    )
     yield _gauge(
         "fragmentation",
-        "The part of the free compute slices that the largest slice which fits would leave out.",
+        "The fraction of the free compute slices that the largest possible new slice cannot use.",
         "node gpu",
         {key: 1 - largest / free if free else 0.0 for key, (free, largest) in room.items()},
     )
 
 
 def _free_compute(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:
-    """The free compute slices, and those of the largest profile that fits."""
+    """The free compute slices, and the compute slices of the largest profile that still fits."""
     taken = sum(found.mask for found in gpu.slices)
     used = sum(int(found.profile.partition("g")[0]) for found in gpu.slices)
     fitting = (it.compute for it in model.profiles if any(not it.mask(start) & taken for start in it.starts))

@@ -1,4 +1,4 @@
-"""The configuration in force, and the policy that it names."""
+"""The daemon's current configuration, and the policy built from it."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +48,6 @@ class Settings:
 
 
 def _reported(config: Config) -> dict[GpuId, GpuModel]:
-    with suppress(MisoError):  # each tick warns of a report that cannot be read
+    with suppress(MisoError):  # each tick already warns about a report that cannot be read
         return Spool(Path(config.spool)).read_models(config.managed)
     return {}

@@ -1,4 +1,4 @@
-"""The ledger in SQLite: a row of JSON for each job and each entry of the history, and one for all else."""
+"""The ledger in SQLite: a row of JSON for each job and each entry of the history, and one for the rest."""
 
 import logging
 import sqlite3
@@ -26,14 +26,14 @@ log = logging.getLogger(__name__)
 
 
 class LedgerStore:
-    """Each call opens the file afresh, so that it may be deleted or replaced between ticks."""
+    """Each call reopens the file, so that it may be deleted or replaced between ticks."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stored = Ledger()
 
     def load(self) -> Ledger:
-        """A ledger that cannot be read counts as empty, and the next `save` sets it aside."""
+        """A ledger that cannot be read counts as empty, and the next `save` renames the damaged file."""
         try:
             self._stored = self._read() if self._path.exists() else Ledger()
         except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
@@ -81,7 +81,7 @@ class LedgerStore:
 
 
 def _is_transient(error: Exception) -> bool:
-    """A full disk or a lock, rather than damage to the file."""
+    """Whether the cause is a full disk or a lock, and not a damaged file."""
     return isinstance(error, sqlite3.OperationalError) and "no such" not in str(error)
 
 

@@ -1,4 +1,4 @@
-"""What the daemon can do. Each action is safe to repeat, and carries its reason in words."""
+"""The daemon's actions. Each is safe to repeat, and carries a reason for the log."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class Update:
     limit_s: int | None = None
     nice: int | None = None
     start_now: bool = False
-    rebill_on: str | None = None  # the node that it runs on, named again so that Slurm bills its present size
+    rebill_on: str | None = None  # the job's node; setting it again makes Slurm bill the job's current size
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.verb}: {self.reason}"

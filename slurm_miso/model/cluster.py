@@ -13,8 +13,8 @@ LICENCE = "mig_slice"
 class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
-    PAUSED = "paused"  # suspended or stopped: it keeps its slice, and cannot answer
-    COMPLETING = "completing"  # ended or requeued, and its epilog has not returned
+    PAUSED = "paused"  # suspended or stopped: the job keeps its slice, but its wrapper cannot answer
+    COMPLETING = "completing"  # ended or requeued, but the epilog is still running
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class SlurmJob:
     gated: bool = True
     own_licences: tuple[str, ...] = ()
     other_gres: tuple[str, ...] = ()
-    stopped_by: str = ""  # Slurm's reason, if a hold, a dependency or a limit keeps it waiting
+    stopped_by: str = ""  # Slurm's reason, if a hold, a dependency or a limit keeps the job pending
     reason: str = ""
     comment: str = ""
     priority: int = 1
@@ -36,7 +36,7 @@ class SlurmJob:
     requeue: bool = True
     limit_s: int | None = None
     used_s: int = 0
-    submitted_s: int = 0  # of this run
+    submitted_s: int = 0  # Slurm's SubmitTime, which a requeue resets
     eligible_s: int | None = None
     cpus: int = 1
     ram_mib: int = 0
@@ -46,13 +46,13 @@ class SlurmJob:
     constraint: str = ""
     reservation: str = ""
     array_limit: int | None = None
-    compute: int = 1  # its `mig` count
-    user: str = ""  # this and the next two are known where Slurm enforces limits
+    compute: int = 1  # the job's `mig` count
+    user: str = ""  # `user`, `account` and `qos` are set only where Slurm enforces limits
     account: str = ""
     qos: str = ""
-    quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that its `mig` count is charged to
-    most_compute: int | None = None  # the largest `mig` count that its QOS and association allow one job
-    max_wall_s: int | None = None  # the longest time limit that they allow
+    quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that the job's `mig` count is charged to
+    most_compute: int | None = None  # the largest `mig` count that the QOS and association allow for one job
+    max_wall_s: int | None = None  # the longest time limit that the QOS and association allow
 
     @property
     def array(self) -> str | None:
@@ -65,7 +65,7 @@ class SlurmJob:
 
     @property
     def place(self) -> Place | None:
-        """The slice that it has, or has been admitted to."""
+        """The place that the job holds, or has been admitted to."""
         return None if self.waiting or self.state is State.COMPLETING else self.ticket.place_in(self.run)
 
 
@@ -79,8 +79,8 @@ class SlurmNode:
     free_ram_mib: int = 0
     threads: int = 1
     features: frozenset[str] = frozenset()
-    partitions: frozenset[str] = frozenset()  # those that are up
-    reservations: frozenset[str] = frozenset()  # those that are active
+    partitions: frozenset[str] = frozenset()  # only partitions that are up
+    reservations: frozenset[str] = frozenset()  # only active reservations
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ class Cluster:
     now_s: float  # the controller's clock, read before Slurm was asked
     jobs: tuple[SlurmJob, ...]
     nodes: Mapping[str, SlurmNode]
-    max_time_s: Mapping[str, int] = field(default_factory=dict)  # of the partitions that have a limit
+    max_time_s: Mapping[str, int] = field(default_factory=dict)  # MaxTime, for each partition that has one
     gate_until_s: float | None = None  # when the gate's reservation ends; None if the gate is open
     logs_append: bool = True
     quotas: Mapping[str, int] = field(default_factory=dict)  # each limit on the sum of gres/mig over running jobs

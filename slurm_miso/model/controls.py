@@ -1,4 +1,4 @@
-"""What the operator has ordered by hand."""
+"""The settings that an operator makes with `pause`, `drain`, `pin`, `resize` and `reload`."""
 
 from collections.abc import Mapping
 
@@ -13,8 +13,8 @@ class Drain(Struct, frozen=True):
 
 
 class Hold(Struct, frozen=True):
-    since: int  # of the job's ticket, since Slurm reuses ids
-    compute: int | None = None  # the size that it is held to; None pins it where it is
+    since: int  # the job's `Ticket.since`, because Slurm reuses job ids
+    compute: int | None = None  # the size set by `resize`; None pins the job to its current slice
 
 
 class Controls(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The shapes that a GPU can be cut into. A set of memory slots is a bit mask."""
+"""MIG profiles, GPU models and placements. A set of memory slots is a bit mask."""
 
 from collections.abc import Sequence
 
@@ -104,7 +104,7 @@ class Place(Struct, frozen=True, order=True):
 
     @property
     def is_dedicated(self) -> bool:
-        """Whether the job has the slice to itself. Only then do its speed and its failures say anything of the size."""
+        """Whether the job has the slice to itself. If not, its speed and memory use do not describe that size."""
         return not self.shared
 
     def guaranteed_profile(self, model: GpuModel) -> Profile:

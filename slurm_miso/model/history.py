@@ -1,4 +1,4 @@
-"""What a user's earlier jobs have shown. Like jobs share speed; only the very same job shares its memory."""
+"""Measurements from a user's earlier jobs. Speeds carry over to similar jobs, but memory use only to identical ones."""
 
 from collections.abc import Mapping
 
@@ -8,24 +8,24 @@ from slurm_miso.model.snapshot import Rate
 
 
 class MemoryUse(Struct, frozen=True):
-    needs_mib: int | None = None
-    failed_mib: int = 0
+    needs_mib: int | None = None  # the peak, with a margin
+    failed_mib: int = 0  # the largest slice on which the job ran out of memory
 
 
 class HistoryEntry(Struct, frozen=True):
-    """One kind of job of one user."""
+    """The measurements of one user's jobs that have the same `Ticket.similar_digest`."""
 
     uid: int
     id: str
     name: str
-    born_s: float  # tells it from one that was forgotten
+    born_s: float  # creation time; distinguishes this entry from a forgotten one with the same id
     used_s: float
     rates: tuple[Rate, ...] = ()
     predicted: tuple[float, ...] = ()
-    totals: tuple[int, ...] = ()  # the batches of the latest few
+    totals: tuple[int, ...] = ()  # the batch counts of the most recent jobs
     restart_s: float | None = None
-    footprints: Mapping[str, MemoryUse] = field(default_factory=dict)  # the latest last
+    footprints: Mapping[str, MemoryUse] = field(default_factory=dict)  # by exact digest, oldest first
 
 
 History = Mapping[str, HistoryEntry]
-Forgotten = frozenset[tuple[str, float]]  # the id and birth of each entry that its user wants gone
+Forgotten = frozenset[tuple[str, float]]  # `id` and `born_s` of each entry that the user has asked to delete

@@ -1,4 +1,4 @@
-"""What the daemon remembers. Slurm and the spool hold all that safety rests on, so losing this loses no work."""
+"""The daemon's stored state. Safety depends only on Slurm and the spool, so losing the ledger loses no job's work."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from slurm_miso.model.snapshot import Rate
 
 
 class MpsSample(Struct, frozen=True):
-    """A rate under MPS."""
+    """A job's batch rate at one MPS cap."""
 
     run: int
     cap: int
@@ -23,54 +23,56 @@ class MpsSample(Struct, frozen=True):
 
 
 class Knowledge(Struct, frozen=True):
-    """What one stage of a job has shown about itself."""
+    """The measurements of one stage of a job. A stage is one program run under `slurm-miso run`."""
 
     stage: str = ""
     batches: int = 0
     total: int | None = None
     rates: tuple[Rate, ...] = ()
-    needs_mib: int | None = None  # its peak, with a margin
-    failed_mib: int = 0  # the largest slice on which it ran out of memory
+    needs_mib: int | None = None  # peak GPU memory, with a margin
+    failed_mib: int = 0  # the largest slice on which the job ran out of memory
     save_s: float | None = None
     startup_s: float | None = None
-    follows: bool = False  # another stage came before it
+    follows: bool = False  # whether an earlier stage of the job came before this one
     samples: tuple[MpsSample, ...] = ()
     predicted: tuple[float, ...] = ()
     profiled: bool = False
-    largest_mib: int = 0  # the memory of the largest slice that it has run on
-    fallback_mib: int = 0  # the least memory that it gets, since it ran out on a smaller slice of our choosing
+    largest_mib: int = 0  # the memory of the largest slice that the job has run on
+    fallback_mib: int = 0  # the job's minimum, after it ran out of memory on a slice that we had shrunk it to
 
 
 class JobRecord(Struct, frozen=True):
-    since: int  # with the id, this tells the job from an older one that had the same id
+    since: int  # the job's `Ticket.since`, which distinguishes it from an older job with the same id
     knowledge: Knowledge = Knowledge()
     could_save: bool = False
     run: int | None = None  # the latest run that was seen running
-    elapsed_s: int = 0  # of that run, up to when it was asked to save
-    earlier_s: int = 0  # of the runs before
-    why: str = ""  # why it has its size
-    order: Order | None = None  # the latest for its wrapper
-    admitted_s: float | None = None  # while an admission has not started
-    # nodes where it did not start, and until when
+    elapsed_s: int = 0  # the length of that run, up to when the job was asked to save
+    earlier_s: int = 0  # the total length of the earlier runs
+    why: str = ""  # why the job has its size
+    order: Order | None = None  # the latest order for the job's wrapper
+    admitted_s: float | None = None  # when the job was admitted; None once it has started
+    # The nodes on which Slurm failed to start the job, and until when each is avoided.
     avoided_nodes: Mapping[str, float] = struct_field(default_factory=dict, name="avoid")
-    limited_by: str = ""  # the limit that Slurm last named, which any edit of the job hides for a moment
+    limited_by: str = ""  # the limit that Slurm last named; any update of the job briefly clears Slurm's reason
     failed_saves: int = struct_field(default=0, name="refusals")
-    # it did not answer, so it is not asked again before this
+    # After a failed save, the job is not asked to save again before this time.
     backoff_until_s: float = struct_field(default=0.0, name="rest_until_s")
-    interrupted_run: int | None = None  # the latest run that a signal from outside ended
+    interrupted_run: int | None = None  # the latest run that was ended by a signal that we did not send
     failed_run: int | None = None  # the latest run whose slice could not be made
     served_s: float = 0.0
     failed_under_mps: bool = struct_field(default=False, name="died_sharing")
-    # its key in the history, once it has added to that
+    # The key of the history entry that this job has contributed to.
     history_key: str = struct_field(default="", name="likeness")
-    saves_ordered: int = 0  # in this run, as are the next two
-    refunded_s: float = 0.0  # the time lost to saves and restarts in place that has been added to its limit
-    # how many of its wrapper's notices are in its story
+    saves_ordered: int = 0  # this field and the next two are reset at each run
+    refunded_s: float = 0.0  # time added to the job's limit, for saves and for restarts on the same slice
+    # How many of the wrapper's notices have been copied to the job's event log.
     notices_logged: int = struct_field(default=0, name="notices_told")
 
 
 @dataclass(frozen=True, slots=True)
 class Leg:
+    """One job's part in a move. A source or target of None is the queue."""
+
     job_id: str
     run: int
     source: Place | None
@@ -80,7 +82,7 @@ class Leg:
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Changes that stand or fall together. Its GPUs take part in no other plan until it is over."""
+    """Changes of place that are all carried out, or none. No other plan touches their GPUs until the move ends."""
 
     id: int
     began_s: float
@@ -93,8 +95,9 @@ class Ledger:
     jobs: Mapping[str, JobRecord] = field(default_factory=dict)
     moves: tuple[Move, ...] = ()
     last_move: int = 0
-    resting: Mapping[str, float] = field(default_factory=dict)  # "node/gpu" that failed to cut a slice, and until when
+    # GPUs that failed to create a slice, by `gpu_key`, and until when each is left unused.
+    resting: Mapping[str, float] = field(default_factory=dict)
     memory: Memory = field(default_factory=dict)
     history: History = field(default_factory=dict)
-    lengths_s: tuple[float, ...] = ()
-    policy: str = ""  # the one that wrote `memory`
+    lengths_s: tuple[float, ...] = ()  # see `Snapshot.lengths_s`
+    policy: str = ""  # the policy that wrote `memory`

@@ -20,9 +20,9 @@ Notice = Annotated[str, Meta(max_length=MAX_NOTICE_LENGTH)]
 
 class Phase(StrEnum):
     RUNNING = "running"
-    SAVING = "saving"  # the program has been asked
-    SAVED = "saved"  # it confirmed its checkpoint and exited; the wrapper waits for an order
-    OUT_OF_MEMORY = "out_of_memory"  # or it died of a GPU fault under MPS; the wrapper waits for an order
+    SAVING = "saving"  # the program has been asked to save
+    SAVED = "saved"  # the program confirmed its checkpoint and exited; the wrapper waits for an order
+    OUT_OF_MEMORY = "out_of_memory"  # also used for a GPU fault under MPS; the wrapper waits for an order
     PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
     PREEMPTED = "preempted"  # the program has stopped in Slurm's grace time, and Slurm will requeue or cancel the job
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
@@ -38,24 +38,25 @@ class Report:
     run: Count
     sequence: Count
     phase: Phase = Phase.RUNNING
-    # The last move that the wrapper took up, 0 for none. With RUNNING it says that the wrapper gave that move up.
-    # A SAVED or OUT_OF_MEMORY that no order caused has 0.
+    # The last move that the wrapper acted on, or 0. With the phase RUNNING, the wrapper has abandoned that move.
+    # It is 0 if the phase is SAVED or OUT_OF_MEMORY and no order caused that.
     move: Count = 0
     answered: Count = 0  # the number of the last "go", "stay" or "stop" that the wrapper has read
     can_save: bool = False
-    pinned_because: Annotated[str, Meta(max_length=200)] = ""  # why it must not be resized
-    stage: Annotated[str, Meta(max_length=200)] = ""  # another stage is another program, with its own speed and memory
+    pinned_because: Annotated[str, Meta(max_length=200)] = ""  # why the job must not be resized
+    # Identifies the program; each stage has its own speed and memory use.
+    stage: Annotated[str, Meta(max_length=200)] = ""
     batches: Count = 0  # over all runs of the stage
     total: Count | None = None
-    rate: Annotated[float, Meta(ge=1e-9, le=1e9)] | None = None  # batches a second in this run, pauses left out
-    rate_s: Seconds = 0.0  # how much steady work `rate` rests on
+    rate: Annotated[float, Meta(ge=1e-9, le=1e9)] | None = None  # batches per second in this run, excluding pauses
+    rate_s: Seconds = 0.0  # the seconds of steady work over which `rate` was measured
     startup_s: Seconds | None = None  # from starting the program to its first batch
     save_s: Seconds | None = None  # from the signal to the program's exit
     peak_mib: Count | None = None
     peak_is_exact: bool = False  # from the framework's allocator; the driver's figure overstates the need
-    under_mps: bool = False  # the MPS server lists the program; a client that cannot reach it runs on in silence
-    since: Count = 0  # the ticket's, which tells this job from an older one with the same id; 0 if unknown
-    may_restart: bool = False  # although it is pinned, a restart is better than failing for lack of GPU memory
+    under_mps: bool = False  # the MPS server lists the program; CUDA silently runs without MPS if it cannot connect
+    since: Count = 0  # `Ticket.since`, which distinguishes jobs with the same id; 0 if unknown
+    may_restart: bool = False  # whether the job, though pinned, should be restarted if it runs out of GPU memory
     # The time in this run that saves and restarts in place have taken from training. Older wrappers do not count it.
     stalled_s: Seconds | None = None
     notices: Annotated[tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()  # for `explain`; a run only adds to them
@@ -64,8 +65,8 @@ class Report:
 class Verb(StrEnum):
     SAVE = "save"
     GO = "go"  # park: the job is about to be requeued
-    STAY = "stay"  # the move is off: carry on where you are
-    STOP = "stop"  # no restart can help: end non-zero
+    STAY = "stay"  # the move is cancelled: continue on the same slice
+    STOP = "stop"  # a restart would not help: exit with a non-zero status
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +83,8 @@ class Order:
 
 class SliceState(StrEnum):
     READY = "ready"
-    STUCK = "stuck"  # its job is over, but the driver will not let go of it
-    FOREIGN = "foreign"  # we did not make it
+    STUCK = "stuck"  # the job has ended, but the driver refuses to destroy the slice
+    FOREIGN = "foreign"  # not created by slurm-miso
 
 
 class SliceReport(Struct, frozen=True):
@@ -94,7 +95,7 @@ class SliceReport(Struct, frozen=True):
     job_id: str | None = None
     run: int | None = None
     note: str = ""
-    sharers: tuple[str, ...] = ()  # the other jobs on it, under MPS
+    sharers: tuple[str, ...] = ()  # the other jobs that share the slice under MPS
 
     @property
     def mask(self) -> int:
@@ -121,9 +122,9 @@ class NodeReport(Struct, frozen=True):
     node: str
     sequence: int
     gpus: tuple[GpuReport, ...]
-    failures: tuple[SliceFailure, ...] = ()  # the latest few
+    failures: tuple[SliceFailure, ...] = ()  # only the most recent ones
 
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:
-    """The slice memory that a reported peak calls for. An allocator's figure leaves out the CUDA context."""
+    """The slice memory needed for a reported peak. An allocator's figure leaves out the CUDA context."""
     return round(peak_mib * _MEMORY_MARGIN) + _CONTEXT_MIB * is_exact

@@ -19,7 +19,9 @@ class Floor(Struct, frozen=True, cache_hash=True):
     memory_mib: int = 0
     compute: int = 1
     memory_share: float = 0.0  # of the GPU's memory, for a job whose need is unknown
-    sm_share: float = 0.0  # of the GPU's multiprocessors, below which its stretched time would break a limit
+    # Of the GPU's multiprocessors, below which the job's scaled-up time limit would exceed the partition's or the
+    # QOS's.
+    sm_share: float = 0.0
     most_compute: int = 99  # set by a QOS or association limit, or by `slurm-miso resize`
 
     def admits(self, model: GpuModel, profile: Profile) -> bool:

@@ -1,4 +1,4 @@
-"""The ticket: what the gate and the daemon write about a job in its `AdminComment`, which its owner cannot edit.
+"""The ticket: slurm-miso's record of a job, kept in its `AdminComment`, which the job's owner cannot edit.
 
     slurm-miso: waiting for a slice miso[v=1,ask=20gb,since=1700000000,wrapped=1]
 
@@ -14,38 +14,38 @@ from msgspec import Struct
 from slurm_miso.model.geometry import Place
 
 VERSION = 1
-CALIBRATION = "slurm-miso-calibrate"  # a job of this name gets the very size that it asks for
+CALIBRATION = "slurm-miso-calibrate"  # a job of this name gets exactly the size that it requests
 _TICKET = re.compile(r"(?:slurm-miso: (?P<note>[^\[\]]*?) )?miso\[v=1,(?P<fields>[\w.,=+-]*)\]")
 
 
 class Assignment(Struct, frozen=True):
-    run: int  # the job's restart count in Slurm; an assignment is good for that run alone
+    run: int  # the job's restart count in Slurm; the assignment is valid only for that run
     place: Place
 
 
 class Budget(Struct, frozen=True):
-    """What the job's time limit stood for when we last set it."""
+    """How the job's time limit was computed when the daemon last set it."""
 
-    left_s: int  # on the size that `--time` refers to, at the start of the assignment's run
-    relative_speed: float  # seconds of that budget which one second on the assigned slice uses
-    limit_s: int  # the limit that we set, so that another's edit of it shows
+    left_s: int  # the time left at the start of this run, measured on the size that `--time` refers to
+    relative_speed: float  # how much of `left_s` is used by one second on the assigned slice
+    limit_s: int  # the limit that the daemon set, kept to detect a later change by someone else
 
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
     request: str  # "any", "3", "20gb" or "3g.20gb"
-    since: int  # the first submission, which Slurm forgets at a requeue
-    wrapped: bool = False  # its script mentions `slurm-miso run`
-    timed: bool = False  # its owner gave --time
-    array_limit: int = 0  # its array's % limit when it was submitted
-    log: str = ""  # "append" or "truncate" where the job chose, else the cluster's default holds
+    since: int  # the time of the first submission; Slurm resets its own SubmitTime at a requeue
+    wrapped: bool = False  # the batch script mentions `slurm-miso run`
+    timed: bool = False  # the owner gave --time
+    array_limit: int = 0  # the array's % limit at submission
+    log: str = ""  # "append" or "truncate" from --open-mode; empty means the cluster's default
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
-    name: str = ""  # the start of its name, in harmless characters
-    similar_digest: str = ""  # a digest of its name, directory and script with their numbers left out
-    exact_digest: str = ""  # and one with the numbers in
+    name: str = ""  # the start of the job's name, reduced to safe characters
+    similar_digest: str = ""  # a digest of the job's name, directory and script, ignoring any numbers in them
+    exact_digest: str = ""  # the same digest, including the numbers
     assignment: Assignment | None = None
     budget: Budget | None = None
-    own_nice: int | None = None  # set while ours stands in for the job's own
+    own_nice: int | None = None  # the job's original nice value, while the daemon has replaced it
     note: str = ""  # for people who read squeue
 
     def place_in(self, run: int) -> Place | None:
@@ -54,7 +54,7 @@ class Ticket:
 
 @lru_cache(maxsize=1 << 15)  # a tick reads the same comments as the last
 def read_ticket(comment: str) -> Ticket | None:
-    """None for a job that asked for no slice."""
+    """Returns None if the comment has no valid ticket, as for a job that requested no slice."""
     match = _TICKET.search(comment)
     if not match:
         return None
@@ -87,7 +87,7 @@ def read_ticket(comment: str) -> Ticket | None:
 
 
 def write_ticket(ticket: Ticket, comment: str = "") -> str:
-    """The comment with this ticket in place of its old one. The site's own text stays."""
+    """Replaces the ticket in the comment, and keeps any text that the site has put there."""
     fields: dict[str, object] = {"v": VERSION, "ask": ticket.request, "since": ticket.since}
     options = {
         "wrapped": int(ticket.wrapped),
@@ -116,5 +116,5 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
 
 
 def as_note(text: str) -> str:
-    """The text as a ticket can hold it."""
+    """Removes the brackets and line breaks that a ticket's note cannot contain."""
     return " ".join(re.sub(r"[\[\]]", " ", text).split())

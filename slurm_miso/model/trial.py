@@ -1,11 +1,11 @@
-"""What one run of `slurm-miso calibrate` finds on one size."""
+"""The result of one `slurm-miso calibrate` run on one slice size."""
 
 from msgspec import Struct
 
 
 class Trial(Struct, frozen=True):
     profile: str
-    step_s: float | None = None  # None if it ran out of memory, or `problem` says why
+    step_s: float | None = None  # None if the program ran out of memory, or failed as `problem` describes
     first_step_s: float | None = None
     peak_mib: int | None = None
     problem: str = ""

@@ -77,7 +77,7 @@ class Static:
         busy = sorted((job for job in builder.residents[gpu.id] if job.place and job.movable), key=size)
         for (profile, start), job in zip(idle, busy, strict=False):
             if profile.compute > size(job) and _can_take(builder, job, gpu, profile, start):
-                builder.assign(job, _place(gpu, profile, start), "a larger slice on its GPU became idle")
+                builder.assign(job, _place(gpu, profile, start), "a larger slice on the job's GPU became idle")
 
 
 def _place(gpu: Gpu, profile: Profile, start: int) -> Place:

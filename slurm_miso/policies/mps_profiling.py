@@ -16,7 +16,7 @@ from slurm_miso.policies.builder import PlanBuilder, Step
 from slurm_miso.speed.predictor import CAPS, MOST_JOBS
 
 Layout = Sequence[tuple[Job, Place]]
-_PROFILED = "this is the layout that the job's MPS profile calls for"
+_PROFILED = "this is the best layout according to the job's MPS profile"
 
 
 class Profiling:
@@ -123,6 +123,6 @@ class MeasuredProfiling(Profiling):
             steps = [(job, replace(job.place, cap=next_cap)) for job in jobs if job.place]
             self._move(steps, "the job is to be profiled at the next MPS cap")
         else:
-            reason = "its MPS profiling was cut short" if has_failed else _PROFILED
+            reason = "the job's MPS profiling was cut short" if has_failed else _PROFILED
             self._move(self._best_layout(gpu) or [(job, None) for job in jobs], reason)
         return phase

@@ -1,4 +1,4 @@
-"""The one layer that knows Slurm. Callers see jobs and nodes, never flags."""
+"""All communication with Slurm. Callers see jobs and nodes, never command-line flags."""
 
 from typing import Protocol
 
@@ -7,7 +7,7 @@ from slurm_miso.model.cluster import Cluster, SlurmJob
 
 
 class Slurm(Protocol):
-    """Every call raises MisoError if Slurm refuses or does not answer, in which case a change may still happen."""
+    """Every call raises MisoError if Slurm refuses or does not answer, though a change may still take effect."""
 
     def cluster(self) -> Cluster:
         """Takes a fixed number of reads, however many jobs there are."""

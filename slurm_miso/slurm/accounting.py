@@ -1,4 +1,4 @@
-"""Asks slurmdbd for its limits, and marks each job with those that bind it."""
+"""Reads the limits from slurmdbd, and adds to each job the limits that apply to it."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ from slurm_miso.slurm.shell import Shell
 
 _KEPT_S = 10
 _TIMEOUT_S = 10
-_REST_FACTOR = 30  # so that a large or hung database takes only a small part of the daemon's time
+_REFRESH_INTERVAL_FACTOR = 30  # so that a large or hung database takes only a small part of the daemon's time
 _GRES_LIMIT = re.compile(r"(Assoc|QOS)?(GrpGRES|MaxGRESPer(Job|Node|User|Account))")
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def read_limits(shell: Shell, cluster_name: str, partitions: list[dict[str, str]
 
 
 class Accounting:
-    """While slurmdbd is away, the limits last read stay in force, as they do in slurmctld."""
+    """While slurmdbd is unreachable, the limits that were last read still apply, as they do in slurmctld."""
 
     def __init__(self, shell: Shell) -> None:
         self._shell, self._limits, self._bills = shell, AccountingLimits(), False
@@ -71,7 +71,7 @@ class Accounting:
                 self._limits = read_limits(self._shell, settings["ClusterName"], partitions)
         except MisoError as error:
             log.warning("keeping the accounting limits as they were last read: %s", error)
-        self._stale_s = time.monotonic() + max(_KEPT_S, _REST_FACTOR * (time.monotonic() - began_s))
+        self._stale_s = time.monotonic() + max(_KEPT_S, _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s))
 
 
 def _with_job_limits(cluster: Cluster, limits: AccountingLimits) -> Cluster:
@@ -83,7 +83,7 @@ def _with_job_limits(cluster: Cluster, limits: AccountingLimits) -> Cluster:
         it = bindings[holder]
         if job.state is not State.PENDING:
             used_by_unbound.update(dict.fromkeys(it.charged_to - it.totals.keys(), job.compute))
-        # The planner keeps these limits itself, and Slurm 24.11 goes on naming one long after it has ceased to bind.
+        # The planner enforces these limits itself, and Slurm 24.11 still reports one long after it stops applying.
         is_planned_for = it.most_compute is not None and not job.other_gres and _GRES_LIMIT.fullmatch(job.stopped_by)
         job = replace(job, stopped_by="") if is_planned_for else job
         jobs.append(replace(job, quotas=tuple(it.totals), most_compute=it.most_compute, max_wall_s=it.max_wall_s))

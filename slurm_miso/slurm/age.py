@@ -1,4 +1,4 @@
-"""Gives a requeued job back the age priority that Slurm takes from it."""
+"""Restores the age priority that Slurm resets when it requeues a job."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ from slurm_miso.slurm.listings import parse_duration
 
 
 def with_restored_age(jobs: Iterable[SlurmJob], settings: Mapping[str, str], now_s: float) -> tuple[SlurmJob, ...]:
-    """The planner alone orders the jobs at the gate, so it is enough that the planner sees it."""
+    """Only the planner orders gated jobs, so the priority is corrected here and not written back to Slurm."""
     weight, max_age_s = int(settings.get("PriorityWeightAge", 0)), parse_duration(settings.get("PriorityMaxAge", ""))
 
     def aged(job: SlurmJob) -> SlurmJob:

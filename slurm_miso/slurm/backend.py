@@ -16,14 +16,14 @@ log = logging.getLogger(__name__)
 
 
 def connect(config: Config, environment: Mapping[str, str] = os.environ) -> Slurm:
-    """Needs no running controller."""
+    """Works even while slurmctld is down."""
     if config.slurm_backend == "commands" or (config.slurm_backend == "auto" and not find_spec("pyslurm")):
         return SlurmCommands(environment)
     try:
         return _matching_library(environment)
     except MisoError as error:
         if config.slurm_backend == "pyslurm":
-            raise MisoError(f'slurm_backend is "pyslurm", but {error}. Mend that, or set it to "auto".') from error
+            raise MisoError(f'slurm_backend is "pyslurm", but {error}. Fix that, or set it to "auto".') from error
         log.warning("using Slurm's commands, since %s", error)
         return SlurmCommands(environment)
 

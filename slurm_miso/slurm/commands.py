@@ -1,4 +1,4 @@
-"""Slurm through its own commands."""
+"""The Slurm back end that runs squeue, sinfo and scontrol."""
 
 import os
 import tempfile
@@ -49,7 +49,7 @@ class SlurmCommands:
         return self._settings
 
     def has_heard_from_all_nodes(self) -> bool:
-        """Since the controller started."""
+        """Whether every node has registered since slurmctld started."""
         return "SlurmdStartTime=None" not in self._run("scontrol", "show", "nodes")
 
     def runs_on(self, node: str) -> set[tuple[str, int]]:
@@ -73,7 +73,7 @@ class SlurmCommands:
         if edits := {name: str(value) for name, value in fields.items() if value is not None}:
             self._edit(job, edits)
         if update.rebill_on:
-            # Named twice, since 24.11 ignores a list that is spelt as the job's own is.
+            # The node is named twice, because Slurm 24.11 ignores a list that is identical to the job's own.
             nodes = f"NodeList={update.rebill_on},{update.rebill_on}"
             with tempfile.TemporaryDirectory() as directory:  # scontrol leaves two scripts where it runs
                 self._run("scontrol", "update", f"JobId={job.id}", nodes, cwd=directory)
@@ -84,7 +84,7 @@ class SlurmCommands:
                 self._run("scontrol", "requeue", job.id)
 
     def hold(self, job_ids: Iterable[str]) -> None:
-        """Only an administrator can release them."""
+        """Places an administrator's hold, which the jobs' owners cannot release."""
         if listed := ",".join(job_ids):
             self._run("scontrol", "hold", listed)
 
@@ -108,7 +108,7 @@ class SlurmCommands:
         self._run("scontrol", "reconfigure")
 
     def _jobs_to_plan(self, *, with_holders: bool) -> list[SlurmJob]:
-        """With what only the planner needs: excluded nodes, arrays' limits, and whom a job is charged to."""
+        """Includes the fields that only the planner needs: excluded nodes, array limits, user, account and QOS."""
         limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
         rows = self._squeue(fields=listings.HOLDER_FIELDS * with_holders + listings.JOB_FIELDS)
         return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()))

@@ -1,4 +1,4 @@
-"""Slurm through pyslurm, which reads, edits and requeues jobs. All else goes through the commands."""
+"""The Slurm back end that reads, updates and requeues jobs through pyslurm, and runs commands for the rest."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from slurm_miso.slurm.shell import TIMEOUT_S
 
 
 class Worker:
-    """One that has died or hung is replaced at the next call."""
+    """The child process that runs pyslurm. If it dies or hangs, the next call starts a new one."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment

@@ -1,7 +1,7 @@
-"""Which of slurmdbd's limits on `gres/mig` and wall time bind a job, by Slurm's order of precedence.
+"""Works out which limits on `gres/mig` and wall time apply to a job, by Slurm's order of precedence.
 
 For each kind of limit the first that is set wins: the partition's QOS, the job's QOS (first, with OverPartQOS), and
-then the association. A job is still charged to a total that does not bind it.
+then the association. A job's usage still counts toward a group limit that is overridden for that job.
 """
 
 import re
@@ -14,12 +14,12 @@ _COMMON = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
 QOS_FIELDS = ("Name", "Flags", *_COMMON, "MaxTRESPU", "MaxTRESPA")
 ASSOCIATION_FIELDS = ("Account", "User", "Partition", "ParentName", *_COMMON)
 
-Limits = Mapping[str, int]  # those that are set, by sacctmgr's name for them
+Limits = Mapping[str, int]  # the limits that are set, by their names in sacctmgr
 
 
 @dataclass(frozen=True)
 class JobLimits:
-    totals: Mapping[str, int]  # by a name that people can read
+    totals: Mapping[str, int]  # the group limits that apply, by a readable name such as "QOS normal, user ann"
     charged_to: frozenset[str]
     most_compute: int | None
     max_wall_s: int | None
@@ -34,7 +34,7 @@ class AccountingLimits:
     parents: Mapping[str, str] = field(default_factory=dict)
 
     def for_job(self, user: str, account: str, qos: str, partitions: tuple[str, ...]) -> JobLimits:
-        """A job that names several partitions may start in any, so it keeps to the limits of all."""
+        """A job that names several partitions may start in any of them, so the limits of all of them apply."""
         totals: dict[str, int] = {}
         charged_to, most, walls = set(), [], []
         for partition in partitions:

@@ -1,4 +1,4 @@
-"""Reads what squeue, sinfo and scontrol print."""
+"""Parses the output of squeue, sinfo and scontrol."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ JOB_FIELDS = (
     *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
     *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
 )
-# An account is free text too, unless slurmdbd vouches for it, so these are asked for only when it does.
+# An account name is free text unless slurmdbd validates it, so these fields are requested only when it does.
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
@@ -32,7 +32,7 @@ _STATES = {
     **dict.fromkeys(("SUSPENDED", "STOPPED"), State.PAUSED),
     **dict.fromkeys(("COMPLETING", "STAGE_OUT"), State.COMPLETING),
 }
-# A gated job's reason flickers between harmless ones, so those that do stop it are listed instead.
+# A gated job's reason alternates between several harmless values, so we list the reasons that really block a job.
 _STOPS = re.compile(
     r"JobHeld|JobHold|Dependency|BeginTime|Partition|Assoc|QOS|Max[A-Z]|Invalid|Account|BadConstraints|Reservation"
     r"|.*held"
@@ -55,7 +55,7 @@ class Reservation:
 
 @contextmanager
 def _printed_by(command: str) -> Iterator[None]:
-    """The whole listing is refused, since a job or node that was passed over would be taken to have gone."""
+    """Rejects the whole listing on a parse error, because a skipped job or node would appear to have gone."""
     try:
         yield
     except (KeyError, ValueError) as error:
@@ -76,7 +76,7 @@ def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
 
 @_printed_by("squeue")
 def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[SlurmJob]:
-    """Those that have a ticket."""
+    """The MIG jobs among the rows, which are the jobs that have a ticket."""
     array_limits, excluded = {}, {}
     for job_id, tasks, nodes in limits:
         excluded[job_id] = hostlist.expand(nodes)
@@ -85,7 +85,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
     jobs = []
     for row in rows:
         ticket = read_ticket(row["admin_comment"])
-        if not ticket or "+" in row["JobArrayID"]:  # the gate refuses heterogeneous jobs
+        if not ticket or "+" in row["JobArrayID"]:  # the submit plugin rejects heterogeneous jobs
             continue
         state = _STATES.get(row["State"], State.PENDING)
         licences = [name for name in row["Licenses"].split(",") if name]

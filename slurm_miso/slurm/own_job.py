@@ -1,4 +1,4 @@
-"""What a wrapper asks Slurm about the job that it runs in."""
+"""A wrapper's queries to Slurm about its own job."""
 
 import os
 import re
@@ -23,11 +23,11 @@ class PreemptionRule(Enum):
 class OwnJob:
     id: str  # an array's task is 1234_5
     run: int
-    submitted_s: int  # of this run
+    submitted_s: int  # Slurm's SubmitTime, which a requeue resets
     is_batch: bool
     nodes: int
     work_dir: str
-    in_grace_time: bool  # Slurm has chosen to preempt it, and lets it run a little longer
+    in_grace_time: bool  # Slurm has chosen to preempt the job, and lets it run a little longer
 
 
 class OwnJobClient:

@@ -1,4 +1,4 @@
-"""The process that holds pyslurm: `python -m slurm_miso.slurm.pyslurm_worker`. It answers one JSON line with another.
+"""The process that loads pyslurm: `python -m slurm_miso.slurm.pyslurm_worker`. Each call and reply is a JSON line.
 
 pyslurm's calls hold the GIL for as long as the controller is silent, and libslurm can end the process that loads it,
 so the daemon never imports it.
@@ -24,7 +24,10 @@ def version() -> str:
 
 
 def jobs() -> dict[str, list[Any]] | None:
-    """In the shape of squeue's two listings, so that both back ends share one reader. None leaves it to squeue."""
+    """The jobs in the format of squeue's two listings, so that both back ends share a parser.
+
+    None means that the caller must use squeue.
+    """
     mig_jobs = [
         job
         for job in pyslurm.Jobs.load().values()
@@ -34,7 +37,7 @@ def jobs() -> dict[str, list[Any]] | None:
         if any(len(job.gres_per_node) > 1 for job in mig_jobs):
             return None  # admission writes a job's other GRES back, and pyslurm does not keep their spelling
         rows = [row | {"JobArrayID": name} for job in mig_jobs for row in [_row(job)] for name in _names(job)]
-    except Exception:  # pyslurm parses what users typed, and no job of theirs may blind the daemon
+    except Exception:  # pyslurm parses what users typed, and one odd job must not hide all the others
         return None
     limits = [
         (str(job.array_id or job.id), f"%{job.array_tasks_parallel or ''}", job.excluded_nodes or "")
@@ -114,7 +117,7 @@ def requeue(job_id: int, run: int, licence: str) -> None:
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # whatever libslurm prints must not pass for an answer
+    os.dup2(2, 1)  # whatever libslurm prints must not be mistaken for a reply
     calls: dict[str, Any] = {call.__name__: call for call in (version, jobs, edit, requeue)}
     for line in sys.stdin:
         name, *arguments = json.loads(line)

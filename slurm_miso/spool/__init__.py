@@ -3,11 +3,11 @@
     nodes/NODE.json        a node's report            written by its hooks     read by all
     orders/JOB.json        the daemon's order         written by the daemon    read by all
     jobs/UID.JOB/          the wrapper's report       written by the job       read by its owner and the daemon
-    stories/JOB.json       a job's moves so far       written by the daemon    read by all
-    board.json             why each job is as it is   written by the daemon    read by all
-    controls.json          the operator's orders      written by root          read by all
+    stories/JOB.json       a job's event log          written by the daemon    read by all
+    board.json             the daemon's status        written by the daemon    read by all
+    controls.json          the operator's controls    written by root          read by all
     users/UID/history.json a copy of a user's history written by the daemon    read by that user
-    users/UID/forget.json  what to take out of it     written by that user     read by the daemon
+    users/UID/forget.json  the entries to delete      written by that user     read by the daemon
 
 A service account owns the spool, and root acts as that account here, so that it works where root is squashed.
 """

@@ -1,4 +1,4 @@
-"""Reading and replacing one small versioned file, whoever may have tampered with its directory."""
+"""Reads and replaces small versioned files safely, even in a directory that a user controls."""
 
 import os
 import stat
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class BadMessage(MisoError):
-    """The file exists but cannot be believed."""
+    """The file exists, but is unreadable, malformed or untrustworthy."""
 
 
 class _Envelope(msgspec.Struct):
@@ -63,7 +63,7 @@ def write_message(path: Path, message: object, *, mode: int = 0o644) -> None:
 
 
 def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
-    """A reader sees the old content or the new, never a part. The mode holds whatever the umask."""
+    """A reader sees the old content or the new, never a part. The mode is set regardless of the umask."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -77,7 +77,7 @@ def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
 
 @contextmanager
 def acting_as(uid: int, gid: int) -> Iterator[None]:
-    """Root takes on these ids for the block. Anyone else stays who they are."""
+    """Switches root's effective ids for the block. It does nothing for other users."""
     if os.geteuid() != 0:
         yield
         return

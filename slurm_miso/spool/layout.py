@@ -1,4 +1,4 @@
-"""Which message lies where, and who may touch it."""
+"""The path of each file in the spool, and the identity with which it is read and written."""
 
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -48,7 +48,7 @@ class Spool:
         return Path(self._job_dir(uid, job_id))
 
     def _job_dir(self, uid: int, job_id: str) -> str:
-        """As text, since a tick needs thousands, and a Path costs as much as reading the report."""
+        """A string, because a tick needs thousands, and building a Path costs as much as reading the report."""
         return f"{self.root}/jobs/{uid}.{job_id}"
 
     def create_job_dir(self, uid: int, job_id: str, since: int = 0, run: int = 0) -> None:
@@ -63,7 +63,10 @@ class Spool:
 
     @contextmanager
     def _as_user(self, uid: int) -> Iterator[None]:
-        """With the service's group. A squashed root cannot give a file away, so it is made as its owner."""
+        """Acts as the user, with the service's group.
+
+        A squashed root cannot chown, so files are created as their owner.
+        """
         umask = os.umask(0o007)
         try:
             with acting_as(uid, self._status().st_gid):
@@ -90,7 +93,7 @@ class Spool:
         return read_message(self._node_path(node), NodeReport, max_bytes=_MAX_NODE_BYTES)
 
     def read_gpus(self, managed: Collection[GpuId]) -> dict[GpuId, GpuReport]:
-        """Those of them that their nodes have reported."""
+        """The reports of the managed GPUs. A GPU that its node has not reported is left out."""
         nodes = filter(None, map(self.read_node, {node for node, _ in managed}))
         reported = {(node.node, gpu.index): gpu for node in nodes for gpu in node.gpus}
         return {gpu_id: reported[gpu_id] for gpu_id in managed if gpu_id in reported}
@@ -129,7 +132,7 @@ class Spool:
         from slurm_miso.spool.lock import locked  # the hooks import this module, and filelock is slow to load
 
         if os.geteuid() not in (0, self._status().st_uid):
-            raise MisoError("that is for an operator. Run it as root, or as the account that owns the spool.")
+            raise MisoError("this command is for an operator. Run it as root, or as the account that owns the spool.")
         with self.as_service(), locked(self.root / "controls.lock", wait_s=10):
             edited = edit(self.read_controls())
             write_message(self.root / "controls.json", edited)

@@ -27,7 +27,7 @@ class Sweeper:
             over = [it.name for it in (root / "jobs").iterdir() if it.name.partition(".")[2] not in kept]
             service: dict[str, Any] = {"user": os.geteuid(), "group": os.getegid(), "extra_groups": []}
         if over and (not self._removal or self._removal.poll() is not None):
-            # An owner can make a directory take for ever to remove, so that is never waited for.
+            # A user can make a directory arbitrarily slow to remove, so the daemon never waits for `rm`.
             paths = (str(root / "jobs" / name) for name in over[:_REMOVED_AT_ONCE])
             command = ["rm", "-rf", "--one-file-system", "--", *paths]
             self._removal = subprocess.Popen(command, stderr=subprocess.DEVNULL, **({} if os.geteuid() else service))

@@ -1,1 +1,1 @@
-"""What `status` and `explain` show. They read only what an ordinary user on a login node can."""
+"""What `status` and `explain` show. Both read only what an ordinary user on a login node can read."""

@@ -1,4 +1,4 @@
-"""One job's account: why it waits or has its size, and each move so far."""
+"""`slurm-miso explain`: why a job is waiting or has its size, and its events so far."""
 
 import re
 import time
@@ -20,7 +20,7 @@ _TASKS_NAMED = 5
 class Explanation:
     job_id: str
     asked: str | None
-    now: JobStatus | None  # None once it has left the queue
+    now: JobStatus | None  # None once the job has left the queue
     events: tuple[Event, ...]
     warnings: list[str]
 
@@ -34,7 +34,7 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Explanatio
         if tasks := [job.id for job in jobs if job.array == job_id]:
             more = ", ..." * (len(tasks) > _TASKS_NAMED)
             raise MisoError(f"job {job_id} is an array. Name one task: {', '.join(tasks[:_TASKS_NAMED])}{more}")
-        raise MisoError(f"no MIG job {job_id} is in the queue, or has run lately. An array's task is named as 1234_5.")
+        raise MisoError(f"no MIG job {job_id} is queued or has run recently. Name an array task as 1234_5.")
     status = gather(config, [job] if job else [])
     events = event_log.events if event_log and (not job or event_log.since == job.ticket.since) else ()
     asked = f"--gres=mig:{job.ticket.request}".removesuffix(":any") if job else None
@@ -42,13 +42,13 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Explanatio
 
 
 def as_lines(found: Explanation) -> list[str]:
-    now, lines = found.now, [f"Job {found.job_id} has left the queue. Its log, or sacct, says how it ended."]
+    now, lines = found.now, [f"Job {found.job_id} has left the queue. See its log or sacct for how it ended."]
     if now:
         where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""
         lines = [f"Job {now.job_id} ({found.asked}) is {now.state}{where}. Restarts so far: {now.restarts}."]
         lines += [f"Why {'it has this size' if now.profile else 'it waits'}: {now.reason}."] if now.reason else []
         if now.batches:
-            speed = f", at {now.batches_per_s:.4g} a second" if now.batches_per_s else ""
-            lines.append(f"It has done {now.batches}{f' of {now.total}' if now.total else ''} batches{speed}.")
+            speed = f", at {now.batches_per_s:.4g} per second" if now.batches_per_s else ""
+            lines.append(f"The job has done {now.batches}{f' of {now.total}' if now.total else ''} batches{speed}.")
     lines += [f"  {time.strftime('%b %d %H:%M:%S', time.localtime(it.at_s))}  {it.text}" for it in found.events]
     return lines + [f"warning: {text}" for text in found.warnings]

@@ -75,15 +75,15 @@ def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
         warnings = [
             *_warnings(config, daemon_status),
             *(daemon_status.notices if daemon_status else ()),
-            *_orders(controls),
+            *_operator_warnings(controls),
         ]
         ordered = sorted(jobs, key=lambda job: [int(number) for number in job.id.split("_")])
         return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused)
 
 
-def _orders(controls: Controls) -> Iterator[str]:
+def _operator_warnings(controls: Controls) -> Iterator[str]:
     if controls.paused:
-        yield "an operator has paused moves: jobs start where there is room, and none is resized"
+        yield "an operator has paused moves: new jobs start on free slices, but no running job is resized"
     for key, drain in controls.drained.items():
         yield f"an operator has drained {key.replace('/', ':')}{f': {drain.reason}' if drain.reason else ''}"
 
@@ -93,12 +93,12 @@ def _warnings(config: Config, daemon_status: DaemonStatus | None) -> list[str]:
     if silent_s is not None and silent_s < _STALE_S + config.tick_s:
         return []
     since = "has never run" if silent_s is None else f"has been silent for {silent_s:.0f} s"
-    return [f"the daemon {since}: running jobs run on, and new ones wait"]
+    return [f"the daemon {since}: running jobs continue, but new jobs will not start"]
 
 
 def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
     if not report or not report.model:
-        return GpuStatus(node, index, None, 0, [], report.problem if report else "its node has not reported it")
+        return GpuStatus(node, index, None, 0, [], report.problem if report else "the node has not reported this GPU")
     slices = [
         SliceStatus(it.profile, it.start, it.slots, it.job_id, it.state, it.note, it.sharers) for it in report.slices
     ]
@@ -111,7 +111,7 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
         with suppress(BadMessage):
             report = spool.read_report(job.uid, job.id)
     if report and report.since not in (0, job.ticket.since):
-        report = None  # of an older job that had the same id
+        report = None  # it was left by an older job with the same id
     current = report if report and report.run == job.run and job.state is State.RUNNING else None
     state = "GATED" if job.waiting else "STARTING" if job.state is State.PENDING else job.state.upper()
     reason = (daemon_status.reasons.get(job.id) if daemon_status else None) or (

@@ -1,4 +1,4 @@
-"""A user's own history: listing it, and forgetting."""
+"""Lists and deletes the entries of a user's own history."""
 
 import time
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from slurm_miso.spool.layout import Spool
 
 
 def remembered(spool: Spool, uid: int) -> list[HistoryEntry]:
-    """The latest first, without what the daemon has been asked to forget."""
+    """The user's entries, most recent first, except those that the daemon has been asked to delete."""
     entries = spool.read_history(uid)
     forgotten = spool.read_forgotten(uid) if entries else frozenset()
     return sorted((it for it in entries if (it.id, it.born_s) not in forgotten), key=lambda it: -it.used_s)
 
 
 def forget(spool: Spool, uid: int, names: Sequence[str] | None) -> int:
-    """By id or job name; None for all. Returns how many."""
+    """Deletes the entries with these ids or job names, or all entries for None. Returns how many were deleted."""
     entries = remembered(spool, uid)
     for name in names or ():
         if not any(name in (it.id, it.name) for it in entries):

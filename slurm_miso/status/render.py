@@ -1,4 +1,4 @@
-"""`status` for people: each GPU drawn as its slices, and a row for each job."""
+"""Renders `status` for a terminal: a bar of slices for each GPU, and a row for each job."""
 
 import pwd
 import zlib
@@ -37,7 +37,7 @@ def _jobs(jobs: list[JobStatus]) -> list[RenderableType]:
         cells = job.job_id, _user(job.uid), job.state, job.profile or "-", str(job.restarts), batches(job), job.reason
         table.add_row(*map(Text, cells))
     hidden = len(waiting) - _WAITING_SHOWN
-    return [table, Text(f"and {hidden} more that wait; --json lists all")] if hidden > 0 else [table]
+    return [table, Text(f"and {hidden} more waiting jobs; --json lists them all")] if hidden > 0 else [table]
 
 
 def batches(job: JobStatus) -> str:

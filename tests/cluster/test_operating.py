@@ -27,7 +27,7 @@ def test_pause_pin_and_resize(cluster):
     assert cluster.status()["paused"]
     cluster.run("slurm-miso", "pin", job)
     cluster.run("slurm-miso", "resume")
-    waits_because(cluster, job, "an operator has pinned it")
+    waits_because(cluster, job, "an operator has pinned the job")
     assert cluster.job(job)["restarts"] == 0 and not cluster.has_begun("b")
     cluster.run("slurm-miso", "unpin", job)
     wait_for(lambda: cluster.has_begun("b"))

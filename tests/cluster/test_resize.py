@@ -67,7 +67,7 @@ def test_jobs_that_did_not_opt_in_are_never_disturbed(start_cluster):
     urgent = cluster.train("urgent", gres="mig:1", stepping=["--steps", 5])
     wait_for(lambda: "cannot be moved" in cluster.field(urgent, "admin_comment"))
     reasons = [cluster.job(job)["reason"] for job in pinned.values()]
-    assert all(map(str.__contains__, reasons, ["does not run under", "--no-requeue", "truncate its log"]))
+    assert all(map(str.__contains__, reasons, ["does not run under", "--no-requeue", "truncate the job's log"]))
     cluster.release(*pinned)
     for name, job in pinned.items():
         assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "0")
@@ -123,7 +123,7 @@ def test_out_of_memory_restarts_one_size_up_and_fails_plainly_at_the_largest(sta
     cluster.occupy("second", gres="mig:3")
     wait_for(lambda: cluster.has_begun("neighbour") and cluster.has_begun("second"))
     grows = cluster.train("a", gres="mig:5gb", stepping=["--needs-mib", 15000, "--steps", 5])
-    wait_for(lambda: "to restart on a larger slice" in cluster.log(grows))
+    wait_for(lambda: "will restart on a larger slice" in cluster.log(grows))
     cluster.release("second")
     assert (cluster.ended(grows), cluster.field(grows, "RestartCnt")) == ("COMPLETED", "1")
     assert cluster.profile("a") in ("3g.20gb", "4g.20gb")
@@ -216,7 +216,7 @@ def test_usr1_from_outside_moves_a_job_that_has_time_and_ends_one_that_has_not(s
     assert_each_step_ran_once(cluster.directory, "tight")
     wait_for(lambda: cluster.log(roomy).count("roomy from step") >= 2)
     cluster.release("roomy")
-    assert cluster.ended(roomy) == "COMPLETED" and "requeued with the time that it has left" in cluster.log(roomy)
+    assert cluster.ended(roomy) == "COMPLETED" and "requeued with its remaining time" in cluster.log(roomy)
     assert_each_step_ran_once(cluster.directory, "roomy")
 
 

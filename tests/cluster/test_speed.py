@@ -34,7 +34,7 @@ def test_a_profiling_phase_runs_each_cap_and_each_step_once(start_cluster):
     cluster = start_cluster(settings={"policy": "miso"})
     jobs = cluster.train("steep", gres="mig:1"), cluster.train("flat", gres="mig:1", stepping=["--flat"])
     wait_for(lambda: is_sharing(cluster, 2) and mps_processes(cluster) == 2)
-    wait_for(lambda: all(re.search("Resumed on .*profile calls for", story(cluster, job)) for job in jobs), 180)
+    wait_for(lambda: all(re.search("Resumed on .*MPS profile", story(cluster, job)) for job in jobs), 180)
     predicted = [int(re.search(r"predicts .* (\d+)% on 3g", story(cluster, job))[1]) for job in jobs]
     assert predicted[0] < 70 < predicted[1]
     assert re.findall(r"Resumed on .*MPS at (\d+)%", story(cluster, jobs[0])) == ["100", "50", "14"]
