@@ -1,4 +1,4 @@
-# Example Prometheus rules. The scrape job is taken to be named slurm-miso.
+# Example Prometheus rules. They assume that the scrape job is named slurm-miso.
 groups:
   - name: slurm-miso
     rules:
@@ -7,32 +7,38 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The daemon is not ticking. Running jobs run on, and new MIG jobs wait.
+          summary: The daemon is down or stalled. Running jobs continue, but new MIG jobs will not start.
+      - alert: SlurmMisoPlansRefused
+        expr: increase(slurm_miso_refused_plans_total[2m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The policy's plans are being refused, so jobs may not start. `slurm-miso status` shows why.
       - alert: SlurmMisoSliceStuck
         expr: slurm_miso_stuck_slices > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The driver will not remove a slice. `slurm-miso status` names it and its likely holder.
+          summary: The driver refuses to destroy a slice. `slurm-miso status` names the slice and what is probably using it.
       - alert: SlurmMisoGpuUnusable
         expr: slurm_miso_gpu_usable == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} cannot be used. Run `slurm-miso doctor` there."
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} cannot be used. Run `slurm-miso doctor` on that node."
       - alert: SlurmMisoLongWait
         expr: slurm_miso_longest_wait_seconds > 6 * 3600
         labels: {severity: warning}
         annotations:
-          summary: A job has waited well past the default max_wait_s.
+          summary: A job has waited more than 6 hours for a slice. The default max_wait_s is 4 hours.
       - alert: SlurmMisoSavesFail
         expr: increase(slurm_miso_saves_called_off_total[1h]) > 0.5 * increase(slurm_miso_moves_total[1h]) + 2
         labels: {severity: warning}
         annotations:
-          summary: Many moves are called off. Checkpoints may need longer than save_timeout_s.
+          summary: Many moves are being called off. Checkpoints may be taking longer than save_timeout_s.
       - alert: SlurmMisoLeftPaused
         expr: slurm_miso_paused == 1
         for: 12h
         labels: {severity: info}
         annotations:
-          summary: Moves are still paused. `slurm-miso resume` allows them again.
+          summary: Moves have been paused for 12 hours. `slurm-miso resume` allows them again.
