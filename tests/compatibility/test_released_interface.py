@@ -16,7 +16,6 @@ from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.node.records import RecordFile
 from slurm_miso.runner.journal import Journal
 from slurm_miso.site.manifest import read_manifest
-from slurm_miso.spool.layout import Spool
 from tests.compatibility import interface
 from tests.compatibility.tour import take_tour
 from tests.formats.test_formats import as_json, assert_holds_all_of
@@ -86,7 +85,7 @@ def test_metrics_variables_and_json_fields_of_a_cluster(open_directory):
 
 @pytest.mark.parametrize("name", ["installed.json", "slices.json", "config.json", "stints.json"])
 def test_a_stored_file_opens_whole(name, tmp_path):
-    stored, journal = released("stored")[name], Journal(Spool(tmp_path), "1", 1)
+    stored, journal = released("stored")[name], Journal(tmp_path / "job", "1", 1, 0, "1-0")
     directory = journal.directory
     directory.mkdir(parents=True)
     (directory / name).write_bytes(msgspec.json.encode(stored))
