@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Meta
 
 from slurm_miso.errors import MisoError, unknown_choice
-from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.managed import ManagedGpus
 from slurm_miso.model.plan import QueueOrder, Rules
 
@@ -82,9 +81,6 @@ class Config:
     @property
     def managed(self) -> ManagedGpus:
         return ManagedGpus(self.gpus)
-
-    def managed_gpus(self) -> list[GpuId]:
-        return list(self.managed)
 
     def node_dir_of(self, node: str) -> Path:
         return Path(self.node_dir.replace("%n", node))
