@@ -369,11 +369,17 @@ def _gets_sigterm_when_preempted() -> bool:
     return "SLURM_MISO_GRACE" in os.environ and "SLURM_STEP_ID" in os.environ
 
 
-def _on_sigterm(number: int, _frame: object) -> None:
-    """Turns a preemption into a request to save. Any other SIGTERM has the effect that it would have without us."""
+def _save_if_preempted() -> bool:
     if _session and is_being_preempted():
         _session.flag = True
-    elif signal.getsignal(number) is _on_sigterm:  # and not a later handler that calls this one, as Lightning's does
+        return True
+    return False
+
+
+def _on_sigterm(number: int, _frame: object) -> None:
+    """Turns a preemption into a request to save. Any other SIGTERM has the effect that it would have without us."""
+    # A later handler may call this one, as Lightning's does, and then decides by itself whether to exit.
+    if not _save_if_preempted() and signal.getsignal(number) is _on_sigterm:
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
 

@@ -38,7 +38,7 @@ class Packet:
 
 
 @dataclass(frozen=True)
-class Request:
+class ProgramRequest:
     """A message on a connection of its own, from any process of the program. The last two topics await an answer."""
 
     topic: Literal["loaded", "written", "sigterm", "checkpoint_dir"]
@@ -59,7 +59,7 @@ class Member:
 
 class Channel:
     def __init__(
-        self, on_packet: Callable[[Member, Packet | None], None], on_request: Callable[[Member, Request], None]
+        self, on_packet: Callable[[Member, Packet | None], None], on_request: Callable[[Member, ProgramRequest], None]
     ) -> None:
         """`on_packet` gets None when a member has gone. Both are called in the thread of the member's connection."""
         self.name = f"slurm-miso-{os.urandom(12).hex()}"
@@ -87,7 +87,7 @@ class Channel:
             while data := member.connection.recv(1 << 16):
                 with suppress(msgspec.DecodeError):
                     if data.startswith(b'{"topic"'):
-                        self._on_request(member, msgspec.json.decode(data, type=Request))
+                        self._on_request(member, msgspec.json.decode(data, type=ProgramRequest))
                     else:
                         self._on_packet(member, msgspec.json.decode(data, type=Packet))
         self._on_packet(member, None)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_miso.runner import processes, sharing
-from slurm_miso.runner.channel import Channel, Member, Packet, Request
+from slurm_miso.runner.channel import Channel, Member, Packet, ProgramRequest
 from slurm_miso.runner.meter import Meter
 from slurm_miso.runner.output import Relay, had_gpu_fault, ran_out_of_memory
 from slurm_miso.runner.protocol import Exit
@@ -41,7 +41,7 @@ class Program:
         on_exit: Callable[[], None],
         *,
         variables: Mapping[str, str] | None = None,
-        on_request: Callable[[Member, Request], None] = lambda *_: None,
+        on_request: Callable[[Member, ProgramRequest], None] = lambda *_: None,
     ) -> None:
         self._spec, self._defer, self._variables = spec, defer, variables or {}
         self._lead: Packet | None = None  # the latest packet of the process whose batches are counted

@@ -26,7 +26,7 @@ class Exit(Enum):
 
 
 @dataclass(frozen=True)
-class State:
+class WrapperState:
     phase: Phase = Phase.RUNNING
     move: int = 0
     answered: int = 0
@@ -37,10 +37,10 @@ class State:
     preempted: bool = False  # Slurm's grace time has begun, so the daemon's orders no longer count
 
 
-Step = tuple[State, Effect]
+Step = tuple[WrapperState, Effect]
 
 
-def on_order(state: State, order: Order, *, can_save: bool, now_s: float) -> Step:
+def on_order(state: WrapperState, order: Order, *, can_save: bool, now_s: float) -> Step:
     if (
         state.preempted
         or state.phase in (Phase.PARKED, Phase.ENDED)
@@ -60,7 +60,7 @@ def on_order(state: State, order: Order, *, can_save: bool, now_s: float) -> Ste
     return _carry_on(replace(state, move=order.move))
 
 
-def _on_save(state: State, order: Order, can_save: bool, now_s: float) -> Step:
+def _on_save(state: WrapperState, order: Order, can_save: bool, now_s: float) -> Step:
     state = replace(state, taken=order.move)
     if state.phase is Phase.OUT_OF_MEMORY:
         return state, Effect.NONE
@@ -71,19 +71,19 @@ def _on_save(state: State, order: Order, can_save: bool, now_s: float) -> Step:
     return replace(state, phase=Phase.SAVING, move=order.move, deadline_s=now_s + order.wait_s, asked=True), Effect.ASK
 
 
-def _carry_on(state: State) -> Step:
+def _carry_on(state: WrapperState) -> Step:
     running = replace(state, phase=Phase.RUNNING, deadline_s=None)
     if state.phase is Phase.SAVED:
         return replace(running, asked=False, interrupted=False), Effect.RESTART
     return running, Effect.CANCEL if state.phase is Phase.SAVING and not state.interrupted else Effect.NONE
 
 
-def on_interrupt(state: State) -> State:
+def on_interrupt(state: WrapperState) -> WrapperState:
     """SIGUSR1 from outside. The program is asked as soon as it can save."""
     return replace(state, interrupted=True) if state.phase in (Phase.RUNNING, Phase.SAVING) else state
 
 
-def on_preempted(state: State) -> Step:
+def on_preempted(state: WrapperState) -> Step:
     """The program is asked to save as soon as it can, and is never started again in this run."""
     if state.preempted or state.phase in (Phase.PARKED, Phase.ENDED):
         return state, Effect.NONE
@@ -91,12 +91,12 @@ def on_preempted(state: State) -> Step:
     return _await_slurm(state) if state.phase in WAITING else (state, Effect.NONE)
 
 
-def _await_slurm(state: State) -> Step:
+def _await_slurm(state: WrapperState) -> Step:
     """Slurm 22.05 takes a job that exits in its grace time for finished or failed, and does not requeue it."""
     return replace(state, phase=Phase.PREEMPTED), Effect.AWAIT_SLURM
 
 
-def on_tick(state: State, *, can_save: bool, now_s: float) -> Step:
+def on_tick(state: WrapperState, *, can_save: bool, now_s: float) -> Step:
     if state.phase is Phase.RUNNING and state.interrupted and can_save:
         return replace(state, phase=Phase.SAVING, move=0, asked=True), Effect.ASK
     if state.deadline_s is None or now_s < state.deadline_s:
@@ -108,12 +108,12 @@ def on_tick(state: State, *, can_save: bool, now_s: float) -> Step:
     return _carry_on(state)
 
 
-def on_cannot_save(state: State) -> Step:
+def on_cannot_save(state: WrapperState) -> Step:
     """The program can no longer be resized, or its save has failed."""
     return _carry_on(replace(state, interrupted=False)) if state.phase is Phase.SAVING else (state, Effect.NONE)
 
 
-def on_exit(state: State, how: Exit, *, now_s: float) -> Step:
+def on_exit(state: WrapperState, how: Exit, *, now_s: float) -> Step:
     unprompted = replace(state, move=0, deadline_s=now_s + ANSWER_WAIT_S)
     if how is Exit.OTHER:
         return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH

@@ -12,11 +12,11 @@ from typing import Protocol
 from slurm_miso.job import SAVED_EXIT
 from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Order, Phase, Report, Verb
 from slurm_miso.runner import processes, protocol, sharing
-from slurm_miso.runner.channel import Member, Request
+from slurm_miso.runner.channel import Member, ProgramRequest
 from slurm_miso.runner.continuity import Continuity
 from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.program import Program
-from slurm_miso.runner.protocol import Effect, Exit, State, Step
+from slurm_miso.runner.protocol import Effect, Exit, Step, WrapperState
 from slurm_miso.runner.spec import Spec
 
 PASSED_ON = {signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
@@ -59,7 +59,7 @@ class Supervisor:
         self._checked_move = 0
         self._said_pins: set[str] = set()
         self._spec, self._link, self.report = spec, link, first
-        self._state = State(move=first.move, answered=first.answered, taken=max(first.move, first.answered))
+        self._state = WrapperState(move=first.move, answered=first.answered, taken=max(first.move, first.answered))
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._earlier_batches = first.batches
         self._asked_s: float | None = None
@@ -217,7 +217,7 @@ class Supervisor:
     def _is_in_grace_time(self) -> bool:
         return bool(self._preemption and self._preemption.ask_slurm())
 
-    def _on_request(self, member: Member, request: Request) -> None:
+    def _on_request(self, member: Member, request: ProgramRequest) -> None:
         """This runs in the thread of the process that asks, so it may wait for a disk or for Slurm."""
         match request.topic:
             case "loaded" if self._continuity:

@@ -1,8 +1,10 @@
 """A wrapped job saves in Slurm's grace time, with or without a slice."""
 
+import re
+
 import pytest
 
-from tests.helpers import assert_each_step_ran_once, stepper, steps_of, text_of, wait_for
+from tests.helpers import WRAPPERS, assert_each_step_ran_once, stepper, steps_of, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
 PARTITIONS = (
@@ -79,3 +81,18 @@ for batch in torch.utils.data.DataLoader(range(10**6), num_workers=2):
     cluster.submit("true", "--partition=owner", "-c40", gres=None)
     wait_for(lambda: "Slurm is preempting" in cluster.log(job))
     assert "saved now, because Slurm is preempting" in cluster.log(job)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("script", ["lightning_train.py", "trainer_train.py"])
+def test_an_unmodified_program_under_srun_saves_when_preempted(start_cluster, script):
+    pytest.importorskip("torch")
+    cluster = start_cluster(slurm_lines=PARTITIONS)
+    cluster.environment |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    line = f"srun slurm-miso run -- python {WRAPPERS / script} --epochs=1000"
+    job = cluster.submit(line, "--partition=scavenger", "-c40", gres="mig:7")
+    wait_for(lambda: cluster.job(job)["batches"], 200)
+    cluster.submit("true", "--partition=owner", "-c40", gres=None)
+    wait_for(lambda: "Slurm is preempting" in cluster.log(job))
+    (batch,) = re.findall(r"saved at batch (\d+), because Slurm is preempting", cluster.log(job))
+    wait_for(lambda: f"resumed at batch {batch} " in cluster.log(job), 200)

@@ -52,3 +52,16 @@ def test_a_program_that_cannot_resume_exactly_is_pinned_and_runs_on(tmp_path, na
     asked = run(tmp_path / "asked", PROGRAMS / f"{name}.py", save_at=seeded_points(name, 6, 28))
     assert PINNED[name] in asked.pinned_because and PINNED[name] in asked.log
     assert (asked.resumes, asked.result, asked.files) == (0, undisturbed.result, undisturbed.files)
+
+
+def test_a_release_that_we_do_not_know_is_pinned_and_runs_as_it_would_have(tmp_path):
+    (tmp_path / "future.py").write_text(
+        "import runpy, sys, pytorch_lightning\n"
+        "pytorch_lightning.__version__ = '9.1.0'\n"
+        f"sys.path.insert(0, {str(PROGRAMS)!r})\n"
+        f"runpy.run_path({str(PROGRAMS / 'lightning_gan.py')!r}, run_name='__main__')\n"
+    )
+    undisturbed = run(tmp_path / "undisturbed", PROGRAMS / "lightning_gan.py")
+    asked = run(tmp_path / "asked", tmp_path / "future.py", save_at=(3,))
+    assert "it uses pytorch_lightning 9.1.0" in asked.pinned_because
+    assert (asked.resumes, asked.result) == (0, undisturbed.result)

@@ -20,7 +20,7 @@ torch = pytest.importorskip("torch", reason="needs the libraries that `make test
 from slurm_miso.job._resume import frames, hazards, stand_in  # noqa: E402
 from slurm_miso.job._resume.digest import digest  # noqa: E402
 from slurm_miso.job._resume.errors import NotResumable  # noqa: E402
-from slurm_miso.job._resume.snapshot import Snapshot  # noqa: E402
+from slurm_miso.job._resume.snapshot import ObjectSnapshot  # noqa: E402
 from slurm_miso.job._resume.written_files import Creation  # noqa: E402
 
 
@@ -87,19 +87,19 @@ CHANGES = {
 @pytest.mark.parametrize(("change", "read"), CHANGES.values(), ids=CHANGES)
 def test_a_later_run_gets_each_kind_of_change(change, read):
     first, untouched, later = objects(), objects(), objects()
-    snapshot = Snapshot({"it": first})
+    snapshot = ObjectSnapshot({"it": first})
     change(first)
     torch.save(snapshot.changes(), stored := io.BytesIO())
     stored.seek(0)
-    assert Snapshot({"it": later}).restore(torch.load(stored, weights_only=False)) == []
+    assert ObjectSnapshot({"it": later}).restore(torch.load(stored, weights_only=False)) == []
     assert digest(read(later)) == digest(read(first)) != digest(read(untouched))
 
 
 def test_what_has_not_changed_keeps_the_later_runs_value():
     first, later = SimpleNamespace(step=0, slice="7g"), SimpleNamespace(step=0, slice="1g")
-    snapshot = Snapshot({"it": first})
+    snapshot = ObjectSnapshot({"it": first})
     first.step = 5
-    Snapshot({"it": later}).restore(snapshot.changes())
+    ObjectSnapshot({"it": later}).restore(snapshot.changes())
     assert vars(later) == {"step": 5, "slice": "1g"}
 
 
@@ -113,7 +113,7 @@ def test_what_has_not_changed_keeps_the_later_runs_value():
 )
 def test_a_change_that_cannot_be_saved_is_named(change, reason):
     state = SimpleNamespace(numbers=iter([1, 2]), rule=None, things=[])
-    snapshot = Snapshot({"it": state})
+    snapshot = ObjectSnapshot({"it": state})
     snapshot.changes()
     change(state)
     with pytest.raises(NotResumable, match=reason):
@@ -122,9 +122,9 @@ def test_a_change_that_cannot_be_saved_is_named(change, reason):
 
 def test_an_object_that_the_later_run_lacks_is_reported():
     first = {"history": []}
-    snapshot = Snapshot({"it": first})
+    snapshot = ObjectSnapshot({"it": first})
     first["history"].append(1)
-    assert Snapshot({"it": {}}).restore(snapshot.changes()) == ["it['history']"]
+    assert ObjectSnapshot({"it": {}}).restore(snapshot.changes()) == ["it['history']"]
 
 
 @pytest.mark.parametrize("real", [torch.utils.data.DataLoader(range(6), 2), [1, 2, 3], range(3), (1, 2), {"a": 1}])

@@ -64,7 +64,7 @@ class Wrapper:
 
     def __init__(self, site, job, place):
         self.site, self.job, self.profile = site, job, A100.profile(place.profile)
-        self.state, self.sequence, self.has_saved = protocol.State(), 0, False
+        self.state, self.sequence, self.has_saved = protocol.WrapperState(), 0, False
         self.waiting_since_s, self.has_parked = None, False
         self._start()
 

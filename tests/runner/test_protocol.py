@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from slurm_miso.model.messages import Order, Phase, Verb
 from slurm_miso.runner import protocol
-from slurm_miso.runner.protocol import Effect, Exit, State
+from slurm_miso.runner.protocol import Effect, Exit, WrapperState
 
 
 def play(*events, can_save=True):
     """An event is (verb, move), an Exit, "usr1", or a number of seconds that pass. Yields each state and effect."""
-    state, now_s = State(), 0.0
+    state, now_s = WrapperState(), 0.0
     for event in events:
         if isinstance(event, tuple):
             order = Order(0, event[1], event[0], "", wait_s=100)

@@ -27,12 +27,12 @@ _HEAP_TYPE = 1 << 9
 
 
 def is_same(old: object, new: object) -> bool:
-    if isinstance(old, Summary):
+    if isinstance(old, ContentSummary):
         return old.matches(new)
     return old is new or (type(old) is type(new) and type(old) in PLAIN and old == new)
 
 
-class Summary:
+class ContentSummary:
     """Stands for content that is too large to keep a copy of, or that is hidden in C."""
 
     def __init__(self, checksum: object, fetch: Callable[[], object], *, only_in_this_process: object = None) -> None:
@@ -45,10 +45,10 @@ class Summary:
         self.fetch, self.has_a_copy = lambda: copy.deepcopy(content), True
 
     def matches(self, other: Any) -> bool:
-        return isinstance(other, Summary) and (self.checksum, self._local) == (other.checksum, other._local)
+        return isinstance(other, ContentSummary) and (self.checksum, self._local) == (other.checksum, other._local)
 
 
-class Elements(Summary):
+class Elements(ContentSummary):
     """A shallow copy of a list, a set or a deque."""
 
     def __init__(self, elements: list[Any]) -> None:
@@ -68,7 +68,7 @@ class TensorData:
         self.tensor = tensor
 
 
-class Contents:
+class Aspect:
     """One aspect of an object, as named values."""
 
     def __init__(self, owner: Any) -> None:
@@ -84,7 +84,7 @@ class Contents:
         return f"{path}.{key}"
 
 
-class Globals(Contents):
+class Globals(Aspect):
     """The owner is a module's dict."""
 
     def read(self) -> dict[Any, Any]:
@@ -96,7 +96,7 @@ class Globals(Contents):
         self.owner.update(values)
 
 
-class Locals(Contents):
+class Locals(Aspect):
     """The owner is the frame of a function that is running."""
 
     def read(self) -> dict[Any, Any]:
@@ -108,7 +108,7 @@ class Locals(Contents):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.owner), ctypes.c_int(0))
 
 
-class Attributes(Contents):
+class Attributes(Aspect):
     """Goes round `__setattr__`, which may check or convert a value that was already checked and converted."""
 
     def __init__(self, owner: Any) -> None:
@@ -141,7 +141,7 @@ class Attributes(Contents):
                 self._dict()[name] = value
 
 
-class ClassAttributes(Contents):
+class ClassAttributes(Aspect):
     def read(self) -> dict[Any, Any]:
         return {name: value for name, value in vars(self.owner).items() if not name.startswith(("__", "_abc_"))}
 
@@ -150,7 +150,7 @@ class ClassAttributes(Contents):
             setattr(self.owner, name, value)
 
 
-class Closure(Contents):
+class Closure(Aspect):
     """The owner is a function. Its mutable default arguments count too."""
 
     def _cells(self) -> dict[str, Any]:
@@ -169,7 +169,7 @@ class Closure(Contents):
                 cell.cell_contents = values[name]
 
 
-class Items(Contents):
+class Items(Aspect):
     def _base(self) -> Any:
         return collections.OrderedDict if isinstance(self.owner, collections.OrderedDict) else dict
 
@@ -188,7 +188,7 @@ class Items(Contents):
         return f"{path}[{key!r}]" if is_stable else f"{path}[#{position}]"
 
 
-class Collection(Contents):
+class Collection(Aspect):
     def read(self) -> dict[Any, Any]:
         return {"elements": Elements(list(self.owner))}
 
@@ -205,7 +205,7 @@ class Collection(Contents):
         return path
 
 
-class Tensor(Contents):
+class Tensor(Aspect):
     def __init__(self, owner: Any, most_elements: float) -> None:
         super().__init__(owner)
         self._most_elements, self._address = most_elements, address_of(owner)
@@ -215,7 +215,7 @@ class Tensor(Contents):
         # An update through `.data` leaves the version as it was, so the values are summed too.
         version = None if tensor.is_inference() else tensor._version
         has_moved = address_of(tensor) != self._address
-        data = Summary(
+        data = ContentSummary(
             _checksum(tensor) if self._address and tensor.numel() <= self._most_elements else None,
             lambda: (has_moved, TensorData(tensor.detach())),
             only_in_this_process=(version, address_of(tensor)),
@@ -253,7 +253,7 @@ def _checksum(tensor: Any) -> int:
     return int(bits.sum(dtype=bits.dtype))
 
 
-class Hidden(Contents):
+class Hidden(Aspect):
     """State that only the object's own methods can reach."""
 
     def __init__(self, owner: Any, get: Callable[[], Any], put: Callable[[Any], object], summary: Any = None) -> None:
@@ -262,7 +262,7 @@ class Hidden(Contents):
         self._summary = summary or (lambda: zlib.crc32(pickle.dumps(get(), protocol=4)))
 
     def read(self) -> dict[Any, Any]:
-        return {"state": Summary(self._summary(), self._get)}
+        return {"state": ContentSummary(self._summary(), self._get)}
 
     def write(self, values: dict[Any, Any], removed: list[Any]) -> None:
         self._put(values["state"])
@@ -271,7 +271,7 @@ class Hidden(Contents):
         return path
 
 
-class Position(Contents):
+class IteratorPosition(Aspect):
     """An iterator's. A change can be noticed, but cannot be made again."""
 
     def read(self) -> dict[Any, Any]:
@@ -285,7 +285,7 @@ class Position(Contents):
             position = remaining
         else:
             position = object()
-        return {"position": Summary(None, lambda: UnsaveablePosition(iterator), only_in_this_process=position)}
+        return {"position": ContentSummary(None, lambda: UnsaveablePosition(iterator), only_in_this_process=position)}
 
     def name(self, path: str, key: Any, position: int) -> str:
         return path
@@ -305,14 +305,14 @@ def is_opaque_iterator(value: object) -> bool:
     return hasattr(kind, "__next__") and (is_in_c or kind.__module__.startswith("torch.utils.data"))
 
 
-def contents_of(value: Any, most_elements: float) -> Iterator[Contents]:
+def contents_of(value: Any, most_elements: float) -> Iterator[Aspect]:
     """Arrays and tensors of more than `most_elements` are not compared by value."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         if not torch.nn.parameter.is_lazy(value):
             yield Tensor(value, most_elements)
         else:
-            yield Position(value)  # its shape is not known yet, so there is nothing to load values into
+            yield IteratorPosition(value)  # its shape is not known yet, so there is nothing to load values into
     elif issubclass(kind, type):
         if is_user_module(value.__module__):
             yield ClassAttributes(value)
@@ -321,7 +321,7 @@ def contents_of(value: Any, most_elements: float) -> Iterator[Contents]:
             yield Closure(value)
             yield Attributes(value)
     elif is_opaque_iterator(value):
-        yield Position(value)
+        yield IteratorPosition(value)
     elif hidden := _hidden_state(value, most_elements):
         yield hidden
     else:

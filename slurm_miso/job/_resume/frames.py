@@ -11,7 +11,7 @@ import types
 from types import FrameType
 from typing import Any, Iterator
 
-from slurm_miso.job._resume.contents import Contents, Globals, Locals
+from slurm_miso.job._resume.contents import Aspect, Globals, Locals
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_file, is_user_module
 from slurm_miso.job._resume.snapshot import REPORTING_PACKAGES
@@ -46,7 +46,7 @@ def user_frames() -> list[FrameType]:
     return [frame for frame in stack() if is_user_file(frame.f_code.co_filename)]
 
 
-def variables_of(frames: list[FrameType], label: str) -> dict[str, Contents]:
+def variables_of(frames: list[FrameType], label: str) -> dict[str, Aspect]:
     return {
         f"{label} {number}": Locals(frame)
         for number, frame in enumerate(frames)
@@ -54,7 +54,7 @@ def variables_of(frames: list[FrameType], label: str) -> dict[str, Contents]:
     }
 
 
-def program_variables(frames: list[FrameType]) -> dict[str, Contents]:
+def program_variables(frames: list[FrameType]) -> dict[str, Aspect]:
     """The local variables of these frames, and the global variables of all the user's modules."""
     modules = {name: vars(sys.modules[name]) for name in sorted(sys.modules) if is_user_module(name)}
     modules.update({_module_of(it): it.f_globals for it in frames if is_user_file(it.f_code.co_filename)})

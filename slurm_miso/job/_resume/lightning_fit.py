@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import shutil
+import signal
 import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterator
@@ -90,6 +91,7 @@ class _Fit:
         self._frames = frames.user_frames()
         self._position: loaders.LoaderPosition | None = None
         self._first_epoch = 0
+        self._deliver_sigterm: Callable[[], object] = lambda: None
         self._reload: dict[str, Any] | None = None  # how the loader in use was made, if it is not the first one
 
     @contextlib.contextmanager
@@ -165,6 +167,7 @@ class _Fit:
             self._enter(fetcher)
         elif self._training.is_asked_to_save():
             self._training.save_and_exit(self._capture, self._write)
+            self._deliver_sigterm()  # the save has failed, so a preemption takes its usual course
         assert self._position
         position, fetcher = self._position, self._fit_loop._data_fetcher
         completed = self._epoch_loop.batch_progress.total.completed
@@ -202,6 +205,21 @@ class _Fit:
         resumed_from = next((path for path in (self._path, self._format_1_path) if path.exists()), None)
         done = self._epoch_loop.batch_progress.total.completed
         job.begin(done, min(limits, default=None), ranks=ranks.count(), resumed_from=resumed_from)
+        self._save_when_preempted()
+
+    def _save_when_preempted(self) -> None:
+        """Lightning answers SIGTERM by exiting without a save. It removes its handler, and so ours, when `fit` ends."""
+        handler = signal.getsignal(signal.SIGTERM)
+
+        def on_sigterm(number: int, frame: Any) -> None:
+            assert callable(handler)
+            if job._save_if_preempted():
+                self._deliver_sigterm = lambda: handler(number, frame)
+            else:
+                handler(number, frame)
+
+        if job._gets_sigterm_when_preempted() and "_HandlersCompose" in _class_names(handler):
+            signal.signal(signal.SIGTERM, on_sigterm)
 
     def _skip_format_1_batches(self, fetcher: Any) -> None:
         old = self._format_1_bookmarks and self._format_1_bookmarks[ranks.own()]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from slurm_miso.job._resume import randomness
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable
-from slurm_miso.job._resume.snapshot import Snapshot
+from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 _AT_ITER = -1
 
@@ -24,7 +24,7 @@ class LoaderPosition:
         """`looks_ahead` says that a fetch also loads the batch after it, which may draw random numbers."""
         self._loaders, self._looks_ahead = loaders, looks_ahead
         # This is read in each epoch, so it leaves the data out: it is for samplers, generators and counters.
-        self._snapshot = Snapshot({"loaders": list(loaders)}, most_children=64, most_elements=1 << 20)
+        self._snapshot = ObjectSnapshot({"loaders": list(loaders)}, most_children=64, most_elements=1 << 20)
         self._snapshot.keep_copies()
         lengths = [length_of(loader) for loader in loaders]
         self._restarts_every = [length for length in lengths if length] if len(loaders) > 1 else []
@@ -136,9 +136,11 @@ class _RandomnessProbe(IterableDataset):
             return digest([torch.get_rng_state(), hash(random.getstate()), randomness.current()["numpy"]])
 
         before, dataset = state(), self._dataset
-        snapshot = Snapshot({"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20)
+        snapshot = ObjectSnapshot(
+            {"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20
+        )
         generators = snapshot.checksums()
         sample = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
         self._collate([sample] if self._has_batches else sample)
-        after = Snapshot({"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20)
+        after = ObjectSnapshot({"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20)
         yield state() != before or any(after.checksums().get(name, it) != it for name, it in generators.items())

@@ -17,7 +17,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Named
 import torch
 
 from slurm_miso.job._resume import contents, pickling
-from slurm_miso.job._resume.contents import PLAIN, Contents, Elements, Summary, is_same
+from slurm_miso.job._resume.contents import PLAIN, Aspect, ContentSummary, Elements, is_same
 from slurm_miso.job._resume.errors import NotResumable
 
 # The objects of these packages report on a training or run it, and hold nothing that its result depends on.
@@ -34,7 +34,7 @@ _MOST_OBJECTS = 1_000_000
 _FIX = "make it before the loop, or name an object whose state_dict covers it"
 
 
-class Change(NamedTuple):
+class ObjectChange(NamedTuple):
     values: dict[Any, Any]
     removed: list[Any]
     left_alone: list[Any]  # changed too, but to something that a resumed run makes for itself
@@ -42,7 +42,7 @@ class Change(NamedTuple):
 
 class _Watch(NamedTuple):
     path: str
-    contents: Contents
+    contents: Aspect
     before: dict[Any, Any]
     is_trusted: bool
 
@@ -58,7 +58,7 @@ def is_unwatched(value: object) -> bool:
     ) and not issubclass(kind, (torch.nn.Module, torch.Tensor, torch.Generator))
 
 
-class Snapshot:
+class ObjectSnapshot:
     def __init__(
         self,
         roots: Mapping[str, object],
@@ -68,7 +68,7 @@ class Snapshot:
         most_children: int = 5000,
         most_elements: float = math.inf,
     ) -> None:
-        """A root is an object, or the `Contents` of a namespace.
+        """A root is an object, or the `Aspect` of a namespace.
 
         `skips` says which attributes an adapter restores by other means. `trusted` objects have a `state_dict` that is
         saved too, so a part of theirs that cannot be pickled is no obstacle. A container of more than `most_children`
@@ -86,7 +86,7 @@ class Snapshot:
                 raise NotResumable(f"it holds over {_MOST_OBJECTS:,} objects, too many to check (use job.steps)")
 
     def _visit(self, path: str, value: Any, is_trusted: bool) -> Iterator[tuple[str, object, bool]]:
-        if issubclass(type(value), Contents):
+        if issubclass(type(value), Aspect):
             yield from self._watch(path, value, is_trusted)
             return
         if type(value) in PLAIN or id(value) in self._seen:
@@ -102,7 +102,7 @@ class Snapshot:
         if len(references) <= self._most_children:
             yield from ((f"{path}({position})", it, is_trusted) for position, it in enumerate(references))
 
-    def _watch(self, path: str, aspect: Contents, is_trusted: bool) -> Iterator[tuple[str, object, bool]]:
+    def _watch(self, path: str, aspect: Aspect, is_trusted: bool) -> Iterator[tuple[str, object, bool]]:
         before = self._read(aspect)
         self._watches[f"{path}:{type(aspect).__name__}"] = _Watch(path, aspect, before, is_trusted)
         if len(before) > self._most_children:
@@ -112,17 +112,19 @@ class Snapshot:
                 is_ordered = not isinstance(aspect.owner, set)
                 if is_ordered and len(value.elements) <= self._most_children:
                     yield from ((f"{path}[{index}]", it, is_trusted) for index, it in enumerate(value.elements))
-            elif type(value) is not Summary:
+            elif type(value) is not ContentSummary:
                 yield aspect.name(path, key, position), value, is_trusted
 
-    def _read(self, aspect: Contents) -> dict[Any, Any]:
+    def _read(self, aspect: Aspect) -> dict[Any, Any]:
         values = aspect.read()
         if type(aspect) is not contents.Attributes:
             return values
         owner = aspect.owner
         return {key: it for key, it in values.items() if not (_is_machinery(owner, key) or self._skips(owner, key))}
 
-    def _changes(self, watches: Mapping[str, _Watch], is_saved_elsewhere: Callable[[Any], bool]) -> dict[str, Change]:
+    def _changes(
+        self, watches: Mapping[str, _Watch], is_saved_elsewhere: Callable[[Any], bool]
+    ) -> dict[str, ObjectChange]:
         changes = {}
         split = {id(it.indices) for it in self.objects.values() if issubclass(type(it), _SPLITS)}  # type: ignore[attr-defined]
         for name, (_, aspect, before, _) in watches.items():
@@ -135,13 +137,13 @@ class Snapshot:
             values = {key: _saved_form(it) for key, it in changed.items() if key not in left_alone}
             removed = [key for key in before if key not in now]
             if changed or removed:
-                changes[name] = Change(values, removed, left_alone)
+                changes[name] = ObjectChange(values, removed, left_alone)
         return changes
 
     def changes(
         self,
         *,
-        namespaces: Mapping[str, Contents] | None = None,
+        namespaces: Mapping[str, Aspect] | None = None,
         recreated: Collection[int] = (),
         is_saved_elsewhere: Callable[[Any], bool] = lambda tensor: False,
     ) -> pickling.Pickled:
@@ -178,11 +180,11 @@ class Snapshot:
             return True
         return not (is_unwatched(value) or _is_spent(value) or pickling.Pickler(self.objects).can_pickle(value))
 
-    def _with(self, namespaces: Mapping[str, Contents] | None) -> dict[str, _Watch]:
+    def _with(self, namespaces: Mapping[str, Aspect] | None) -> dict[str, _Watch]:
         return {**self._watches, **{path: _Watch(path, it, {}, False) for path, it in (namespaces or {}).items()}}
 
     def _drop_what_cannot_be_pickled(
-        self, pickler: pickling.Pickler, watch: _Watch, change: Change, recreated: Collection[int]
+        self, pickler: pickling.Pickler, watch: _Watch, change: ObjectChange, recreated: Collection[int]
     ) -> None:
         is_variable = isinstance(watch.contents, (contents.Globals, contents.Locals))
         for position, (key, value) in enumerate(list(change.values.items())):
@@ -201,14 +203,14 @@ class Snapshot:
                 )
             _leave_alone(change, key)
 
-    def restore(self, pickled: pickling.Pickled, namespaces: Mapping[str, Contents] | None = None) -> list[str]:
+    def restore(self, pickled: pickling.Pickled, namespaces: Mapping[str, Aspect] | None = None) -> list[str]:
         """Also undoes whatever else has changed since the snapshot. Returns what this run has no object for."""
         stored, missing = pickling.unpickled(pickled, self.objects)
-        changes, watches = {name: Change(*it) for name, it in stored.items()}, self._with(namespaces)
+        changes, watches = {name: ObjectChange(*it) for name, it in stored.items()}, self._with(namespaces)
         for name, (_, aspect, before, _) in watches.items():
-            values, removed, left_alone = changes.get(name, Change({}, [], []))
+            values, removed, left_alone = changes.get(name, ObjectChange({}, [], []))
             values = {key: it for key, it in values.items() if it is not pickling.MISSING}
-            undoable = {key: old for key, old in before.items() if type(old) is not Summary or old.has_a_copy}
+            undoable = {key: old for key, old in before.items() if type(old) is not ContentSummary or old.has_a_copy}
             now = self._read(aspect) if undoable or type(aspect) is contents.Items else {}
             for key, old in undoable.items():
                 is_settled = key in values or key in left_alone or key in removed
@@ -224,16 +226,17 @@ class Snapshot:
         """Lets `restore` also undo changes to tensors, arrays and generators. Call it right after the snapshot."""
         for watch in self._watches.values():
             for value in watch.before.values():
-                if type(value) is Summary and value.checksum is not None:
+                if type(value) is ContentSummary and value.checksum is not None:
                     value.keep_a_copy()
 
-    def checksums(self) -> dict[str, object]:
-        """Of each tensor and array at the time of the snapshot."""
+    def checksums(self, apart_from: Collection[int] = ()) -> dict[str, object]:
+        """The checksum of each tensor and array at the time of the snapshot, except those with the given `id`s."""
         return {
             name: value.checksum
             for name, watch in self._watches.items()
+            if id(watch.contents.owner) not in apart_from
             for value in watch.before.values()
-            if type(value) is Summary and value.checksum is not None
+            if type(value) is ContentSummary and value.checksum is not None
         }
 
     def changed_names(self) -> set[str]:
@@ -261,10 +264,10 @@ def _is_machinery(owner: object, key: str) -> bool:
 
 
 def _saved_form(value: Any) -> Any:
-    return value.fetch() if issubclass(type(value), Summary) else value
+    return value.fetch() if issubclass(type(value), ContentSummary) else value
 
 
-def _leave_alone(change: Change, key: Any) -> None:
+def _leave_alone(change: ObjectChange, key: Any) -> None:
     del change.values[key]
     change.left_alone.append(key)
 

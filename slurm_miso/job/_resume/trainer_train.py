@@ -227,10 +227,11 @@ class _Train:
         captured = self._training.capture(
             [self._loader, *evaluation_loaders.values()], is_saved_elsewhere=lambda tensor: id(tensor) in trained
         )
+        weights = set(map(id, (*trainer.model.parameters(), *trainer.model.buffers())))
         return {
             **captured,
             # The Trainer has loaded the weights by the time of the next run's snapshot.
-            "checksums": {name: it for name, it in captured["checksums"].items() if not name.startswith("model.")},
+            "checksums": self._training.snapshot.checksums(apart_from=weights),
             "bookmark": None if is_epoch_over else self._position.bookmark(),
             "skipped": self._skipped,
             "has_live_workers": loaders.has_live_workers(self._loader),

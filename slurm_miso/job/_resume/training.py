@@ -18,10 +18,10 @@ import torch
 
 from slurm_miso import job
 from slurm_miso.job._resume import hazards, loaders, randomness, ranks, startup
-from slurm_miso.job._resume.contents import Contents
+from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable, say
-from slurm_miso.job._resume.snapshot import Snapshot, readable
+from slurm_miso.job._resume.snapshot import ObjectSnapshot, readable
 
 FORMAT = 2  # format 1 has no "format" key, and holds only what the program named
 
@@ -43,7 +43,7 @@ def claim() -> Training | None:
 class Training:
     def __init__(self, directory: Path, observed: startup.Startup) -> None:
         self.directory, self.startup = directory, observed
-        self.snapshot = Snapshot({})
+        self.snapshot = ObjectSnapshot({})
         self.is_pinned = self.has_worked = False
         self._reopened: set[str] = set()
 
@@ -55,7 +55,7 @@ class Training:
     def watch(self, roots: Mapping[str, object], **options: Any) -> None:
         """Takes the snapshot. Every run must call this at the same place, before it loads a checkpoint of ours."""
         with self._pinning_on_failure():
-            self.snapshot = Snapshot(roots, **options)
+            self.snapshot = ObjectSnapshot(roots, **options)
 
     def end_startup(self) -> None:
         """The lines that every run repeats are over."""
@@ -114,7 +114,7 @@ class Training:
         finally:
             randomness.restore(random_state)  # the program may yet go on from here
 
-    def restore(self, state: dict[str, Any], namespaces: Mapping[str, Contents] | None = None) -> list[str]:
+    def restore(self, state: dict[str, Any], namespaces: Mapping[str, Aspect] | None = None) -> list[str]:
         """Returns the paths of the saved objects that this run does not have."""
         for path in state["live_workers"]:
             if path in self.snapshot.objects:
