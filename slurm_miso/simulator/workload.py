@@ -22,6 +22,7 @@ _ASSUMED_CURVES = (
     "The trace has no speeds on slices, so each job is assigned a random curve from the profiles. "
     "A job with no recorded memory is assumed to need as much as that curve's workload."
 )
+_MIN_DURATION_S = 0.001  # a shorter job can vanish in rounding when it is added to a late submission time
 _STREAM_OVERRUN = 1.25
 OTHER_LOADS = (0.5, 1.5)  # multiples of the arrival rate that a report also replays
 
@@ -82,6 +83,7 @@ def in_order(history: History) -> list[TraceRecord]:
         own.id += f"~{seen[job.id]}" if seen[job.id] > 1 else ""
         if not own.duration_s:
             own.duration_s, own.gpu_seconds = 1.0, own.gpus
+        own.duration_s = max(own.duration_s, _MIN_DURATION_S)
         ordered.append(own)
     return ordered
 

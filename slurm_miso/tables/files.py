@@ -14,6 +14,7 @@ from slurm_miso.errors import MisoError
 
 MAX_FILE_BYTES = 4 << 30
 MAX_LINE = 1 << 20
+MAX_BLANK_LINES = 1_000_000  # a small gzip file can hold billions, which would take minutes to skip
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -43,11 +44,13 @@ def read_rest(path: Path, file: TextIO, limit_bytes: int) -> str:
 
 def stream_lines(path: Path, head: Iterable[str], file: TextIO) -> Iterator[str]:
     """`head` is the lines that have already been read."""
-    size = 0
+    size = blank_lines = 0
     for line in chain(head, iter(partial(file.readline, MAX_LINE), "")):
         size += len(line)
         if len(line) == MAX_LINE:
             raise MisoError(f"{path} has a line of over {MAX_LINE:,} characters, which is too long for a trace.")
         if size > MAX_FILE_BYTES:
             raise too_large(path, MAX_FILE_BYTES)
+        if line.isspace() and (blank_lines := blank_lines + 1) > MAX_BLANK_LINES:
+            raise MisoError(f"{path} has more than {MAX_BLANK_LINES:,} blank lines. Remove them.")
         yield line

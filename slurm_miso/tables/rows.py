@@ -14,6 +14,7 @@ from slurm_miso.tables.files import open_text, read_rest
 from slurm_miso.tables.times import epoch_s
 
 MAX_BYTES = 1 << 28
+MAX_LINES = 10_000_000  # short lines cost far more memory and time than their bytes suggest
 HEADER_WITHIN = 20  # lines
 DELIMITERS = ",;\t| "
 _LARGEST = 1e12
@@ -77,6 +78,8 @@ def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
     if "\ufffd" in text:
         line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise MisoError(f"{path}, line {line}: this is not UTF-8 text. Save the file as 'CSV UTF-8'.")
+    if text.count("\n") > MAX_LINES:
+        raise MisoError(f"{path} has more than {MAX_LINES:,} lines. Remove any blank ones, or use a shorter period.")
     lines = io.StringIO(text).readlines()
     start, delimiter, columns = _header(path, lines, required)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)

@@ -34,7 +34,7 @@ def read_philly_log(path: Path, text: str) -> History:
     try:
         for job in msgspec.json.decode(text, type=list[_Job]):
             _add(job, history)
-    except (msgspec.DecodeError, ValueError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise MisoError(f"{path} is not a Philly job log: {error}.") from error
     return history
 

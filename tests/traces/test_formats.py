@@ -9,7 +9,7 @@ from slurm_miso.traces.formats import read_history
 from slurm_miso.traces.scaling import read_scalings
 from slurm_miso.traces.table import read_rows
 from tests.helpers import miso
-from tests.traces.samples import SAMPLES
+from tests.traces.samples import HEADER, SAMPLES
 
 
 @pytest.mark.parametrize("form", SAMPLES)
@@ -87,3 +87,25 @@ def test_a_table_that_is_not_utf_8_is_refused_with_the_line(tmp_path):
     (tmp_path / "trace").write_bytes("job_id,submit_s\na,1\nmüller,2\n".encode("cp1252"))
     with pytest.raises(MisoError, match="line 3: this is not UTF-8"):
         list(read_rows(tmp_path / "trace", ["job_id"]))
+
+
+@pytest.mark.parametrize("template", ['[{"x":%s}]', '{"x":%s}'], ids=["philly", "sacct"])
+def test_deeply_nested_json_gets_a_message(tmp_path, template):
+    (tmp_path / "deep").write_text(template % ("[" * 200_000 + "]" * 200_000))
+    with pytest.raises(MisoError, match="is not"):
+        read_history(tmp_path / "deep")
+
+
+@pytest.mark.parametrize("start", [SAMPLES["philly"], HEADER], ids=["csv", "sacct"])
+def test_millions_of_blank_lines_get_a_message(tmp_path, start):
+    (tmp_path / "blank").write_bytes(gzip.compress(start.encode() + b"\n" * 11_000_000))
+    with pytest.raises(MisoError, match=r"more than [\d,]+ (blank )?lines"):
+        read_history(tmp_path / "blank")
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "whole", "blox:fifo"])
+def test_a_job_too_short_for_the_clock_is_replayed_as_a_millisecond(tmp_path, policy):
+    (tmp_path / "t.csv").write_text("job_id,submit_s,duration_s,workload\n0,1700000000,1e-9,gnn_256\n")
+    done = miso("simulate", "--trace=t.csv", "--gpus=1", f"--policy={policy}", "--out=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [row.number("duration_s") for row in read_rows(tmp_path / "out/jobs.csv", ["duration_s"])] == [0.001]

@@ -175,3 +175,19 @@ def test_a_bad_export_gets_one_message(read, header, line, message):
 def test_ids_that_a_spreadsheet_gave_a_point_are_not_read_as_no_jobs(read):
     with pytest.raises(MisoError, match="only job steps"):
         read(row("1.0"), row("2.0"))
+
+
+@pytest.mark.parametrize("time", ["2024-11-13-08-10-00", "2024-11-13_08-10", "Ystday 08:10", "Wed 11-13 08:10"])
+def test_a_time_in_another_format_names_the_variable_that_causes_it(read, time):
+    with pytest.raises(MisoError, match=r"line 2: .*SLURM_TIME_FORMAT=standard"):
+        read(row(submit=time, start=time, end=time))
+
+
+def test_elapsed_seconds_with_a_thousands_separator_are_not_read_as_a_fraction(read):
+    def with_elapsed(typed):
+        return read(f"1;{at(0)};{typed};gres/gpu=1", header="JobID;Start;ElapsedRaw;AllocTRES")
+
+    assert [with_elapsed(typed).records[0].duration_s for typed in ("3600", "3600.0", "3600.000")] == [3600] * 3
+    for typed in ("3.600", "3,600", "1.036.800"):
+        with pytest.raises(MisoError, match="thousands separator"):
+            with_elapsed(typed)

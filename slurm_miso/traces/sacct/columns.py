@@ -15,6 +15,7 @@ from slurm_miso.traces.sacct.tres import allocation_in, usage_in
 _JOB_ID = re.compile(r"(\d+(?:_\d+|_\[[^\]]*\]?|\+\d+)?)(\.[\w+.-]+)?")
 _STATE = re.compile(r"([A-Za-z_]*)\+?(?: by \d+)?", re.IGNORECASE)
 _ELAPSED = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,5}):)?(\d\d?):(\d\d)")
+_GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")  # sacct writes whole seconds, so 3.600 is not 3.6
 _NO_TIME = {"unknown", "none", "", "n/a"}
 _USAGE = ("tresusageinmax", "tresusageinave", "tresusageintot")
 _FORMAT = "JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax"
@@ -82,10 +83,15 @@ def _instant_s(typed: str) -> float | None:
     except ValueError:
         if typed.lower() in _NO_TIME:
             return None
-        raise ValueError(f"{typed[:40]!r} is not a time such as 2024-11-13T08:30:40") from None
+        raise ValueError(
+            f"{typed[:40]!r} is not a time such as 2024-11-13T08:30:40. "
+            "If SLURM_TIME_FORMAT is set, export again with SLURM_TIME_FORMAT=standard"
+        ) from None
 
 
 def _elapsed_s(typed: str) -> float:
+    if _GROUPED_THOUSANDS.fullmatch(typed):
+        raise ValueError(f"the elapsed time {typed!r} has a thousands separator. Save it as a plain number of seconds")
     if ":" not in typed:
         with suppress(ValueError):
             if 0 <= (seconds := float(typed)) < 1e10:
