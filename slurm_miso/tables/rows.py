@@ -44,7 +44,7 @@ class Row:
         except ValueError:
             value = math.nan
         if not abs(value) <= _LARGEST:
-            raise self.problem(f"{column} is {typed[:40]!r}, where a plain number up to {_LARGEST:g} belongs.")
+            raise self.problem(f"{column} is {typed[:40]!r}, but must be a plain number up to {_LARGEST:g}.")
         return value
 
     def number(self, column: str, *, positive: bool = False) -> float:
@@ -56,7 +56,7 @@ class Row:
     def whole(self, column: str, *, positive: bool = False) -> int:
         value = self.number(column, positive=positive)
         if not value.is_integer():
-            raise self.problem(f"{column} is {self.cells[column]}, where a whole number belongs.")
+            raise self.problem(f"{column} is {self.cells[column]}, but must be a whole number.")
         return int(value)
 
     def instant(self, column: str) -> float:
@@ -64,7 +64,7 @@ class Row:
             return epoch_s(self.text(column))
         except ValueError:
             typed = self.cells[column][:40]
-            raise self.problem(f"{column} is {typed!r}, where a time such as 2024-11-13 08:30:40 belongs.") from None
+            raise self.problem(f"{column} is {typed!r}, but must be a time such as 2024-11-13 08:30:40.") from None
 
 
 def read_rows(path: Path, required: Sequence[str]) -> Iterator[Row]:

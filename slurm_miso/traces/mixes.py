@@ -48,5 +48,5 @@ def _numbers(rows: Sequence[Row], columns: Sequence[str]) -> Vector:
 def _kind(row: Row) -> float:
     typed = row.cells.get("filler", "")
     if typed and typed.lower() not in _KINDS:
-        raise row.problem(f"filler is {typed[:40]!r}, where 0 or 1 belongs.")
+        raise row.problem(f"filler is {typed[:40]!r}, but must be 0 or 1.")
     return _KINDS.get(typed.lower(), 0.0)

@@ -26,7 +26,7 @@ def test_every_kind_of_policy_gets_the_same_jobs_of_a_foreign_trace():
     rows, notes = as_json("compare", SIXTY, "--gpus", 2, "--policy", "whole,adaptive,tiresias:fifo,blox:las,deepboot")
     assert [it["jobs"] for it in rows] == [30] * 5
     assert rows[0]["mean_jct_s"] == rows[2]["mean_jct_s"]  # two event loops, one rule
-    assert "30 that use several GPUs" in notes and "a curve drawn from the profiles" in notes
+    assert "30 that use several GPUs" in notes and "a random curve from the profiles" in notes
 
 
 def test_an_option_that_no_chosen_policy_heeds_is_named():

@@ -59,7 +59,7 @@ def test_phillys_json_log_sums_the_attempts(tmp_path):
         (SAMPLES["philly"].encode("utf-16"), "not UTF-8"),
         (gzip.compress(SAMPLES["philly"].encode(), mtime=0)[:-12], "cut-off gzip"),  # the bytes are in the test's id
         (SAMPLES["philly"].replace("2017-01-01", "01/02/2017").encode(), "line 2: timestamp is '01/02/2017"),
-        (SAMPLES["philly"].replace(",2,", ",2.5,").encode(), "line 2: num_gpus is 2.5, where a whole number"),
+        (SAMPLES["philly"].replace(",2,", ",2.5,").encode(), "line 2: num_gpus is 2.5, but must be a whole number"),
         (SAMPLES["tiresias"].encode() + b"Total,2,0,5,,60\n", "line 3: this looks like a row of totals"),
     ],
 )
