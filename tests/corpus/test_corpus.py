@@ -17,6 +17,7 @@ RESIZED = {
     "language_model": (5, 38),
     "evaluates_first": (6, 29),
     "sweep_task": (6, 28),
+    "mixed_precision": (6, 28),
     "lightning_callbacks": (6, 22),
     "lightning_cli": (6, 28),
     "lightning_gan": (6, 28),

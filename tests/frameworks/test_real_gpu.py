@@ -1,0 +1,62 @@
+"""What can be checked on a real GPU without changing any of its settings. These skip on a machine that has none."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from slurm_miso.nvidia import driver
+from slurm_miso.runner.output import ran_out_of_memory
+
+pytestmark = pytest.mark.frameworks
+torch = pytest.importorskip("torch", reason="needs the libraries that `make test-frameworks` installs")
+if not torch.cuda.is_available():
+    pytest.skip("needs an NVIDIA GPU", allow_module_level=True)
+
+HOLDS_2_GIB = """
+import os, time, torch
+{}
+held = torch.ones(2 << 30, dtype=torch.uint8, device="cuda")
+for _ in {}:
+    time.sleep(0.1)
+"""
+
+
+def test_the_driver_describes_the_gpu_as_nvidia_smi_does():
+    query = ["nvidia-smi", "-q", "-i", "0"]
+    described = subprocess.check_output(query, text=True)
+    assert re.search(rf"Driver Version\s+: {re.escape(driver.version())}", described)
+    with driver.session():
+        assert re.search(rf"Minor Number\s+: {driver.minor_of(0)}\n", described)
+        assert driver.is_persistent(0) == bool(re.search(r"Persistence Mode\s+: Enabled", described))
+        if re.search(r"MIG Mode\s+Current\s+: Enabled", described):
+            assert driver.MigGpu(0).model.whole.memory_mib > 0
+        else:
+            with pytest.raises(driver.DriverError, match=r"MIG off|does not support MIG"):
+                driver.MigGpu(0)
+
+
+@pytest.mark.parametrize(
+    ("imports", "loop", "is_exact"),
+    [("from slurm_miso import job", "job.steps(range(9999))", True), ("", "range(9999)", False)],
+)
+def test_the_wrapper_reports_the_peak_memory_of_a_cuda_program(stage, imports, loop, is_exact):
+    stage.environment["CUDA_VISIBLE_DEVICES"] = "0"
+    stage.start(sys.executable, "-c", HOLDS_2_GIB.format(imports, loop))
+    report = stage.report(lambda it: it.peak_mib >= 2048 and it.peak_is_exact == is_exact)
+    assert report.peak_mib < 2048 + 1500  # the rest is the CUDA context
+
+
+@pytest.mark.parametrize(
+    ("module", "code"),
+    [
+        ("torch", "torch.empty(1 << 40, device='cuda')"),
+        ("cupy", "cupy.empty(1 << 40)"),
+        ("jax", "jax.numpy.ones(1 << 38).block_until_ready()"),
+    ],
+)
+def test_a_real_out_of_memory_error_is_recognised(module, code):
+    pytest.importorskip(module)
+    failed = subprocess.run([sys.executable, "-c", f"import {module}; {code}"], capture_output=True, text=True)
+    assert failed.returncode and ran_out_of_memory(failed.stderr), failed.stderr
