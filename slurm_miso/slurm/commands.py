@@ -108,9 +108,10 @@ class SlurmCommands:
         self._run("scontrol", "reconfigure")
 
     def _jobs_to_plan(self, *, with_holders: bool) -> list[SlurmJob]:
-        """Includes the fields that only the planner needs: excluded nodes, array limits, user, account and QOS."""
+        """Includes the fields that only the planner needs: exclusivity, excluded nodes, array limits and holders."""
         limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
-        rows = self._squeue(fields=listings.HOLDER_FIELDS * with_holders + listings.JOB_FIELDS)
+        extra = listings.exclusivity_field(self.settings()), *listings.HOLDER_FIELDS * with_holders
+        rows = self._squeue(fields=extra + listings.JOB_FIELDS)
         return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()))
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:

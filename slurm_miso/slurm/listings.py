@@ -16,7 +16,7 @@ SEPARATOR = "\x1f"
 JOB_FIELDS = (
     *("JobArrayID", "UserID", "State", "Reason", "PriorityLong", "Nice", "Partition", "RestartCnt", "BatchFlag"),
     *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
-    *("Licenses", "OverSubscribe", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
+    *("Licenses", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
 )
 # An account name is free text unless slurmdbd validates it, so these fields are requested only when it does.
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
@@ -60,6 +60,12 @@ def _printed_by(command: str) -> Iterator[None]:
         yield
     except (KeyError, ValueError) as error:
         raise MisoError(f"cannot read what {command} printed ({error!r}). Is Slurm's release a tested one?") from error
+
+
+def exclusivity_field(settings: Mapping[str, str]) -> str:
+    """The field that shows --exclusive. From Slurm 26.05, OverSubscribe is NO for ordinary jobs too."""
+    release = tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
+    return "Exclusive" if release >= (26, 5) else "OverSubscribe"
 
 
 def format_of(fields: Sequence[str]) -> str:
@@ -121,7 +127,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
             eligible_s=int(row["EligibleTime"]) if row["EligibleTime"].isdecimal() else None,
             cpus=int(row["NumCPUs"]),
             ram_mib=_ram_mib(row["tres-alloc"]),
-            exclusive=row["OverSubscribe"] == "NO",
+            exclusive=row.get("Exclusive") == "NODE" or row.get("OverSubscribe") == "NO",
             partitions=tuple(row["Partition"].split(",")),
             excluded=excluded.get(base_id, ()),
             constraint=row["Feature"],
