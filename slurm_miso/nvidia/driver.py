@@ -189,6 +189,25 @@ def _reset_blocked(index: int) -> DriverError:
     )
 
 
+def mig_mode(index: int) -> tuple[bool, bool]:
+    """The current mode, and the mode that the GPU will have after its next reset. Needs a `session`."""
+    with _driver_call(f"read the MIG mode of GPU {index}"):
+        current, pending = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
+    return bool(current), bool(pending)
+
+
+def request_mig_mode(index: int, *, on: bool) -> None:
+    """Needs a `session`. The driver may accept the request and not apply it, so read the mode back in a new session."""
+    with _driver_call(f"turn MIG {'on' if on else 'off'} for GPU {index}"):
+        nvml.nvmlDeviceSetMigMode(nvml.nvmlDeviceGetHandleByIndex(index), int(on))
+
+
+def process_ids(index: int) -> list[int]:
+    """The processes that compute on the GPU. Needs a `session`."""
+    with _driver_call(f"list the processes on GPU {index}"):
+        return [it.pid for it in nvml.nvmlDeviceGetComputeRunningProcesses_v3(nvml.nvmlDeviceGetHandleByIndex(index))]
+
+
 def minor_of(index: int) -> int:
     """The N in the GPU's /dev/nvidiaN. Needs a `session`, and works whether or not MIG is on."""
     with _driver_call(f"open GPU {index}"):
@@ -237,10 +256,7 @@ def _compute_profiles(instance: Any) -> list[Any]:
 def _supported(describe: Callable[[int], Any]) -> dict[int, Any]:
     found = {}
     for enum in range(_MAX_PROFILES):
-        try:
+        # A driver rejects an enum that it does not know, but may know a later one.
+        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_InvalidArgument):
             found[enum] = describe(enum)
-        except nvml.NVMLError_NotSupported:
-            continue
-        except nvml.NVMLError_InvalidArgument:  # past the last enum that this driver knows
-            break
     return found

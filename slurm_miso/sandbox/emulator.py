@@ -29,16 +29,17 @@ class Emulator:
 
     def create(self, models_of: Mapping[str, Sequence[str]]) -> None:
         """`models_of` gives each node's GPUs. A process outside any job sees the first node's."""
-        (self.directory / "lib").mkdir(parents=True)
-        library, source = self.directory / "lib" / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c")
-        built = subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], capture_output=True, text=True)
-        if built.returncode:
-            raise MisoError(f"cannot build the emulated driver. Is libc6-dev installed?\n{built.stderr}")
+        build_library("nvml.c", self.directory / "lib/libnvidia-ml.so.1")
         self.mps_control.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m {__package__}.mps "$@"\n')
         self.mps_control.chmod(0o755)
         for node, models in models_of.items():
             self._create_node(self.directory / node, models)
         (self.directory / "default").symlink_to(next(iter(models_of)))
+
+    def environment_with_cuda(self) -> dict[str, str]:
+        """Adds the few CUDA calls of `doctor --hardware`. Jobs do not get them, since a framework would need more."""
+        build_library("cuda.c", self.directory / "cuda/libcuda.so.1")
+        return self.environment() | {"LD_LIBRARY_PATH": f"{self.directory / 'lib'}:{self.directory / 'cuda'}"}
 
     def _create_node(self, node: Path, models: Sequence[str]) -> None:
         for folder in ("fail", "held", "lost", "used", "root/dev/nvidia-caps", "root/proc/driver/nvidia-caps"):
@@ -82,6 +83,14 @@ class Emulator:
         card = self.directory / node / f"gpu{gpu}"
         minor, _, _, rest = card.read_text().split(" ", 3)
         card.write_text(f"{minor} {current:d} {pending:d} {rest}")
+
+
+def build_library(source: str, library: Path, *options: str) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    command = ["gcc", "-shared", "-fPIC", *options, "-o", str(library), str(Path(__file__).with_name(source))]
+    built = subprocess.run(command, capture_output=True, text=True)
+    if built.returncode:
+        raise MisoError(f"cannot build the emulated driver. Is libc6-dev installed?\n{built.stderr}")
 
 
 def _card(model: str, minor: int) -> str:

@@ -4,7 +4,8 @@
  *   gpuN            the card and its profiles          instances        the slices, kept here, under flock
  *   fail/FUNCTION   "STATUS DELAY_MS TIMES"            held/GPU.START   a client holds this slice
  *   held/GPU.0      also blocks a change of MIG mode   held/GPU.pid     the id of a process on the GPU
- *   used/UUID       MiB in use on a slice              root/            the driver's part of /proc and /dev
+ *   used/UUID       MiB in use on a slice, locked by each CUDA context of cuda.c
+ *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
 #include <fcntl.h>
 #include <stdarg.h>
@@ -122,7 +123,6 @@ static int commit(Call *call) {
 
 static Profile *profile_of(Call *call) { return &call->card->profiles[call->instance->profile]; }
 static u slots(u start, u size) { return ((1u << size) - 1) << start; }
-static int held(Call *call) { return !access(at("held/%u.%u", call->gpu, call->instance->start), F_OK); }
 
 static int enum_of(Card *card, u profile_id) {
     for (int e = 0; e < GI_ENUMS; e++)
@@ -135,8 +135,23 @@ static void mig_uuid(char *uuid, u length, Card *card, u id, Instance *instance)
     snprintf(uuid, length, "MIG-%.24s%06x%06x", card->uuid + 4, id, instance->serial % 3);
 }
 
+static const char *usage_path(Call *call) {
+    char uuid[96];
+    mig_uuid(uuid, sizeof uuid, call->card, call->id, call->instance);
+    return at("used/%s", uuid);
+}
+
+static int held(Call *call) {
+    int usage = open(usage_path(call), O_RDONLY | O_CLOEXEC);
+    int has_context = usage >= 0 && flock(usage, LOCK_EX | LOCK_NB);
+    if (usage >= 0) close(usage);
+    return has_context || !access(at("held/%u.%u", call->gpu, call->instance->start), F_OK);
+}
+
+static u capability_minor(Call *call, int is_ci) { return 3 + 135 * call->card->minor + 9 * call->id + is_ci; }
+
 static void add_capability(Call *call, int is_ci) {
-    u gpu = call->card->minor, minor = 3 + 135 * gpu + 9 * call->id + is_ci;
+    u gpu = call->card->minor, minor = capability_minor(call, is_ci);
     char folder[128];
     snprintf(folder, sizeof folder, "root/proc/driver/nvidia/capabilities/gpu%u/mig/gi%u%s", gpu, call->id,
              is_ci ? "/ci0" : "");
@@ -152,6 +167,9 @@ static void add_capability(Call *call, int is_ci) {
 
 int nvmlInitWithFlags(u flags) {
     const char *base = getenv("EMULATED_NVML"), *node = getenv("SLURMD_NODENAME");
+#ifdef SYSTEM_DIRECTORY /* for a virtual machine, where this library stands in for the system's */
+    base = SYSTEM_DIRECTORY;
+#endif
     REQUIRE(base, NOT_LOADED);
     snprintf(directory, sizeof directory, "%s/%s", base, node ? node : "default");
     INJECT;
@@ -209,10 +227,8 @@ int nvmlDeviceGetUUID(Handle device, char *uuid, u length) {
 int nvmlDeviceGetMemoryInfo(Handle device, Memory *memory) {
     READ_DEVICE(device);
     uint64_t total = kind_of(device) == GPU ? call.card->mib : profile_of(&call)->mib;
-    char uuid[96];
     u used = 0;
-    mig_uuid(uuid, sizeof uuid, call.card, call.id, call.instance);
-    FILE *file = fopen(at("used/%s", uuid), "re");
+    FILE *file = fopen(usage_path(&call), "re");
     if (file && fscanf(file, "%u", &used) != 1) used = 0;
     if (file) fclose(file);
     *memory = (Memory){total << 20, (total - used) << 20, (uint64_t)used << 20};
@@ -288,7 +304,8 @@ int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle device, u *count, Process 
 
 int nvmlDeviceGetGpuInstanceProfileInfoV(Handle gpu, u e, GiProfile *info) {
     READ(gpu, GPU);
-    REQUIRE(e < GI_ENUMS && info->version == (2 << 24 | sizeof *info), INVALID);
+    REQUIRE(e < GI_ENUMS && access(at("unknown-enum-%u", e), F_OK), INVALID);
+    REQUIRE(info->version == (2 << 24 | sizeof *info), INVALID);
     Profile *p = &call.card->profiles[e];
     REQUIRE(call.card->mode && p->slices, NOT_SUPPORTED);
     *info = (GiProfile){info->version, p->id, .slices = p->slices, .max = p->max, .sms = p->sms, .mib = p->mib};

@@ -1,5 +1,6 @@
 """What can be checked on a real GPU without changing any of its settings. These skip on a machine that has none."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 
 from slurm_miso.nvidia import driver
+from slurm_miso.nvidia.call_times import timing_nvml_calls
+from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
 from slurm_miso.runner.output import ran_out_of_memory
 
 pytestmark = pytest.mark.frameworks
@@ -60,3 +63,18 @@ def test_a_real_out_of_memory_error_is_recognised(module, code):
     pytest.importorskip(module)
     failed = subprocess.run([sys.executable, "-c", f"import {module}; {code}"], capture_output=True, text=True)
     assert failed.returncode and ran_out_of_memory(failed.stderr), failed.stderr
+
+
+def test_the_acceptance_tests_cuda_program_runs_as_another_user():
+    with timing_nvml_calls() as calls:
+        idle_mib = driver.used_mib("0")
+    with cuda_process("0", os.geteuid() or 65534) as process:
+        assert (
+            process.compute()
+            == process.compute()
+            == CudaResult(devices=1, total_mib=torch.cuda.mem_get_info()[1] >> 20)
+        )
+        assert driver.used_mib("0") >= idle_mib + ALLOCATION_MIB
+    with cuda_process("MIG-00000000-0000-0000-0000-000000000000", os.geteuid()) as process:
+        assert process.compute().error.startswith("cuInit")
+    assert calls["nvmlDeviceGetMemoryInfo"].count == 1

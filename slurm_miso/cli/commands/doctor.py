@@ -21,14 +21,15 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Lev
 @click.option(
     "--hardware",
     is_flag=True,
-    help="Test the hardware instead: create, read back and destroy each MIG profile on an idle GPU.",
+    help="Test an idle GPU instead: each MIG placement, CUDA on a slice, and what the driver refuses.",
 )
 @click.option(
     "--gpu",
     "gpus",
     type=int,
     multiple=True,
-    help="The index of a GPU for --hardware to test.  [default: one of each managed model]",
+    help="The index of a GPU for --hardware to test. Its MIG mode is then also changed and put back, which resets an "
+    "A100 or A30.  [default: one of each managed model]",
 )
 @click.option(
     "--report",
@@ -65,7 +66,7 @@ def _checks(config_path: Path, node: str, as_json: bool) -> bool:
 @explain_permission_errors()
 def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, as_json: bool) -> bool:
     config = load_config(config_path)
-    report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus))
+    report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus), may_change_mode=bool(gpus))
     if as_json:
         echo_json(report)
     for gpu in () if as_json else report.gpus:
@@ -73,8 +74,14 @@ def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, a
         for it in gpu.trials:
             outcome = it.problem or f"{it.memory_mib} MiB, made in {it.create_s} s, destroyed in {it.destroy_s} s"
             click.echo(f"  {'failed' if it.problem else 'ok':6}  {it.profile} at slot {it.start}: {outcome}")
+        for seen in gpu.observations:
+            verdict = {True: "ok", False: "failed", None: "unknown"}[seen.holds]
+            click.echo(f"  {verdict:7} {seen.assumption}{f' ({seen.detail})' if seen.detail else ''}")
         if gpu.not_tried:
             click.echo(f"  not tried: {gpu.not_tried}")
+    if report.calls and not as_json:
+        name, slowest = max(report.calls.items(), key=lambda call: call[1].longest_s)
+        click.echo(f"The slowest call of the driver was {name}, at {slowest.longest_s:.3f} s.")
     path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     click.echo(f"slurm-miso: wrote {path}", err=True)
     return report.passed
