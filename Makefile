@@ -1,7 +1,7 @@
 # The system's Python comes first, so that other users' jobs in the sandbox can run it too.
 PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
-SLURM_PACKAGES = slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge gcc libc6-dev python3 python3-venv
+SLURM_PACKAGES = slurmctld slurmd slurm-client slurm-wlm-basic-plugins libslurm-dev munge gcc libc6-dev python3 python3-venv
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 ACCOUNTING_PACKAGES = slurmdbd slurm-wlm-mysql-plugin mariadb-server
 TRIXIE = tests/slurm/trixie
@@ -59,7 +59,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	shellcheck $(filter-out %.lua,$(wildcard prolog_epilog/*)) \
+	shellcheck $(filter-out %.lua %.c,$(wildcard prolog_epilog/*)) \
 		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
 
 manual: setup

@@ -6,6 +6,7 @@ local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
 local settings = dofile(directory .. "/settings.lua")
 
 local LICENCE = "mig_slice"
+local MARKER = "[slurm-miso]"
 local UNSET = 4294967294
 local MIB_PER_GB = 1e9 / 2 ^ 20
 local DIGEST_BYTES = 32768 -- hash no more than this, because slurmctld is blocked while the plugin runs
@@ -143,6 +144,25 @@ local function write_ticket(job, ask)
     job.admin_comment = before .. "slurm-miso: waiting for a slice miso[" .. table.concat(fields, ",") .. "]"
 end
 
+-- Slurm gives the prolog a job's Comment but not its GRES, so a marker there tells it to ask the controller.
+-- A batch job's own Comment is left alone, because the SPANK plugin also recognises such a job by its environment.
+local function marked(comment, job)
+    comment = comment or ""
+    if comment == "" then return MARKER end
+    if comment:find(MARKER, 1, true) or job.script then return comment end
+    return comment .. " " .. MARKER
+end
+
+-- From 25.05 a job may ask for "a|b", but Slurm cannot combine such a choice with another licence, such as ours.
+local function with_gate(licences)
+    local first = (licences or ""):match("^[^|]*")
+    if first == "" then return LICENCE end
+    if first ~= licences then
+        slurm.log_user("%s", "slurm-miso: a job with a slice cannot have a choice of licences, so it will use " .. first .. ".")
+    end
+    return first .. "," .. LICENCE
+end
+
 local function refuse(why)
     slurm.log_user("%s", "slurm-miso: " .. why)
     return INVALID_GRES
@@ -168,7 +188,8 @@ function gate.submit(job)
     end
     job.tres_per_node = table.concat(tres, ",")
     job.max_nodes = 1
-    job.licenses = (job.licenses or "") ~= "" and job.licenses .. "," .. LICENCE or LICENCE
+    job.licenses = with_gate(job.licenses)
+    job.comment = marked(job.comment, job)
     if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
     write_ticket(job, ask)
     return slurm.SUCCESS
@@ -176,9 +197,15 @@ end
 
 -- Slurm does not pass messages from this function to the user, so the reason goes to the controller's log.
 function gate.modify(edit, job, uid)
+    local is_mig_job = #named("mig", job.tres_per_node) > 0
+    -- An admission sets the GRES. That marks a job which an earlier release of slurm-miso accepted.
+    if is_mig_job and (edit.comment or edit.tres_per_node) then
+        local comment = marked(edit.comment or job.comment, job)
+        if comment ~= job.comment or edit.comment then edit.comment = comment end
+    end
     if uid == 0 or uid == settings.daemon_uid then return slurm.SUCCESS end
     local forbidden = #named("mig", edit.tres_per_node) > 0 or in_other_tres("mig", edit)
-    if (job.admin_comment or ""):find("miso[v=", 1, true) then
+    if is_mig_job then
         forbidden = forbidden or edit.tres_per_node or edit.tres_per_job or edit.tres_per_task or edit.tres_per_socket
             or edit.licenses or edit.req_nodes or is_set(edit.min_nodes)
     end

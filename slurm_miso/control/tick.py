@@ -14,7 +14,7 @@ from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
-from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report, Verb
+from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
 from slurm_miso.model.snapshot import LENGTHS_KEPT
 
 
@@ -104,7 +104,8 @@ class Tick:
     def is_in_service(self, gpu_id: GpuId) -> bool:
         node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
         is_set_aside = gpu_key(gpu_id) in self.gpu_backoff or gpu_key(gpu_id) in self.input.controls.drained
-        return bool(node and node.usable and gpu and gpu.model and not is_set_aside)
+        has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING
+        return bool(node and node.usable and gpu and gpu.model and has_hooks and not is_set_aside)
 
     def model_of(self, place: Place | None) -> GpuModel | None:
         """The model of the place's GPU, or None if that GPU is unusable or has no such profile."""

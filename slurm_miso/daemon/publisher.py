@@ -11,7 +11,7 @@ from slurm_miso.control.tick import TickInput
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
-from slurm_miso.model.messages import NodeReport, SliceState
+from slurm_miso.model.messages import MISSING_HOOKS, HookState, NodeReport, SliceState
 from slurm_miso.spool.files import BadMessage, replace_file
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.sweeper import Sweeper
@@ -95,6 +95,8 @@ def _problems(config: Config, observed: TickInput) -> Iterator[str]:
         elif node not in observed.nodes:
             yield f"{node} has not reported its GPUs. Run this on the node: slurm-miso node sync"
     for report in observed.nodes.values():
+        if report.hooks is HookState.MISSING:
+            yield f"{report.node}: {MISSING_HOOKS}"
         for gpu in report.gpus:
             if gpu.problem:
                 yield f"{report.node}: {gpu.problem}"

@@ -116,6 +116,17 @@ class SliceFailure(Struct, frozen=True):
     reason: str
 
 
+class HookState(StrEnum):
+    """How slurmd runs our hooks on a node."""
+
+    PLUGIN = "plugin"
+    SLURM_CONF = "slurm.conf"  # as Prolog, Epilog and TaskProlog, which is how the first release installed them
+    MISSING = "missing"  # no job is admitted to the node
+
+
+MISSING_HOOKS = "slurmd has not loaded slurm-miso's SPANK plugin, so no MIG job is started there"
+
+
 class NodeReport(Struct, frozen=True):
     """From a node's hooks, and from `node sync`, to the daemon."""
 
@@ -123,6 +134,7 @@ class NodeReport(Struct, frozen=True):
     sequence: int
     gpus: tuple[GpuReport, ...]
     failures: tuple[SliceFailure, ...] = ()  # only the most recent ones
+    hooks: HookState = HookState.SLURM_CONF
 
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:

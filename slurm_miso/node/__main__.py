@@ -24,10 +24,10 @@ def _prolog(config: Config, node: str, listing: str) -> None:
     hooks.prolog(config, node, run)
 
 
-def _sync(config: Config, node: str) -> None:
-    from slurm_miso.slurm.commands import SlurmCommands
+def _sync(config: Config, config_path: Path, node: str) -> None:
+    from slurm_miso.node.sync import sync_node
 
-    hooks.sync(config, node, lambda: SlurmCommands().runs_on(node))
+    sync_node(config, config_path, node)
 
 
 def main(hook: str, *arguments: str) -> None:
@@ -40,7 +40,7 @@ def main(hook: str, *arguments: str) -> None:
         elif hook == "epilog":
             hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
         else:
-            _sync(config, node)
+            _sync(config, path, node)
     except (MisoError, OSError) as error:
         sys.exit(str(error))
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.messages import NodeReport, SliceFailure
+from slurm_miso.model.messages import HookState, NodeReport, SliceFailure
 from slurm_miso.model.ticket import Ticket
 from slurm_miso.node import job_environment, sharing
 from slurm_miso.node.records import RecordFile
@@ -87,7 +87,9 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
         raise MisoError(f"the slice of job {record.job_id} is stuck, and `node sync` will retry: {record.note}")
 
 
-def sync(config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]]) -> NodeReport:
+def sync(
+    config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState | None = None
+) -> NodeReport:
     """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
     known = {(record.job_id, record.run) for record in RecordFile(config.node_dir_of(node)).read().slices}
@@ -97,6 +99,7 @@ def sync(config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]
         print(f"cannot ask Slurm which jobs are running, so their slices are kept: {error}")
         over = set()
     with open_slices(config, node) as slices:
+        slices.contents.hooks = hook_state or slices.contents.hooks
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over
         in_use = {record.slurm_id for record in slices.contents.slices if not record.ended}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from slurm_miso.model.messages import SliceFailure
+from slurm_miso.model.messages import HookState, SliceFailure
 from slurm_miso.node.lock import locked
 from slurm_miso.nvidia.driver import Device, Instance
 from slurm_miso.spool.files import read_message, write_message
@@ -43,6 +43,7 @@ class NodeRecords(Struct):
     sequence: int = 0
     slices: list[SliceRecord] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)
+    hooks: HookState = HookState.SLURM_CONF  # as the last `node sync` found them
 
 
 class RecordFile:

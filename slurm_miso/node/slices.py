@@ -118,7 +118,7 @@ class Slices:
     def report(self) -> NodeReport:
         self.contents.sequence += 1
         gpus = tuple(map(self._report_gpu, self._config.managed.indexes_on(self._node)))
-        return NodeReport(self._node, self.contents.sequence, gpus, tuple(self.contents.failures))
+        return NodeReport(self._node, self.contents.sequence, gpus, tuple(self.contents.failures), self.contents.hooks)
 
     def _report_gpu(self, index: int) -> GpuReport:
         if index in self.problems:

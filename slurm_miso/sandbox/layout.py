@@ -20,7 +20,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.sandbox import database
 from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
-from slurm_miso.site import install
+from slurm_miso.site import install, plugin
 from slurm_miso.site.changes import File, apply_all, changes_to
 from slurm_miso.slurm.backend import release_of
 
@@ -69,7 +69,7 @@ def program(name: str) -> str:
     found = shutil.which(name, path=f"{os.environ.get('PATH', '')}:{_SYSTEM_PATH}")
     if not found:
         needed = _PACKAGES if name in _PACKAGES else _PACKAGES | database.PACKAGES
-        packages = " ".join(dict.fromkeys([*needed.values(), "slurm-wlm-basic-plugins"]))
+        packages = " ".join(dict.fromkeys([*needed.values(), "slurm-wlm-basic-plugins", "libslurm-dev"]))
         raise MisoError(
             f"the sandbox needs {name}, from the package {needed[name].split()[0]}. "
             f"To get all that it needs: sudo apt-get install --no-install-recommends {packages}"
@@ -116,6 +116,7 @@ class Layout:
         """Write the files of an ordinary Slurm cluster, then apply `slurm-miso install --edit-slurm` to it."""
         for name in [*_PACKAGES, *(database.PACKAGES if shape.accounting else ())]:
             program(name)
+        plugin.check_build_tools(Path(program("sbatch")).parent)
         self.directory.chmod(0o755)
         for folder in ("log", "slurmctld", *(f"slurmd/{node}" for node in shape.models_of())):
             (self.directory / folder).mkdir(parents=True)

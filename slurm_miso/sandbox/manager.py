@@ -29,13 +29,14 @@ from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
 
 _PR_SET_CHILD_SUBREAPER = 36
-_START_S, _STOP_S = 90, 20
+_START_S, _STOP_S, _SYNC_S = 90, 20, 60
 
 
 class SandboxManager:
     def __init__(self, layout: Layout, stopping: threading.Event) -> None:
         self._layout, self._stopping = layout, stopping
         self._services: dict[str, subprocess.Popen[bytes]] = {}
+        self.next_sync_s = 0.0
 
     def start(self, shape: Shape) -> None:
         layout, here = self._layout, self._layout.directory
@@ -79,8 +80,18 @@ class SandboxManager:
         self._spawn("slurmctld", program("slurmctld"), "-D", "-i")
         self._await("slurmctld", lambda: (self._layout.directory / "slurmctld/clustername").exists())
         for node in shape.models_of():
-            self._spawn(f"slurmd-{node}", program("slurmd"), "-D", "-N", node)  # it runs `node sync` as it starts
+            self._spawn(f"slurmd-{node}", program("slurmd"), "-D", "-N", node)
         self._await("the nodes", SlurmCommands(self._layout.environment()).has_heard_from_all_nodes)
+        self.sync_nodes(shape)
+
+    def sync_nodes(self, shape: Shape) -> None:
+        """Does the work of the systemd timer, once slurm-miso is installed."""
+        self.next_sync_s = time.monotonic() + _SYNC_S
+        hook = self._layout.directory / "hooks/node_sync"
+        for node in shape.models_of():
+            variables = {"SLURM_CONF": str(self._layout.slurm_conf), "SLURMD_NODENAME": node}
+            with suppress(OSError):
+                subprocess.run([hook], env=variables, cwd="/", stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
     def _run(self, *command: str) -> None:
         done = subprocess.run(command, env=self._layout.environment(), cwd="/", capture_output=True, text=True)
@@ -166,6 +177,8 @@ def main(directory: str, attachment: str, shape: str) -> None:
             _reap()
             if layout.restart_request.exists():
                 _restart(manager, layout, wanted)
+            elif time.monotonic() > manager.next_sync_s:
+                manager.sync_nodes(wanted)
     except MisoError as error:
         with suppress(BrokenPipeError):
             os.write(1, " ".join(str(error).split()).encode() + b"\n")

@@ -11,12 +11,18 @@ from pathlib import Path
 
 from slurm_miso import assets
 from slurm_miso.config import Config
+from slurm_miso.errors import MisoError
+from slurm_miso.node.plugin import PLUGIN_NAME, PLUGSTACK_NAME
+from slurm_miso.site import plugin
 from slurm_miso.site.changes import File
 from slurm_miso.site.manifest import Manifest, hooks_dir
 
 HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", "HealthCheckProgram": "node_sync"}
+# The first release ran the hooks through these keys of slurm.conf. They stay until every managed node has the plugin.
+FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60"}
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
+PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
@@ -32,16 +38,34 @@ class Site:
     def hooks(self) -> Path:
         return hooks_dir(self.config_path)
 
+    @property
+    def has_plugin(self) -> bool:
+        return "node" in self.manifest.roles and bool(self.config.managed)
+
     def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
         """`site_hooks` maps keys of slurm.conf, such as Prolog, to the hooks that the site already uses."""
         files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in (*HOOK_OF.values(), "stand_in")}
         files |= {name: File(self._render(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
         files |= {JOINED + HOOK_OF[key]: _joined_hook(key, theirs) for key, theirs in site_hooks.items()}
+        files |= self._plugin_files() if self.has_plugin else {}
         return {self.hooks / name: file for name, file in files.items()}
 
+    def _plugin_files(self) -> dict[str, File]:
+        if re.search(r"[\s#]", self.config.node_dir):
+            raise MisoError(
+                f"node_dir has a space or a #, which plugstack.conf does not allow. Edit {self.config_path}."
+            )
+        line = f"optional {self.hooks / PLUGIN_NAME} {self.hooks} {self.config.node_dir}"
+        return {
+            "spank.c": File(self._render(assets.HOOKS / "spank.c")),
+            "build_plugin": File(self._render(assets.HOOKS / "build_plugin"), 0o755),
+            PLUGSTACK_NAME: File(f"# Written by slurm-miso. Slurm's own plugstack.conf includes this file.\n{line}\n"),
+        }
+
     def units(self) -> dict[Path, File]:
-        names = (UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF)
+        names = [UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF]
+        names += PLUGIN_UNITS if self.has_plugin else ()
         return {unit_path(self.manifest, name): File(self._render(assets.ETC / name)) for name in names}
 
     def command(self) -> File:
@@ -75,6 +99,7 @@ class Site:
             "# Written by slurm-miso for the hooks beside it.",
             *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
             f"python={shlex.quote(sys.executable)}",
+            f"slurm_include={shlex.quote(str(plugin.include_dir(self.slurm_bin)))}",
             f"node_dir={node_dir}",
             f"hook_timeout_s={round(self.config.destroy_timeout_s) + _HOOK_SLACK_S}",
             'note() { logger -t slurm-miso -- "${0##*/}${SLURM_JOB_ID:+ of job $SLURM_JOB_ID}: $1" 2>/dev/null; }',

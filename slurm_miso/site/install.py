@@ -16,9 +16,11 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.site import plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.site.files import JOINED, Site, command_path
 from slurm_miso.site.first_config import first_config
+from slurm_miso.site.lua_loading import force_reload
 from slurm_miso.site.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.site.slurm_edits import edits_for
 from slurm_miso.spool.layout import Spool
@@ -51,6 +53,7 @@ class Installation:
     changes: list[FileChange]
     slurm_changes: list[FileChange]
     manual_steps: list[str]
+    site: Site
 
     def write_own_files(self) -> None:
         spool = Path(self.config.spool)
@@ -61,6 +64,11 @@ class Installation:
         if "controller" in self.manifest.roles:
             Spool(spool).create()
         apply_all(self.changes)
+        if self.site.has_plugin:
+            plugin.build(self.site.hooks)
+            plugin.start_timer(self.manifest)
+        if "controller" in self.manifest.roles and any(it.before and it.path.suffix == ".lua" for it in self.changes):
+            force_reload(Path(self.manifest.slurm_conf))
 
     def edit_slurm(self) -> None:
         apply_all(self.slurm_changes)
@@ -84,7 +92,10 @@ def plan(request: InstallRequest) -> Installation:
         wanted[request.config_path] = File(text)
 
     site = Site(config, request.config_path, manifest, _slurm_bin())
-    edits = edits_for(Path(manifest.slurm_conf), site.hooks, _mig_counts(config, request.models_of, manifest.gpu_model))
+    if site.has_plugin:
+        plugin.check_build_tools(site.slurm_bin)
+    counts = _mig_counts(config, request.models_of, manifest.gpu_model)
+    edits = edits_for(Path(manifest.slurm_conf), site.hooks, counts, plugin.nodes_without_plugin(config))
     own = _own_files(site, edits.site_hooks, earlier)
     manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
     obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
@@ -95,7 +106,7 @@ def plan(request: InstallRequest) -> Installation:
     directories = [directory for directory in needed if not directory.is_dir()]
     owner = _account(request.spool_owner) if request.spool_owner else None
     return Installation(
-        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.manual_steps
+        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.manual_steps, site
     )
 
 

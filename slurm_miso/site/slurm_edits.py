@@ -1,7 +1,7 @@
 """Merges the settings that slurm-miso needs, listed in `etc/slurm.conf`, into the site's Slurm configuration."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -9,8 +9,10 @@ from pathlib import Path
 from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
+from slurm_miso.site import plugin
 from slurm_miso.site.changes import File, read_file
-from slurm_miso.site.files import HOOK_OF, JOINED, LUA_OF
+from slurm_miso.site.files import FORMER_SETTINGS, HOOK_OF, JOINED, LUA_OF
+from slurm_miso.site.lua_loading import load_statement
 from slurm_miso.site.slurm_files import ConfFile, Line, as_files, with_last_statement, with_value, without_edits
 
 _LISTS = ("GresTypes", "Licenses", "SchedulerParameters", "PrologFlags", "AccountingStorageTRES", *LUA_OF)
@@ -24,14 +26,19 @@ class Edits:
     manual_steps: list[str] = field(default_factory=list)
 
 
-def edits_for(slurm_conf: Path, hooks: Path, counts: Mapping[str, int]) -> Edits:
+def edits_for(slurm_conf: Path, hooks: Path, counts: Mapping[str, int], without_plugin: Sequence[str] = ()) -> Edits:
     """`counts` gives each managed node's compute slices. Our earlier edits are undone first, then made again."""
     edits = Edits()
     conf = ConfFile(slurm_conf, without_our_edits=True)
     gres = ConfFile(slurm_conf.with_name("gres.conf"), without_our_edits=True)
     texts = {slurm_conf.with_name(name): _lua(conf, key, slurm_conf, hooks, edits) for key, name in LUA_OF.items()}
     _count_slices(conf, gres, counts, edits)
-    _merge_settings(conf, hooks, edits)
+    plugstack = plugin.plugstack_path(slurm_conf)
+    texts[plugstack] = plugin.with_include(_own_text(plugstack), hooks)
+    keeps_hook_keys = bool(without_plugin) and ConfFile(slurm_conf).value("Prolog").startswith(f"{hooks}/")
+    if keeps_hook_keys:
+        edits.manual_steps.append(plugin.migration_step(without_plugin))
+    _merge_settings(conf, hooks, edits, FORMER_SETTINGS if keeps_hook_keys else {})
     edits.files = as_files(texts | gres.texts() | conf.texts())  # slurm.conf goes last: it refers to the others
     return edits
 
@@ -40,7 +47,8 @@ def without_our_edits(slurm_conf: Path) -> dict[Path, File | None]:
     """slurm.conf comes first, so that Slurm is never told to load a file that has gone."""
     texts = ConfFile(slurm_conf, without_our_edits=True).texts()
     texts |= ConfFile(slurm_conf.with_name("gres.conf"), without_our_edits=True).texts()
-    return as_files(texts | {path: _own_text(path) for path in map(slurm_conf.with_name, LUA_OF.values())})
+    others = [*map(slurm_conf.with_name, LUA_OF.values()), plugin.plugstack_path(slurm_conf)]
+    return as_files(texts | {path: _own_text(path) for path in others})
 
 
 def _own_text(path: Path) -> str:
@@ -52,11 +60,11 @@ def _lua(conf: ConfFile, key: str, slurm_conf: Path, hooks: Path, edits: Edits) 
     text = _own_text(path)
     if text and "lua" not in conf.value(key) and str(ours) not in text:
         edits.manual_steps.append(f"{path} is not in use now, but {key}=lua will activate it. Check what it does.")
-    return text if str(ours) in text else with_last_statement(text, f'dofile("{ours}")')
+    return text if str(ours) in text else with_last_statement(text, load_statement(ours))
 
 
-def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits) -> None:
-    wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines)
+def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits, former: Mapping[str, str]) -> None:
+    wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines) | dict(former)
     if "slurmdbd" in conf.value("AccountingStorageType"):
         wanted["AccountingStorageTRES"] = "gres/mig"
     for key, ours in wanted.items():

@@ -15,6 +15,7 @@ from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
+from slurm_miso.site import plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
 from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
 from slurm_miso.site.manifest import digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
@@ -55,7 +56,7 @@ class Removal:
         named = any(self._refers_to_hooks(read_file(path)) for path in reverted)
         self._reverts = changes_to(reverted) if named else []  # otherwise any markers are another installation's
         self._unmarked_files = [path for path, file in reverted.items() if self._refers_to_hooks(file)]
-        is_live = not offline and self._controller_uses_hooks(slurm_conf)
+        is_live = not offline and (self._controller_uses_hooks(slurm_conf) or (named and self._has_gate()))
         self._in_use = named or is_live
         self._asks_slurm = self._in_use and not offline
         self._handles_jobs = self._asks_slurm and "controller" in manifest.roles  # only the controller holds jobs
@@ -70,6 +71,12 @@ class Removal:
         """The running controller may still use settings that have since been removed from slurm.conf."""
         with suppress(MisoError):
             return slurm_conf.exists() and any(f"{self._hooks}/" in it for it in self._slurm.settings().values())
+        return False
+
+    def _has_gate(self) -> bool:
+        """Uninstalling on the controller removes the gate, once no job has a slice."""
+        with suppress(MisoError):
+            return self._slurm.gate_until_s() is not None
         return False
 
     def dry_run(self) -> None:
@@ -108,7 +115,7 @@ class Removal:
             raise MisoError(f"nothing was changed, since {error}. If Slurm will not start, add --offline.") from error
 
     def _stop_services(self) -> None:
-        units = [name for name in UNIT_OF.values() if unit_path(self._manifest, name).exists()]
+        units = [name for name in (*UNIT_OF.values(), plugin.SYNC_TIMER) if unit_path(self._manifest, name).exists()]
         if (
             units
             and self._manifest.prefix == "/"
@@ -183,7 +190,8 @@ class Removal:
                 wanted[path] = _STUB
             elif not (self._in_use and (path.name.startswith(JOINED) or path == command_path(self._manifest))):
                 wanted[path] = None
-        return changes_to(wanted)
+        # Stubs go first, because the hooks that they replace need the files that are deleted.
+        return sorted(changes_to(wanted), key=lambda change: not change.after)
 
     def _remove_own_files(self) -> None:
         changes = self._own_changes()
@@ -192,6 +200,7 @@ class Removal:
         apply_all(
             [*changes, *changes_to({uninstall_marker(self._config_path): None, manifest_path(self._config_path): left})]
         )
+        plugin.remove(self._hooks)
         with suppress(OSError):
             self._hooks.rmdir()
 

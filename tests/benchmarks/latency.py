@@ -23,8 +23,10 @@ def show(what, samples_s):
 def hook_s(cluster, name, job):
     """The hook is run by hand, for a job that is running, with what slurmd would give it."""
     given = {"SLURM_JOB_ID": job, "SLURM_JOB_UID": str(os.getuid()), "SLURMD_NODENAME": "n1"}
+    given |= {"SLURM_CONF": str(cluster.layout.slurm_conf), "SLURM_JOB_COMMENT": cluster.field(job, "Comment")}
+    option = "--if-marked" if name == "prolog" else "--no-stand-in"
     began_s = time.perf_counter()
-    cluster.run(cluster.layout.directory / "hooks" / name, env=given | {"SLURM_CONF": str(cluster.layout.slurm_conf)})
+    cluster.run(cluster.layout.directory / "hooks" / name, option, env=given)
     return time.perf_counter() - began_s
 
 

@@ -52,7 +52,6 @@ def test_slurms_settings(cluster):
     broken = [
         *("JobSubmitPlugins=", "CliFilterPlugins=", "Licenses=mig_slice:2", "SchedulerParameters=bf_licenses"),
         *("SelectType=select/linear", "SelectTypeParameters=CR_Memory", "JobRequeue=0", "JobFileAppend=0"),
-        *("Prolog=/bin/true", "HealthCheckInterval=0", "PrologFlags="),
     ]
     changes = [(rf"(?m)^{line.partition('=')[0]}=.*", line * (not line.endswith("="))) for line in broken]
     with (
@@ -70,7 +69,6 @@ def test_slurms_settings(cluster):
             *("failed scheduler: default_queue_depth is 100,", "failed scheduler: bf_licenses"),
             *("warning scheduler: .*batch_sched_delay", "failed scheduler: SelectType"),
             *("warning requeue: JobRequeue", "warning requeue: JobFileAppend"),
-            *("failed hooks: Prolog is /bin/true", "failed hooks: HealthCheckInterval", "failed prolog-flags"),
             "failed gres-counts: n1 has Gres=mig:4, but its managed GPUs have 7",
         )
 

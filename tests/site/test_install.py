@@ -90,8 +90,11 @@ def test_no_gpu_is_managed_and_slurm_is_untouched_until_asked(root):
 
 @pytest.mark.parametrize(("hook", "calls"), [("prolog", "own\n"), ("epilog", "ours\nown\n")])
 def test_a_failure_of_the_sites_hook_still_counts(root, hook, calls):
-    run(root, "install")
+    """In the first release's layout, which stays until each node has the plugin."""
     hooks = root / "etc/slurm-miso/hooks"
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"Prolog={hooks}/joined_prolog # added by slurm-miso\n")
+    run(root, "install", "--gpus=gpu02:0")
     (hooks / hook).write_text("#!/bin/sh\necho ours\n")
     (root / "own").write_text("#!/bin/sh\necho own\nexit 3\n")
     (root / "own").chmod(0o755)

@@ -128,8 +128,8 @@ def test_a_jobs_other_gres_survives_admission(start_cluster, name):
     assert (job.compute, job.other_gres) == (3, ("scratch:fast:2G",))
 
 
-def test_salloc_has_its_slice_before_any_step(cluster):
-    """PrologFlags=Alloc."""
+def test_salloc_has_its_slice_before_any_step_if_the_site_runs_prologs_then(start_cluster):
+    cluster = start_cluster(slurm_lines=["PrologFlags=Alloc"])
     script = "until slurm-miso status --json | grep -q '\"start\"'; do sleep 0.1; done"
     cluster.run("salloc", "--gres=mig:2", "timeout", 60, "sh", "-c", script)
 

@@ -6,9 +6,8 @@ import click
 from slurm_miso.cli.options import config_option
 from slurm_miso.cli.site_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
-from slurm_miso.node import hooks
+from slurm_miso.node.sync import sync_node
 from slurm_miso.site.mig_mode import enable_mig
-from slurm_miso.slurm.commands import SlurmCommands
 
 
 @click.group("node")
@@ -24,7 +23,7 @@ def sync(config_path: Path, node: str) -> None:
     """Publish this node's GPUs and slices, and remove slices whose jobs are gone."""
     config = load_config(config_path)
     listed_gpus(config, config_path, node)
-    for gpu in hooks.sync(config, node, lambda: SlurmCommands().runs_on(node)).gpus:
+    for gpu in sync_node(config, config_path, node).gpus:
         slices = ", ".join(f"{found.profile} at slot {found.start} ({found.state})" for found in gpu.slices)
         click.echo(f"{node} GPU {gpu.index}: {gpu.problem or slices or 'no slices'}")
         for note in filter(None, (found.note for found in gpu.slices)):
@@ -47,5 +46,5 @@ def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
     outcomes = enable_mig(config, node, listed_gpus(config, config_path, node, gpus))
     for outcome in outcomes:
         click.echo(f"{node}: {outcome.text}", err=not outcome.is_on)
-    hooks.sync(config, node, lambda: SlurmCommands().runs_on(node))
+    sync_node(config, config_path, node)
     sys.exit(0 if all(outcome.is_on for outcome in outcomes) else 1)

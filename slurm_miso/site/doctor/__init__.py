@@ -5,7 +5,7 @@ from pathlib import Path
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.site.doctor import gres, machine, settings
+from slurm_miso.site.doctor import gres, hooks, machine, settings
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Check, Finding, Level, failed
 
@@ -15,8 +15,8 @@ CHECKS: dict[str, Check] = {
     "gate": settings.gate,
     "scheduler": settings.scheduler,
     "requeue": settings.requeue,
-    "hooks": settings.hooks,
-    "prolog-flags": settings.prolog_flags,
+    "hooks": hooks.hooks,
+    "prolog-flags": hooks.prolog_flags,
     "gres-counts": gres.counts,
     "gres-gpu": gres.whole_gpus,
     "accounting": settings.accounting,

@@ -1,15 +1,13 @@
 """Checks of the settings that Slurm's controller runs with."""
 
-import os
 import re
-from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import LICENCE
 from slurm_miso.site.changes import read_file
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
-from slurm_miso.site.files import HOOK_OF, JOINED, LUA_OF
+from slurm_miso.site.files import LUA_OF
 from slurm_miso.site.manifest import uninstall_marker
 from slurm_miso.slurm.accounting import bills_slices, has_database, read_limits, read_partitions
 from slurm_miso.slurm.commands import GATE
@@ -89,35 +87,6 @@ def requeue(context: CheckContext) -> Findings:
     for key, option in (("JobRequeue", "--requeue"), ("JobFileAppend", "--open-mode=append")):
         if context.settings[key].lower() not in ("1", "yes"):
             yield warning(f"{key} is off, so only jobs submitted with {option} are resized", f"Set {key}=1.")
-
-
-def hooks(context: CheckContext) -> Findings:
-    """Slurm runs slurm-miso's four hooks"""
-    for key, name in HOOK_OF.items():
-        # Slurm 24.05 and later allow several hooks of one kind, shown as Prolog[0], Prolog[1] and so on.
-        named = [Path(value) for shown, value in context.settings.items() if shown.partition("[")[0] == key and value]
-        ours = {(context.hooks / it).resolve() for it in (name, JOINED + name)}
-        found = [path for path in named if path.resolve() in ours]
-        if not found:
-            yield failed(
-                f"{key} is {', '.join(map(str, named)) or 'not set'}, so slurm-miso's hook is not run", REINSTALL
-            )
-        for path in sorted({*found, context.hooks / name}):
-            if not os.access(path, os.X_OK):
-                yield failed(f"{path} is missing, or cannot be run", "Run `slurm-miso install`.")
-    if context.settings["HealthCheckInterval"].split()[0] == "0":
-        yield failed("HealthCheckInterval is 0, so no node reports its GPUs or retries a stuck slice", REINSTALL)
-    elif not re.search("ANY|MIXED|^CYCLE$", states := context.settings["HealthCheckNodeState"]):
-        yield warning(
-            f"with HealthCheckNodeState={states}, stuck slices on busy nodes are not retried",
-            "Add MIXED and ALLOC to it.",
-        )
-
-
-def prolog_flags(context: CheckContext) -> Findings:
-    """the prolog runs when a job is allocated"""
-    if "alloc" not in context.settings["PrologFlags"].lower():
-        yield failed("PrologFlags does not include Alloc, so salloc has no slice until its first step", REINSTALL)
 
 
 def accounting(context: CheckContext) -> Findings:

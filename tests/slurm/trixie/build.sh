@@ -16,7 +16,7 @@ if [ ! -e "$root/packages.done" ]; then
     cp /etc/hosts "$root/etc/"
     DEBIAN_FRONTEND=noninteractive "$here/enter.sh" "$root" apt-get install -y -qq --no-install-recommends \
         slurmctld slurmd slurm-client slurmdbd slurm-wlm-mysql-plugin mariadb-server munge libslurm-dev \
-        python3-venv python3-dev gcc libc6-dev >/dev/null
+        python3-venv python3-dev gcc libc6-dev libslurm-dev >/dev/null
     chroot "$root" apt-get clean
     touch "$root/packages.done"
 fi
