@@ -61,6 +61,7 @@ class SandboxManager:
 
     def restart_slurm(self, shape: Shape) -> None:
         """Jobs keep running, as on a real cluster."""
+        self._services.pop("daemon", None)  # `uninstall` may have stopped it, which is no failure of Slurm's
         # Stop the controller last: slurmd does not exit while it has a message for an unreachable controller.
         for pattern in ("slurmd-.*", "slurmctld"):
             _stop([self._services.pop(name) for name in list(self._services) if re.fullmatch(pattern, name)])
