@@ -16,7 +16,7 @@ NVML_NO_PERMISSION = 4
 
 
 def findings(cluster, *options):
-    done = cluster.run("slurm-miso", "doctor", "--json", *options, check=False)
+    done = cluster.run("slurm-miso", "doctor", "--json", "--no-job", *options, check=False)
     wrong = [it for it in json.loads(done.stdout)["checks"] if it["status"] in ("failed", "warning")]
     assert all(it["fix"] for it in wrong) and done.returncode == any(it["status"] == "failed" for it in wrong)
     return [f"{it['status']} {it['check']}: {it['finding']}" for it in wrong]

@@ -18,6 +18,7 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Lev
 @config_option
 @node_option
 @json_option
+@click.option("--no-job", is_flag=True, help="Do not submit the small test job.")
 @click.option(
     "--hardware",
     is_flag=True,
@@ -38,7 +39,9 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Lev
     show_default=True,
     help="The file to which --hardware writes its report.",
 )
-def command(config_path: Path, node: str, as_json: bool, hardware: bool, gpus: tuple[int, ...], report: Path) -> None:
+def command(
+    config_path: Path, node: str, as_json: bool, no_job: bool, hardware: bool, gpus: tuple[int, ...], report: Path
+) -> None:
     """Check the installation, and show how to fix each failure.
 
     The exit status is 1 if any check fails.
@@ -46,12 +49,13 @@ def command(config_path: Path, node: str, as_json: bool, hardware: bool, gpus: t
     if gpus and not hardware:
         raise click.UsageError("--gpu can only be used with --hardware.")
     path = config_path.absolute()
-    sys.exit(0 if (_hardware(path, node, gpus, report, as_json) if hardware else _checks(path, node, as_json)) else 1)
+    passed = _hardware(path, node, gpus, report, as_json) if hardware else _checks(path, node, as_json, not no_job)
+    sys.exit(0 if passed else 1)
 
 
-def _checks(config_path: Path, node: str, as_json: bool) -> bool:
+def _checks(config_path: Path, node: str, as_json: bool, submits_job: bool) -> bool:
     results, width = [], max(map(len, CHECKS))
-    for check, it in run_checks(config_path, node):
+    for check, it in run_checks(config_path, node, submits_job=submits_job):
         results.append({"check": check, "status": it.level, "finding": it.text, "fix": it.fix})
         if not as_json:
             click.echo(f"{click.style(f'{it.level:7}', fg=_COLOURS[it.level])}  {check:{width}}  {it.text}")

@@ -1,13 +1,13 @@
-"""Checks everything that slurm-miso depends on, and suggests a fix for each problem. It changes nothing."""
+"""Checks everything that slurm-miso depends on, and suggests a fix for each problem. It changes no setting."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.site.doctor import gres, hooks, machine, settings
+from slurm_miso.site.doctor import gres, hooks, machine, settings, trial_job
 from slurm_miso.site.doctor.context import CheckContext
-from slurm_miso.site.doctor.findings import Check, Finding, Level, failed
+from slurm_miso.site.doctor.findings import Check, Finding, Level, failed, skipped
 
 CHECKS: dict[str, Check] = {
     "configuration": machine.configuration,
@@ -27,12 +27,17 @@ CHECKS: dict[str, Check] = {
     "fencing": machine.fencing,
     "versions": machine.versions,
     "daemon": machine.daemon,
+    "test-job": trial_job.end_to_end,
 }
 
 
-def run_checks(config_path: Path, node: str) -> Iterator[tuple[str, Finding]]:
+def run_checks(config_path: Path, node: str, *, submits_job: bool = True) -> Iterator[tuple[str, Finding]]:
     context = CheckContext(load_config(config_path), config_path, node)
+    has_failed = False
     for name, check in CHECKS.items():
+        if check is trial_job.end_to_end and (has_failed or not submits_job):
+            yield name, skipped("a test job is submitted once the checks above pass" if has_failed else "--no-job")
+            continue
         findings = []
         try:
             for finding in check(context):
@@ -40,4 +45,5 @@ def run_checks(config_path: Path, node: str) -> Iterator[tuple[str, Finding]]:
         except (MisoError, OSError) as error:
             findings.append(failed(f"this check could not run: {error}", "Fix that error, and run this again."))
         for finding in findings or [Finding(Level.OK, check.__doc__ or "")]:
+            has_failed |= finding.level is Level.FAILED
             yield name, finding
