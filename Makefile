@@ -22,14 +22,14 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-browser soak lint manual benchmark setup packages
+.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser soak lint manual benchmark setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run -- python wrappers/demo.py
 
 # The tests mostly wait for Slurm, so several share a core.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not (faults or frameworks or accounting or pyslurm or browser)'
+	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not (faults or frameworks or accounting or pyslurm or browser or vm)'
 
 test-faults: .venv/dev
 	$(BIN)/pytest -q -n 4 -m faults
@@ -46,6 +46,12 @@ test-accounting: .venv/dev
 test-pyslurm: build/trixie/ready
 	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 tests/slurm tests/site/test_guide.py
 
+# Four virtual machines with systemd, cgroups, NFS and the newest Slurm that Debian has. Building them needs root.
+VM_TESTS = tests/vm
+test-cluster: .venv/dev build/vm/ready
+	$(call need,qemu-system-x86 e2fsprogs)
+	$(SUDO) $(BIN)/pytest -v --durations=0 -m vm $(VM_TESTS)
+
 test-browser: .venv/dev
 	$(call need,chromium)
 	$(BIN)/pytest -q -m browser
@@ -60,7 +66,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	shellcheck $(filter-out %.lua %.c,$(wildcard prolog_epilog/*)) \
-		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh .ci/run
+		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh tests/vm/build.sh tests/vm/site/usr/local/*/* .ci/run
 
 manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md
@@ -86,6 +92,12 @@ packages:
 	$(call venv,.venv-frameworks)
 	.venv-frameworks/bin/pip install -q -e '.[dev,frameworks]'
 	touch $@
+
+build/vm/ready: pyproject.toml tests/vm/build.sh | packages
+	$(call need,debootstrap ca-certificates)
+	$(SUDO) apt-get update -qq
+	$(SUDO) tests/vm/build.sh build/vm/root
+	$(SUDO) touch $@
 
 build/trixie/ready: pyproject.toml $(wildcard $(TRIXIE)/*.sh) | packages
 	$(call need,debootstrap libmariadb3 ca-certificates)

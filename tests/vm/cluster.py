@@ -1,0 +1,220 @@
+"""Four virtual machines as one Slurm cluster, and what its administrator and its users do there."""
+
+import json
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from tests.helpers import OVER, ROOT, STEPPER
+from tests.vm.image import ADDRESSES, make_image
+from tests.vm.machine import Machine, wait_for
+
+SYSTEM_ROOT = ROOT / "build/vm/root"
+RELEASE = "4ae5ca3"
+CONFIG = "/etc/slurm-miso/slurm-miso.toml"
+_CLOCK_OFFSETS_S = {"gpu1": 40, "gpu2": -40}
+_SLURM_FILES = ("gres.conf", "plugstack.conf", "cli_filter.lua", "slurm.conf")
+
+
+def on_each(machines, work):
+    with ThreadPoolExecutor(len(machines)) as pool:
+        return list(pool.map(work, machines))
+
+
+@contextmanager
+def booted(directory):
+    image, cluster = make_image(SYSTEM_ROOT, directory), VirtualCluster(directory)
+    with ExitStack() as stack:
+        stack.callback(image.disk.unlink)
+        for number, machine in enumerate(cluster.machines):
+            qemu = stack.enter_context(
+                machine.boot(image, number, [*ADDRESSES][1:], _CLOCK_OFFSETS_S.get(machine.name, 0))
+            )
+            stack.callback(qemu.kill)
+        on_each(cluster.machines, Machine.wait_until_booted)
+        cluster.wait_for_slurm()
+        yield cluster
+
+
+def build_wheel(directory, commit=None):
+    source = ROOT
+    if commit:
+        (source := directory / commit).mkdir()
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+        subprocess.run(["tar", "-xC", source], input=archive, check=True)
+    output = directory / f"wheel-{commit}"
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", output], cwd=source, check=True)
+    return next(output.glob("*.whl"))
+
+
+class VirtualCluster:
+    def __init__(self, directory):
+        self.directory, self.machines = directory, [Machine(name, directory) for name in ADDRESSES]
+        self.head, self.cpu1, self.gpu1, self.gpu2 = self.machines
+        self.gpu_nodes, self.ours = [self.gpu1, self.gpu2], [self.head, self.gpu1, self.gpu2]
+
+    def machine(self, name):
+        return next(it for it in self.machines if it.name == name)
+
+    # The administrator
+
+    def install_package(self, machines, commit=None):
+        wheel = build_wheel(self.directory, commit)
+
+        def install(machine):
+            machine.write(wheel.name, wheel.read_bytes())
+            # The machines cannot reach an index, so the dependencies are already there.
+            machine.run(f"/opt/slurm-miso/bin/pip install -q --force-reinstall --no-deps {wheel.name}")
+
+        on_each(machines, install)
+
+    def restart_slurm(self):
+        """As docs/install.md says."""
+        paths = [f"/etc/slurm/{name}" for name in _SLURM_FILES]
+
+        def copy(machine):
+            machine.run(f"rm -f {' '.join(paths[1:3])}")
+            self.head.copy_to(machine, *paths)
+
+        for machine in self.machines[1:]:
+            copy(machine)
+        self.head.run("systemctl stop slurmctld")
+        on_each(self.machines[1:], lambda it: it.run("systemctl restart slurmd"))
+        self.head.run("systemctl start slurmctld")
+        self.wait_for_slurm()
+
+    def wait_for_slurm(self):
+        def have_all_registered():
+            listed = self.head.attempt("sinfo -hN -o %t")
+            return listed.status == 0 and not any(mark in listed.output for mark in ("unk", "*"))
+
+        wait_for(have_all_registered)
+
+    def node_states(self):
+        return dict(map(str.split, self.head.run("sinfo -hN -o '%N %T'").splitlines()))
+
+    def assert_no_node_is_out_of_service(self):
+        assert set(self.node_states().values()) <= {"idle", "mixed", "allocated", "completing"}, self.head.run(
+            "sinfo -R"
+        )
+
+    def drain_until_free_of(self, node, gres):
+        self.head.run(f"scontrol update NodeName={node} State=DRAIN Reason=slurm-miso")
+        wait_for(lambda: gres not in self.head.run(f"squeue -h -w {node} -t running,completing -O tres-per-node"))
+
+    def doctor(self, machine, *options):
+        checks = json.loads(machine.attempt(f"slurm-miso doctor --json {' '.join(options)} 2>/dev/null").output)[
+            "checks"
+        ]
+        return {
+            f"{it['status']} {it['check']}: {it['finding']}" for it in checks if it["status"] in ("failed", "warning")
+        }
+
+    def logs(self):
+        commands = [
+            (self.head, "squeue -t all -O jobid,name,state,reason,nodelist,restartcnt,tres-per-node:30; sinfo -R")
+        ]
+        commands += [(self.head, "journalctl -u slurm-miso -n 60 -o cat; tail -30 /var/log/slurm/slurmctld.log")]
+        commands += [
+            (it, "journalctl -t slurm-miso -n 20 -o cat; tail -20 /var/log/slurm/slurmd.log") for it in self.gpu_nodes
+        ]
+        return "\n".join(f"--- {it.name}\n{it.attempt(command).output}" for it, command in commands)
+
+    # The users
+
+    def submit(self, script, options, user="alice"):
+        return self.head.run(f"sbatch --parsable {options} --wrap {shlex.quote(script)}", user=user)
+
+    def field(self, job, name):
+        return self.head.run(f"squeue -h -t all -j {job} -O {name}:")
+
+    def ended(self, job):
+        return wait_for(lambda: (state := self.field(job, "State")) in OVER and state)
+
+    def running_on(self, job):
+        wait_for(lambda: self.field(job, "State") == "RUNNING")
+        return self.machine(self.field(job, "NodeList"))
+
+    def train(self, name, options="--gres=mig:7"):
+        self.head.write("stepper.py", STEPPER.read_bytes(), user="alice")
+        job = self.submit(f"slurm-miso run -- python3 stepper.py {name} --flat --step-s 0.5", options)
+        return Training(self, job, name)
+
+
+class Training:
+    """One of alice's wrapped jobs. Its files are read on the NFS server, past any client's cache."""
+
+    def __init__(self, cluster, job, name):
+        self.cluster, self.job, self.name = cluster, job, name
+
+    def steps(self):
+        lines = self.cluster.cpu1.attempt(f"cat /srv/home/alice/{self.name}.steps 2>/dev/null").output.splitlines()
+        return [int(line.split()[0]) for line in lines]
+
+    def state(self):
+        return json.loads(self.cluster.head.run(f"slurm-miso explain --json {self.job}"))["now"]["state"]
+
+    def wait_for_progress(self):
+        """Returns the machine that it runs on."""
+        self.cluster.running_on(self.job)
+
+        # Its node holds written lines back until the file is closed or flushed, so it is asked there.
+        def count():
+            node = self.cluster.running_on(self.job)
+            return int(node.run(f"cat {self.name}.steps 2>/dev/null | wc -l", user="alice"))
+
+        before = count()
+        wait_for(lambda: count() > before + 3)
+        return self.cluster.running_on(self.job)
+
+    def wait_for_run(self, number):
+        wait_for(lambda: int(self.cluster.field(self.job, "RestartCnt")) >= number)
+        return self.wait_for_progress()
+
+    def finish(self):
+        self.cluster.running_on(self.job).run(f"touch {self.name}.stop", user="alice")
+        assert self.cluster.ended(self.job) == "COMPLETED"
+        steps = self.steps()
+        assert steps and steps == list(range(len(steps)))
+
+
+class OrdinaryJobs:
+    """bob's jobs, which ask for no slice: long ones, and a stream of short ones."""
+
+    def __init__(self, cluster, *, checks_devices=True):
+        self._cluster, self._long = cluster, []
+        self.checks_devices = checks_devices
+        self.stream_to("cpu1", "gpu1", "gpu2")
+        cluster.head.run("systemd-run --quiet --uid=bob --unit=ordinary-stream ordinary-stream")
+
+    def _gpus(self, count):
+        return count if self.checks_devices else "any"
+
+    def stream_to(self, *nodes):
+        lines = [f"{self._gpus(1)} -w {it} --gres=gpu:1" if "gpu" in it else f"0 -w {it}" for it in nodes]
+        self._cluster.head.run(
+            "cat > /tmp/stream.new; mv /tmp/stream.new /tmp/stream", stdin="\n".join([*lines, ""]).encode()
+        )
+
+    def start(self, node, gpus):
+        options = f"-J ordinary -w {node} -D /tmp -o /dev/null --no-requeue" + f" --gres=gpu:{gpus}" * bool(gpus)
+        job = self._cluster.submit(f"ordinary-job {self._gpus(gpus)} /tmp/end-$SLURM_JOB_ID", options, "bob")
+        self._cluster.running_on(job)
+        self._long.append(job)
+        return job
+
+    def end(self, job):
+        self._cluster.running_on(job).run(f"touch /tmp/end-{job}")
+        self._long.remove(job)
+        assert self._cluster.ended(job) == "COMPLETED"
+
+    def assert_unharmed(self):
+        listed = self._cluster.head.run("squeue -h -t all -n ordinary -O JobID,State,RestartCnt")
+        jobs = {job: (state, restarts) for job, state, restarts in map(str.split, listed.splitlines())}
+        assert all(jobs[job] == ("RUNNING", "0") for job in self._long), listed
+        assert set(jobs.values()) <= {(state, "0") for state in ("PENDING", "RUNNING", "COMPLETING", "COMPLETED")}, (
+            listed
+        )
+        return len(jobs)

@@ -1,0 +1,25 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.vm.cluster import SYSTEM_ROOT, booted
+
+
+@pytest.fixture(scope="module")
+def booted_site():
+    """The tests of one module are the steps of one story, on one cluster."""
+    if not SYSTEM_ROOT.with_name("ready").exists():
+        pytest.skip("needs the system that `make test-cluster` builds")
+    with tempfile.TemporaryDirectory(prefix="miso-vm-") as directory, booted(Path(directory)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(booted_site, request):
+    failures = request.session.testsfailed
+    if failures:
+        pytest.skip("an earlier step has failed")
+    yield booted_site
+    if request.session.testsfailed > failures:
+        print(booted_site.logs())
