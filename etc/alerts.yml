@@ -26,6 +26,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} cannot be used. Run `slurm-miso doctor` on that node."
+      - alert: SlurmMisoGpuFailing
+        expr: slurm_miso_gpu_resting == 1 or slurm_miso_gpu_recent_failures >= 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} keeps failing to make slices. `slurm-miso status` shows the error."
+      - alert: SlurmMisoEditsRefused
+        expr: slurm_miso_jobs_with_refused_edits > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Slurm refuses the daemon's edits, so some MIG jobs cannot start. `slurm-miso doctor` shows the message.
       - alert: SlurmMisoLongWait
         expr: slurm_miso_longest_wait_seconds > 6 * 3600
         labels: {severity: warning}

@@ -14,6 +14,10 @@ class LockBusy(MisoError):
     """Another process holds the lock."""
 
 
+class EditRefused(MisoError):
+    """Slurm has answered, and will not make this change to a job that is still in the queue."""
+
+
 def no_file_locks(path: Path, error: OSError) -> MisoError:
     return MisoError(
         f"the file system of {path.parent} gives no file locks ({error.strerror}). "

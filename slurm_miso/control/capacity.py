@@ -34,7 +34,10 @@ class Capacity:
                 self.clearing.add(place.gpu_id)
                 self.blocked[place.gpu_id] |= tick.slots(place)
         for gpu_id, gpu in tick.gpus.items():
-            for found in gpu.slices:
+            node = tick.input.cluster.nodes.get(gpu_id[0])
+            is_off = bool(node and node.asleep)
+            # Our slices do not survive a power cycle, and a sleeping node cannot report that they are gone.
+            for found in (it for it in gpu.slices if not (is_off and it.job_id)):
                 owner = tick.jobs.get(found.job_id or "")
                 if not (owner and owner.place and owner.run == found.run):
                     self.blocked[gpu_id] |= found.mask

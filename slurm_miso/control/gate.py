@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from slurm_miso.control import budget, limits, requirements
+from slurm_miso.control import budget, limits, refused_edits, requirements
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
@@ -10,7 +10,7 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.ticket import Assignment, as_note
 
 _RENEW_BEFORE_S = 30 * 86400
-_REQUEUE_DELAY_S = 125  # Slurm holds a requeued job back for 120 s or so
+_REQUEUE_DELAY_SLACK_S = 5
 _AHEAD_OF_SIBLINGS = 100
 _MIN_NICE = -2_147_483_645
 _NOTES_PER_TICK = 5
@@ -23,13 +23,14 @@ def stopped_by(tick: Tick, job: SlurmJob) -> str:
     """
     if job.stopped_by not in ("", "BeginTime"):
         return job.stopped_by
-    if job.eligible_s is not None and job.eligible_s > tick.now_s + 1 and not _delayed_by_requeue(job):
+    if job.eligible_s is not None and job.eligible_s > tick.now_s + 1 and not _delayed_by_requeue(tick, job):
         return "BeginTime"
     return tick.record(job).limited_by
 
 
-def _delayed_by_requeue(job: SlurmJob) -> bool:
-    return job.run > 0 and job.eligible_s is not None and job.eligible_s - job.submitted_s <= _REQUEUE_DELAY_S
+def _delayed_by_requeue(tick: Tick, job: SlurmJob) -> bool:
+    longest_s = tick.input.cluster.requeue_delay_s + _REQUEUE_DELAY_SLACK_S
+    return job.run > 0 and job.eligible_s is not None and job.eligible_s - job.submitted_s <= longest_s
 
 
 def may_start(tick: Tick, job: SlurmJob) -> bool:
@@ -58,7 +59,9 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         compute=place.billed_profile(model).compute,
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=_ahead_of_siblings(tick, job),
-        start_now=_delayed_by_requeue(job),
+        start_now=_delayed_by_requeue(tick, job),
+        # Taken out here, because a short job may end before the next tick, and accounting would then keep our text.
+        in_comment=tick.needs_ticket_in_comment(place.node),
     )
     tick.actions.append(update)
     tick.amend(job, admitted_s=tick.now_s, why=reason)
@@ -78,7 +81,7 @@ def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
 def _regate(job: SlurmJob, what: str, why: str) -> Update:
     own_nice = job.ticket.own_nice
     ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
-    return Update(job, what, why, ticket=ticket, gated=True, nice=own_nice)
+    return Update(job, what, why, ticket=ticket, gated=True, nice=own_nice, in_comment=job.ticket_in_comment)
 
 
 def keep_closed(tick: Tick) -> None:
@@ -100,7 +103,11 @@ def keep_closed(tick: Tick) -> None:
 def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
     """The assignment stays in the ticket, in case the job starts just as it is gated again."""
     record = tick.record(job)
-    if record.admitted_s is None:
+    node, gpu = tick.input.cluster.nodes.get(place.node), tick.gpus.get(place.gpu_id)
+    if gpu and gpu.fault:
+        tick.actions.append(_regate(job, "withdraw its admission", f"GPU {place.gpu} of {place.node} has failed"))
+        return
+    if record.admitted_s is None or (node and node.booting and node.usable):  # ResumeTimeout limits a boot
         tick.amend(job, admitted_s=tick.now_s)
         return
     late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
@@ -109,8 +116,25 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
         tick.actions.append(_regate(job, "withdraw its admission", why))
         tick.log_event(job, f"The job's admission was withdrawn: {why}")
         if late:
-            avoid = {node: until_s for node, until_s in record.avoided_nodes.items() if until_s > tick.now_s}
+            avoid = {name: until_s for name, until_s in record.avoided_nodes.items() if until_s > tick.now_s}
             tick.amend(job, avoided_nodes=avoid | {place.node: tick.now_s + tick.config.retry_s})
+
+
+def tidy_comments(tick: Tick) -> None:
+    """Takes our text out of the AdminComment of jobs that were admitted before their node could do without it.
+
+    Only jobs whose slices exist are looked at, so the cost does not grow with the queue.
+    """
+    edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
+    for gpu_id, gpu in tick.gpus.items():
+        for job_id in (name for it in gpu.slices for name in (it.job_id, *it.sharers)):
+            job = tick.jobs.get(job_id or "")
+            if not (job and job.ticket_in_comment and job.state is State.RUNNING and job.place) or job.id in edited:
+                continue
+            is_here = job.place.gpu_id == gpu_id and not tick.needs_ticket_in_comment(job.place.node)
+            if is_here and not refused_edits.why_set_aside(tick, job):
+                why = "to leave AdminComment to the site"
+                tick.actions.append(Update(job, "tidy", why, ticket=job.ticket, in_comment=False))
 
 
 def post_notes(tick: Tick) -> None:
@@ -121,6 +145,8 @@ def post_notes(tick: Tick) -> None:
     edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
     waiting = (job for job in tick.jobs.values() if job.waiting and job.id not in edited and (job.run or not job.array))
     notes = ((job, as_note(tick.reasons[job.id])) for job in waiting if job.id in tick.reasons)
-    stale = ((job, note) for job, note in notes if note != job.ticket.note)
+    stale = (
+        (job, note) for job, note in notes if note != job.ticket.note and not refused_edits.why_set_aside(tick, job)
+    )
     for (job, note), _ in zip(stale, range(_NOTES_PER_TICK), strict=False):
         tick.actions.append(Update(job, "waits", note, ticket=replace(job.ticket, note=note)))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuModel, Place, gpu_key
+from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import Phase, Report, memory_needed_mib
 from slurm_miso.model.snapshot import Rate
@@ -31,10 +31,8 @@ def record_reports(tick: Tick) -> None:
             failed = tick.jobs.get(failure.job_id)
             is_new = failed and tick.record(failed).failed_run != failure.run and _was_assigned(failed, failure.run)
             if failed and is_new:
-                tick.amend(failed, failed_run=failure.run)
+                tick.amend(failed, failed_run=failure.run, failed_starts=tick.record(failed).failed_starts + 1)
                 tick.log_event(failed, f"The job's slice could not be made on {node.node}: {failure.reason}")
-                if failure.gpu is not None:
-                    tick.gpu_backoff[gpu_key((node.node, failure.gpu))] = tick.now_s + tick.config.retry_s
 
 
 def _log_notices(tick: Tick, job: SlurmJob) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_miso.control import budget, gate, requirements
+from slurm_miso.control import budget, gate, refused_edits, requirements
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.measurements import LONGEST_RESTART_S
 from slurm_miso.control.tick import Tick
@@ -100,7 +100,7 @@ def _obstacle(tick: Tick, move: Move) -> str:
         if not job or (leg.source and job.id not in running):
             return f"job {leg.job_id} has ended or been requeued"
         if not leg.source:
-            if not job.waiting or gate.stopped_by(tick, job):
+            if not job.waiting or gate.stopped_by(tick, job) or refused_edits.why_set_aside(tick, job):
                 return f"job {job.id} is no longer waiting for a slice"
         elif job.state is State.PAUSED:
             return f"job {job.id} was suspended"
@@ -147,7 +147,12 @@ def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
         ticket = replace(job.ticket, budget=allowed)
         tick.actions.append(
             Update(
-                job, "extend", "to refund the time lost to a move that was called off", ticket=ticket, limit_s=limit_s
+                job,
+                "extend",
+                "to refund the time lost to a move that was called off",
+                ticket=ticket,
+                limit_s=limit_s,
+                in_comment=job.ticket_in_comment,
             )
         )
 

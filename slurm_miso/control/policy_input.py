@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.control import gate, history, limits, mps_samples, requirements
+from slurm_miso.control import gate, history, limits, mps_samples, refused_edits, requirements
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
@@ -59,8 +59,11 @@ def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
 def _why_not_eligible(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
     if reason := gate.stopped_by(tick, job):
         return f"Slurm is keeping the job pending ({reason})"
-    if job.array and job.array_limit and active[job.array] >= job.array_limit:
-        return f"the job's array may run at most {job.array_limit} at a time"
+    if reason := refused_edits.why_set_aside(tick, job):
+        return reason
+    array_limit = job.array_limit or job.ticket.array_limit  # squeue's listing has the second only from AdminComment
+    if job.array and array_limit and active[job.array] >= array_limit:
+        return f"the job's array may run at most {array_limit} at a time"
     return "" if job.most_compute is None else limits.why_over_limit(tick, job, requirements.floor(tick, job))
 
 
@@ -97,7 +100,7 @@ def _job(
         movable=not place
         or (resizable and not in_move and not requirements.why_out_of_restarts(tick, job) and _can_save_now(tick, job)),
         started=record.could_save,
-        restarts=job.run,
+        restarts=tick.restarts(job),
         restart_cost_s=requirements.restart_s(tick, job),
         worked_s=record.earlier_s + record.elapsed_s,
         batches=known.batches,

@@ -1,17 +1,19 @@
 """Turns the state of the cluster and the policy's plan into the next safe actions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from slurm_miso.config import Config
 from slurm_miso.control import (
     evictions,
     gate,
+    gpu_failures,
     history,
     measurements,
     moves,
     mps_samples,
     policy_input,
+    refused_edits,
     requirements,
     stopped_jobs,
 )
@@ -19,6 +21,7 @@ from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SendOrder
 from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.daemon_status import Problem
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.plan import Memory, Plan, Policy
 from slurm_miso.model.snapshot import Job, Snapshot
@@ -34,6 +37,7 @@ class Decision:
     reasons: Mapping[str, str]
     busy: bool  # something is under way, so the next tick should come soon
     refusal: str = ""  # why the policy's plan was not carried out, for the operator
+    problems: tuple[Problem, ...] = ()
 
 
 def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Policy) -> Decision:
@@ -41,6 +45,8 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     tick = Tick(observed, ledger, config)
     capacity = Capacity(tick)
     measurements.record_reports(tick)
+    gpu_failures.record(tick)
+    refused_edits.record(tick)
     mps_samples.sample(tick)
     history.update(tick, ledger.jobs)
     gate.keep_closed(tick)
@@ -56,13 +62,31 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
 
     _send_orders(tick)
     _describe_moves(tick)
+    gate.tidy_comments(tick)
     gate.post_notes(tick)
     kept = tick.last_move, tick.gpu_backoff, plan.memory, tick.history, tick.lengths_s
-    after = Ledger(tick.records, tuple(tick.moves), *kept, policy=config.policy if plan.memory else "")
+    after = Ledger(tick.records, tuple(tick.moves), *kept, config.policy if plan.memory else "", tick.gpu_failures)
     busy = bool(tick.moves or capacity.clearing) or any(
         job.state is State.PENDING and job.place for job in observed.cluster.jobs
     )
-    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal)
+    return Decision(
+        after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal, tuple(_problems(tick, refusal))
+    )
+
+
+def _problems(tick: Tick, refusal: str) -> Iterator[Problem]:
+    if refusal:
+        yield Problem(refusal, "This is a bug in the policy. Report it, choose another, and run `slurm-miso reload`.")
+    yield from gpu_failures.problems(tick)
+    yield from refused_edits.problems(tick)
+    for node in _never_woken(tick):
+        text = f"{node} is powered down and has never reported its GPUs, so no MIG job will wake it"
+        yield Problem(text, f"Start it once: scontrol update NodeName={node} State=POWER_UP")
+
+
+def _never_woken(tick: Tick) -> list[str]:
+    unreported = (tick.input.cluster.nodes.get(it) for it in tick.config.managed.nodes if it not in tick.input.nodes)
+    return [node.name for node in unreported if node and node.asleep]
 
 
 def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Memory) -> tuple[Plan, str]:

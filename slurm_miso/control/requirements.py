@@ -102,6 +102,8 @@ def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
         return "the job is interactive"
     if not job.requeue:
         return "the job cannot be requeued (--no-requeue)"
+    if job.ticket.rebuilt:
+        return "the job's ticket was lost, so slurm-miso cannot tell whether a requeue would truncate its log"
     if job.ticket.log == "truncate" or not (job.ticket.log or tick.input.cluster.logs_append):
         return "a requeue would truncate the job's log (submit it with --open-mode=append)"
     return report.pinned_because if report and not report.may_restart else ""
@@ -128,7 +130,7 @@ def pinned_because(tick: Tick, job: SlurmJob) -> str:
 def why_out_of_restarts(tick: Tick, job: SlurmJob) -> str:
     """Such a job is not moved again. Unlike a pinned job, it may make its last start on more than its floor."""
     cap = tick.config.max_restarts
-    return f"the job has had the {cap} restarts that the site allows" if job.run >= cap else ""
+    return f"the job has had the {cap} restarts that the site allows" if tick.restarts(job) >= cap else ""
 
 
 class Eligibility:

@@ -26,6 +26,8 @@ class TickInput:
     orders: Mapping[str, Order] = field(default_factory=dict)  # the orders that are in the spool now
     controls: Controls = field(default_factory=Controls)
     forgotten: Mapping[int, Forgotten] = field(default_factory=dict)  # by user
+    # For each job that the last tick edited: the message with which Slurm refused, or "" if it accepted.
+    edit_results: Mapping[str, str] = field(default_factory=dict)
 
 
 class Tick:
@@ -45,6 +47,7 @@ class Tick:
         self.moves = list(ledger.moves)
         self.last_move = ledger.last_move
         self.gpu_backoff = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
+        self.gpu_failures = dict(ledger.gpu_failures)
         self.actions: list[Action] = []
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
@@ -62,6 +65,15 @@ class Tick:
         """
         report = self.input.reports.get(job.id)
         return report if report and report.run == job.run and report.since in (0, job.ticket.since) else None
+
+    def restarts(self, job: SlurmJob) -> int:
+        """Slurm's count, less the runs that never began because their slice could not be made."""
+        record = self.records.get(job.id)
+        return max(0, job.run - record.failed_starts) if record else job.run
+
+    def needs_ticket_in_comment(self, node: str) -> bool:
+        report = self.input.nodes.get(node)
+        return not (report and report.reads_ticket_copies)
 
     def log_event(self, job: SlurmJob, text: str) -> None:
         self.events.append((job, text))
@@ -105,7 +117,7 @@ class Tick:
         node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
         is_set_aside = gpu_key(gpu_id) in self.gpu_backoff or gpu_key(gpu_id) in self.input.controls.drained
         has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING
-        return bool(node and node.usable and gpu and gpu.model and has_hooks and not is_set_aside)
+        return bool(node and node.usable and gpu and gpu.model and not gpu.fault and has_hooks and not is_set_aside)
 
     def model_of(self, place: Place | None) -> GpuModel | None:
         """The model of the place's GPU, or None if that GPU is unusable or has no such profile."""

@@ -16,16 +16,19 @@ from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.daemon.publisher import Publisher
 from slurm_miso.daemon.settings import Settings
 from slurm_miso.daemon.store import LedgerStore
-from slurm_miso.errors import MisoError
+from slurm_miso.daemon.ticket_keeper import TicketKeeper
+from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import Action, Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls
+from slurm_miso.model.messages import NodeReport
 from slurm_miso.slurm import Slurm
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.lock import LockBusy, locked
 
 _BUSY_TICK_S = 0.2
 _REPEAT_WARNING_S = 300
+_SPOOL_STALL_S = 30
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # a tick creates many acyclic objects, which the default would scan too often
 K = TypeVar("K")
 T = TypeVar("T")
@@ -55,11 +58,14 @@ class Daemon:
         self._settings, self._slurm, config = settings, slurm, settings.config
         self.metrics, self.must_reload = Metrics(), threading.Event()
         self._controls: Controls | None = None
-        self._reload_error = ""
+        self._reload_error, self._has_just_stalled = "", False
         self._spool = Spool(Path(config.spool))
         self._store = LedgerStore(Path(config.state_dir) / "ledger.sqlite")
         self._ledger = self._store.load()
         self._publisher = Publisher(config, self._spool)
+        self._tickets = TicketKeeper(self._spool)
+        self._nodes: dict[str, NodeReport] = {}
+        self._edit_results: dict[str, str] = {}
         self._warned_s: dict[str, float] = {}
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
@@ -96,6 +102,11 @@ class Daemon:
         decision = reconcile(observed, self._ledger, self._config, self._settings.policy)
         self._store.save(decision.ledger)
         before, self._ledger = self._ledger, decision.ledger
+        self._edit_results = {}
+        try:
+            self._tickets.keep(observed.cluster.jobs)
+        except OSError as error:
+            self._warn(f"cannot copy a ticket to the spool: {error.strerror}")
         for action in decision.actions:
             try:
                 self._apply(action)
@@ -130,18 +141,37 @@ class Daemon:
 
     def _observe(self) -> TickInput:
         controls = self._read_controls()
-        cluster = self._slurm.cluster()
+        cluster = self._slurm.cluster(self._tickets.restore)
+        began_s = time.monotonic()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
         ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
         with self._spool.as_service():
-            return TickInput(
+            self._spool.look_for_new_job_dirs()
+            self._nodes = self._read_each(self._config.managed.nodes, self._read_node)
+            observed = TickInput(
                 cluster,
-                nodes=self._read_each(self._config.managed.nodes, self._spool.read_node),
+                nodes=self._nodes,
+                edit_results=self._edit_results,
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
                 controls=controls,
                 forgotten=self._read_each({it.uid for it in self._ledger.history.values()}, self._spool.read_forgotten),
             )
+        if time.monotonic() > began_s + _SPOOL_STALL_S and not self._has_just_stalled:
+            self._has_just_stalled = True  # a spool that is always this slow must not stop every tick
+            raise MisoError(f"the spool did not answer for over {_SPOOL_STALL_S} s, so Slurm's state is read again")
+        self._has_just_stalled = False
+        return observed
+
+    def _read_node(self, node: str) -> NodeReport | None:
+        """An I/O error leaves the last report in force. Without one, the node's moves would be called off."""
+        try:
+            return self._spool.read_node(node)
+        except MisoError as error:
+            if node not in self._nodes or not isinstance(error.__cause__, OSError):
+                raise
+            self._warn(f"using the last report of {node}: {error}")
+            return self._nodes[node]
 
     def _read_each(self, names: Iterable[K], read: Callable[[K], T | None]) -> dict[K, T]:
         found = {}
@@ -158,11 +188,20 @@ class Daemon:
             case ShutGate():
                 self._slurm.shut_gate()
             case Update():
-                self._slurm.update(action)
+                self._update(action)
             case Requeue():
                 self._slurm.requeue(action.job)
             case SendOrder():
                 self._spool.write_order(action.job.id, action.order)
+
+    def _update(self, update: Update) -> None:
+        self._tickets.prepare(update)
+        try:
+            self._slurm.update(update)
+        except EditRefused as error:
+            self._edit_results[update.job.id] = str(error)
+            raise
+        self._edit_results.setdefault(update.job.id, "")
 
     def _warn(self, text: str) -> None:
         """Repeats a warning only every few minutes, so that a lasting fault does not flood the log."""

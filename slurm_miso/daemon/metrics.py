@@ -14,7 +14,7 @@ from slurm_miso.control.tick import TickInput
 from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import SendOrder
 from slurm_miso.model.cluster import State
-from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.geometry import GpuModel, gpu_key
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import GpuReport, SliceState, Verb
 
@@ -32,6 +32,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._observed: TickInput | None = None
+        self._ledger = Ledger()
         self._waits = self._histogram(
             "wait_seconds", "Time from a job's submission to its first start.", _WAIT_BUCKETS_S
         )
@@ -61,7 +62,7 @@ class Metrics:
             raise MisoError(f"no metrics: cannot listen on {address}: {error.strerror}.") from error
 
     def note(self, observed: TickInput, before: Ledger, decision: Decision, default_restart_s: float) -> None:
-        self._observed = observed
+        self._observed, self._ledger = observed, decision.ledger
         self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
         self._refused.inc(bool(decision.refusal))
@@ -79,7 +80,9 @@ class Metrics:
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if observed := self._observed:
             yield from _of_jobs(observed)
-            yield from _of_gpus([(node.node, gpu) for node in observed.nodes.values() for gpu in node.gpus])
+            gpus = [(node.node, gpu) for node in observed.nodes.values() for gpu in node.gpus]
+            yield from _of_gpus(gpus)
+            yield from _of_failures(gpus, self._ledger)
 
 
 def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:
@@ -130,6 +133,15 @@ def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
         "node gpu",
         {key: 1 - largest / free if free else 0.0 for key, (free, largest) in room.items()},
     )
+
+
+def _of_failures(gpus: list[tuple[str, GpuReport]], ledger: Ledger) -> Iterator[GaugeMetricFamily]:
+    resting = {(n, g.index): bool(g.fault) or gpu_key((n, g.index)) in ledger.resting for n, g in gpus}
+    yield _gauge("gpu_resting", "1 while the GPU gets no job, because it failed to make a slice.", "node gpu", resting)
+    counts = {it: known.count if (known := ledger.gpu_failures.get(gpu_key(it))) else 0 for it in resting}
+    yield _gauge("gpu_recent_failures", "How often the GPU has lately been rested.", "node gpu", counts)
+    refused = sum(bool(record.edit_refusal) for record in ledger.jobs.values())
+    yield _gauge("jobs_with_refused_edits", "Jobs whose last edit Slurm refused.", "", {(): refused})
 
 
 def _free_compute(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:

@@ -66,6 +66,7 @@ class Operator:
 
     def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
         """Pins the job, or fixes it at `size`."""
+        jobs = self._spool.restore_tickets(jobs)
         job = _find(jobs, job_id)
         if size and job.place and not (job.batch and job.requeue and self._is_wrapped(job)):
             raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has.")
@@ -76,6 +77,7 @@ class Operator:
         return job.ticket.wrapped or self._spool.read_report(job.uid, job.id) is not None
 
     def release(self, jobs: Sequence[SlurmJob], job_id: str) -> None:
+        jobs = self._spool.restore_tickets(jobs)
         self._set_hold(jobs, _find(jobs, job_id), None)
 
     def _set_hold(self, jobs: Sequence[SlurmJob], job: SlurmJob, hold: Hold | None) -> None:

@@ -35,9 +35,8 @@ class Publisher:
         for job, text in decision.events:
             self._log_event(job, Event(now_s, text))
         problems = [*_problems(self._config, observed), *self._publish_history(decision.ledger.history)]
-        if decision.refusal:
-            problems.append(decision.refusal)
-        notices = tuple(filter(None, (reload_error, decision.refusal)))
+        problems += (it.text for it in decision.problems)
+        notices = tuple(filter(None, (reload_error, *(it.text for it in decision.problems))))
         daemon_status = DaemonStatus(
             self._status.written_s,
             self._config.policy,
@@ -45,6 +44,7 @@ class Publisher:
             notices,
             observed.controls.reloads,
             reload_error,
+            decision.problems,
         )
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)
@@ -52,7 +52,8 @@ class Publisher:
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
             self._sweeper.sweep(
-                {job.id for job in observed.cluster.jobs}, event_logs_before_s=now_s - self._config.keep_s
+                {name for job in observed.cluster.jobs for name in (job.id, job.array or job.id)},
+                event_logs_before_s=now_s - self._config.keep_s,
             )
         return problems
 
@@ -91,7 +92,7 @@ def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
 def _problems(config: Config, observed: TickInput) -> Iterator[str]:
     for node in config.managed.nodes:
         if node not in observed.cluster.nodes:
-            yield f"the configuration lists {node}, which Slurm does not know"
+            yield f"the configuration lists {node}, which sinfo does not show. A cloud node may need PrivateData=cloud"
         elif node not in observed.nodes:
             yield f"{node} has not reported its GPUs. Run this on the node: slurm-miso node sync"
     for report in observed.nodes.values():

@@ -30,6 +30,7 @@ class Update:
     nice: int | None = None
     start_now: bool = False
     rebill_on: str | None = None  # the job's node; setting it again makes Slurm bill the job's current size
+    in_comment: bool = True  # if false, `ticket` is kept only in the spool, and our text leaves AdminComment
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.verb}: {self.reason}"

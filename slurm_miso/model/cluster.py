@@ -53,6 +53,7 @@ class SlurmJob:
     quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that the job's `mig` count is charged to
     most_compute: int | None = None  # the largest `mig` count that the QOS and association allow for one job
     max_wall_s: int | None = None  # the longest time limit that the QOS and association allow
+    ticket_in_comment: bool = True  # if false, `ticket` is rebuilt from the GRES count, or restored from its copy
 
     @property
     def array(self) -> str | None:
@@ -81,6 +82,8 @@ class SlurmNode:
     features: frozenset[str] = frozenset()
     partitions: frozenset[str] = frozenset()  # only partitions that are up
     reservations: frozenset[str] = frozenset()  # only active reservations
+    asleep: bool = False  # powered down; Slurm wakes the node when it gives it a job
+    booting: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,3 +96,5 @@ class Cluster:
     logs_append: bool = True
     quotas: Mapping[str, int] = field(default_factory=dict)  # each limit on the sum of gres/mig over running jobs
     bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig
+    may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
+    requeue_delay_s: int = 120  # how long Slurm holds a requeued job back

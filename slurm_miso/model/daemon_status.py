@@ -5,6 +5,14 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 
+class Problem(Struct, frozen=True):
+    """Something that the daemon has found and an operator should fix."""
+
+    text: str
+    fix: str
+    is_fatal: bool = False  # whether it keeps jobs from running until it is fixed
+
+
 class DaemonStatus(Struct, frozen=True):
     """The spool's `board.json`. The daemon rewrites it every few seconds, so it is also the heartbeat."""
 
@@ -14,6 +22,7 @@ class DaemonStatus(Struct, frozen=True):
     notices: tuple[str, ...] = ()  # warnings for the operator
     reloads: int = 0  # the latest `Controls.reloads` that the daemon has acted on
     reload_error: str | None = None  # why that reload failed, or ""; None from an older daemon, which uses `notices`
+    problems: tuple[Problem, ...] = ()  # for `doctor`: the notices other than `reload_error`, each with its fix
 
 
 class Event(Struct, frozen=True):

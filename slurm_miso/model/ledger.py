@@ -8,7 +8,7 @@ from msgspec import field as struct_field
 
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.history import History
-from slurm_miso.model.messages import Order
+from slurm_miso.model.messages import Order, SliceFailure
 from slurm_miso.model.plan import Memory
 from slurm_miso.model.snapshot import Rate
 
@@ -67,6 +67,16 @@ class JobRecord(Struct, frozen=True):
     refunded_s: float = 0.0  # time added to the job's limit, for saves and for restarts on the same slice
     # How many of the wrapper's notices have been copied to the job's event log.
     notices_logged: int = struct_field(default=0, name="notices_told")
+    failed_starts: int = 0  # runs that ended for want of a slice, which do not count as restarts
+    edit_refusal: str = ""  # Slurm's message, if it refused the last edit of the job
+    refused_edits: int = 0
+    edit_retry_s: float = 0.0  # after a refusal, the job is not admitted before this time
+
+
+class GpuFailures(Struct, frozen=True):
+    latest: SliceFailure
+    count: int  # it returns to 0 when the GPU has long been in service without a failure
+    rested_until_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +111,4 @@ class Ledger:
     history: History = field(default_factory=dict)
     lengths_s: tuple[float, ...] = ()  # see `Snapshot.lengths_s`
     policy: str = ""  # the policy that wrote `memory`
+    gpu_failures: Mapping[str, GpuFailures] = field(default_factory=dict)  # by `gpu_key`

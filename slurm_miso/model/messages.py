@@ -107,6 +107,7 @@ class GpuReport(Struct, frozen=True):
     model: GpuModel | None  # None if the GPU cannot be used, and `problem` says why
     slices: tuple[SliceReport, ...] = ()
     problem: str = ""
+    fault: str = ""  # why the GPU failed to make a slice, until a trial slice has succeeded
 
 
 class SliceFailure(Struct, frozen=True):
@@ -135,6 +136,7 @@ class NodeReport(Struct, frozen=True):
     gpus: tuple[GpuReport, ...]
     failures: tuple[SliceFailure, ...] = ()  # only the most recent ones
     hooks: HookState = HookState.SLURM_CONF
+    reads_ticket_copies: bool = False  # if false, the node's hooks look for a ticket only in AdminComment
 
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:

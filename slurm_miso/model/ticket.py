@@ -2,7 +2,8 @@
 
     slurm-miso: waiting for a slice miso[v=1,ask=20gb,since=1700000000,wrapped=1]
 
-`prolog_epilog/slurm_miso.lua` writes the first one. Admission adds the run and the place.
+`prolog_epilog/slurm_miso.lua` writes the first one. Admission adds the run and the place, and moves the ticket to the
+spool, because sites keep their own records in a running job's `AdminComment`. See `ticket_copy`.
 """
 
 import re
@@ -47,6 +48,7 @@ class Ticket:
     budget: Budget | None = None
     own_nice: int | None = None  # the job's original nice value, while the daemon has replaced it
     note: str = ""  # for people who read squeue
+    rebuilt: bool = False  # the first ticket was lost, and this one was made from the job's `mig` count
 
     def place_in(self, run: int) -> Place | None:
         return self.assignment.place if self.assignment and self.assignment.run == run else None
@@ -81,6 +83,7 @@ def read_ticket(comment: str) -> Ticket | None:
             budget=budget,
             own_nice=int(fields["nice"]) if "nice" in fields else None,
             note=match["note"] or "",
+            rebuilt="rebuilt" in fields,
         )
     except (KeyError, ValueError):
         return None
@@ -98,6 +101,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "name": ticket.name,
         "like": ticket.similar_digest,
         "same": ticket.exact_digest,
+        "rebuilt": int(ticket.rebuilt),
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:
@@ -112,7 +116,18 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
     text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"
     if ticket.note:
         text = f"slurm-miso: {as_note(ticket.note)} {text}"
-    return f"{_TICKET.sub('', comment).strip()} {text}".strip()
+    return f"{without_ticket(comment)} {text}".strip()
+
+
+def without_ticket(comment: str) -> str:
+    """The site's own text."""
+    return _TICKET.sub("", comment).strip()
+
+
+def rebuilt_ticket(compute: int, submitted_s: int, required_nodes: str) -> Ticket:
+    """A ticket for a job that has lost its own. A plain `--gres=mig` has the count 1, and needs the default memory."""
+    nodelist = required_nodes if re.fullmatch(r"[\w.-]+", required_nodes) else ""
+    return Ticket(str(compute) if compute > 1 else "any", submitted_s, nodelist=nodelist, rebuilt=True)
 
 
 def as_note(text: str) -> str:

@@ -12,15 +12,18 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import read_ticket
 from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
+from slurm_miso.spool.layout import Spool
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
     """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once."""
     slurm_id, job_id, restarts, comment = listing.split("|", 3)
-    ticket = read_ticket(comment)
+    ticket, uid = read_ticket(comment), int(os.environ["SLURM_JOB_UID"])
+    if not ticket and (copy := Spool(Path(config.spool)).read_ticket_copy(job_id)):
+        ticket = copy.ticket_at_start(uid)
     if not ticket:
-        raise MisoError("the job's AdminComment holds no ticket that this release can read")
-    run = hooks.JobRun(job_id, slurm_id, int(restarts), int(os.environ["SLURM_JOB_UID"]), ticket)
+        raise MisoError("neither the job's AdminComment nor the spool holds a ticket that this release can read")
+    run = hooks.JobRun(job_id, slurm_id, int(restarts), uid, ticket)
     hooks.prolog(config, node, run)
 
 

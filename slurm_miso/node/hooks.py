@@ -44,6 +44,7 @@ def prolog(config: Config, node: str, run: JobRun) -> None:
         except MisoError as error:
             failure = SliceFailure(run.job_id, run.number, place.gpu if place else None, str(error))
             slices.contents.failures = [*slices.contents.failures, failure][-_FAILURES_KEPT:]
+            slices.retry_faulty_gpus()  # a passing fault should not keep the GPU idle until the next `node sync`
             raise
         finally:
             _without_spool_errors(lambda: _publish(config, slices))
@@ -88,7 +89,7 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
 
 
 def sync(
-    config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState | None = None
+    config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState | None = None, reads_ticket_copies: bool = False
 ) -> NodeReport:
     """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
@@ -100,6 +101,7 @@ def sync(
         over = set()
     with open_slices(config, node) as slices:
         slices.contents.hooks = hook_state or slices.contents.hooks
+        slices.contents.reads_ticket_copies = reads_ticket_copies
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over
         in_use = {record.slurm_id for record in slices.contents.slices if not record.ended}
@@ -107,6 +109,7 @@ def sync(
             if leftover.stem not in in_use:
                 leftover.unlink()
         slices.destroy_ended()
+        slices.retry_faulty_gpus()
         return _publish(config, slices)
 
 

@@ -39,8 +39,18 @@ class SliceRecord(Struct):
         return same_place and self.instance_id in (None, instance.id)
 
 
+class Fault(Struct, frozen=True):
+    """A GPU's failure to make a slice. It stands until a trial slice succeeds."""
+
+    profile: str
+    start: int
+    reason: str
+
+
 class NodeRecords(Struct):
     sequence: int = 0
+    faults: dict[int, Fault] = field(default_factory=dict)  # by GPU
+    reads_ticket_copies: bool = False  # as the last `node sync` found the installed prolog
     slices: list[SliceRecord] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)
     hooks: HookState = HookState.SLURM_CONF  # as the last `node sync` found them

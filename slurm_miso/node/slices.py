@@ -1,7 +1,8 @@
 """Creates and destroys a node's slices. If the records and the driver disagree on what exists, the driver is right."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -10,10 +11,11 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place, slot_mask
 from slurm_miso.model.messages import GpuReport, NodeReport, SliceReport, SliceState
 from slurm_miso.node import sharing
-from slurm_miso.node.records import NodeRecords, RecordFile, SliceRecord, boot_id
+from slurm_miso.node.records import Fault, NodeRecords, RecordFile, SliceRecord, boot_id
 from slurm_miso.nvidia import device_access, driver
 from slurm_miso.nvidia.driver import Device, DriverError, Instance
 
+_TRIAL = "trial"  # in place of a job id
 _LIKELY_HOLDERS = "A monitoring agent such as DCGM, an MPS server or a process left by the job is likely holding it."
 
 
@@ -90,13 +92,33 @@ class Slices:
             if self._config.fence:
                 self._records.write(self.contents)
                 device_access.grant(uid, record.device, self._config.driver_root_of(self._node))
-        except MisoError:
+        except MisoError as error:
+            self.contents.faults[place.gpu] = Fault(place.profile, place.start, str(error))
             record.ended = True
             self.destroy_ended()
             raise
         self._run_site_command(self._config.after_create, record)
         self.mps.start(record, record.device.uuid)
         return record.device
+
+    def retry_faulty_gpus(self) -> None:
+        """Makes and destroys a trial slice on each GPU that has failed, so that no job is risked to find out."""
+        for index, fault in list(self.contents.faults.items()):
+            with suppress(MisoError):  # `create` has recorded the new fault
+                if index in self.gpus and (place := self._trial_place(index, fault)):
+                    self.create(_TRIAL, self.contents.sequence, _TRIAL, os.geteuid(), place)
+                    del self.contents.faults[index]
+            for record in self.contents.slices:
+                record.ended |= record.job_id == _TRIAL
+            self.destroy_ended()
+
+    def _trial_place(self, index: int, fault: Fault) -> Place | None:
+        """The place that failed, or else the largest that is free."""
+        gpu = self.gpus[index]
+        taken = sum(slot_mask(it.start, it.slots) for it in gpu.instances())
+        free = [(it.name, at) for it in reversed(gpu.model.profiles) for at in it.starts if not it.mask(at) & taken]
+        free.sort(key=lambda it: it != (fault.profile, fault.start))
+        return Place(self._node, index, *free[0]) if free else None
 
     def destroy_ended(self) -> None:
         """Try once to destroy each ended slice. If that fails, the slice keeps its record and is reported as stuck."""
@@ -118,7 +140,8 @@ class Slices:
     def report(self) -> NodeReport:
         self.contents.sequence += 1
         gpus = tuple(map(self._report_gpu, self._config.managed.indexes_on(self._node)))
-        return NodeReport(self._node, self.contents.sequence, gpus, tuple(self.contents.failures), self.contents.hooks)
+        kept = self.contents
+        return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks, kept.reads_ticket_copies)
 
     def _report_gpu(self, index: int) -> GpuReport:
         if index in self.problems:
@@ -127,7 +150,8 @@ class Slices:
             slices = tuple(self._report_slice(index, instance) for instance in self.gpus[index].instances())
         except DriverError as error:
             return GpuReport(index, None, problem=str(error))
-        return GpuReport(index, self.gpus[index].model, slices)
+        fault = self.contents.faults.get(index)
+        return GpuReport(index, self.gpus[index].model, slices, fault=fault.reason if fault else "")
 
     def _report_slice(self, gpu: int, instance: Instance) -> SliceReport:
         shape = instance.profile, instance.start, instance.slots

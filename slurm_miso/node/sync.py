@@ -9,6 +9,14 @@ from slurm_miso.slurm.commands import SlurmCommands
 
 
 def sync_node(config: Config, config_path: Path, node: str) -> NodeReport:
-    slurm = SlurmCommands()
-    hook_state = plugin.hook_state(config_path.absolute().with_name("hooks"), slurm.settings)
-    return hooks.sync(config, node, lambda: slurm.runs_on(node), hook_state)
+    slurm, directory = SlurmCommands(), config_path.absolute().with_name("hooks")
+    hook_state = plugin.hook_state(directory, slurm.settings)
+    return hooks.sync(config, node, lambda: slurm.runs_on(node), hook_state, _finds_jobs_by_gres(directory / "prolog"))
+
+
+def _finds_jobs_by_gres(prolog: Path) -> bool:
+    """The first release's script skips a job with no ticket in AdminComment, and stays until `install` is run again."""
+    try:
+        return b"tres-per-node" in prolog.read_bytes()
+    except OSError:
+        return False

@@ -1,5 +1,6 @@
 """All communication with Slurm. Callers see jobs and nodes, never command-line flags."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from slurm_miso.model.actions import Update
@@ -9,8 +10,8 @@ from slurm_miso.model.cluster import Cluster, SlurmJob
 class Slurm(Protocol):
     """Every call raises MisoError if Slurm refuses or does not answer, though a change may still take effect."""
 
-    def cluster(self) -> Cluster:
-        """Takes a fixed number of reads, however many jobs there are."""
+    def cluster(self, restore: Callable[[Sequence[SlurmJob]], Sequence[SlurmJob]] = tuple) -> Cluster:
+        """Takes a fixed number of reads. `restore` finds the tickets that are not in the jobs' AdminComment."""
 
     def runs_on(self, node: str) -> set[tuple[str, int]]:
         """The id and run number of each MIG job that has or may have a slice on the node."""

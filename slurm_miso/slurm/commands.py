@@ -1,14 +1,16 @@
 """The Slurm back end that runs squeue, sinfo and scontrol."""
 
 import os
+import re
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
-from slurm_miso.model.ticket import write_ticket
+from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
@@ -16,6 +18,13 @@ from slurm_miso.slurm.shell import Shell
 
 GATE = "slurm-miso"
 _SETTINGS_KEPT_S = 10
+# An edit also fails when the controller is away or busy, and when the job has just started or ended.
+_NOT_A_REFUSAL = re.compile(
+    r"no answer|PATH|pyslurm stopped|contact|connect|communicat|timed out|temporar|standby|zero bytes|try again|retry"
+    r"|already (finished|complet)|invalid job id|(not|no longer) pending",
+    re.IGNORECASE,
+)
+Restore = Callable[[Sequence[SlurmJob]], Sequence[SlurmJob]]  # finds the tickets that are not in AdminComment
 
 
 class SlurmCommands:
@@ -29,9 +38,9 @@ class SlurmCommands:
     def __str__(self) -> str:
         return "Slurm's commands"
 
-    def cluster(self) -> Cluster:
+    def cluster(self, restore: Restore = tuple) -> Cluster:
         now_s, settings = time.time(), self.settings()
-        jobs = self._jobs_to_plan(with_holders=enforces_limits(settings))
+        jobs = restore(self._jobs_to_plan(with_holders=enforces_limits(settings)))
         reservations = self._reservations()
         listed = self._run("sinfo", "--noheader", "--all", "--Node", "-O", listings.format_of(listings.NODE_FIELDS))
         nodes, max_time_s = listings.parse_nodes(listed, reservations)
@@ -40,6 +49,8 @@ class SlurmCommands:
         appends = settings.get("JobFileAppend", "").lower() in ("1", "yes")
         aged = with_restored_age(jobs, settings, now_s)
         cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
+        delay_s, may_rebill = listings.requeue_delay_s(settings), not listings.forbids_shrinking(settings)
+        cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill)
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:
@@ -53,16 +64,24 @@ class SlurmCommands:
         return "SlurmdStartTime=None" not in self._run("scontrol", "show", "nodes")
 
     def runs_on(self, node: str) -> set[tuple[str, int]]:
-        assigned = ((job.id, job.ticket.assignment) for job in self.jobs() if not job.waiting)
-        return {(job_id, it.run) for job_id, it in assigned if it and it.place.node == node}
+        runs = set()
+        for job in (job for job in self.jobs() if not job.waiting):
+            if not job.ticket_in_comment:  # keeping a slice must not depend on the spool, so it may be on any node
+                runs |= {(job.id, job.run), (job.id, job.run - (job.state is State.COMPLETING))}
+            elif (assignment := job.ticket.assignment) and assignment.place.node == node:
+                runs.add((job.id, assignment.run))
+        return runs
 
-    def jobs(self) -> list[SlurmJob]:
+    def jobs(self, restore: Restore = tuple) -> list[SlurmJob]:
+        return list(restore(self._listed_jobs()))
+
+    def _listed_jobs(self) -> list[SlurmJob]:
         return listings.jobs_of(self._squeue())
 
     def update(self, update: Update) -> None:
         job = update.job
         fields = {
-            "AdminComment": update.ticket and write_ticket(update.ticket, job.comment),
+            "AdminComment": _comment_after(update),
             "Licenses": None if update.gated is None else ",".join([*job.own_licences, *[LICENCE] * update.gated]),
             "ReqNodeList": update.node,
             "Gres": update.compute and ",".join([f"mig:{update.compute}", *job.other_gres]),
@@ -71,7 +90,12 @@ class SlurmCommands:
             "StartTime": "now" if update.start_now else None,
         }
         if edits := {name: str(value) for name, value in fields.items() if value is not None}:
-            self._edit(job, edits)
+            try:
+                self._edit(job, edits)
+            except MisoError as error:
+                if _NOT_A_REFUSAL.search(str(error)):
+                    raise
+                raise EditRefused(re.sub(r"^\w+ failed: | for job \S+$", "", str(error))) from error
         if update.rebill_on:
             # The node is named twice, because Slurm 24.11 ignores a list that is identical to the job's own.
             nodes = f"NodeList={update.rebill_on},{update.rebill_on}"
@@ -123,6 +147,15 @@ class SlurmCommands:
     def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
         options = "--noheader", "--all", "--array", "--noconvert", f"--Format={listings.format_of(fields)}"
         return listings.rows_of(self._run("squeue", *options, *filters), fields)
+
+
+def _comment_after(update: Update) -> str | None:
+    """None leaves AdminComment as it is."""
+    if not update.ticket:
+        return None
+    if update.in_comment:
+        return write_ticket(update.ticket, update.job.comment)
+    return without_ticket(update.job.comment) if update.job.ticket_in_comment else None
 
 
 def _gate_until_s(reservations: Iterable[listings.Reservation]) -> int | None:

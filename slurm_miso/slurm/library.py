@@ -67,7 +67,7 @@ class SlurmLibrary(SlurmCommands):
     def version(self) -> str:
         return str(self._worker.call("version"))
 
-    def jobs(self) -> list[SlurmJob]:
+    def _listed_jobs(self) -> list[SlurmJob]:
         return self._jobs_to_plan(with_holders=False)
 
     def requeue(self, job: SlurmJob) -> None:
@@ -82,7 +82,7 @@ class SlurmLibrary(SlurmCommands):
         return listings.jobs_of(listed["rows"], listed["limits"])
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
-        if job.array or job.other_gres:
+        if job.array or job.other_gres or edits.get("AdminComment") == "":  # pyslurm drops an empty value
             super()._edit(job, edits)
         else:
             self._worker.call("edit", int(job.id), edits)

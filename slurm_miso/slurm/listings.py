@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import LICENCE, SlurmJob, SlurmNode, State
-from slurm_miso.model.ticket import read_ticket
+from slurm_miso.model.ticket import read_ticket, rebuilt_ticket
 
 SEPARATOR = "\x1f"
 # No field here holds text that an owner chooses freely, so no owner can forge a row.
 JOB_FIELDS = (
     *("JobArrayID", "UserID", "State", "Reason", "PriorityLong", "Nice", "Partition", "RestartCnt", "BatchFlag"),
     *("Requeue", "TimeLimit", "TimeUsed", "SubmitTime", "EligibleTime", "NumCPUs", "tres-alloc", "Feature"),
-    *("Licenses", "Reservation", "tres-per-node", "Dependency", "admin_comment"),
+    *("Licenses", "Reservation", "tres-per-node", "Dependency", "ReqNodes", "admin_comment"),
 )
 # An account name is free text unless slurmdbd validates it, so these fields are requested only when it does.
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
@@ -37,7 +37,10 @@ _STOPS = re.compile(
     r"JobHeld|JobHold|Dependency|BeginTime|Partition|Assoc|QOS|Max[A-Z]|Invalid|Account|BadConstraints|Reservation"
     r"|.*held"
 )
-_UNUSABLE = re.compile(r"down|drain|fail|not_responding|future|inval|reboot|unknown")
+# A node that is powering down takes no job until SuspendTimeout has passed.
+_UNUSABLE = re.compile(r"\bdown|powering_down|drain|fail|future|inval|reboot|unknown")
+_ASKS_FOR_MIG = re.compile(r"(?:^|,)(?:gres[:/])?mig(?:[:=,]|$)")
+_DEFAULT_CRED_EXPIRE_S = 120
 _MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
 
 
@@ -82,7 +85,7 @@ def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
 
 @_printed_by("squeue")
 def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[SlurmJob]:
-    """The MIG jobs among the rows, which are the jobs that have a ticket."""
+    """The MIG jobs among the rows, which are the jobs that have a ticket or ask for `mig`."""
     array_limits, excluded = {}, {}
     for job_id, tasks, nodes in limits:
         excluded[job_id] = hostlist.expand(nodes)
@@ -91,13 +94,19 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
     jobs = []
     for row in rows:
         ticket = read_ticket(row["admin_comment"])
-        if not ticket or "+" in row["JobArrayID"]:  # the submit plugin rejects heterogeneous jobs
+        if not (ticket or _ASKS_FOR_MIG.search(row["tres-per-node"])):
+            continue
+        if "+" in row["JobArrayID"]:  # the submit plugin rejects heterogeneous jobs
             continue
         state = _STATES.get(row["State"], State.PENDING)
         licences = [name for name in row["Licenses"].split(",") if name]
         own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
         gres = [name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(",")]
         count = next((name[4:] for name in gres if name.startswith("mig:")), "")
+        compute, is_in_comment = int(count) if count.isdecimal() else 1, bool(ticket)
+        # After a first run, the required node is the one that an admission chose.
+        owners_nodes = row["ReqNodes"] if row["RestartCnt"] == "0" and state is State.PENDING else ""
+        ticket = ticket or rebuilt_ticket(compute, int(row["SubmitTime"]), owners_nodes)
         stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
         base_id = row["JobArrayID"].partition("_")[0]
         # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
@@ -133,7 +142,8 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
             constraint=row["Feature"],
             reservation=row["Reservation"],
             array_limit=array_limit,
-            compute=int(count) if count.isdecimal() else 1,
+            compute=compute,
+            ticket_in_comment=is_in_comment,
             user=row.get("UserName", ""),
             account=row.get("Account", ""),
             qos=row.get("QOS", ""),
@@ -166,9 +176,13 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
     max_time_s = {}
     for row in rows_of(listing, NODE_FIELDS):
         name, (_, idle, _, total) = row["NodeList"], map(int, row["CPUsState"].split("/"))
+        state = row["StateComplete"].lower()
+        asleep, booting = "powered_down" in state, "powering_up" in state
         node = nodes.get(name) or SlurmNode(
             name=name,
-            usable=not _UNUSABLE.search(row["StateComplete"].lower()),
+            usable=not _UNUSABLE.search(state) and (asleep or booting or "not_responding" not in state),
+            asleep=asleep,
+            booting=booting,
             state=row["StateComplete"],
             cpus=total,
             free_cpus=idle,
@@ -199,6 +213,17 @@ def parse_reservations(listing: str) -> list[Reservation]:
             )
             found.append(reservation)
     return found
+
+
+def requeue_delay_s(settings: Mapping[str, str]) -> int:
+    """`requeue_delay`, which Slurm has from 25.11, or else the lifetime of a job credential."""
+    own = re.search(r"\brequeue_delay=(\d+)", settings.get("SchedulerParameters", ""), re.IGNORECASE)
+    found = own or re.search(r"\bcred_expire=(\d+)", settings.get("AuthInfo", ""), re.IGNORECASE)
+    return int(found[1]) if found else _DEFAULT_CRED_EXPIRE_S
+
+
+def forbids_shrinking(settings: Mapping[str, str]) -> bool:
+    return "disable_job_shrink" in settings.get("SchedulerParameters", "").lower()
 
 
 def parse_settings(listing: str) -> Mapping[str, str]:

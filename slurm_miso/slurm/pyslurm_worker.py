@@ -31,7 +31,7 @@ def jobs() -> dict[str, list[Any]] | None:
     mig_jobs = [
         job
         for job in pyslurm.Jobs.load().values()
-        if "miso[v=" in (job.admin_comment or "") and job.state in _LISTED + _ALSO_LISTED and not job.heterogeneous_id
+        if job.state in _LISTED + _ALSO_LISTED and not job.heterogeneous_id and _may_be_mig_job(job)
     ]
     try:
         if any(len(job.gres_per_node) > 1 for job in mig_jobs):
@@ -45,6 +45,13 @@ def jobs() -> dict[str, list[Any]] | None:
         if job.state == "PENDING"
     ]
     return {"rows": rows, "limits": limits}
+
+
+def _may_be_mig_job(job: Any) -> bool:
+    try:
+        return "miso[v=" in (job.admin_comment or "") or any("mig" in name for name in job.gres_per_node)
+    except Exception:  # `jobs` meets the same error, and leaves the listing to squeue
+        return True
 
 
 def _names(job: Any) -> Iterator[str]:
@@ -84,6 +91,7 @@ def _row(job: Any) -> dict[str, str]:
         "Reservation": job.reservation,
         "tres-per-node": ",".join(f"{name}:{count}" for name, count in job.gres_per_node.items()),
         "Dependency": "yes" if job.dependencies else "",
+        "ReqNodes": job.required_nodes,
         "admin_comment": job.admin_comment,
     }
     return {name: "" if value is None else str(value) for name, value in values.items()}

@@ -1,9 +1,10 @@
 """Reads and replaces small versioned files safely, even in a directory that a user controls."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,11 +13,16 @@ import msgspec
 from slurm_miso.errors import MisoError
 
 VERSION = 1
+_STALE_RETRIES = 3
 T = TypeVar("T")
 
 
 class BadMessage(MisoError):
     """The file exists, but is unreadable, malformed or untrustworthy."""
+
+
+class Malformed(BadMessage):
+    """The file was read, and reading it again will not help."""
 
 
 class _Envelope(msgspec.Struct):
@@ -27,7 +33,7 @@ class _Envelope(msgspec.Struct):
 def read_message(path: Path | str, kind: type[T], *, max_bytes: int, owner: int | None = None) -> T | None:
     """None if there is no such file. Never follows a link, and never blocks on a FIFO or a lock."""
     try:
-        envelope = msgspec.json.decode(_read_plain_file(path, max_bytes, owner), type=_Envelope)
+        envelope = msgspec.json.decode(_read_latest(path, max_bytes, owner), type=_Envelope)
         if envelope.version > VERSION:
             raise BadMessage(f"{path} has format {envelope.version}, from a newer slurm-miso. Upgrade this one.")
         return msgspec.json.decode(envelope.message, type=kind)
@@ -36,7 +42,24 @@ def read_message(path: Path | str, kind: type[T], *, max_bytes: int, owner: int 
     except OSError as error:
         raise BadMessage(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadMessage(f"{path} is malformed") from error
+        raise Malformed(f"{path} is malformed") from error
+
+
+def _read_latest(path: Path | str, max_bytes: int, owner: int | None) -> bytes:
+    """NFS gives ESTALE if another machine replaces the file between our open and our read."""
+    for _ in range(_STALE_RETRIES):
+        try:
+            return _read_plain_file(path, max_bytes, owner)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return _read_plain_file(path, max_bytes, owner)
+
+
+def look_again_in(directory: Path) -> None:
+    """Opening a directory makes NFS check it, and forget the names that it remembers as absent there."""
+    with suppress(OSError):  # the read that follows reports the error
+        os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def _read_plain_file(path: Path | str, max_bytes: int, owner: int | None) -> bytes:

@@ -1,17 +1,20 @@
 """The path of each file in the spool, and the identity with which it is read and written."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, EventLog
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.history import Forgotten, HistoryEntry
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
-from slurm_miso.spool.files import acting_as, read_message, write_message
+from slurm_miso.model.ticket_copy import TicketCopy
+from slurm_miso.spool.files import Malformed, acting_as, look_again_in, read_message, write_message
+from slurm_miso.spool.tickets import with_copied_tickets
 
 REPORT_NAME = "report.json"
 _SINCE_NAME = "since.json"
@@ -20,7 +23,7 @@ _MAX_FORGET_BYTES = 1 << 18
 _MAX_NODE_BYTES = 1 << 20
 _MAX_STATUS_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
-FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "jobs": 0o2771, "users": 0o2771}
+FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "tickets": 0o755, "jobs": 0o2771, "users": 0o2771}
 
 
 class Spool:
@@ -73,6 +76,27 @@ class Spool:
                 yield
         finally:
             os.umask(umask)
+
+    def look_for_new_job_dirs(self) -> None:
+        """Call before reading reports: the daemon may have looked for a job's directory before the prolog made it."""
+        with self.as_service():
+            look_again_in(self.root / "jobs")
+
+    def read_ticket_copy(self, name: str) -> TicketCopy | None:
+        try:
+            return read_message(self._ticket_path(name), TicketCopy, max_bytes=_MAX_MESSAGE_BYTES)
+        except Malformed:
+            return None
+
+    def write_ticket_copy(self, name: str, copy: TicketCopy) -> None:
+        with self.as_service():
+            write_message(self._ticket_path(name), copy)
+
+    def _ticket_path(self, name: str) -> Path:
+        return self.root / "tickets" / f"{name}.json"
+
+    def restore_tickets(self, jobs: Sequence[SlurmJob]) -> Sequence[SlurmJob]:
+        return with_copied_tickets(jobs, self.read_ticket_copy)
 
     def read_report(self, uid: int, job_id: str) -> Report | None:
         with self.as_service():

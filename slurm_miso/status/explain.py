@@ -29,7 +29,8 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str) -> Explanatio
     if not re.fullmatch(r"[0-9]{1,10}(_[0-9]{1,10})?", job_id):
         raise MisoError(f"{job_id!r} is not a job id. Give one such as 1234, or 1234_5 for a task of an array.")
     spool = Spool(Path(config.spool))
-    job, event_log = next((job for job in jobs if job.id == job_id), None), spool.read_event_log(job_id)
+    job = next(iter(spool.restore_tickets([job for job in jobs if job.id == job_id])), None)
+    event_log = spool.read_event_log(job_id)
     if not job and not event_log:
         if tasks := [job.id for job in jobs if job.array == job_id]:
             more = ", ..." * (len(tasks) > _TASKS_NAMED)

@@ -17,6 +17,7 @@ from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 
 _STALE_S = 30
+_REBUILT = "its ticket in AdminComment was lost, so its request was rebuilt from its gres/mig count"
 _MOVING = {Phase.SAVING: "SAVING", Phase.SAVED: "SAVED", Phase.PARKED: "PARKED", Phase.PREEMPTED: "PARKED"}
 
 
@@ -77,7 +78,7 @@ def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
             *(daemon_status.notices if daemon_status else ()),
             *_operator_warnings(controls),
         ]
-        ordered = sorted(jobs, key=lambda job: [int(number) for number in job.id.split("_")])
+        ordered = sorted(spool.restore_tickets(jobs), key=lambda job: [int(number) for number in job.id.split("_")])
         return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused)
 
 
@@ -117,6 +118,8 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
     reason = (daemon_status.reasons.get(job.id) if daemon_status else None) or (
         "waiting for the daemon" if job.waiting else ""
     )
+    if job.ticket.rebuilt:
+        reason = "; ".join(filter(None, (reason, _REBUILT)))
     return JobStatus(
         job_id=job.id,
         uid=job.uid,

@@ -25,7 +25,7 @@ def sync(config_path: Path, node: str) -> None:
     listed_gpus(config, config_path, node)
     for gpu in sync_node(config, config_path, node).gpus:
         slices = ", ".join(f"{found.profile} at slot {found.start} ({found.state})" for found in gpu.slices)
-        click.echo(f"{node} GPU {gpu.index}: {gpu.problem or slices or 'no slices'}")
+        click.echo(f"{node} GPU {gpu.index}: {gpu.problem or gpu.fault or slices or 'no slices'}")
         for note in filter(None, (found.note for found in gpu.slices)):
             click.echo(f"  {note}")
 

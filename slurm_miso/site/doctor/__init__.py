@@ -20,6 +20,7 @@ CHECKS: dict[str, Check] = {
     "gres-counts": gres.counts,
     "gres-gpu": gres.whole_gpus,
     "accounting": settings.accounting,
+    "billing": machine.billing,
     "spool": machine.spool,
     "nodes": machine.node_reports,
     "mig-mode": machine.mig_mode,

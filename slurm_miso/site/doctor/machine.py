@@ -16,7 +16,9 @@ from slurm_miso.site.changes import read_file
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.manifest import read_manifest
+from slurm_miso.slurm.accounting import bills_slices
 from slurm_miso.slurm.backend import connect, release_of
+from slurm_miso.slurm.listings import forbids_shrinking
 from slurm_miso.spool.layout import FOLDER_MODES
 from slurm_miso.spool.lock import LockBusy, locked
 
@@ -177,7 +179,7 @@ def slurm_release(number: str) -> Findings:
 
 
 def daemon(context: CheckContext) -> Findings:
-    """the daemon has completed a scheduling pass recently"""
+    """the daemon has completed a scheduling pass recently, and reports no problem"""
     board, fix = (
         context.spool.read_daemon_status(),
         "On the controller: systemctl restart slurm-miso; journalctl -u slurm-miso",
@@ -186,5 +188,18 @@ def daemon(context: CheckContext) -> Findings:
         yield failed("the daemon has never completed a scheduling pass", fix)
     elif (age_s := time.time() - board.written_s) > _MAX_HEARTBEAT_AGE_S + 2 * context.config.tick_s:
         yield failed(f"the daemon last completed a scheduling pass {age_s:,.0f} s ago", fix)
+    problems = {problem.text: problem for problem in board.problems} if board else {}
     for notice in board.notices if board else ():
-        yield warning(notice, f"Correct {context.config_path}, and reload or restart the daemon.")
+        if problem := problems.get(notice):
+            yield (failed if problem.is_fatal else warning)(problem.text, problem.fix)
+        else:
+            yield warning(notice, f"Correct {context.config_path}, and reload or restart the daemon.")
+
+
+def billing(context: CheckContext) -> Findings:
+    """the bill of a resized job can be corrected"""
+    if forbids_shrinking(context.settings) and bills_slices(context.show("partition")):
+        yield warning(
+            "disable_job_shrink forbids the edit that corrects a bill, so a resized job is billed at its first size",
+            "Remove it from SchedulerParameters, or bill from `slurm-miso usage`, which counts each run's own size.",
+        )
