@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -88,6 +89,7 @@ class Daemon:
 
     def dry_tick(self) -> Decision:
         """Changes nothing, in Slurm, the spool or the ledger."""
+        self._tickets = TicketKeeper(self._spool)  # another daemon may be writing the copies
         decision = reconcile(self._observe(), self._store.load(), self._config, self._settings.policy)
         for action in decision.actions:
             log.info("would: %s", action)
@@ -195,7 +197,11 @@ class Daemon:
                 self._spool.write_order(action.job.id, action.order)
 
     def _update(self, update: Update) -> None:
-        self._tickets.prepare(update)
+        try:
+            self._tickets.prepare(update)
+        except OSError as error:
+            self._warn(f"cannot copy a ticket to the spool, so it stays in AdminComment: {error.strerror}")
+            update = replace(update, in_comment=True)
         try:
             self._slurm.update(update)
         except EditRefused as error:

@@ -46,7 +46,7 @@ class TicketKeeper:
             del self._unwritten[name]
 
     def prepare(self, update: Update) -> None:
-        """Stores the update's ticket. It must not be sent to Slurm unless this returns."""
+        """Stores the update's ticket. Unless this returns, the ticket must stay in AdminComment."""
         job = update.job
         if not update.ticket:
             return

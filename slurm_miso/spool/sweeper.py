@@ -18,12 +18,13 @@ class Sweeper:
     def sweep(self, kept: Container[str], *, event_logs_before_s: float) -> None:
         root = self._spool.root
         with self._spool.as_service():
-            for event_log in (root / "stories").iterdir():
-                if event_log.stem not in kept and event_log.stat().st_mtime < event_logs_before_s:
-                    event_log.unlink(missing_ok=True)
-            for path in (*(root / "orders").iterdir(), *(root / "tickets").glob("*")):
-                if path.stem not in kept:
+            # Tickets are kept as long as event logs, because an owner can requeue a job that has ended.
+            for path in (*(root / "stories").iterdir(), *(root / "tickets").glob("*")):
+                if path.stem not in kept and path.stat().st_mtime < event_logs_before_s:
                     path.unlink(missing_ok=True)
+            for order in (root / "orders").iterdir():
+                if order.stem not in kept:
+                    order.unlink(missing_ok=True)
             over = [it.name for it in (root / "jobs").iterdir() if it.name.partition(".")[2] not in kept]
             service: dict[str, Any] = {"user": os.geteuid(), "group": os.getegid(), "extra_groups": []}
         if over and (not self._removal or self._removal.poll() is not None):

@@ -168,3 +168,17 @@ def test_doctor_checks_the_accounting(start_cluster):
     assert "Add gres/mig" in cluster.run("slurm-miso", "usage", check=False).stderr
     cluster.run("sacctmgr", "--immediate", "shutdown")
     wait_for(lambda: "the limits cannot be read" in findings())
+
+
+def test_the_record_of_a_short_job_has_only_the_sites_admin_comment(start_cluster):
+    cluster = start_cluster(accounting=True)
+    bare, tagged = cluster.submit("true"), cluster.submit("true", "--hold")
+    wait_for(lambda: "JobHeldUser" in cluster.field(tagged, "admin_comment"))
+    cluster.run("scontrol", "update", f"JobId={tagged}", f"AdminComment=tag {cluster.field(tagged, 'admin_comment')}")
+    cluster.run("scontrol", "release", tagged)
+
+    def recorded():
+        return cluster.run("sacct", "-nPX", "-j", f"{bare},{tagged}", "-o", "State,AdminComment").stdout.splitlines()
+
+    wait_for(lambda: [row.partition("|")[0] for row in recorded()] == ["COMPLETED"] * 2)
+    assert recorded() == ["COMPLETED|", "COMPLETED|tag"]
