@@ -7,6 +7,7 @@ from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.messages import Verb
 from slurm_miso.model.ticket import Assignment, as_note
 
 _RENEW_BEFORE_S = 30 * 86400
@@ -60,11 +61,22 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=_ahead_of_siblings(tick, job),
         start_now=_delayed_by_requeue(tick, job),
-        # Taken out here, because a short job may end before the next tick, and accounting would then keep our text.
-        in_comment=tick.needs_ticket_in_comment(place.node),
+        in_comment=_keeps_ticket_in_comment(tick, job, place),
     )
     tick.actions.append(update)
     tick.amend(job, admitted_s=tick.now_s, why=reason)
+
+
+def _keeps_ticket_in_comment(tick: Tick, job: SlurmJob, place: Place) -> bool:
+    """Usually the admission takes our text out, because a short job may end before the next tick.
+
+    The job then starts only if its node can read the spool. So the prolog takes the text out instead if the job would
+    not survive a failed start, or may just have had one.
+    """
+    order = tick.record(job).order
+    was_moved = order is not None and (order.run, order.verb) == (job.run - 1, Verb.GO)
+    may_rely_on_spool = job.batch and job.requeue and (job.run == 0 or was_moved)
+    return tick.needs_ticket_in_comment(place.node) or not may_rely_on_spool
 
 
 def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
@@ -121,7 +133,7 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
 
 
 def tidy_comments(tick: Tick) -> None:
-    """Takes our text out of the AdminComment of jobs that were admitted before their node could do without it.
+    """Takes our text out of the AdminComment of running jobs that still have it, as after an upgrade.
 
     Only jobs whose slices exist are looked at, so the cost does not grow with the queue.
     """

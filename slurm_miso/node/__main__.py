@@ -3,28 +3,43 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 gc.disable()  # the process is short-lived, so garbage collection would only slow its imports
 
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.model.ticket import read_ticket
+from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
 from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.spool.layout import Spool
+
+_EDIT_TIMEOUT_S = 5
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
     """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once."""
     slurm_id, job_id, restarts, comment = listing.split("|", 3)
-    ticket, uid = read_ticket(comment), int(os.environ["SLURM_JOB_UID"])
-    if not ticket and (copy := Spool(Path(config.spool)).read_ticket_copy(job_id)):
-        ticket = copy.ticket_at_start(uid)
+    uid, in_comment = int(os.environ["SLURM_JOB_UID"]), read_ticket(comment)
+    ticket = in_comment or _copied_ticket(config, job_id, uid)
     if not ticket:
         raise MisoError("neither the job's AdminComment nor the spool holds a ticket that this release can read")
     run = hooks.JobRun(job_id, slurm_id, int(restarts), uid, ticket)
     hooks.prolog(config, node, run)
+    try:
+        if in_comment and _copied_ticket(config, job_id, uid) == replace(in_comment, note=""):
+            from slurm_miso.slurm.shell import Shell  # imported late, because most jobs do not need it
+
+            edit = f"AdminComment={without_ticket(comment)}"
+            Shell().run("scontrol", "update", f"JobId={job_id}", edit, timeout_s=_EDIT_TIMEOUT_S)
+    except MisoError as error:
+        print(f"the ticket stays in AdminComment: {error}")
+
+
+def _copied_ticket(config: Config, job_id: str, uid: int) -> Ticket | None:
+    copy = Spool(Path(config.spool)).read_ticket_copy(job_id)
+    return copy.ticket_at_start(uid) if copy else None
 
 
 def _sync(config: Config, config_path: Path, node: str) -> None:

@@ -89,7 +89,11 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
 
 
 def sync(
-    config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState | None = None, reads_ticket_copies: bool = False
+    config: Config,
+    node: str,
+    live_runs: Callable[[], set[tuple[str, int]]],
+    hook_state: HookState | None = None,
+    reads_ticket_copies: bool = False,
 ) -> NodeReport:
     """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.

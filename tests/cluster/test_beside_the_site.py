@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from slurm_miso.sandbox import control
+from slurm_miso.sandbox.layout import program
 from tests.helpers import WHOLE, assert_each_step_ran_once, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
@@ -14,7 +15,7 @@ PROFILE = "echo ran on $SLURM_MISO_PROFILE"
 
 
 def script(path, text):
-    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.write_text(f"#!/bin/sh\nPATH=/usr/bin:/bin\n{text}\n")
     path.chmod(0o755)
     return path
 
@@ -36,9 +37,7 @@ def findings(cluster):
 def test_a_job_is_resized_although_each_start_overwrites_its_admin_comment(cluster):
     cost = '[{"vm":"big-gpu"}]'
     hook = script(cluster.directory / "cost", f"{scontrol(cluster)} update job=$SLURM_JOB_ID admincomment='{cost}'")
-    reconfigure(
-        cluster, f"PrologSlurmctld={hook}", "AuthInfo=" + f"socket={cluster.layout.munge_socket},cred_expire=1200"
-    )
+    reconfigure(cluster, f"PrologSlurmctld={hook}", f"AuthInfo=socket={cluster.layout.munge_socket},cred_expire=1200")
     job = cluster.train("a", "--time=10")
     cluster.await_profile("a", WHOLE.__eq__)
     cluster.run("slurm-miso", "node", "sync")
@@ -98,7 +97,12 @@ def test_a_job_whose_edits_are_refused_is_explained_and_holds_no_slice(start_clu
 def test_an_admission_wakes_a_sleeping_node_and_outlasts_its_boot(start_cluster):
     cluster = start_cluster(settings={"start_timeout_s": 2})
     here = cluster.directory
-    resume, suspend = (script(here / name, f"echo $1 >> {here}/{name}.log") for name in ("resume", "suspend"))
+    pid_file = re.findall(r"SlurmdPidFile=(\S+)", cluster.layout.slurm_conf.read_text())[0].replace("%n", "$1")
+    suspend = script(here / "suspend", f"kill $(cat {pid_file})")
+    boot = f"SLURM_CONF={cluster.layout.slurm_conf} {program('slurmd')} -b -N $1"
+    resume = script(
+        here / "resume", f"echo $1 > {here}/resume.log; until [ -e {here}/booted ]; do sleep 0.1; done; {boot}"
+    )
     timers = "SuspendTime=3600", "SuspendTimeout=1", "ResumeTimeout=300"
     reconfigure(cluster, f"ResumeProgram={resume}", f"SuspendProgram={suspend}", *timers)
     cluster.run("scontrol", "update", "NodeName=n1", "State=POWER_DOWN")
@@ -113,13 +117,7 @@ def test_an_admission_wakes_a_sleeping_node_and_outlasts_its_boot(start_cluster)
     wait_for(lambda: text_of(here / "resume.log") == "n1\n")
     wait_for(lambda: re.fullmatch(r"0:(0[4-9]|[1-5]\d)|[1-9]:\d\d", cluster.field(job, "TimeUsed")))
     assert cluster.field(job, "State") == "CONFIGURING"
-    boot(cluster)
+    (here / "booted").touch()
     assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "0")
     assert "ran on 3g.20gb" in cluster.log(job) and "withdraw" not in cluster.daemon_log()
     assert json.loads(report.read_text())["message"]["sequence"] > json.loads(last_report)["message"]["sequence"]
-
-
-def boot(cluster):
-    """Slurm takes a node for resumed when its slurmd reports a boot later than the request."""
-    cluster.run("scontrol", "update", "NodeName=n1", "State=RESUME", check=False)
-    control.restart_slurm(cluster.layout)

@@ -37,6 +37,9 @@ def test_p3_a_job_that_cannot_be_requeued_fails_with_the_cause(cluster):
     assert cluster.ended(job) == "FAILED"
     assert "Insufficient resources" in cluster.log(job)
     assert "ran\n" not in cluster.log(job)
+    cluster.emulator.heal("n1")
+    cluster.run("slurm-miso", "node", "sync")  # or the GPU would get no other job
+    cluster.emulator.fail("n1", CREATE, 23)
     interactive = cluster.run("srun", "--gres=mig", "echo", "ran", check=False)
     assert (
         interactive.returncode and "Insufficient resources" in interactive.stdout and "ran\n" not in interactive.stdout

@@ -28,6 +28,7 @@ class Scene:
         self.now_s, self.ledger, self.gate_until_s, self.max_time_s = 1000.5, Ledger(), 10**9, {}
         self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
         self.config, self.controls, self.quotas = CONFIG, Controls(), {}
+        self.node, self.failures, self.edit_results, self.cluster_facts = NODE, (), {}, {}
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -56,10 +57,15 @@ class Scene:
 
     def tick(self, *wanted, after_s=0.1):
         self.wanted, self.now_s = wanted, self.now_s + after_s
-        cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": NODE}, self.max_time_s, self.gate_until_s)
-        node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),))
+        cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": self.node}, self.max_time_s, self.gate_until_s)
+        node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),), self.failures)
         facts = dict(self.reports), dict(self.orders), self.controls
-        world = TickInput(replace(cluster, quotas=self.quotas), {"n": node}, *facts)
+        world = TickInput(
+            replace(cluster, quotas=self.quotas, **self.cluster_facts),
+            {"n": node},
+            *facts,
+            edit_results=self.edit_results,
+        )
         decision = reconcile(world, self.ledger, self.config, self)
         self.ledger, self.actions, done = decision.ledger, decision.actions, []
         for action in decision.actions:

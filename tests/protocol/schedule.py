@@ -1,11 +1,13 @@
 """One seeded schedule: the real `reconcile` and ledger on a modelled site, with faults, and then without."""
 
 import random
+from dataclasses import replace
 
 from slurm_miso.config import Config
 from slurm_miso.control import reconcile
 from slurm_miso.control.tick import TickInput
 from slurm_miso.daemon.store import LedgerStore
+from slurm_miso.daemon.ticket_keeper import TicketKeeper
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
@@ -81,7 +83,8 @@ class Schedule:
         self.random, self._path, self._log = random.Random(seed), ledger_path, log
         share = self.random.choice([0, 0.1, 0.3, 1])
         self._faults = {name: chance for name, chance in FAULTS.items() if self.random.random() < share}
-        self.site, self.is_faulty = Site(self.random.choice([1, 1, 2])), True
+        self.site, self.is_faulty = Site(self.random.choice([1, 1, 2]), reads_ticket_copies=seed % 3 > 0), True
+        self._tickets = TicketKeeper(self.site)
         self._config = Config("/", {"n": list(range(self.site.gpus))}, **TIMERS)
         is_real = self.random.random() < 0.1
         self._policy = make_policy("adaptive", Rules(horizon_s=30), PRIOR) if is_real else Restless(self)
@@ -256,6 +259,13 @@ class Schedule:
     def _decide(self):
         self._answer_late_calls()
         cluster = self.site.cluster()
+        cluster = replace(cluster, jobs=self._tickets.restore(cluster.jobs))
+        for job in cluster.jobs:
+            true = self.site.jobs[job.id].true_ticket or job.ticket
+            # With the gate open, a job can start as if an admission that failed had landed.
+            is_true = (job.ticket.budget, job.ticket.since) == (true.budget, true.since)
+            promise(is_true or not self.site.admissions_are_sure, f"P6: the copy of job {job.id}'s ticket is wrong")
+        self._tickets.keep(cluster.jobs)
         running = [job.id for job in cluster.jobs if job.state is State.RUNNING and job.id in self._reports]
         reports = {name: self._reports[name] for name in running if not self._happens("read fails")}
         world = TickInput(cluster, {"n": self.site.node_report}, reports, dict(self._orders))
@@ -274,6 +284,8 @@ class Schedule:
 
     def _apply(self, action):
         self._note(action)
+        if isinstance(action, Update):
+            self._tickets.prepare(action)
         if isinstance(action, SendOrder):
             job = self.site.jobs.get(action.job.id)
             may_be_asked = not job or job.opted_in or job.lies or action.order.verb is not Verb.SAVE
@@ -307,6 +319,7 @@ class Schedule:
             promise(update.ticket.budget.left_s <= most_s, f"P6: a requeue refilled the time of job {job.record.id}")
 
     def _crash(self):
+        self._tickets = TicketKeeper(self.site)
         self._path.unlink(missing_ok=True)
         if not self._happens("ledger is lost"):
             LedgerStore(self._path).save(self._ledger)

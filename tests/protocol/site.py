@@ -14,6 +14,7 @@ from slurm_miso.model.messages import (
     SliceReport,
     SliceState,
 )
+from slurm_miso.model.ticket import Ticket, rebuilt_ticket
 from slurm_miso.runner import protocol
 from slurm_miso.runner.protocol import Effect, Exit
 
@@ -50,6 +51,7 @@ class Job:
     delayed: bool = False  # by something other than our sizing and our restarts
     wrapper: "Wrapper | None" = None
     outcome: str = ""
+    true_ticket: Ticket | None = None  # the last that Slurm accepted, even if it is not in AdminComment
 
     @property
     def opted_in(self):
@@ -133,7 +135,8 @@ class Wrapper:
 
 
 class Site:
-    def __init__(self, gpus):
+    def __init__(self, gpus, reads_ticket_copies):
+        self.copies, self.reads_ticket_copies = {}, reads_ticket_copies
         self.now_s, self.gpus, self.gate_is_shut = 1000.0, gpus, True
         self.jobs, self.slices, self.failures = {}, {}, ()
         self.has_had_faults = False
@@ -144,12 +147,18 @@ class Site:
         jobs = (replace(job.record, used_s=int(job.used_s)) for job in self.jobs.values())
         return Cluster(self.now_s, tuple(jobs), {"n": NODE}, {}, 1e12 if self.gate_is_shut else None)
 
+    def read_ticket_copy(self, name):
+        return self.copies.get(name)
+
+    def write_ticket_copy(self, name, copy):
+        self.copies[name] = copy
+
     def look_at_node(self):
         gpus = (
             GpuReport(gpu, A100, tuple(it for place, it in self.slices.items() if place.gpu == gpu))
             for gpu in range(self.gpus)
         )
-        return NodeReport("n", 0, tuple(gpus), self.failures)
+        return NodeReport("n", 0, tuple(gpus), self.failures, reads_ticket_copies=self.reads_ticket_copies)
 
     def update(self, update):
         job = self.jobs.get(update.job.id)
@@ -157,6 +166,11 @@ class Site:
             return  # Slurm refuses
         edits = {"ticket": update.ticket, "gated": update.gated, "limit_s": update.limit_s, "nice": update.nice}
         job.edit(**{name: value for name, value in edits.items() if value is not None})
+        if update.ticket:
+            job.true_ticket = update.ticket
+            job.edit(ticket_in_comment=update.in_comment)
+            if not update.in_comment:
+                job.edit(ticket=rebuilt_ticket(1, job.record.submitted_s, ""))
         if update.start_now:
             job.edit(eligible_s=int(self.now_s))
 
@@ -198,11 +212,14 @@ class Site:
 
     def prolog(self, job, *, driver_fails):
         record, job.has_had_prolog = job.record, True
-        place = record.ticket.place_in(record.run)
+        ticket = record.ticket if record.ticket_in_comment else self.copies[record.id].ticket_at_start(record.uid)
+        place = ticket.place_in(record.run)
         if place and not driver_fails and self.cut(place, SliceState.READY, record.id, record.run):
             has = A100.profile(place.profile).compute
             promise(has >= job.least_compute, f"P4: job {record.id} got less than it asked for")
             job.wrapper = Wrapper(self, job, place)
+            if self.reads_ticket_copies and self.copies[record.id].ticket_at_start(0) == replace(ticket, note=""):
+                job.edit(ticket=rebuilt_ticket(1, record.submitted_s, ""), ticket_in_comment=False)
             return
         why = "P4: job {} was admitted to slots that are taken" if place else "P3: job {} started, unadmitted"
         promise(driver_fails or not self.admissions_are_sure, why.format(record.id))

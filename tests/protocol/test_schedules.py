@@ -8,6 +8,7 @@ import pytest
 from slurm_miso.control import budget, gate, moves, requirements, stopped_jobs
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.tick import Tick
+from slurm_miso.model.ticket_copy import Proposal
 from slurm_miso.runner import protocol
 from tests.protocol.site import Broken
 from tests.protocol.soak import run
@@ -24,6 +25,7 @@ RULES = {
     "--no-requeue pins": (requirements.why_not_requeueable, "if not job.requeue:", "if False:", "P2"),
     "a small slice stretches the limit": (budget.relative_speed, "or not job.batch", "or True", "P6"),
     "a requeue does not refill it": (budget.left_s, "edited_s - charged_s", "edited_s + 60", "P6"),
+    "a copy waits for its edit": (Proposal.has_landed, "not job.waiting or", "True or", "P6"),
     "a parked wrapper never restarts": (
         protocol.on_tick,
         "if state.phase is Phase.PARKED:",

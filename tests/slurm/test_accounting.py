@@ -172,7 +172,7 @@ def test_doctor_checks_the_accounting(start_cluster):
 
 def test_the_record_of_a_short_job_has_only_the_sites_admin_comment(start_cluster):
     cluster = start_cluster(accounting=True)
-    bare, tagged = cluster.submit("true"), cluster.submit("true", "--hold")
+    bare, tagged = cluster.submit("true"), cluster.submit("true", "--hold", "--no-requeue")
     wait_for(lambda: "JobHeldUser" in cluster.field(tagged, "admin_comment"))
     cluster.run("scontrol", "update", f"JobId={tagged}", f"AdminComment=tag {cluster.field(tagged, 'admin_comment')}")
     cluster.run("scontrol", "release", tagged)
@@ -182,3 +182,14 @@ def test_the_record_of_a_short_job_has_only_the_sites_admin_comment(start_cluste
 
     wait_for(lambda: [row.partition("|")[0] for row in recorded()] == ["COMPLETED"] * 2)
     assert recorded() == ["COMPLETED|", "COMPLETED|tag"]
+    print(
+        "NULLCHECK",
+        cluster.run(
+            "mariadb",
+            f"--socket={cluster.layout.directory}/mariadb.sock",
+            "slurm",
+            "-e",
+            "select id_job, admin_comment is null from sandbox_job_table",
+            check=False,
+        ),
+    )
