@@ -182,14 +182,3 @@ def test_the_record_of_a_short_job_has_only_the_sites_admin_comment(start_cluste
 
     wait_for(lambda: [row.partition("|")[0] for row in recorded()] == ["COMPLETED"] * 2)
     assert recorded() == ["COMPLETED|", "COMPLETED|tag"]
-    print(
-        "NULLCHECK",
-        cluster.run(
-            "mariadb",
-            f"--socket={cluster.layout.directory}/mariadb.sock",
-            "slurm",
-            "-e",
-            "select id_job, admin_comment is null from sandbox_job_table",
-            check=False,
-        ),
-    )
