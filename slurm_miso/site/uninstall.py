@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,7 +80,7 @@ class Removal:
         return False
 
     def dry_run(self) -> None:
-        for job in self._slurm.jobs() if self._handles_jobs else ():
+        for job in self._slurm.jobs(self._with_tickets) if self._handles_jobs else ():
             self._say(describe_outcome(job))
         for change in self._reverts:
             self._say(change.diff().rstrip())
@@ -139,7 +139,7 @@ class Removal:
         """Hold pending jobs, and return whether all slices are gone. Until they are, the epilog must stay installed."""
         told: set[str] = set()
         while True:
-            jobs = self._slurm.jobs()
+            jobs = self._slurm.jobs(self._with_tickets)
             self._slurm.hold(job.id for job in jobs if job.waiting and job.reason != "JobHeldAdmin")
             for job in filter(self._has_parked, jobs):
                 self._slurm.requeue(job)  # otherwise it would wait for the daemon, which has been stopped
@@ -152,6 +152,11 @@ class Removal:
                 self._say("New MIG jobs are rejected. Run this again when the running ones have ended, or add --wait.")
                 return False
             time.sleep(_POLL_S)
+
+    def _with_tickets(self, jobs: Sequence[SlurmJob]) -> Sequence[SlurmJob]:
+        with suppress(MisoError):  # an unreadable spool must not prevent an uninstall
+            return Spool(Path(self._config.spool)).restore_tickets(jobs)
+        return jobs
 
     def _has_parked(self, job: SlurmJob) -> bool:
         with suppress(MisoError):

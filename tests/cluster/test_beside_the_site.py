@@ -67,6 +67,14 @@ def test_a_lost_ticket_is_restored_from_its_copy_or_else_rebuilt(start_cluster):
     assert {cluster.field(job, "admin_comment") for job in (copied, unseen)} == {"helpdesk 4711"}
 
 
+@pytest.mark.parametrize("option", ["--requeue", "--no-requeue"])
+def test_a_job_runs_although_its_node_cannot_read_the_copy_of_its_ticket(cluster, option):
+    tickets = cluster.layout.directory / cluster.layout.config().spool / "tickets"
+    reconfigure(cluster, f"PrologSlurmctld={script(cluster.directory / 'hide', f'rm {tickets}/*')}")
+    job = cluster.submit(PROFILE, option)
+    assert (cluster.ended(job), cluster.log(job).count("ran on 3g.20gb")) == ("COMPLETED", 1)
+
+
 def test_a_failing_gpu_gets_no_job_until_a_trial_slice_succeeds(start_cluster):
     cluster = start_cluster(settings={"retry_s": 0.5})
     cluster.emulator.fail("n1", "nvmlGpuInstanceCreateComputeInstance", 999)

@@ -1,5 +1,6 @@
 """Mishaps at each step of a move, on real Slurm, with jobs that record each step of their work."""
 
+import errno
 import os
 import sqlite3
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 
 from slurm_miso.model.messages import Phase
 from slurm_miso.sandbox.control import restart_slurm
+from slurm_miso.spool.files import BadMessage
+from slurm_miso.spool.layout import Spool
 from tests.faults.chaos import HandCranked, frozen, spool_gone, spool_of, wrapper_of
 from tests.helpers import OVER, ROOT, WHOLE, assert_each_step_ran_once, stepper, wait_for
 
@@ -188,6 +191,17 @@ OUTAGES = {
     "the spool is full": lambda cluster: mounted_over_the_spool(cluster, "-o", "nr_inodes=1"),
     "the spool is read-only": lambda cluster: mounted_over_the_spool(cluster, "-o", "ro"),
 }
+
+
+def test_an_io_error_on_a_nodes_report_does_not_call_a_move_off(cluster, monkeypatch):
+    def stale(_, node):
+        raise BadMessage(f"cannot read the report of {node}") from OSError(errno.ESTALE, "Stale file handle")
+
+    move = Move(cluster, "saved")
+    with monkeypatch.context() as patch:
+        patch.setattr(Spool, "read_node", stale)
+        assert any(f"job {move.a}: go" in action for action in move.daemon.tick())
+    move.ends_well()
 
 
 @pytest.mark.parametrize("step", ["saved", "parked", "requeued"])

@@ -4,11 +4,13 @@ import getpass
 import json
 import re
 import time
+from pathlib import Path
 
 import pytest
 
 from slurm_miso.slurm import accounting
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.spool.layout import Spool
 from tests.helpers import WHOLE, assert_each_step_ran_once, stepper, steps_of, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.accounting]
@@ -148,7 +150,8 @@ def test_age_is_not_lost_at_a_requeue(start_cluster):
     slurm = SlurmCommands(cluster.environment)
     wait_for(lambda: (it := slurm.cluster().jobs[0]).gated and it.used_s >= 4)
     cluster.run("scontrol", "requeue", job)
-    requeued = wait_for(lambda: (it := slurm.cluster().jobs[0]).submitted_s > it.ticket.since and it)
+    restore = Spool(Path(cluster.layout.config().spool)).restore_tickets
+    requeued = wait_for(lambda: (it := slurm.cluster(restore).jobs[0]).submitted_s > it.ticket.since and it)
     lost_s = requeued.submitted_s - requeued.ticket.since
     assert lost_s >= 4 and requeued.priority >= 1000 * lost_s > int(cluster.field(job, "PriorityLong"))
 
