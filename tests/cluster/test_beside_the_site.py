@@ -107,7 +107,8 @@ def test_an_admission_wakes_a_sleeping_node_and_outlasts_its_boot(start_cluster)
     here = cluster.directory
     pid_file = re.findall(r"SlurmdPidFile=(\S+)", cluster.layout.slurm_conf.read_text())[0].replace("%n", "$1")
     suspend = script(here / "suspend", f"kill $(cat {pid_file})")
-    boot = f"SLURM_CONF={cluster.layout.slurm_conf} setsid -f {program('slurmd')} -D -b -N $1 </dev/null >{here}/slurm-d.out 2>&1"
+    slurmd = f"{program('slurmd')} -D -b -N $1 </dev/null >{here}/slurm-d.out 2>&1"
+    boot = f"SLURM_CONF={cluster.layout.slurm_conf} setsid -f {slurmd}"
     resume = script(
         here / "resume", f"echo $1 > {here}/resume.log; until [ -e {here}/booted ]; do sleep 0.1; done; {boot}"
     )
