@@ -1,4 +1,4 @@
--- The gate, which makes MIG jobs wait until the daemon has a slice for them. Other jobs pass through unchanged.
+-- The gate, which makes MIG jobs wait until the daemon has a slice for them. Other jobs pass straight through.
 -- A job that asks for `mig` is given a ticket (its request, written into AdminComment) and is made to require a
 -- licence that is always reserved. The daemon removes that requirement when it admits the job.
 
@@ -168,9 +168,21 @@ local function refuse(why)
     return INVALID_GRES
 end
 
+-- A job that a MIG job or a wrapped program submits inherits its variables. task_prolog unsets them, but most nodes do
+-- not run it. Lua cannot unset a variable, so the harmful ones are emptied, and the wrapper drops the rest.
+local function disinherit(job)
+    local environment = job.environment
+    if not (environment and (environment["SLURM_MISO_JOB"] or environment["SLURM_MISO_SOCKET"])) then return end
+    environment["SLURM_MISO_RUN_ID"], environment["SLURM_MISO_WORK_DIR"] = "", ""
+    if (environment["NVIDIA_VISIBLE_DEVICES"] or ""):find("^MIG%-") then environment["NVIDIA_VISIBLE_DEVICES"] = "" end
+end
+
 function gate.submit(job)
     local asks = named("mig", job.tres_per_node)
-    if #asks == 0 and not in_other_tres("mig", job) then return slurm.SUCCESS end
+    if #asks == 0 and not in_other_tres("mig", job) then
+        if job.script then disinherit(job) end
+        return slurm.SUCCESS
+    end
     local problem = invalid_request(job, asks)
     if problem then return refuse(problem) end
 

@@ -6,6 +6,7 @@
  * Every callback reports success: a failure could drain the node. The only task that it ends is one of a MIG job.
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -147,28 +148,57 @@ int slurm_spank_job_epilog(spank_t spank, int count, char **arguments)
     return ESPANK_SUCCESS;
 }
 
-/* Runs the prolog for a MIG batch job that has had none: its Comment has no marker, or slurmd skipped the prolog.
- * Having this callback also keeps the plugin loaded in slurmd, where `node sync` looks for it. */
-int slurm_spank_init(spank_t spank, int count, char **arguments)
+/* Runs a hook from a step's slurmstepd. The hook runs as root, so it gets nothing that the job's owner chose. */
+static void run_from_step(spank_t spank, char **arguments, const char *name, char *option)
 {
-    uint32_t job, step;
-    uid_t uid;
-    const char *node = getenv("SLURMD_NODENAME"), *slurm_conf = getenv("SLURM_CONF");
+    const char *node = getenv("SLURMD_NODENAME"), *conf_path = getenv("SLURM_CONF");
     char variables[4][PATH_MAX];
-    if (count != ARGUMENT_COUNT || spank_context() != S_CTX_REMOTE
-        || spank_get_item(spank, S_JOB_STEPID, &step) != ESPANK_SUCCESS || step != SLURM_BATCH_SCRIPT
-        || !job_has(spank, "SLURM_MISO_GATED") || has_had_prolog(spank, arguments)
-        || spank_get_item(spank, S_JOB_ID, &job) != ESPANK_SUCCESS
-        || spank_get_item(spank, S_JOB_UID, &uid) != ESPANK_SUCCESS || !node)
-        return ESPANK_SUCCESS;
-
-    /* The hook runs as root, so it gets nothing that the job's owner chose. */
+    uint32_t job;
+    uid_t uid;
+    if (!node || spank_get_item(spank, S_JOB_ID, &job) != ESPANK_SUCCESS
+        || spank_get_item(spank, S_JOB_UID, &uid) != ESPANK_SUCCESS)
+        return;
     snprintf(variables[0], PATH_MAX, "SLURM_JOB_ID=%u", job);
     snprintf(variables[1], PATH_MAX, "SLURM_JOB_UID=%u", uid);
     snprintf(variables[2], PATH_MAX, "SLURMD_NODENAME=%s", node);
-    snprintf(variables[3], PATH_MAX, "SLURM_CONF=%s", slurm_conf ? slurm_conf : "");
-    char *environment[] = {variables[0], variables[1], variables[2], slurm_conf ? variables[3] : NULL, NULL};
-    run_as_root(arguments, "prolog", NULL, environment);
+    snprintf(variables[3], PATH_MAX, "SLURM_CONF=%s", conf_path ? conf_path : "");
+    char *environment[] = {variables[0], variables[1], variables[2], conf_path ? variables[3] : NULL, NULL};
+    run_as_root(arguments, name, option, environment);
+}
+
+static bool is_step(spank_t spank, uint32_t wanted)
+{
+    uint32_t step;
+    return spank_remote(spank) == 1 && spank_get_item(spank, S_JOB_STEPID, &step) == ESPANK_SUCCESS && step == wanted;
+}
+
+/* With PrologFlags=RunInJob, Slurm calls neither job_prolog nor job_epilog. The job's extern step then does their work. */
+static bool replaces_prolog_and_epilog(spank_t spank)
+{
+#ifdef PROLOG_FLAG_RUN_IN_JOB
+    const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
+    return is_step(spank, SLURM_EXTERN_CONT) && conf && (conf->prolog_flags & PROLOG_FLAG_RUN_IN_JOB);
+#else
+    return false;
+#endif
+}
+
+/* A MIG batch job has had no prolog if its Comment has no marker, or if slurmd skipped it after a quick requeue.
+ * Having this callback also keeps the plugin loaded in slurmd, where `node sync` looks for it. */
+int slurm_spank_init(spank_t spank, int count, char **arguments)
+{
+    if (count != ARGUMENT_COUNT)
+        return ESPANK_SUCCESS;
+    bool is_mig_script = is_step(spank, SLURM_BATCH_SCRIPT) && job_has(spank, "SLURM_MISO_GATED");
+    if ((is_mig_script && !has_had_prolog(spank, arguments)) || replaces_prolog_and_epilog(spank))
+        run_from_step(spank, arguments, "prolog", NULL);
+    return ESPANK_SUCCESS;
+}
+
+int slurm_spank_exit(spank_t spank, int count, char **arguments)
+{
+    if (count == ARGUMENT_COUNT && replaces_prolog_and_epilog(spank))
+        run_from_step(spank, arguments, "epilog", "--no-stand-in");
     return ESPANK_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,10 +15,12 @@ from slurm_miso.model.ticket import Ticket
 from slurm_miso.node import job_environment, sharing
 from slurm_miso.node.records import RecordFile
 from slurm_miso.node.slices import Slices, open_slices
+from slurm_miso.node.time_limit import write_within
 from slurm_miso.spool.layout import Spool
 
 _FAILURES_KEPT = 16
 _DESTROY_RETRY_S = 0.25
+_SPOOL_WAIT_S = 5.0
 
 
 class JobRun(Struct, frozen=True):
@@ -48,8 +51,8 @@ def prolog(config: Config, node: str, run: JobRun) -> None:
             raise
         finally:
             _without_spool_errors(lambda: _publish(config, slices))
-    spool = Spool(Path(config.spool))
-    _without_spool_errors(lambda: spool.create_job_dir(run.uid, run.job_id, run.ticket.since, run.number))
+    create_dir = partial(Spool(Path(config.spool)).create_job_dir, run.uid, run.job_id, run.ticket.since, run.number)
+    _without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, create_dir, config.spool))
 
 
 def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid: str) -> dict[str, object]:
@@ -119,10 +122,7 @@ def sync(
 
 def _publish(config: Config, slices: Slices) -> NodeReport:
     report = slices.report()
-    try:
-        Spool(Path(config.spool)).write_node(report)
-    except OSError as error:
-        raise MisoError(f"cannot write to the spool {config.spool}: {error.strerror}.") from error
+    write_within(_SPOOL_WAIT_S, lambda: Spool(Path(config.spool)).write_node(report), config.spool)
     return report
 
 

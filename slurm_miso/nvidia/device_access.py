@@ -1,16 +1,21 @@
 """Restricts a slice to its job's user. The configuration key `fence` turns this on.
 
 To open a slice, a process must be able to read two capability devices under /dev/nvidia-caps. We make the job's user
-the owner and only reader of both.
+the owner and only reader of both. The driver reuses these devices for later slices, and does not check permissions
+again once a device is open. So we also make sure that no other user has them open already.
 """
 
 import os
 import re
 import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.nvidia.driver import Device
+
+_FIRST_USER_UID = 1000  # system accounts, such as that of a monitoring agent, may hold any slice
 
 
 def grant(uid: int, device: Device, root: Path) -> None:
@@ -22,6 +27,8 @@ def grant(uid: int, device: Device, root: Path) -> None:
             _stop_resets(root / "proc/driver/nvidia/capabilities" / capability.replace("/", "/mig/", 1))
             node.chmod(0o400)
             os.chown(node, uid, -1)
+        for pid, holder in _other_holders(uid, [node for _, node in _capabilities(device, root).values()]):
+            raise MisoError(f"process {pid} of uid {holder} could use the new slice, whose device it has open. End it.")
     except OSError as error:
         raise MisoError(f"cannot restrict the slice to its user: {error.filename}: {error.strerror}") from error
 
@@ -34,6 +41,21 @@ def revoke(device: Device, root: Path) -> None:
                 os.chown(node, os.geteuid(), -1)
     except OSError as error:
         raise MisoError(f"cannot revoke access to the slice: {error.filename}: {error.strerror}") from error
+
+
+def _other_holders(uid: int, nodes: list[Path]) -> Iterator[tuple[int, int]]:
+    """Each has outlived its own job, or opened the device in the moment before it was restricted."""
+    by_name = {node.name: node for node in nodes}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # the process has ended
+            holder = process.stat().st_uid
+            if holder < _FIRST_USER_UID or holder == uid:
+                continue
+            for descriptor in (process / "fd").iterdir():
+                # The name is compared first, because stat would wait for a file on an unreachable server.
+                with suppress(OSError):
+                    if (node := by_name.get(descriptor.readlink().name)) and descriptor.samefile(node):
+                        yield int(process.name), holder
 
 
 def _capabilities(device: Device, root: Path) -> dict[str, tuple[int, Path]]:

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from slurm_miso.errors import MisoError
 from slurm_miso.runner.continuity import Continuity
+from slurm_miso.runner.inherited import drop_inherited
 from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.log import say
 from slurm_miso.runner.plain_job import journal_of_plain_job
@@ -68,6 +69,7 @@ class _Line:
 
 
 def run(spec: Spec) -> NoReturn:
+    drop_inherited()
     if os.isatty(1) or "SLURM_MISO_SOCKET" in os.environ:
         _become(spec.command, environment_for(spec))
     rule = _preemption_rule()
@@ -115,6 +117,7 @@ def _plain_journal(rule: PreemptionRule) -> Journal | None:
 
 
 def once(command: Sequence[str]) -> NoReturn:
+    drop_inherited()
     environment = dict(os.environ)
     journal = Journal.of_this_job() or _plain_journal(_preemption_rule())
     if not journal:

@@ -24,6 +24,7 @@ LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
+_SCRIPTS = ("outside_job", "stand_in", *HOOK_OF.values())
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
 
@@ -44,7 +45,7 @@ class Site:
 
     def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
         """`site_hooks` maps keys of slurm.conf, such as Prolog, to the hooks that the site already uses."""
-        files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in (*HOOK_OF.values(), "stand_in")}
+        files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in _SCRIPTS}
         files |= {name: File(self._render(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
         files |= {JOINED + HOOK_OF[key]: _joined_hook(key, theirs) for key, theirs in site_hooks.items()}

@@ -160,3 +160,35 @@ def test_f5_memory_is_read_by_any_name_and_from_the_slice_itself(node):
 def test_the_stand_in_refuses_an_overlap(node):
     overlap = node.driver("[gpu.create_instance(gpu.model.profile(name), 0) for name in ('3g.20gb', '1g.5gb')]")
     assert "Insufficient resources" in overlap.stderr
+
+
+def test_a_spool_that_hangs_does_not_hold_up_the_epilog(node):
+    assert not node.prolog("1", "3g.20gb", 4)
+    source = """#include <fcntl.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include <unistd.h>
+        int rename(const char *old, const char *new) {
+            while (strstr(new, "/nodes/")) pause();
+            return renameat(AT_FDCWD, old, AT_FDCWD, new);
+        }"""
+    library = node.directory / "hang.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=source, text=True, check=True)
+    node.environment["LD_PRELOAD"] = str(library)
+    assert "it has not answered for 5 s" in node.hook("epilog", job="1")
+    del node.environment["LD_PRELOAD"]
+    assert node.driver("print(gpu.instances())").stdout == "[]\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
+def test_a_slice_is_refused_while_another_users_process_has_its_device_open(node):
+    assert not node.prolog("1", "3g.20gb", 4)
+    device = next(node.directory.glob("gpus/n/root/dev/nvidia-caps/*"))
+    with device.open() as opened, subprocess.Popen(["sleep", "600"], stdin=opened, user=54321) as survivor:
+        try:
+            assert not node.hook("epilog", job="1")
+            assert f"process {survivor.pid} of uid 54321 could use the new slice" in node.prolog("2", "3g.20gb", 4)
+            assert node.slices() == []
+        finally:
+            survivor.kill()
+    assert not node.prolog("3", "3g.20gb", 4)

@@ -154,3 +154,18 @@ def test_the_shell_completes_commands(root):
         COMP_WORDS=(slurm-miso doctor --hard); COMP_CWORD=2; _slurm_miso_completion slurm-miso; echo $COMPREPLY"""
     environment = os.environ | {"PATH": f"{root}/usr/local/bin:{os.environ['PATH']}"}
     assert subprocess.check_output(["bash", "-c", script], env=environment, text=True) == "--hardware\n"
+
+
+def test_the_plugin_comes_first_in_the_plugstack_that_slurm_conf_names(root):
+    plugstack, theirs = root / "etc/slurm/spank.conf", "required spank_pyxis.so\n"
+    plugstack.write_text(theirs)
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"PlugStackConfig={plugstack}\n")
+    run(root, "install", "--gpus=gpu02:0", "--role=login", "--edit-slurm")
+    hooks = root / "etc/slurm-miso/hooks"
+    assert plugstack.read_text() == f"include {hooks}/plugstack*.conf # added by slurm-miso\n{theirs}"
+    assert not list(hooks.glob("plugstack*.conf"))
+    run(root, "install", "--role=node")
+    assert (hooks / "plugstack.conf").exists() and (hooks / "spank_slurm_miso.so").exists()
+    run(root, "uninstall", "--offline")
+    assert plugstack.read_text() == theirs and not list(hooks.glob("*spank*"))

@@ -154,7 +154,7 @@ _startup: Startup | None = None
 def observe() -> Startup | None:
     """None outside `slurm-miso run`. The wrapper's sitecustomize calls this first; in a container, an adapter does."""
     global _startup
-    if _startup is None and "SLURM_MISO_RUN_ID" in os.environ and sys.platform == "linux":
+    if _startup is None and os.environ.get("SLURM_MISO_RUN_ID") and sys.platform == "linux":
         _startup = Startup()
         _startup.repeat_seeds()
         _startup.repeat_log_folders()

@@ -52,6 +52,11 @@ def prolog_flags(context: CheckContext) -> Findings:
     listed = context.settings.get("PrEpPlugins", "")
     if listed and "script" not in listed:
         yield failed(f"PrEpPlugins={listed} turns off every prolog and epilog", "Add prep/script to it.")
+    if "runinjob" in context.settings["PrologFlags"].lower():
+        yield warning(
+            "with PrologFlags=RunInJob, every job on a managed node costs one call to the controller",
+            "Remove RunInJob if the site's prolog does not need it. MIG jobs work either way.",
+        )
 
 
 def _keys_that_name_hooks(context: CheckContext) -> list[str]:
