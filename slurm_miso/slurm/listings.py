@@ -99,7 +99,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
         if "+" in row["JobArrayID"]:  # the submit plugin rejects heterogeneous jobs
             continue
         state = _STATES.get(row["State"], State.PENDING)
-        licences = [name for name in row["Licenses"].split(",") if name]
+        licences = re.findall(r"[^,;]+", row["Licenses"])  # Slurm 26.05 rewrites the list with ";" at a requeue
         own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
         gres = [name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(",")]
         count = next((name[4:] for name in gres if name.startswith("mig:")), "")
@@ -209,7 +209,7 @@ def parse_reservations(listing: str) -> list[Reservation]:
                 active=fields["State"] == "ACTIVE",
                 end_s=int(fields["EndTime"]),
                 nodes=hostlist.expand(fields["Nodes"].replace("(null)", "")),
-                holds_licence=LICENCE in re.split(r"[,:]", fields["Licenses"]),
+                holds_licence=LICENCE in re.split(r"[,;:]", fields["Licenses"]),
             )
             found.append(reservation)
     return found
