@@ -1,5 +1,5 @@
 -- slurm-miso's cli_filter plugin, which runs inside sbatch, srun and salloc. The last line of the cli_filter.lua next
--- to slurm.conf loads it. After the site's own functions, it makes two changes to --gres that the controller cannot.
+-- to slurm.conf loads it. After the site's own functions, it makes three changes to MIG jobs that the controller cannot.
 
 local function pass()
     return slurm.SUCCESS
@@ -20,13 +20,16 @@ function slurm_cli_pre_submit(options, pack_offset)
             asks_for_mig, entry = true, prefix .. "mig" .. size
             -- 2. srun repeats --gres for its job step, and job_submit.lua does not see that request. Slurm would read
             -- "20gb" as a count, so we append "mig:1", because the last count wins. It would read "3g.20gb" as a GRES
-            -- type, which it accepts only with a count of 0.
+            -- type, which it accepts only with a count of 0. A step that holds no `mig` could not open the GPU.
             if options["type"] == "srun" and size:find("g") then
-                entry = entry:gsub(":1$", "") .. (size:find("g%.") and ":0" or "," .. prefix .. "mig:1")
+                entry = entry:gsub(":1$", "") .. (size:find("g%.") and ":0," or ",") .. prefix .. "mig:1"
             end
         end
         entries[#entries + 1] = entry
     end
-    if asks_for_mig then options["gres"] = table.concat(entries, ",") end
+    if not asks_for_mig then return slurm.SUCCESS end
+    options["gres"] = table.concat(entries, ",")
+    -- 3. A resize requeues the job, which would empty its log. JobFileAppend would prevent that, but for every job.
+    if options["type"] == "sbatch" and not options["open-mode"] then options["open-mode"] = "append" end
     return slurm.SUCCESS
 end

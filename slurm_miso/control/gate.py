@@ -58,6 +58,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         gated=False,
         node=place.node,
         compute=place.billed_profile(model).compute,
+        mig_type=tick.input.cluster.nodes[place.node].mig_type(place.gpu),
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=_ahead_of_siblings(tick, job),
         start_now=_delayed_by_requeue(tick, job),

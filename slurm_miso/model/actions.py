@@ -26,6 +26,7 @@ class Update:
     gated: bool | None = None
     node: str | None = None
     compute: int | None = None
+    mig_type: str = ""  # with `compute`: the type of the GRES, which lets the job open its GPU's device file
     limit_s: int | None = None
     nice: int | None = None
     start_now: bool = False

@@ -10,6 +10,11 @@ from slurm_miso.model.ticket import Ticket
 LICENCE = "mig_slice"
 
 
+def mig_type_of(index: int) -> str:
+    """The type of the `mig` GRES that names the device file of a node's GPU."""
+    return f"g{index}"
+
+
 class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
@@ -47,6 +52,7 @@ class SlurmJob:
     reservation: str = ""
     array_limit: int | None = None
     compute: int = 1  # the job's `mig` count
+    mig_type: str = ""  # the type of its `mig` GRES, if it was last admitted to a GPU that has one
     user: str = ""  # `user`, `account` and `qos` are set only where Slurm enforces limits
     account: str = ""
     qos: str = ""
@@ -84,6 +90,10 @@ class SlurmNode:
     reservations: frozenset[str] = frozenset()  # only active reservations
     asleep: bool = False  # powered down; Slurm wakes the node when it gives it a job
     booting: bool = False
+    mig_types: frozenset[str] = frozenset()  # empty if the node's `mig` GRES is only a count
+
+    def mig_type(self, index: int) -> str:
+        return mig_type_of(index) if mig_type_of(index) in self.mig_types else ""
 
 
 @dataclass(frozen=True, slots=True)

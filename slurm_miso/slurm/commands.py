@@ -80,18 +80,20 @@ class SlurmCommands:
 
     def update(self, update: Update) -> None:
         job = update.job
+        mig = _mig_gres(update.mig_type, update.compute or 0)
         fields = {
             "AdminComment": _comment_after(update),
             "Licenses": None if update.gated is None else ",".join([*job.own_licences, *[LICENCE] * update.gated]),
             "ReqNodeList": update.node,
-            "Gres": update.compute and ",".join([f"mig:{update.compute}", *job.other_gres]),
+            "Gres": update.compute and ",".join([mig, *job.other_gres]),
             "TimeLimit": update.limit_s and update.limit_s // 60,
             "Nice": update.nice,
             "StartTime": "now" if update.start_now else None,
         }
         if edits := {name: str(value) for name, value in fields.items() if value is not None}:
+            changes_type = update.compute and update.mig_type != job.mig_type
             try:
-                self._edit(job, edits)
+                (self._edit_with_new_type if changes_type else self._edit)(job, edits)
             except MisoError as error:
                 if _NOT_A_REFUSAL.search(str(error)):
                     raise
@@ -141,6 +143,15 @@ class SlurmCommands:
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         self._run("scontrol", "update", f"JobId={job.id}", *(f"{name}={value}" for name, value in edits.items()))
 
+    def _edit_with_new_type(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
+        """Slurm 22.05 adds a GRES of another type to those that the job has, so they are cleared while it is gated."""
+        self._run("scontrol", "update", f"JobId={job.id}", "TresPerNode=")
+        try:
+            self._edit(job, edits)
+        except MisoError:
+            self._edit(job, {"Gres": ",".join([_mig_gres(job.mig_type, job.compute), *job.other_gres])})
+            raise
+
     def _reservations(self) -> list[listings.Reservation]:
         return listings.parse_reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
@@ -156,6 +167,10 @@ def _comment_after(update: Update) -> str | None:
     if update.in_comment:
         return write_ticket(update.ticket, update.job.comment)
     return without_ticket(update.job.comment) if update.job.ticket_in_comment else None
+
+
+def _mig_gres(mig_type: str, count: int) -> str:
+    return f"mig:{mig_type}:{count}" if mig_type else f"mig:{count}"
 
 
 def _gate_until_s(reservations: Iterable[listings.Reservation]) -> int | None:

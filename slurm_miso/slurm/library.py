@@ -82,7 +82,8 @@ class SlurmLibrary(SlurmCommands):
         return listings.jobs_of(listed["rows"], listed["limits"])
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
-        if job.array or job.other_gres or edits.get("AdminComment") == "":  # pyslurm drops an empty value
+        is_typed = edits.get("Gres", "").count(":") > 1
+        if job.array or job.other_gres or is_typed or edits.get("AdminComment") == "":  # pyslurm drops an empty value
             super()._edit(job, edits)
         else:
             self._worker.call("edit", int(job.id), edits)

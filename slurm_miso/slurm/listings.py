@@ -22,7 +22,7 @@ JOB_FIELDS = (
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
-    *("Available", "features_act"),
+    *("Available", "features_act", "Gres"),
 )
 # Only --format has the excluded nodes, and only a listing that is not split into tasks has an array's limit.
 LIMIT_FORMAT = SEPARATOR.join(("%F", "%K", "%x"))
@@ -102,7 +102,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
         licences = re.findall(r"[^,;]+", row["Licenses"])  # Slurm 26.05 rewrites the list with ";" at a requeue
         own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
         gres = [name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(",")]
-        count = next((name[4:] for name in gres if name.startswith("mig:")), "")
+        mig_type, _, count = next((name[4:] for name in gres if name.startswith("mig:")), "").rpartition(":")
         compute, is_in_comment = int(count) if count.isdecimal() else 1, bool(ticket)
         # After a first run, the required node is the one that an admission chose.
         owners_nodes = row["ReqNodes"] if row["RestartCnt"] == "0" and state is State.PENDING else ""
@@ -144,6 +144,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
             array_limit=array_limit,
             compute=compute,
             ticket_in_comment=is_in_comment,
+            mig_type=mig_type,
             user=row.get("UserName", ""),
             account=row.get("Account", ""),
             qos=row.get("QOS", ""),
@@ -190,6 +191,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
             threads=int(row["Threads"]),
             features=frozenset(row["features_act"].split(",")),
             reservations=frozenset(reserved[name]),
+            mig_types=frozenset(re.findall(r"(?:^|,)mig:(\w+):\d", row["Gres"])),
         )
         is_up = row["Available"] in ("up", "drain")  # a draining partition still runs the jobs that it has
         nodes[name] = replace(node, partitions=node.partitions | {row["PartitionName"]}) if is_up else node
