@@ -182,6 +182,30 @@ def turn_mig_on(index: int) -> bool:
     return True
 
 
+def turn_mig_off(index: int) -> bool:
+    """Needs a `session`. Returns False if MIG was already off, with no change pending."""
+    with _driver_call(f"turn MIG off for GPU {index}"):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        if not any(nvml.nvmlDeviceGetMigMode(handle)):
+            return False
+        nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_DISABLE)
+    return True
+
+
+def mig_modes(index: int) -> tuple[bool, bool]:
+    """Whether MIG is on now, and whether it will be after the GPU's next reset. Needs a `session`."""
+    with _driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
+        current, pending = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
+        return bool(current), bool(pending)
+    return False, False
+
+
+def names() -> list[str]:
+    """The product name of each of the node's GPUs, by index. Needs a `session`."""
+    with _driver_call("list the GPUs"):
+        return [nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByIndex(it)) for it in range(nvml.nvmlDeviceGetCount())]
+
+
 def _reset_blocked(index: int) -> DriverError:
     return DriverError(
         f"GPU {index} needs a reset to turn MIG on, but is in use, probably by {_MODE_HOLDERS}. "

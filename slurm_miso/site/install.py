@@ -5,9 +5,10 @@ import pwd
 import re
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,13 +17,18 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.site import plugin
+from slurm_miso.nvidia.driver import DriverError
+from slurm_miso.site import inventory, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.site.files import JOINED, Site, command_path
 from slurm_miso.site.first_config import first_config
+from slurm_miso.site.gres_plan import GresPlan, GresPlanner
+from slurm_miso.site.inventory import Inventory
+from slurm_miso.site.live_nodes import LiveNodes, slurm_for
 from slurm_miso.site.lua_loading import force_reload
 from slurm_miso.site.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.site.slurm_edits import edits_for
+from slurm_miso.site.slurm_files import FETCHED_CONF, is_fetched
 from slurm_miso.spool.layout import Spool
 
 _SLURM_CONFS = ("etc/slurm/slurm.conf", "etc/slurm-llnl/slurm.conf", "usr/local/etc/slurm.conf")
@@ -42,6 +48,7 @@ class InstallRequest:
     models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each node's GPU models, if known
     gpu_model: str | None = None
     hook_environment: Mapping[str, str] = field(default_factory=dict)
+    node: str = ""  # this machine's name in Slurm; if empty, neither the driver nor the controller is contacted
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,8 @@ class Installation:
     slurm_changes: list[FileChange]
     manual_steps: list[str]
     site: Site
+    gres: GresPlan
+    surveyed: dict[str, Inventory]  # this machine's GPUs, if it has managed ones
 
     def write_own_files(self) -> None:
         spool = Path(self.config.spool)
@@ -64,6 +73,8 @@ class Installation:
         if "controller" in self.manifest.roles:
             Spool(spool).create()
         apply_all(self.changes)
+        for node, cards in self.surveyed.items():
+            inventory.publish(self.config, node, cards)
         if self.site.has_plugin:
             plugin.build(self.site.hooks)
             plugin.start_timer(self.manifest)
@@ -71,7 +82,7 @@ class Installation:
             force_reload(Path(self.manifest.slurm_conf))
 
     def edit_slurm(self) -> None:
-        apply_all(self.slurm_changes)
+        self.gres.apply(self.slurm_changes)
 
 
 def plan(request: InstallRequest) -> Installation:
@@ -94,8 +105,12 @@ def plan(request: InstallRequest) -> Installation:
     site = Site(config, request.config_path, manifest, _slurm_bin())
     if site.has_plugin:
         plugin.check_build_tools(site.slurm_bin)
-    counts = _mig_counts(config, request.models_of, manifest.gpu_model)
-    edits = edits_for(Path(manifest.slurm_conf), site.hooks, counts, plugin.nodes_without_plugin(config))
+    slurm_conf = Path(manifest.slurm_conf)
+    surveyed, steps = _survey(request, site)
+    gres = _plan_gres(request, site, surveyed)
+    edits = edits_for(slurm_conf, site.hooks, gres.texts, plugin.nodes_without_plugin(config))
+    if "controller" not in manifest.roles and (is_fetched(slurm_conf) or not slurm_conf.exists()):
+        edits.files, edits.manual_steps = {}, []  # configless: this machine gets Slurm's files from the controller
     own = _own_files(site, edits.site_hooks, earlier)
     manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
     obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
@@ -105,9 +120,44 @@ def plan(request: InstallRequest) -> Installation:
     needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
     directories = [directory for directory in needed if not directory.is_dir()]
     owner = _account(request.spool_owner) if request.spool_owner else None
+    changes = changes_to(wanted), changes_to(edits.files)
     return Installation(
-        config, manifest, directories, owner, changes_to(wanted), changes_to(edits.files), edits.manual_steps, site
+        config, manifest, directories, owner, *changes, steps + edits.manual_steps, site, gres, surveyed
     )
+
+
+def _survey(request: InstallRequest, site: Site) -> tuple[dict[str, Inventory], list[str]]:
+    """This machine's GPUs, or else what to do about them."""
+    config, node = site.config, request.node
+    if "node" not in site.manifest.roles or not node:
+        return {}, []
+    if not config.managed.indexes_on(node):
+        step = f"[gpus] lists no GPU of {node}. If Slurm has another name for this node, run this again with --node."
+        return {}, [step] if config.managed and "controller" not in site.manifest.roles else []
+    try:
+        return {node: inventory.survey(config, request.config_path, node, site.manifest)}, []
+    except DriverError as error:
+        return {}, [f"This node's GPUs were not reported to the controller: {error}. Fix that, and run this again."]
+
+
+def _plan_gres(request: InstallRequest, site: Site, surveyed: Mapping[str, Inventory]) -> GresPlan:
+    config, slurm_conf = site.config, Path(site.manifest.slurm_conf)
+    read_inventory = cache(lambda node: surveyed.get(node) or inventory.read_inventory(config, node))
+    planner = GresPlanner(slurm_conf, site.hooks, read_inventory)
+    if "controller" not in site.manifest.roles:
+        return planner.plan({}, None)
+    counts = _mig_counts(config, request.models_of, site.manifest.gpu_model, read_inventory)
+    wanted, left = {}, []
+    for node in sorted({*config.managed.nodes, *planner.layouts}):
+        try:
+            wanted[node], advice = planner.for_managed(node, config.managed.indexes_on(node), counts[node])
+            left += advice
+        except MisoError as error:
+            left.append(f"{node} is left as it is: {error}")
+    live = LiveNodes(slurm_for(slurm_conf)) if request.node and wanted else None
+    gres = planner.plan(wanted, live)
+    gres.left[:0] = left
+    return gres
 
 
 def _updated_manifest(request: InstallRequest, earlier: Manifest) -> Manifest:
@@ -116,11 +166,14 @@ def _updated_manifest(request: InstallRequest, earlier: Manifest) -> Manifest:
     if named := os.environ.get("SLURM_CONF"):
         # With --prefix, a slurm.conf under the prefix takes precedence over SLURM_CONF.
         candidates.insert(0 if prefix == Path("/") else len(candidates), Path(named).absolute())
+    candidates += [FETCHED_CONF] * (prefix == Path("/"))
+    if earlier.slurm_conf:
+        candidates.insert(0, Path(earlier.slurm_conf))
     found = next((path for path in candidates if path.exists()), candidates[0])
     return Manifest(
         prefix=str(prefix),
         roles=tuple(sorted(set(request.roles))) or earlier.roles,
-        slurm_conf=str(request.slurm_conf or earlier.slurm_conf or found),
+        slurm_conf=str(request.slurm_conf or found),
         hook_environment=earlier.hook_environment | dict(request.hook_environment),
         gpu_model=catalogue.gpu_model(request.gpu_model or earlier.gpu_model).name,
         version=version("slurm-miso"),
@@ -151,7 +204,12 @@ def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> 
     return files
 
 
-def _mig_counts(config: Config, models_of: Mapping[str, Sequence[str]], default_model: str) -> dict[str, int]:
+def _mig_counts(
+    config: Config,
+    models_of: Mapping[str, Sequence[str]],
+    default_model: str,
+    read_inventory: Callable[[str], Inventory],
+) -> Counter[str]:
     """The number of compute slices on each managed node. A GPU's model is assumed until its node has reported it."""
     reported = {}
     with suppress(MisoError):
@@ -159,7 +217,8 @@ def _mig_counts(config: Config, models_of: Mapping[str, Sequence[str]], default_
     counts: Counter[str] = Counter()
     for node, index in config.managed:
         gpu, assumed = reported.get((node, index)), models_of[node][index] if node in models_of else default_model
-        counts[node] += (gpu.model if gpu and gpu.model else catalogue.gpu_model(assumed)).whole.compute
+        surveyed = (card.slices for card in read_inventory(node) if card.index == index)
+        counts[node] += next(surveyed, (gpu.model if gpu and gpu.model else catalogue.gpu_model(assumed)).whole.compute)
     return counts
 
 

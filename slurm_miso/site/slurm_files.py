@@ -1,25 +1,28 @@
-"""Reads and edits Slurm's configuration files, so that every edit can be undone byte for byte.
+"""Reads and edits Slurm's configuration files.
 
-Each line that we add ends in a marker comment. A line that we replace stays above the new one, commented out with a
-different marker.
+Each line that we write ends in a marker comment. A line that we replace stays above the new one, commented out with a
+different marker, so that it can be restored byte for byte if the site has not edited the new one.
 """
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model import hostlist
 from slurm_miso.site.changes import File, read_file
 
-_ADDED, _ADDED_TO_LUA, _REPLACED = " # added by slurm-miso", " -- added by slurm-miso", "#replaced by slurm-miso: "
+ADDED, REPLACED = " # added by slurm-miso", "#replaced by slurm-miso: "
+TAKEN = "#taken by slurm-miso: "  # comments out a line of gres.conf that is left with no GPU
+FETCHED_CONF = Path("/run/slurm/conf/slurm.conf")
 _PAIR = re.compile(r'([\w.]+)\s*=\s*("[^"]*"|\S*)')
 _LOGICAL_LINE = re.compile(r"(?:[^\n#]*\\[ \t\r]*\n)*[^\n]*\n?")
 _MAX_INCLUDE_DEPTH = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class Line:
     """One line of slurm.conf or gres.conf, together with its continuation lines."""
 
@@ -29,49 +32,103 @@ class Line:
 
     @property
     def code(self) -> str:
-        return re.split(r"(?<!\\)#", re.sub(r"\\[ \t\r]*\n", "", self.text))[0].strip()
+        """After an edit, that of the first line that we wrote."""
+        return code_of(re.sub(rf"(?m)^{REPLACED}.*\n", "", self.text))
 
     @property
     def pairs(self) -> dict[str, str]:
-        """The line's KEY=VALUE pairs, with the keys in lower case."""
-        return {key.lower(): value.strip('"') for key, value in _PAIR.findall(self.code)}
+        return pairs_of(self.code)
 
-    def replace(self, *codes: str) -> None:
-        kept = "".join(f"{_REPLACED}{line}\n" for line in self.text.removesuffix("\n").split("\n"))
-        self.text = kept + "".join(f"{code}{_ADDED}\n" for code in codes)
+    def replace(self, *texts: str) -> None:
+        kept = "".join(f"{REPLACED}{line}\n" for line in self.text.removesuffix("\n").split("\n"))
+        self.text = kept + "".join(f"{text}{ADDED}\n" for text in texts)
+
+    def set(self, key: str, value: str) -> None:
+        """A line may hold several of the keys that we set, and is still replaced only once."""
+        if self.text.startswith(REPLACED):
+            kept = self.text.removesuffix("\n").rpartition("\n")[0]
+            self.text = f"{kept}\n{with_value(self.code, key, value)}{ADDED}\n"
+        else:
+            self.replace(with_value(self.code, key, value))
 
     def __str__(self) -> str:
         return f"{self.path}:{self.number}"
 
 
+def logical_lines(text: str) -> list[str]:
+    return list(filter(None, _LOGICAL_LINE.findall(text)))
+
+
+def code_of(text: str) -> str:
+    """The line without its comment, and with its continuation lines joined."""
+    return re.split(r"(?<!\\)#", re.sub(r"\\[ \t\r]*\n", "", text))[0].strip()
+
+
+def pairs_of(code: str) -> dict[str, str]:
+    """The line's KEY=VALUE pairs, with the keys in lower case."""
+    return {key.lower(): value.strip('"') for key, value in _PAIR.findall(code)}
+
+
 def with_value(code: str, key: str, value: str) -> str:
-    """The line with this value for the key, which is added if it is not there."""
-    for pair in _PAIR.finditer(code):
+    """The line with this value for the key, which is added if it is not there. An empty value removes the key."""
+    for pair in reversed(list(_PAIR.finditer(code))):  # if a key is repeated, the last one counts
         if pair[1].lower() == key.lower():
-            return f"{code[: pair.start(2)]}{value}{code[pair.end(2) :]}"
-    return f"{code} {key}={value}"
+            if not value:
+                return f"{code[: pair.start()].rstrip()}{code[pair.end() :]}".strip()
+            quote = '"' * (pair[2].startswith('"') or " " in value)
+            return f"{code[: pair.start(2)]}{quote}{value}{quote}{code[pair.end(2) :]}"
+    return f"{code} {key}={value}" if value else code
+
+
+def entries_of(value: str) -> list[str]:
+    """Splits at commas, except those in brackets."""
+    return re.findall(r"(?:[^,(\[]|\([^)]*\)|\[[^]]*\])+", value)
+
+
+def nodes_of(line: Line) -> tuple[str, ...]:
+    try:
+        return hostlist.expand(line.pairs.get("nodename", ""))
+    except ValueError as error:
+        raise MisoError(f"{line}: {error}.") from error
+
+
+def code_for(code: str, chosen: Sequence[str]) -> str:
+    """The line for only some of its nodes, each with its own address and port. Raises ValueError for a bad list."""
+    pairs = pairs_of(code)
+    nodes = hostlist.expand(pairs.get("nodename", ""))
+    if tuple(chosen) == nodes:
+        return code
+    if not nodes:
+        return f"NodeName={','.join(chosen)} {code}"
+    for key in ("nodeaddr", "nodehostname", "bcastaddr", "port"):
+        listed = re.sub(r"^\d+-\d+$", r"[\g<0>]", pairs.get(key, ""))
+        values = hostlist.expand(listed) if "[" in listed else listed.split(",")
+        if len(values) >= len(nodes) > 1:
+            own = ",".join(values[nodes.index(node)] for node in chosen)
+            code = with_value(code, key, f"[{own}]" if key == "port" and len(chosen) > 1 else own)
+    return with_value(code, "NodeName", ",".join(chosen))
 
 
 class ConfFile:
     """A file in slurm.conf's syntax, together with the files that it includes."""
 
-    def __init__(self, path: Path, *, without_our_edits: bool = False) -> None:
-        self._path, self._without_our_edits = path, without_our_edits
+    def __init__(self, path: Path, texts: Mapping[Path, str] | None = None) -> None:
+        """`texts` is read in place of the files that it names."""
+        self.path, self._texts = path, texts or {}
         self._lines_of: dict[Path, list[Line]] = {}
         self.lines = list(self._read(path, depth=0))
 
     def _read(self, path: Path, depth: int) -> Iterator[Line]:
         if depth > _MAX_INCLUDE_DEPTH:
             raise MisoError(f"{path} includes itself.")
-        file = read_file(path) or File("")
-        text = without_edits(file.text) if self._without_our_edits else file.text
+        text = self._texts[path] if path in self._texts else (read_file(path) or File("")).text
         self._lines_of[path], number = [], 1
-        for piece in filter(None, _LOGICAL_LINE.findall(text)):
+        for piece in logical_lines(text):
             line = Line(path, number, piece)
             self._lines_of[path].append(line)
             number += piece.count("\n")
             if included := re.fullmatch(r"include\s+(\S+)", line.code, re.IGNORECASE):
-                pattern = str(self._path.parent / included[1].replace("%c", self._cluster_name()))
+                pattern = str(self.path.parent / included[1].strip('"').replace("%c", self._cluster_name()))
                 for name in sorted(glob.glob(pattern)):  # noqa: PTH207 (the pattern is absolute)
                     yield from self._read(Path(name), depth + 1)
             elif line.code:
@@ -79,7 +136,7 @@ class ConfFile:
 
     def _cluster_name(self) -> str:
         names = (line.pairs.get("clustername") for lines in self._lines_of.values() for line in lines)
-        return next(filter(None, names), "")
+        return next(filter(None, names), "").lower()
 
     def node_lines(self) -> list[Line]:
         return [line for line in self.lines if line.code.lower().startswith("nodename")]
@@ -93,27 +150,18 @@ class ConfFile:
         line = self.line_with(key)
         return line.pairs[key.lower()] if line else ""
 
-    def add(self, code: str) -> None:
-        lines = self._lines_of[self._path]
+    def add(self, code: str, marker: str = ADDED) -> None:
+        lines = self._lines_of[self.path]
         ends_open = lines and not lines[-1].text.endswith("\n")
-        lines.append(Line(self._path, 0, "\n" * bool(ends_open) + f"{code}{_ADDED}\n"))
+        lines.append(Line(self.path, 0, "\n" * bool(ends_open) + f"{code}{marker}\n"))
 
     def texts(self) -> dict[Path, str]:
         return {path: "".join(line.text for line in lines) for path, lines in self._lines_of.items()}
 
 
-def without_edits(text: str) -> str:
-    lines = re.findall(r"[^\n]*\n|[^\n]+", text)
-    return "".join(it.removeprefix(_REPLACED) for it in lines if not it.rstrip().endswith((_ADDED, _ADDED_TO_LUA)))
-
-
-def with_last_statement(lua: str, statement: str) -> str:
-    """Append a statement, but before a final `return`: Lua allows nothing after one, and Slurm's example has one."""
-    line = f"{statement}{_ADDED_TO_LUA}\n"
-    code = re.sub(r"(?s)--\[(=*)\[.*?\]\1\]|--[^\n]*", lambda comment: re.sub(r".", " ", comment[0]), lua)
-    if final := re.search(r"(?m)^[ \t]*return\b(?![\s\S]*\bend\b)", code):
-        return lua[: final.start()] + line + lua[final.start() :]
-    return lua + "\n" * bool(lua and not lua.endswith("\n")) + line
+def is_fetched(slurm_conf: Path) -> bool:
+    """Whether this is a configless machine's copy of the controller's file, which slurmd or sackd overwrites."""
+    return slurm_conf == FETCHED_CONF or slurm_conf.resolve().parent.name == "conf-cache"
 
 
 def as_files(texts: dict[Path, str]) -> dict[Path, File | None]:

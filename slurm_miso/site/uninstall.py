@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -15,12 +16,16 @@ from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
-from slurm_miso.site import plugin
+from slurm_miso.site import inventory, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
 from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
+from slurm_miso.site.gres_layout import Layout
+from slurm_miso.site.gres_plan import GresPlan, GresPlanner
+from slurm_miso.site.gres_syntax import counts_of
+from slurm_miso.site.live_nodes import LiveNodes, slurm_for
 from slurm_miso.site.manifest import digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
-from slurm_miso.site.slurm_edits import without_our_edits
-from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.site.slurm_edits import reverts_for
+from slurm_miso.site.slurm_files import is_fetched
 from slurm_miso.spool.layout import Spool
 
 _POLL_S = 1.0
@@ -43,18 +48,26 @@ def describe_outcome(job: SlurmJob) -> str:
 
 
 class Removal:
-    def __init__(self, config_path: Path, say: Callable[[str], None], *, offline: bool = False) -> None:
+    def __init__(self, config_path: Path, say: Callable[[str], None], *, node: str = "", offline: bool = False) -> None:
         """With `offline`, Slurm is never contacted. That is for when the controller will not start."""
         manifest = read_manifest(config_path)
         if not manifest:
             raise MisoError(f"nothing is installed: there is no {manifest_path(config_path)}. See --prefix, --config.")
         self._manifest, self._config_path, self._say = manifest, config_path, say
         self._config, self._hooks = load_config(config_path), hooks_dir(config_path)
-        slurm_conf = Path(manifest.slurm_conf)
-        self._slurm = SlurmCommands(os.environ | {"SLURM_CONF": str(slurm_conf)})
-        reverted = without_our_edits(slurm_conf)
+        slurm_conf = self._slurm_conf = Path(manifest.slurm_conf)
+        self._slurm, self._node, self._offline = slurm_for(slurm_conf), node, offline
+        planner = self._planner()  # a dedicated GPU stays as it is for now: `_plan_return` deals with it
+        edits = reverts_for(
+            slurm_conf, planner.plan({it: Layout(of.gpus) for it, of in planner.layouts.items()}, None).texts
+        )
+        reverted, self._manual_steps = edits.files, edits.manual_steps
+        self._were_taken_by_hand = [it for it, of in planner.layouts.items() if of.count and planner.present.gpus(it)]
         named = any(self._refers_to_hooks(read_file(path)) for path in reverted)
-        self._reverts = changes_to(reverted) if named else []  # otherwise any markers are another installation's
+        # If our hooks are not named and no uninstall has begun, any markers are another installation's.
+        may_edit = (named or uninstall_marker(config_path).exists()) and not is_fetched(slurm_conf)
+        self._reverts = changes_to(reverted) if may_edit else []
+        self._returns_gpus = may_edit and (offline or "controller" in manifest.roles)
         self._unmarked_files = [path for path, file in reverted.items() if self._refers_to_hooks(file)]
         is_live = not offline and (self._controller_uses_hooks(slurm_conf) or (named and self._has_gate()))
         self._in_use = named or is_live
@@ -62,6 +75,56 @@ class Removal:
         self._handles_jobs = self._asks_slurm and "controller" in manifest.roles  # only the controller holds jobs
         if is_live and not self._handles_jobs:
             raise MisoError("the cluster still uses slurm-miso. Run `slurm-miso uninstall` on the controller first.")
+
+    def _planner(self) -> GresPlanner:
+        return GresPlanner(self._slurm_conf, self._hooks, cache(partial(inventory.read_inventory, self._config)))
+
+    def _plan_return(self) -> tuple[GresPlan, list[FileChange]]:
+        """Give each GPU that is out of MIG mode back to Gres=gpu, on the nodes where that kills no job."""
+        planner, wanted, advice = self._planner(), {}, []
+        for node in {*planner.layouts, *self._config.managed.nodes}:
+            wanted[node], steps = (Layout(), []) if self._offline else planner.still_in_mig_mode(node)
+            advice += steps
+        gres = planner.plan(wanted, None if self._offline else LiveNodes(self._slurm), unchecked=self._offline)
+        gres.left[:0] = sorted(advice)
+        return gres, changes_to(reverts_for(self._slurm_conf, gres.texts).files)
+
+    def _return_gpus(self) -> bool:
+        """Returns whether Slurm runs with all its GPUs again."""
+        gres, changes = self._plan_return()
+        gres.apply(changes)
+        self._report(changes)
+        if gres.loaded:
+            self._say(f"Resumed {','.join(gres.loaded)}.")
+        if self._offline and gres.changing:
+            self._say(
+                f"Before Slurm starts, turn MIG mode off on {','.join(gres.changing)}. GPU jobs there will be killed."
+            )
+            return True
+        steps = [*gres.dangers, *gres.left]
+        if (drained := [*gres.changing, *gres.unloaded]) and not gres.dangers:
+            steps.append(
+                f"Slurm must be restarted before {','.join(drained)} can leave the drain. Copy Slurm's files to every "
+                "machine, stop slurmctld, restart each slurmd, and start slurmctld."
+            )
+        for step in [*steps, "Then run this again."] if steps else ():
+            self._say(step)
+        return not steps
+
+    def _require_tokens_unused(self) -> None:
+        """slurmd does not start if gres.conf names a file that is missing."""
+        if not inventory.tokens_dir(self._config_path).exists():
+            return
+        running = None if self._offline else LiveNodes(self._slurm).nodes.get(self._node)
+        if self._planner().present.layout(self._node).gpus or (running and any(counts_of(running.gres, "mig"))):
+            raise MisoError(
+                f"Slurm still has GPUs of {self._node} under `mig`. Run `slurm-miso node disable-mig` here, finish "
+                "`slurm-miso uninstall` on the controller, and copy Slurm's files from there."
+            )
+
+    def _report(self, changes: list[FileChange]) -> None:
+        for change in changes:
+            self._say(f"{'Restored' if change.after else 'Removed'} {change.path}")
 
     def _refers_to_hooks(self, file: File | None) -> bool:
         lines = file.text.splitlines() if file else []
@@ -82,8 +145,9 @@ class Removal:
     def dry_run(self) -> None:
         for job in self._slurm.jobs(self._with_tickets) if self._handles_jobs else ():
             self._say(describe_outcome(job))
-        for change in self._reverts:
-            self._say(change.diff().rstrip())
+        gres, changes = self._plan_return() if self._returns_gpus else (GresPlan(), self._reverts)
+        for text in [*(change.diff().rstrip() for change in changes), *gres.dangers, *gres.left]:
+            self._say(text)
         for path in self._unmarked_files:
             self._say(f"Would leave {path}: its slurm-miso lines have no marker comment.")
         for change in self._own_changes():
@@ -94,14 +158,23 @@ class Removal:
             raise MisoError("this command is for an operator. Run it as root.")
         if self._asks_slurm:
             self._require_controller()
+        if not self._returns_gpus:
+            self._require_tokens_unused()
         if self._handles_jobs:
             apply_all(changes_to({uninstall_marker(self._config_path): File("")}))
         self._stop_services()
         if (self._handles_jobs and not self._drain_jobs(wait)) or (self._in_use and not self._restore_slurm()):
             return
+        if self._returns_gpus and not self._return_gpus():
+            return
         self._remove_own_files()
         kept = ", ".join(map(str, (self._config_path, self._config.state_dir, self._config.spool)))
-        self._say(f"slurm-miso is uninstalled. Kept: {kept}. MIG mode stays on: `nvidia-smi -i N -mig 0` turns it off.")
+        self._say(f"slurm-miso is uninstalled. Kept: {kept}.")
+        if self._were_taken_by_hand and self._reverts:
+            self._say(
+                f"The managed GPUs of {','.join(self._were_taken_by_hand)} were taken out of Gres=gpu by hand. "
+                "Run `nvidia-smi -i N -mig 0`, and put them back when the node has no GPU job."
+            )
         if self._in_use:
             self._say(
                 f"The hooks in {self._hooks} now run only the site's own hooks. Once every machine has the new "
@@ -174,11 +247,12 @@ class Removal:
         if self._handles_jobs:
             self._slurm.remove_gate()
         apply_all(self._reverts)
-        for change in self._reverts:
-            self._say(f"{'Restored' if change.after else 'Removed'} {change.path}")
-        if self._asks_slurm:
+        self._report(self._reverts)
+        for step in self._manual_steps:
+            self._say(step)
+        if self._asks_slurm and not self._planner().plan({}, LiveNodes(self._slurm)).dangers:
             self._slurm.reconfigure()
-        else:
+        elif not self._asks_slurm:
             self._say(
                 "Jobs were not checked. When Slurm is back, cancel MIG jobs and delete the reservation slurm-miso."
             )
@@ -206,6 +280,9 @@ class Removal:
             [*changes, *changes_to({uninstall_marker(self._config_path): None, manifest_path(self._config_path): left})]
         )
         plugin.remove(self._hooks)
+        inventory.remove_tokens(self._config_path)
+        if "node" in self._manifest.roles:
+            inventory.withdraw(self._config, self._node)
         with suppress(OSError):
             self._hooks.rmdir()
 

@@ -50,12 +50,20 @@ def with_mode(path, mode):
 def test_slurms_settings(cluster):
     assert_named(cluster)
     broken = [
-        *("JobSubmitPlugins=", "CliFilterPlugins=", "Licenses=mig_slice:2", "SchedulerParameters=bf_licenses"),
-        *("SelectType=select/linear", "SelectTypeParameters=CR_Memory", "JobRequeue=0", "JobFileAppend=0"),
+        *(
+            "JobSubmitPlugins=",
+            "CliFilterPlugins=",
+            "Licenses=mig_slice:2",
+            "SchedulerParameters=bf_licenses,bf_max_job_user=20",
+        ),
+        *(
+            "SelectType=select/linear",
+            "SelectTypeParameters=CR_Memory",
+        ),
     ]
     changes = [(rf"(?m)^{line.partition('=')[0]}=.*", line * (not line.endswith("="))) for line in broken]
     with (
-        edited(cluster.layout.slurm_conf, *changes, ("Gres=mig:7", "Gres=mig:4")),
+        edited(cluster.layout.slurm_conf, *changes, ("Gres=mig:7", "Gres=mig:4"), ("^", "JobRequeue=0\n")),
         edited(cluster.layout.directory / "gres.conf", ("Count=7", "Count=4")),
     ):
         cluster.run("slurm-miso", "sandbox", "restart")
@@ -66,7 +74,8 @@ def test_slurms_settings(cluster):
                 "warning gate: CliFilterPlugins",
                 "failed gate: there are 2",
             ),
-            *("failed scheduler: default_queue_depth is 100,", "failed scheduler: bf_licenses"),
+            *("failed scheduler: default_queue_depth is 100,", "warning scheduler: bf_max_job_user is 20"),
+            *("failed scheduler: bf_licenses"),
             *("warning scheduler: .*batch_sched_delay", "failed scheduler: SelectType"),
             *("warning requeue: JobRequeue", "warning requeue: JobFileAppend"),
             "failed gres-counts: n1 has Gres=mig:4, but its managed GPUs have 7",
@@ -105,7 +114,7 @@ def test_our_files_and_slurms(start_cluster):
                 "warning gate: .*cli_filter.lua does not load slurm-miso",
                 "failed hooks: .*epilog is missing, or cannot",
             ),
-            *("failed gres-counts: Slurm has no node named typo", "failed gres-counts: .*gres.conf:2 has AutoDetect"),
+            *("failed gres-counts: n1 has AutoDetect=nvml", "failed gres-counts: Slurm has no node named typo"),
             "failed gres-counts: .*gres.conf:3 names the device files of slices",
             "failed gres-gpu: GPU 0 of n1, /dev/nvidia1, is also gres/gpu in .*gres.conf:1",
             *("failed spool: .*spool has mode 777", "failed spool: .*jobs has mode 777"),

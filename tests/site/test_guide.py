@@ -60,9 +60,9 @@ def test_in_a_resize_and_out_again_beside_an_ordinary_job(start_cluster):
 
     cluster.run("slurm-miso", "install", *(f"--hook-env={k}={v}" for k, v in cluster.emulator.environment().items()))
     assert {path: path.read_text() for path in own} == own
-    cluster.run("slurm-miso", "node", "enable-mig")
     cluster.run("slurm-miso", "install", "--edit-slurm")
     cluster.run("slurm-miso", "sandbox", "restart")
+    cluster.run("slurm-miso", "node", "enable-mig")
     with (cluster.layout.logs / "daemon.out").open("w") as log:
         daemon = cluster.spawn("slurm-miso", "daemon", stderr=log)
     try:

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from slurm_miso.cli import main
 from slurm_miso.config import load_config
-from slurm_miso.site.slurm_files import ConfFile, with_last_statement
+from slurm_miso.site.lua_loading import with_last_statement
+from slurm_miso.site.slurm_files import ConfFile
 from tests.helpers import MISO
 
 SLURM_CONF = b"""ClusterName=c # Prolog=/not/this, caf\xe9
@@ -19,6 +20,7 @@ JobRequeue=0
 Licenses=matlab:2
 NodeName=DEFAULT Gres=gpu:a100:3
 NodeName=gpu[01-03] CPUs=8
+NodeName=DEFAULT Gres=nic:1
 NodeName=big[1-2] NodeAddr=10.0.0.[1-2]
 """
 
@@ -70,12 +72,13 @@ def test_the_sites_values_are_merged_and_can_be_restored(root):
     conf = ConfFile(root / "etc/slurm/slurm.conf")
     assert conf.value("SchedulerParameters").startswith("bf_continue,default_queue_depth=100000,batch_sched_delay=0")
     assert [conf.value(key) for key in ("Licenses", "JobRequeue")] == ["matlab:2,mig_slice:1", "0"]
-    assert [line.code for line in conf.node_lines()][1:4] == [
-        "NodeName=gpu01 CPUs=8",
-        "NodeName=gpu02 CPUs=8 Gres=gpu:a100:3,mig:4",
-        "NodeName=gpu03 CPUs=8",
+    assert [line.code for line in conf.node_lines()][1:] == [
+        "NodeName=gpu[01-03] CPUs=8",
+        "NodeName=DEFAULT Gres=nic:1",
+        "NodeName=big1 NodeAddr=10.0.0.1 Gres=nic:1,mig:4",
+        "NodeName=big2 NodeAddr=10.0.0.2",
     ]
-    assert "Give big1 a line of its own, with Gres=mig:4" in said and "gpu:a100:3 of gpu02" in said
+    assert "gpu02 is left as it is: it has not reported the device files of GPU 0" in said
     assert "add --offline" in run(root, "uninstall", status=1)  # it names no controller
     run(root, "uninstall", "--offline")
     assert tree(root / "etc/slurm") == before

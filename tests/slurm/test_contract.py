@@ -68,7 +68,7 @@ def test_it_reads_what_was_submitted(start_cluster, name):
     assert (jobs[held].stopped_by, jobs[dependant].stopped_by) == ("JobHeldUser", "Dependency")
     assert (jobs[whole_node].exclusive, jobs[whole_node].limit_s, jobs[f"{array}_0"].array_limit) == (True, None, 2)
     assert [(node.name, node.usable, node.cpus) for node in seen.nodes.values()] == [("n1", True, 64), ("n2", True, 64)]
-    assert seen.logs_append and seen.gate_until_s > seen.now_s + 300 * 86400
+    assert not seen.logs_append and seen.gate_until_s > seen.now_s + 300 * 86400
 
 
 @each_backend

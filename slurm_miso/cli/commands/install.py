@@ -1,4 +1,5 @@
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ import click
 
 from slurm_miso import catalogue
 from slurm_miso.cli.options import GroupedCommand, option_group
-from slurm_miso.cli.site_options import ABSOLUTE_PATH, explain_permission_errors, locate, location_options
+from slurm_miso.cli.site_options import ABSOLUTE_PATH, explain_permission_errors, locate, location_options, node_option
 from slurm_miso.errors import MisoError
+from slurm_miso.site.gres_plan import how_to_drain
 from slurm_miso.site.install import Installation, InstallRequest, plan
 from slurm_miso.site.manifest import ROLES
 
@@ -30,6 +32,7 @@ from slurm_miso.site.manifest import ROLES
         "--gpu-model",
         help=f"The GPU model to assume for nodes that have not reported theirs.  [default: {catalogue.DEFAULT_MODEL}]",
     ),
+    node_option,
     click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share."),
     click.option("--spool-owner", metavar="USER", help="The service account that will own a new spool."),
     click.option(
@@ -76,8 +79,10 @@ def command(
     if not (installation.directories or installation.changes):
         click.echo("slurm-miso's own files are up to date.")
 
-    if installation.slurm_changes and edit_slurm and not dry_run:
+    edits_now = edit_slurm and not dry_run
+    if edits_now:
         installation.edit_slurm()
+    if installation.slurm_changes and edits_now:
         click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` reverts them.")
     elif installation.slurm_changes and edit_slurm:
         click.echo("\nWould make these edits to Slurm's files.")
@@ -86,11 +91,15 @@ def command(
             "\nSlurm's files need these edits. Make them as shown, including the marker comments, or add --edit-slurm."
         )
     else:
-        click.echo("Slurm's files are up to date.")
+        click.echo(f"Slurm's files are up to date{', apart from the nodes below' * bool(installation.gres.left)}.")
     for change in installation.slurm_changes:
         click.echo(change.diff(), nl=False)
-    for number, step in enumerate(_next_steps(installation, config_path), 1):
+    if edits_now and installation.gres.loaded:
+        click.echo(f"Resumed {','.join(installation.gres.loaded)}: Slurm now runs with the new GRES.")
+    for number, step in enumerate(_next_steps(installation, config_path, edits_now), 1):
         click.echo("\nNext:\n" * (number == 1) + f"{number}. {step}")
+    if installation.gres.dangers:
+        sys.exit(1)
 
 
 def _listed(typed: tuple[str, ...]) -> dict[str, list[int]]:
@@ -110,17 +119,27 @@ def _variable(typed: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-def _next_steps(installation: Installation, config_path: Path) -> Iterator[str]:
-    roles = installation.manifest.roles
+def _next_steps(installation: Installation, config_path: Path, has_edited: bool) -> Iterator[str]:
+    roles, gres = installation.manifest.roles, installation.gres
+    yield from gres.dangers
     if not installation.config.managed:
         yield f"No GPU is managed yet. List one under [gpus] in {config_path}, and run this again."
     yield from installation.manual_steps
-    if not (installation.changes or installation.slurm_changes):
+    yield from gres.left
+    if gres.dangers:
         return
-    if "node" in roles:
-        yield "On each listed node: slurm-miso node enable-mig"
-    if installation.slurm_changes:
-        yield "Once every machine has slurm-miso and these edits, restart slurmctld and each slurmd."
+    if gres.changing and not has_edited:
+        yield f"Before you make these edits by hand, {how_to_drain(','.join(gres.changing))}. --edit-slurm does that."
+    if installation.slurm_changes or gres.unloaded:
+        yield "Copy Slurm's files to every machine. Stop slurmctld, restart each slurmd, and start slurmctld."
+    if drained := [*gres.changing, *gres.unloaded, *([] if has_edited else gres.loaded)]:
+        yield f"On the controller, run `slurm-miso install --edit-slurm` again, which resumes {','.join(drained)}."
+    if not (installation.changes or installation.slurm_changes or gres.loaded):
+        return
+    if "controller" in roles or not all(
+        card.mig for cards in installation.surveyed.values() for card in cards if card.tokens
+    ):
+        yield "Once Slurm runs with the new GRES, on each listed node: slurm-miso node enable-mig"
     if "controller" in roles:
         yield "systemctl daemon-reload && systemctl enable slurm-miso && systemctl restart slurm-miso"
     yield "slurm-miso doctor"

@@ -1,4 +1,5 @@
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -7,12 +8,12 @@ from slurm_miso.cli.options import config_option
 from slurm_miso.cli.site_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
 from slurm_miso.node.sync import sync_node
-from slurm_miso.site.mig_mode import enable_mig
+from slurm_miso.site.mig_mode import MigModes, Outcome
 
 
 @click.group("node")
 def command() -> None:
-    """Enable MIG mode or synchronise slices on a compute node."""
+    """Switch MIG mode or synchronise slices on a compute node."""
 
 
 @command.command()
@@ -30,21 +31,44 @@ def sync(config_path: Path, node: str) -> None:
             click.echo(f"  {note}")
 
 
+_gpu_option = click.option(
+    "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's managed GPUs]"
+)
+
+
 @command.command("enable-mig")
 @config_option
 @node_option
-@click.option(
-    "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's managed GPUs]"
-)
+@_gpu_option
 @explain_permission_errors()
 def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
     """Turn MIG mode on for this node's managed GPUs.
 
-    On an A100 or A30, this resets the GPU.
+    It refuses a GPU that Slurm may still give to whole-GPU jobs. On an A100 or A30, this resets the GPU.
     """
+    _switch(MigModes.enable, config_path, node, gpus)
+
+
+@command.command("disable-mig")
+@config_option
+@node_option
+@_gpu_option
+@explain_permission_errors()
+def disable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
+    """Turn MIG mode off, so that a GPU can go back to Gres=gpu.
+
+    It refuses a GPU that has slices. On an A100 or A30, this resets the GPU.
+    """
+    _switch(MigModes.disable, config_path, node, gpus)
+
+
+def _switch(
+    switch: Callable[[MigModes, list[int]], list[Outcome]], config_path: Path, node: str, gpus: tuple[int, ...]
+) -> None:
     config = load_config(config_path)
-    outcomes = enable_mig(config, node, listed_gpus(config, config_path, node, gpus))
+    indexes = listed_gpus(config, config_path, node, gpus)
+    outcomes = switch(MigModes(config, config_path.absolute(), node), indexes)
     for outcome in outcomes:
-        click.echo(f"{node}: {outcome.text}", err=not outcome.is_on)
+        click.echo(f"{node}: {outcome.text}", err=not outcome.is_done)
     sync_node(config, config_path, node)
-    sys.exit(0 if all(outcome.is_on for outcome in outcomes) else 1)
+    sys.exit(0 if all(outcome.is_done for outcome in outcomes) else 1)

@@ -19,6 +19,7 @@ CHECKS: dict[str, Check] = {
     "prolog-flags": hooks.prolog_flags,
     "gres-counts": gres.counts,
     "gres-gpu": gres.whole_gpus,
+    "gres-devices": gres.devices,
     "accounting": settings.accounting,
     "billing": machine.billing,
     "spool": machine.spool,

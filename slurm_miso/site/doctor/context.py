@@ -53,7 +53,7 @@ class CheckContext:
     def slurm_conf(self) -> Path:
         manifest = read_manifest(self.config_path)
         named = os.environ.get("SLURM_CONF") or (manifest and manifest.slurm_conf)
-        return Path(named or self.settings["SLURM_CONF"])
+        return Path(named if named and Path(named).exists() else self.settings["SLURM_CONF"])
 
     @cached_property
     def reported(self) -> dict[GpuId, GpuReport]:

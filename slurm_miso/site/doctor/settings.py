@@ -14,6 +14,7 @@ from slurm_miso.slurm.commands import GATE
 
 REINSTALL = "Run `slurm-miso install --edit-slurm`, and restart slurmctld and each slurmd."
 _DEFAULT_DEPTH, _MIN_DEPTH = 100, 10_000
+_JOB_CAPS = ("partition_job_depth", "bf_max_job_part", "bf_max_job_user_part", "bf_max_job_user", "bf_max_job_assoc")
 
 
 def controller(context: CheckContext) -> Findings:
@@ -74,6 +75,14 @@ def scheduler(context: CheckContext) -> Findings:
             f"default_queue_depth is {depth}, so Slurm does not consider jobs behind {depth} waiting MIG jobs",
             "Put default_queue_depth=100000 in SchedulerParameters.",
         )
+    for name in _JOB_CAPS:
+        if (cap := parameters.get(name, "0")).isdecimal() and 0 < int(cap) < _MIN_DEPTH:
+            yield warning(
+                f"{name} is {cap}, and waiting MIG jobs count towards it, so Slurm may not consider jobs behind them",
+                f"Give MIG jobs a partition of their own, or raise {name}, or remove it from SchedulerParameters."
+                if name.endswith(("part", "depth"))
+                else f"Raise {name} above the number of MIG jobs that may wait, or remove it from SchedulerParameters.",
+            )
     if "bf_licenses" in parameters:
         yield failed("bf_licenses makes waiting MIG jobs delay other jobs", "Remove it from SchedulerParameters.")
     if parameters.get("batch_sched_delay") != "0":
@@ -84,7 +93,10 @@ def scheduler(context: CheckContext) -> Findings:
 
 def requeue(context: CheckContext) -> Findings:
     """jobs can be requeued, and keep their logs"""
-    for key, option in (("JobRequeue", "--requeue"), ("JobFileAppend", "--open-mode=append")):
+    needed = {"JobRequeue": "--requeue"}
+    if "lua" not in context.settings.get("CliFilterPlugins", ""):  # otherwise it gives MIG jobs an appending log
+        needed["JobFileAppend"] = "--open-mode=append"
+    for key, option in needed.items():
         if context.settings[key].lower() not in ("1", "yes"):
             yield warning(f"{key} is off, so only jobs submitted with {option} are resized", f"Set {key}=1.")
 

@@ -1,0 +1,257 @@
+"""How slurm.conf and gres.conf describe a node's GPUs, and the edits that dedicate some of them to `mig`."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.cluster import mig_type_of
+from slurm_miso.site.gres_syntax import counts_of, entry_for, file_list, files_of, minor_in, with_counts
+from slurm_miso.site.inventory import Inventory
+from slurm_miso.site.slurm_files import TAKEN, ConfFile, Line, code_for, entries_of, nodes_of, with_value
+from slurm_miso.site.undo import TOOK, UNDETECTED
+
+
+@dataclass(frozen=True)
+class Dedicated:
+    """A GPU that has a `mig` type of its own."""
+
+    index: int
+    device: str
+    tokens: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A node's `mig` GRES. It is only a count where the GPUs have no device files."""
+
+    gpus: tuple[Dedicated, ...] = ()
+    count: int = 0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {mig_type_of(gpu.index): len(gpu.tokens) for gpu in self.gpus} or {"": self.count} if self else {}
+
+    def __bool__(self) -> bool:
+        return bool(self.gpus or self.count)
+
+
+class GresFiles:
+    """slurm.conf and gres.conf, read node by node."""
+
+    def __init__(self, conf: ConfFile, gres: ConfFile) -> None:
+        self.conf, self.gres = conf, gres
+        self.gres_of: dict[str, str] = {}
+        default = ""
+        for line in conf.node_lines():
+            if line.pairs["nodename"].upper() == "DEFAULT":
+                default = line.pairs.get("gres", default)
+            else:
+                self.gres_of |= dict.fromkeys(nodes_of(line), line.pairs.get("gres", default))
+        self._named = [(line, frozenset(nodes_of(line))) for line in gres.lines]
+
+    @classmethod
+    def read(cls, slurm_conf: Path, texts: Mapping[Path, str] | None = None) -> "GresFiles":
+        return cls(ConfFile(slurm_conf, texts), ConfFile(slurm_conf.with_name("gres.conf"), texts))
+
+    def texts(self) -> dict[Path, str]:
+        return self.gres.texts() | self.conf.texts()  # slurm.conf goes last: it refers to the other
+
+    def lines_for(self, node: str, name: str | None = None) -> list[Line]:
+        lines = (line for line, nodes in self._named if not nodes or node in nodes)
+        return [line for line in lines if name in (None, line.pairs.get("name", "").lower())]
+
+    def gpus(self, node: str) -> dict[str, int]:
+        return counts_of(self.gres_of.get(node, ""), "gpu")
+
+    def gpu_files(self, node: str) -> dict[str, Line]:
+        lines = self.lines_for(node, "gpu") if self.gpus(node) else ()
+        return {file: line for line in lines for file in files_of(line.pairs.get("file", ""))}
+
+    def autodetect(self, node: str) -> str:
+        """A node's own setting takes precedence over the global one."""
+        lines = sorted(self.lines_for(node), key=lambda line: "nodename" in line.pairs)
+        found = [line.pairs["autodetect"].lower() for line in lines if "autodetect" in line.pairs]
+        return found[-1] if found else "off"
+
+    def layout(self, node: str) -> Layout:
+        tokens: dict[tuple[int, str], list[str]] = {}
+        for pairs in (line.pairs for line in self.lines_for(node, "mig")):
+            device, _, token = pairs.get("multiplefiles", "").partition(",")
+            if token and (index := re.fullmatch(r"g(\d+)", pairs.get("type", ""))):
+                tokens.setdefault((int(index[1]), device), []).append(token)
+        gpus = tuple(Dedicated(*gpu, tuple(own)) for gpu, own in sorted(tokens.items()))
+        return Layout(gpus, 0 if gpus else sum(counts_of(self.gres_of.get(node, ""), "mig").values()))
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What must leave a node's `gpu` GRES."""
+
+    types: Mapping[str, str]  # the type that slurm.conf gives each device file
+    others: Mapping[str, str]  # likewise for the other GPUs, if gres.conf left them to AutoDetect
+
+
+def removal_for(files: GresFiles, node: str, layout: Layout, inventory: Inventory) -> Removal:
+    """Raises MisoError if the files do not say which of the node's GPUs are which."""
+    devices, listed, counts = [gpu.device for gpu in layout.gpus], files.gpu_files(node), files.gpus(node)
+    for line in files.lines_for(node):
+        value = line.pairs.get("multiplefiles") or (
+            line.pairs.get("name") in ("mps", "shard") and line.pairs.get("file")
+        )
+        if value and set(devices) & set(files_of(value)):
+            raise MisoError(f"{line} also uses a managed GPU. Take that GPU out of the line.")
+    if not (devices and counts):
+        return Removal({}, {})
+    if listed:
+        types = {file: _type_among(counts, line.pairs.get("type", ""), line) for file, line in listed.items()}
+        return Removal({file: types[file] for file in devices if file in types}, {})
+    if files.autodetect(node) == "off":
+        raise MisoError(f"{files.gres.path} names no file for its GPUs. Give all machines one gres.conf that does.")
+    if sum(counts.values()) != len(inventory) or not all(card.device for card in inventory):
+        raise MisoError(
+            f"slurm.conf gives it {sum(counts.values())} GPUs and it has reported {len(inventory)}, "
+            "so it is not clear which ones AutoDetect finds. Name them with File= in gres.conf."
+        )
+    types = {card.device: _type_among(counts, card.name, f"GPU {card.index}") for card in inventory}
+    return Removal({file: types[file] for file in devices}, {it: types[it] for it in types if it not in devices})
+
+
+def _type_among(counts: Mapping[str, int], name: str, source: object) -> str:
+    """As in Slurm, a type matches any name that contains it."""
+    matching = [kind for kind in counts if kind.lower() in name.lower().replace(" ", "_")]
+    if not matching and len(counts) > 1:
+        raise MisoError(f"the type of {source} is none of those in the node's Gres=.")
+    return max(matching or counts, key=len)
+
+
+def dedicate(files: GresFiles, layouts: Mapping[str, Layout], inventories: Mapping[str, Inventory]) -> None:
+    """Edit the site's own files, which must not hold our edits yet, so that each node has its layout."""
+    # A site's own lines for `mig` stay in force, unless they are only a count and the GPUs have device files.
+    layouts = {
+        node: layout
+        for node, layout in layouts.items()
+        if layout and not files.layout(node).gpus and (layout.gpus or not files.lines_for(node, "mig"))
+    }
+    removals = {node: removal_for(files, node, it, inventories.get(node, ())) for node, it in layouts.items()}
+    undetected = {node for node, it in layouts.items() if it.gpus and files.autodetect(node) == "nvml"}
+    positions = {node: _link_positions(files, node, removal) for node, removal in removals.items()}
+
+    def node_line(line: Line, node: str) -> tuple[str, str]:
+        if node not in layouts:
+            return line.code, ""
+        taken = Counter(removals[node].types.values())
+        gres = with_counts(files.gres_of[node], "gpu", Counter(files.gpus(node)) - taken)
+        took = ",".join(entry_for("gpu", kind, count) for kind, count in taken.items())
+        return with_value(line.code, "Gres", with_counts(gres, "mig", layouts[node].counts)), took and TOOK + took
+
+    def gres_line(line: Line, node: str) -> tuple[str, str]:
+        code, comment = line.code, ""
+        if node in undetected and "autodetect" in line.pairs:
+            code, comment = with_value(code, "AutoDetect", "off"), f"{TOOK}AutoDetect"
+        name = line.pairs.get("name", "").lower()
+        if node in layouts and name == "mig":
+            return TAKEN + line.code, ""
+        if node not in layouts or name != "gpu" or not removals[node].types:
+            return code, comment
+        named = files_of(line.pairs.get("file", ""))
+        left = [file for file in named if file not in removals[node].types]
+        if not left:
+            return TAKEN + line.code, ""
+        if left != named:
+            code = with_value(
+                with_value(code, "File", file_list(left)), "Count", str(len(left)) * ("count" in line.pairs)
+            )
+            comment += TOOK + file_list([file for file in named if file not in left])
+        links = [link for at, link in enumerate(entries_of(line.pairs.get("links", ""))) if at not in positions[node]]
+        return with_value(code, "Links", ",".join(links)), comment
+
+    for line in files.conf.node_lines():
+        if texts := _by_node(line, nodes_of(line), node_line):
+            line.replace(*texts)
+    own_switch = set()  # the nodes that have an AutoDetect of their own, which stays in force
+    for line in (it for it in files.gres.lines if {"name", "nodename"} & it.pairs.keys()):
+        name = line.pairs.get("name", "").lower()
+        nodes = nodes_of(line) or [node for node, gres in files.gres_of.items() if counts_of(gres, name)]
+        if "autodetect" in line.pairs:
+            own_switch |= {node for node in nodes_of(line) if not gres_line(line, node)[0].startswith(TAKEN)}
+        if texts := _by_node(line, nodes, gres_line):
+            line.replace(*texts)
+
+    for node, layout in layouts.items():
+        if node in undetected - own_switch:
+            files.gres.add(f"NodeName={node} AutoDetect=off{UNDETECTED}")
+        for kind, run in groupby(sorted(removals[node].others), removals[node].others.get):
+            files.gres.add(f"{_gpu_line(node, kind or '', list(run))}{UNDETECTED}")
+        for gpu in layout.gpus:
+            for token in gpu.tokens:
+                files.gres.add(
+                    f"NodeName={node} Name=mig Type={mig_type_of(gpu.index)} MultipleFiles={gpu.device},{token}"
+                )
+    counted = sorted((it.count, node) for node, it in layouts.items() if it.count)
+    for count, alike in groupby(counted, lambda pair: pair[0]):
+        files.gres.add(f"NodeName={','.join(node for _, node in alike)} Name=mig Count={count} Flags=CountOnly")
+
+
+def offer(files: GresFiles, devices_of: Mapping[str, Mapping[str, str]]) -> GresFiles:
+    """The site's own files, with these devices as GPUs for good. Each device comes with its product name.
+
+    This is for a GPU that was taken out by hand, as an earlier release asked, so that no record says what it was.
+    """
+    added: dict[str, Counter[str]] = {}
+    lines = []
+    for node, devices in devices_of.items():
+        listed = files.gpu_files(node)
+        if listed or not files.gpus(node):  # otherwise AutoDetect finds them
+            for device in sorted(devices.keys() - listed.keys()):
+                kind = _type_among(files.gpus(node) or {"": 0}, devices[device], device)
+                added.setdefault(node, Counter())[kind] += 1
+                lines.append(_gpu_line(node, kind, [device]))
+
+    def node_line(line: Line, node: str) -> tuple[str, str]:
+        if node not in added:
+            return line.code, ""
+        gres = with_counts(files.gres_of[node], "gpu", Counter(files.gpus(node)) + added[node])
+        return with_value(line.code, "Gres", gres), ""
+
+    for line in files.conf.node_lines():
+        if codes := _by_node(line, nodes_of(line), node_line):
+            line.text = "".join(f"{text}\n" for text in [*re.findall("#.*", line.text), *codes])
+    for code in lines:
+        files.gres.add(code, marker="")
+    types = files.conf.value("GresTypes")
+    if lines and "gpu" not in types.split(","):
+        if setting := files.conf.line_with("GresTypes"):
+            setting.text = with_value(setting.code, "GresTypes", f"{types},gpu") + "\n"
+        else:
+            files.conf.add("GresTypes=gpu", marker="")
+    return GresFiles.read(files.conf.path, files.texts())
+
+
+def _gpu_line(node: str, kind: str, devices: list[str]) -> str:
+    return f"NodeName={node} Name=gpu{f' Type={kind}' * bool(kind)} File={file_list(devices)}"
+
+
+def _link_positions(files: GresFiles, node: str, removal: Removal) -> set[int]:
+    """Where the departing GPUs are in each list of Links. A GPU's own place in its list holds -1."""
+    listed = files.gpu_files(node)
+    by_minor = sorted(listed, key=lambda file: minor_in(file) or 0)
+    links = {file: entries_of(listed[file].pairs.get("links", "")) for file in removal.types if file in listed}
+    return {own.index("-1") if "-1" in own else by_minor.index(file) for file, own in links.items()}
+
+
+def _by_node(line: Line, nodes: Iterable[str], edit: Callable[[Line, str], tuple[str, str]]) -> list[str]:
+    """The lines that replace this one, if `edit` changes its code for any node. The nodes keep their order."""
+    runs = [(edited, list(run)) for edited, run in groupby(nodes, lambda node: edit(line, node))]
+    if all(edited == (line.code, "") for edited, _ in runs):
+        return []
+    try:
+        return [
+            TAKEN * code.startswith(TAKEN) + code_for(code.removeprefix(TAKEN), run) + comment
+            for (code, comment), run in runs
+        ]
+    except ValueError as error:
+        raise MisoError(f"{line}: {error}.") from error

@@ -1,0 +1,175 @@
+"""Decides which nodes' GRES can change now, and changes them so that the next restart of Slurm kills no job.
+
+When Slurm starts with another number of a GRES that names files, it kills each job that holds that GRES on the node.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_miso.errors import MisoError
+from slurm_miso.site.changes import FileChange, apply_all
+from slurm_miso.site.gres_layout import Dedicated, GresFiles, Layout, dedicate, offer, removal_for
+from slurm_miso.site.gres_syntax import counts_of, minor_in
+from slurm_miso.site.inventory import Inventory
+from slurm_miso.site.live_nodes import OUR_REASON, LiveNodes
+from slurm_miso.site.slurm_files import ConfFile
+from slurm_miso.site.undo import without_our_edits
+
+_JOBS_NAMED = 10
+
+
+@dataclass
+class GresPlan:
+    texts: dict[Path, str] = field(default_factory=dict)  # the site's files, with no edits of ours but those to GRES
+    changing: dict[str, set[str]] = field(default_factory=dict)  # for each node, which of `gpu` and `mig` change
+    left: list[str] = field(default_factory=list)  # what to do about each node that is left for a later run
+    dangers: list[str] = field(default_factory=list)  # why Slurm must not be restarted yet
+    unloaded: list[str] = field(default_factory=list)  # nodes that we have drained, until Slurm is restarted
+    loaded: list[str] = field(default_factory=list)  # nodes that we have drained, and that can return to service
+    live: LiveNodes | None = None
+
+    def apply(self, changes: Iterable[FileChange]) -> None:
+        """The nodes are drained first, so that no job can start between the edit and the restart."""
+        if self.live and self.changing:
+            drained = self.live.drain(self.changing)
+            for node, kinds in self.changing.items():
+                if jobs := self.live.holders(node, kinds):
+                    self.live.resume(drained)
+                    raise MisoError(f"Slurm's files were not edited, because {_jobs(jobs)} just started on {node}.")
+        apply_all(changes)
+        if self.live:
+            self.live.resume(self.loaded)
+
+
+class GresPlanner:
+    def __init__(self, slurm_conf: Path, hooks: Path, read_inventory: Callable[[str], Inventory]) -> None:
+        self._slurm_conf = slurm_conf
+        self.present = GresFiles.read(slurm_conf)
+        self._own = GresFiles(
+            *(without_our_edits(slurm_conf.with_name(it), hooks) for it in (slurm_conf.name, "gres.conf"))
+        )
+        self._read_inventory = read_inventory
+        self.layouts = {node: it for node in self.present.gres_of if (it := self._layout_of(node))}
+
+    def _layout_of(self, node: str) -> Layout:
+        return self.present.layout(node) if counts_of(self.present.gres_of[node], "mig") else Layout()
+
+    def for_managed(self, node: str, indexes: list[int], count: int) -> tuple[Layout, list[str]]:
+        """The layout for a node's managed GPUs, and advice. `count` serves where the GPUs have no device files."""
+        inventory, present = self._read_inventory(node), self.layouts.get(node, Layout())
+        if node not in self.present.gres_of:
+            raise MisoError(f"{self._slurm_conf} has no NodeName line for it.")
+        kept, advice = self.still_in_mig_mode(node, except_for=indexes)
+        listed = {minor_in(file): file for file in self._own.gpu_files(node)}
+        cards = [card for card in inventory if card.index in indexes]
+        if not any(card.device or card.minor in listed for card in cards):
+            is_known = len(cards) == len(indexes) or not self.present.gpus(node)
+            if is_known and not (indexes and present.gpus):
+                return Layout(kept.gpus, 0 if kept else count), advice
+        if len(cards) < len(indexes) or not all(card.tokens for card in cards):
+            raise MisoError(
+                f"it has not reported the device files of GPU {', '.join(map(str, indexes))}. "
+                "Give it the same [gpus], and run `slurm-miso install --role node` there."
+            )
+        gpus = [Dedicated(card.index, listed.get(card.minor, card.device), card.tokens) for card in cards]
+        layout = Layout(tuple(sorted([*kept.gpus, *gpus], key=lambda gpu: gpu.index)))
+        takes_more = removal_for(self._own, node, layout, inventory).types.keys() - {it.device for it in present.gpus}
+        if takes_more and (problem := misdirection(self.present.conf, inventory, [it.index for it in layout.gpus])):
+            raise MisoError(problem)
+        return layout, advice
+
+    def still_in_mig_mode(self, node: str, except_for: Iterable[int] = ()) -> tuple[Layout, list[str]]:
+        """The node's dedicated GPUs that cannot go back to `gpu` yet, and advice."""
+        whole = {card.index for card in self._read_inventory(node) if not card.mig} | set(except_for)
+        gpus = tuple(gpu for gpu in self.layouts.get(node, Layout()).gpus if gpu.index not in whole)
+        step = "GPU {} of {} stays out of Gres=gpu while it is in MIG mode. Run `slurm-miso node disable-mig` there."
+        return Layout(gpus), [step.format(gpu.index, node) for gpu in gpus]
+
+    def plan(self, wanted: Mapping[str, Layout], live: LiveNodes | None, *, unchecked: bool = False) -> GresPlan:
+        """A change that could kill a job is made only if `live` shows that it will not, or with `unchecked`."""
+        plan, layouts = GresPlan(live=live), self.layouts | dict(wanted)
+        proposed = GresFiles.read(self._slurm_conf, self._texts(layouts))
+        for node in sorted(layouts):
+            kinds, running = _differences(self.present, proposed, node), live.nodes.get(node) if live else None
+            unloaded = _unloaded(self.present, node, running.gres) if running else set()
+            if live and (jobs := live.holders(node, unloaded)):
+                plan.dangers.append(
+                    f"Do not restart or reconfigure Slurm yet: slurm.conf gives {node} other GRES than Slurm runs "
+                    f"with, so that would kill {_jobs(jobs)}. Undo that edit, or {how_to_drain(node)} and wait."
+                )
+            if kinds and not unchecked and (obstacle := _obstacle(live, node, kinds)):
+                plan.left.append(f"{node} is left as it is: {obstacle}")
+                layouts[node] = self.layouts.get(node, Layout())
+            elif kinds:
+                plan.changing[node] = kinds
+            elif running and running.is_drained_by_us:
+                (plan.unloaded if unloaded or not running.has_registered else plan.loaded).append(node)
+        plan.texts = self._texts(layouts)
+        result = GresFiles.read(self._slurm_conf, plan.texts)
+        for node in layouts.keys() - plan.changing.keys():
+            if _differences(self.present, result, node):
+                raise MisoError(
+                    f"the GRES of {node} in slurm.conf or gres.conf no longer match what slurm-miso wrote, and cannot "
+                    "be repaired now. Run this again on the controller when no job has a GPU or a slice on that node."
+                )
+        return plan
+
+    def _texts(self, layouts: Mapping[str, Layout]) -> dict[Path, str]:
+        inventories = {node: self._read_inventory(node) for node in layouts}
+        returned: dict[str, dict[str, str]] = {}
+        for node, present in self.layouts.items():
+            names, staying = {it.index: it.name for it in inventories[node]}, {it.index for it in layouts[node].gpus}
+            returned[node] = {it.device: names.get(it.index, "") for it in present.gpus if it.index not in staying}
+        files = offer(GresFiles.read(self._slurm_conf, self._own.texts()), returned)
+        dedicate(files, layouts, inventories)
+        return files.texts()
+
+
+def misdirection(conf: ConfFile, inventory: Inventory, indexes: list[int]) -> str:
+    """Why whole-GPU jobs would be pointed at a managed GPU, or an empty string.
+
+    Without cgroups, CUDA_VISIBLE_DEVICES holds positions in gres.conf, which CUDA takes for the node's own indexes.
+    """
+    constrains = ConfFile(conf.path.with_name("cgroup.conf")).value("ConstrainDevices").lower()
+    last = [card.index for card in inventory][len(inventory) - len(indexes) :]
+    if (constrains in ("yes", "true", "up", "1") and "cgroup" in conf.value("TaskPlugin").lower()) or indexes == last:
+        return ""
+    return (
+        "without task/cgroup and ConstrainDevices=yes, Slurm would point other jobs at a managed GPU. "
+        f"Turn those on, or manage the node's last GPUs instead: {last} under [gpus]."
+    )
+
+
+def _differences(before: GresFiles, after: GresFiles, node: str) -> set[str]:
+    """A `mig` GRES that is only a count can change under running jobs."""
+    gpus, mig = zip(
+        *(((it.gpus(node), set(it.gpu_files(node))), it.layout(node).gpus) for it in (before, after)), strict=True
+    )
+    return {kind for kind, (old, new) in (("gpu", gpus), ("mig", mig)) if old != new}
+
+
+def _unloaded(files: GresFiles, node: str, running: str) -> set[str]:
+    """Which GRES the files give the node differently from the running controller."""
+    typed = [{it for it in counts_of(gres, "mig").items() if it[0]} for gres in (files.gres_of.get(node, ""), running)]
+    differs = {"gpu": sum(files.gpus(node).values()) != sum(counts_of(running, "gpu").values())}
+    return {kind for kind, is_different in (differs | {"mig": typed[0] != typed[1]}).items() if is_different}
+
+
+def _obstacle(live: LiveNodes | None, node: str, kinds: set[str]) -> str:
+    if not live:
+        return "only the controller changes a node's GRES."
+    if live.error:
+        return f"its jobs cannot be checked, since {live.error}. Run this again when slurmctld answers."
+    if jobs := live.holders(node, kinds):
+        return f"changing its GRES would kill {_jobs(jobs)}. Wait, or {how_to_drain(node)}. Then run this again."
+    return ""
+
+
+def how_to_drain(node: str) -> str:
+    return f"drain with `scontrol update NodeName={node} State=DRAIN Reason={OUR_REASON}`"
+
+
+def _jobs(ids: list[str]) -> str:
+    more = f" and {len(ids) - _JOBS_NAMED} more" * (len(ids) > _JOBS_NAMED)
+    return f"job{'s' * (len(ids) > 1)} {', '.join(ids[:_JOBS_NAMED])}{more}"

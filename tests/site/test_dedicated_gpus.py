@@ -1,0 +1,177 @@
+"""docs/install.md on a node whose GPUs have device files, and which also runs whole-GPU jobs."""
+
+import json
+import os
+import re
+import stat
+from contextlib import contextmanager
+
+import pytest
+
+from tests.helpers import assert_each_step_ran_once, steps_of, wait_for
+
+pytestmark = [pytest.mark.slurm, pytest.mark.skipif(os.geteuid() != 0, reason="only root can make device files")]
+GPUS = 4  # the emulator numbers them backwards, so the last GPU is nvidia0
+
+
+class Site:
+    def __init__(self, cluster, managed, offered="[0-3]"):
+        self.cluster, self.conf = cluster, cluster.layout.slurm_conf
+        self.gres_conf, self.dev = self.conf.with_name("gres.conf"), cluster.emulator.directory / "n1/root/dev"
+        self.environment = [f"--hook-env={name}={value}" for name, value in cluster.emulator.environment().items()]
+        self.manage(managed)
+        self.gres_conf.write_text(f"NodeName=n1 Name=gpu Type=a100 File={self.dev}/nvidia{offered}\n")
+        count = 1 + int(offered[3]) - int(offered[1])
+        text = re.sub(r"(?m)^NodeName=n1 .*", rf"\g<0> Gres=gpu:a100:{count}", self.conf.read_text())
+        self.conf.write_text(text + "GresTypes=gpu\n")
+
+    def make_devices(self):
+        for minor in range(GPUS):
+            os.mknod(self.dev / f"nvidia{minor}", stat.S_IFCHR | 0o666, os.makedev(61, minor))
+
+    def manage(self, indexes):
+        path = self.cluster.layout.config_path
+        path.write_text(re.sub(r'(?m)^"n.*', f'"n1" = {indexes}', path.read_text()))
+
+    def miso(self, *arguments, status=0):
+        done = self.cluster.run("slurm-miso", *arguments, check=False)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def install(self, status=0):
+        return self.miso("install", "--edit-slurm", *self.environment, status=status)
+
+    def restart(self):
+        self.miso("sandbox", "restart")
+
+    def node(self):
+        state, gres = self.cluster.run("sinfo", "-hN", "-o", "%T %G").stdout.split()
+        return "drain" in state or "inval" in state, re.sub(r"\(.*?\)", "", gres)
+
+    def failures(self):
+        checks = json.loads(self.cluster.run("slurm-miso", "doctor", "--json", check=False).stdout)["checks"]
+        return [it["finding"] for it in checks if it["check"].startswith("gres") and it["status"] != "ok"]
+
+    def running(self, name, gres):
+        job = self.cluster.occupy(name, gres=gres)
+        wait_for(lambda: self.cluster.has_begun(name))
+        return job
+
+    def finish(self, name, job):
+        self.cluster.release(name)
+        assert (self.cluster.ended(job), self.cluster.field(job, "RestartCnt")) == ("COMPLETED", "0")
+        wait_for(lambda: job not in self.cluster.run("squeue", "-ho", "%i").stdout.split())
+
+    def held(self, job):
+        shown = self.cluster.run("scontrol", "-d", "show", "job", job).stdout
+        return re.findall(r"mig:g\d:[1-7]", "".join(re.findall(r"CPU_IDs.* GRES=(\S+)", shown)))
+
+    @contextmanager
+    def daemon(self):
+        with (self.cluster.layout.logs / "daemon.out").open("a") as log:
+            daemon = self.cluster.spawn("slurm-miso", "daemon", stderr=log)
+        try:
+            yield
+        finally:
+            daemon.kill()
+            daemon.wait()
+
+
+def test_in_and_out_beside_whole_gpu_jobs(start_cluster):
+    cluster = start_cluster(plain=True, gpus=GPUS)
+    site = Site(cluster, [0])
+    site.make_devices()
+    for index in range(GPUS):
+        cluster.emulator.set_mig_mode("n1", index, current=False, pending=False)
+    before = site.conf.read_text(), site.gres_conf.read_text()
+    site.restart()
+    cpu, whole = site.running("cpu", None), site.running("whole", "gpu:1")
+
+    assert "manage the node's last GPUs instead: [3]" in site.install()
+    site.manage([2, 3])
+    assert f"would kill job {whole}. Wait, or drain" in site.install()
+    assert "Slurm may still give GPU 2" in site.miso("node", "enable-mig", status=1)
+    site.restart()
+    assert site.node() == (False, "gpu:a100:4")
+    site.finish("whole", whole)
+
+    site.install()
+    assert "Resumed" not in site.install() and site.node() == (True, "gpu:a100:4")
+    assert "Slurm may still give GPU 2" in site.miso("node", "enable-mig", status=1)
+    site.restart()
+    assert "Resumed n1" in site.install() and site.node() == (False, "gpu:a100:2,mig:g2:7,mig:g3:7")
+    assert f"Type=g3 MultipleFiles={site.dev}/nvidia0," in site.gres_conf.read_text()
+    site.miso("node", "enable-mig")
+    assert site.failures() == []
+
+    with site.daemon():
+        site.miso("drain", "n1:3")
+        moving = cluster.train("moving")
+        wait_for(lambda: steps_of(cluster.directory, "moving"))
+        assert site.held(moving) == ["mig:g2:7"]
+        site.miso("undrain", "n1:3")
+        site.miso("drain", "n1:2")
+        cluster.run("scontrol", "requeue", moving)
+        wait_for(lambda: cluster.field(moving, "RestartCnt") == "1" and site.held(moving))
+        assert site.held(moving) == ["mig:g3:7"]
+        wait_for(lambda: cluster.status()["gpus"][1]["slices"])
+        assert "still has slices" in site.miso("node", "disable-mig", "--gpu=3", status=1)
+        cluster.run("scancel", moving)
+        for size in ("mig", "mig:10gb", "mig:3g.20gb"):
+            step = "echo $SLURM_MISO_PROFILE; sinfo -h -O GresUsed:99"
+            assert re.search(
+                r"g\.\d+gb\n.*mig:g3:[1-7]", cluster.run("srun", f"--gres={size}", "sh", "-c", step).stdout
+            )
+
+    whole = site.running("whole2", "gpu:1")
+    assert "Run `slurm-miso node disable-mig`" in site.miso("uninstall", "--wait")
+    site.miso("node", "disable-mig")
+    assert f"would kill job {whole}" in site.miso("uninstall")
+    site.restart()
+    assert site.node() == (False, "gpu:a100:2,mig:g2:7,mig:g3:7")
+    site.finish("whole2", whole)
+    assert "Slurm must be restarted before n1" in site.miso("uninstall")
+    site.restart()
+    assert "is uninstalled" in site.miso("uninstall")
+    assert site.node() == (False, "gpu:a100:4") and (site.conf.read_text(), site.gres_conf.read_text()) == before
+    assert not site.conf.with_name("tokens").exists()
+    site.finish("cpu", cpu)
+
+
+def test_a_gpu_that_was_taken_out_by_hand_is_repaired_under_mig_jobs(start_cluster):
+    """The first release's guide left the GPU's device file to no GRES."""
+    cluster = start_cluster(plain=True, gpus=GPUS)
+    site = Site(cluster, [3], offered="[1-3]")
+    site.install()  # there are no device files yet, so this gives that release's layout
+    site.make_devices()
+    site.miso("install")
+    site.restart()
+    assert site.node() == (False, "gpu:a100:3,mig:7")
+    assert [it.partition(",")[0] for it in site.failures()] == ["no GRES names the device file of GPU 3 of n1"]
+    with site.daemon():
+        whole, first = site.running("whole", "gpu:1"), site.running("first", "mig:7")
+        queued = cluster.train("queued", gres="mig:7")
+        assert f"would kill job {first}. " in site.install()
+        cluster.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new fans")
+        site.finish("first", first)
+        site.install()
+        site.restart()
+        assert "Resumed" not in site.install() and site.node() == (True, "gpu:a100:3,mig:g3:7")
+        cluster.run("scontrol", "update", "NodeName=n1", "State=RESUME")
+        wait_for(lambda: steps_of(cluster.directory, "queued"))
+        assert site.held(queued) == ["mig:g3:7"] and site.failures() == []
+        cluster.release("queued")
+        assert cluster.ended(queued) == "COMPLETED"
+        assert_each_step_ran_once(cluster.directory, "queued")
+
+    edited = site.conf.read_text()
+    site.conf.write_text(edited.replace("Gres=gpu:a100:3,mig", "Gres=gpu:a100:2,mig"))
+    assert re.search(f"Do not restart .* would kill job {whole}", site.miso("install", status=1))
+    site.conf.write_text(edited)
+    site.finish("whole", whole)
+
+    site.miso("node", "disable-mig")
+    site.miso("uninstall", "--wait")
+    site.restart()
+    site.miso("uninstall")
+    assert site.node() == (False, "gpu:a100:4") and f"File={site.dev}/nvidia0\n" in site.gres_conf.read_text()
