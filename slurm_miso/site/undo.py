@@ -6,7 +6,7 @@ line restored, with its own spacing and comment.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -67,20 +67,9 @@ def _undo(text: str, hooks: Path, default_gres: Sequence[str]) -> str:
             pieces.append("" if is_replaced else piece)
 
     successors: dict[int, list[int]] = {position: [] for position in originals}
-    for position, piece in enumerate(pieces):
-        if not (code := _code(piece)):
-            continue
-        is_marked = ADDED in piece
-        # The site may have dropped the marker when it edited the line that follows the one that we replaced.
-        nearest_first = sorted(originals, key=lambda it: (it > position, abs(it - position))) if is_marked else ()
-        candidates = nearest_first or [it for it in (position - 1,) if it in originals]
-        source = next((it for it in candidates if _stands_for(code, code_of(originals[it]))), None)
-        source = None if _is_wholly_ours(piece) else source
-        if source is None and is_marked and "nodename" in pairs_of(code) and position - 1 in originals:
-            source = position - 1  # the site has renamed the nodes
-        if source is not None or is_marked:
-            original = "" if source is None else code_of(originals[source])
-            pieces[position] = _cleaned(piece, original, hooks, default_gres)
+    for position, source in _sources(pieces, {at: code_of(it) for at, it in originals.items()}).items():
+        original = "" if source is None else code_of(originals[source])
+        pieces[position] = _cleaned(pieces[position], original, hooks, default_gres)
         if source is not None:
             successors[source].append(position)
 
@@ -93,6 +82,22 @@ def _undo(text: str, hooks: Path, default_gres: Sequence[str]) -> str:
         elif positions and "#" in (original := originals[source]):
             pieces[source] = original[original.index("#") :]  # the site's comment on the line that we replaced
     return "".join(pieces)
+
+
+def _sources(pieces: Sequence[str], originals: Mapping[int, str]) -> dict[int, int | None]:
+    """The position of each line that we wrote, with that of the line that it replaced, if any."""
+    sources: dict[int, int | None] = {}
+    for position, piece in enumerate(pieces):
+        if ADDED in piece and (code := _code(piece)):
+            nearest_first = sorted(originals, key=lambda it: (it > position, abs(it - position)))
+            renamed = position - 1 if "nodename" in pairs_of(code) and position - 1 in originals else None
+            source = next((it for it in nearest_first if _stands_for(code, originals[it])), renamed)
+            sources[position] = None if _is_wholly_ours(piece) else source
+    for source in sorted(originals.keys() - set(sources.values())):  # the site may have edited the marker away
+        later = (it for it in range(source, len(pieces)) if it not in sources)
+        if found := next((it for it in later if _stands_for(_code(pieces[it]), originals[source])), None):
+            sources[found] = source
+    return sources
 
 
 def _code(piece: str) -> str:

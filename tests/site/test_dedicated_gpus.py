@@ -68,6 +68,7 @@ class Site:
 
     @contextmanager
     def daemon(self):
+        self.miso("daemon", "--once")  # shuts the gate
         with (self.cluster.layout.logs / "daemon.out").open("a") as log:
             daemon = self.cluster.spawn("slurm-miso", "daemon", stderr=log)
         try:

@@ -91,6 +91,16 @@ def test_no_gpu_is_managed_and_slurm_is_untouched_until_asked(root):
     assert [unit.name for unit in (root / "etc/systemd/system").iterdir()] == ["slurm-miso-mig.service"]
 
 
+def test_a_configless_node_is_given_no_edits(root):
+    cache = root / "var/spool/slurmd/conf-cache"
+    cache.parent.mkdir(parents=True)
+    (root / "etc/slurm").rename(cache)
+    before = tree(cache)
+    assert "need these edits" not in run(root, "install", "--role=node")
+    run(root, "install", f"--slurm-conf={cache}/slurm.conf", "--edit-slurm")
+    assert tree(cache) == before and not (root / "etc/slurm").exists()
+
+
 @pytest.mark.parametrize(("hook", "calls"), [("prolog", "own\n"), ("epilog", "ours\nown\n")])
 def test_a_failure_of_the_sites_hook_still_counts(root, hook, calls):
     """In the first release's layout, which stays until each node has the plugin."""
