@@ -12,12 +12,12 @@ local site_pre_submit = slurm_cli_pre_submit or pass
 function slurm_cli_pre_submit(options, pack_offset)
     local status = site_pre_submit(options, pack_offset) or slurm.SUCCESS
     if status ~= slurm.SUCCESS then return status end
-    local entries, asks_for_mig = {}, false
+    local entries, mig = {}, nil
     for entry in (options["gres"] or ""):gmatch("[^,]+") do
         local prefix, size = entry:lower():match("^(gres[:/])mig(.*)$")
         if size and (size == "" or size:find("^:")) then
             -- 1. Write "mig" in lower case: the client would reject "MIG" before job_submit.lua could see it.
-            asks_for_mig, entry = true, prefix .. "mig" .. size
+            mig, entry = prefix .. "mig", prefix .. "mig" .. size
             -- 2. srun repeats --gres for its job step, and job_submit.lua does not see that request. Slurm would read
             -- "20gb" as a count, so we append "mig:1", because the last count wins. It would read "3g.20gb" as a GRES
             -- type, which it accepts only with a count of 0. A step that holds no `mig` could not open the GPU.
@@ -27,9 +27,13 @@ function slurm_cli_pre_submit(options, pack_offset)
         end
         entries[#entries + 1] = entry
     end
-    if not asks_for_mig then return slurm.SUCCESS end
-    options["gres"] = table.concat(entries, ",")
+    if not mig then return slurm.SUCCESS end
     -- 3. A resize requeues the job, which would empty its log. JobFileAppend would prevent that, but for every job.
-    if options["type"] == "sbatch" and not options["open-mode"] then options["open-mode"] = "append" end
+    -- Newer releases hide the mode from job_submit.lua, so it is passed on as an entry that job_submit.lua removes.
+    if options["type"] == "sbatch" then
+        if not options["open-mode"] then options["open-mode"] = "append" end
+        entries[#entries + 1] = mig .. ":log_" .. options["open-mode"]:sub(1, 1) .. ":0"
+    end
+    options["gres"] = table.concat(entries, ",")
     return slurm.SUCCESS
 end

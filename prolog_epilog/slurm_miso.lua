@@ -123,11 +123,11 @@ local function history_keys(job)
     return ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), digest(text))
 end
 
-local function write_ticket(job, ask)
+local function write_ticket(job, ask, open_mode)
     local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), history_keys(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
-    if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end
+    if job.script then log = job.environment["SLURM_OPEN_MODE"] or open_mode or log end
     local at_once = (job.array_inx or ""):match("%%(%d+)$")
     local extras = {
         -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
@@ -183,6 +183,8 @@ function gate.submit(job)
         if job.script then disinherit(job) end
         return slurm.SUCCESS
     end
+    local open_mode = #asks > 1 and asks[#asks].rest:match("^log_([at]):0$") or nil -- from cli_filter.lua
+    if open_mode then table.remove(asks) end
     local problem = invalid_request(job, asks)
     if problem then return refuse(problem) end
 
@@ -203,7 +205,7 @@ function gate.submit(job)
     job.licenses = with_gate(job.licenses)
     job.comment = marked(job.comment, job)
     if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
-    write_ticket(job, ask)
+    write_ticket(job, ask, open_mode)
     return slurm.SUCCESS
 end
 

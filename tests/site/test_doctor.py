@@ -75,7 +75,7 @@ def test_slurms_settings(cluster):
                 "failed gate: there are 2",
             ),
             *("failed scheduler: default_queue_depth is 100,", "warning scheduler: bf_max_job_user is 20"),
-            *("failed scheduler: bf_licenses"),
+            "failed scheduler: bf_licenses",
             *("warning scheduler: .*batch_sched_delay", "failed scheduler: SelectType"),
             *("warning requeue: JobRequeue", "warning requeue: JobFileAppend"),
             "failed gres-counts: n1 has Gres=mig:4, but its managed GPUs have 7",
