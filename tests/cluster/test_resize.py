@@ -132,11 +132,8 @@ def test_out_of_memory_restarts_one_size_up_and_fails_plainly_at_the_largest(sta
     hopeless = cluster.train("b", gres="mig:7", stepping=["--needs-mib", 99000])
     crashes = cluster.submit("slurm-miso run -- python -c 'import os; int(os.environ[\"CUDA_VISIBLE_DEVICES\"])'")
     for job in (hopeless, crashes):
-        assert (cluster.ended(job), cluster.field(job, "RestartCnt"), cluster.field(job, "exit_code")) == (
-            "FAILED",
-            "0",
-            "256",
-        )
+        assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("FAILED", "0")
+        assert cluster.field(job, "exit_code") in ("256", "1:0")  # status 1, as Slurm 22.05 and 26.05 print it
     assert "no slice has more" in cluster.log(hopeless) and "mig:1" not in cluster.log(hopeless)
     assert "GPU memory on" not in cluster.log(crashes)  # F5
 
