@@ -98,7 +98,9 @@ def load_config(path: Path) -> Config:
         ) from error
     except UnicodeDecodeError as error:
         raise MisoError(f"{path}: the file is not UTF-8 text. Save it as UTF-8.") from error
-    except (RecursionError, tomllib.TOMLDecodeError, MisoError) as error:
+    except RecursionError as error:
+        raise MisoError(f"{path}: a value is nested too deeply. Check its brackets.") from error
+    except (tomllib.TOMLDecodeError, MisoError) as error:
         raise MisoError(f"{path}: {error}") from error
 
 

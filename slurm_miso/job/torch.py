@@ -15,24 +15,29 @@ from slurm_miso.job._resume.torch_loop import Loop
 startup.observe()
 
 
-def epochs(count: int, loader: Iterable[Any], *parts: Any, **named_parts: Any) -> Iterator[tuple[int, Any]]:
+def epochs(count: int | range, loader: Iterable[Any], *parts: Any, **named_parts: Any) -> Iterator[tuple[int, Any]]:
     """Yields each epoch's number and a stand-in for the loader. A resumed job goes on at the batch where it saved.
 
+    `count` is the number of epochs, or the range that the loop was over.
     A part is anything with `state_dict` and `load_state_dict`, or a dict. Whatever else the loop changes is found and
     saved too. If some of it cannot be saved, the job is pinned and its log says what to change.
     """
     checked = _checked([*parts, *named_parts.values()])
     claimed = training.claim()
     if not claimed:
-        return ((epoch, loader) for epoch in range(count))
-    return Loop(claimed, loader, checked, count).over_epochs()
+        return ((epoch, loader) for epoch in _numbers(count))
+    return Loop(claimed, loader, checked, _numbers(count)).over_epochs()
 
 
-def steps(count: int, *parts: Any, **named_parts: Any) -> Iterator[int]:
+def steps(count: int | range, *parts: Any, **named_parts: Any) -> Iterator[int]:
     """As `range(count)`, for a loop that has no loader."""
     checked = _checked([*parts, *named_parts.values()])
     claimed = training.claim()
-    return Loop(claimed, range(count), checked, 1).over_steps() if claimed else iter(range(count))
+    return Loop(claimed, _numbers(count), checked, range(1)).over_steps() if claimed else iter(_numbers(count))
+
+
+def _numbers(count: int | range) -> range:
+    return count if isinstance(count, range) else range(count)
 
 
 def _checked(parts: list[Any]) -> list[Any]:

@@ -45,6 +45,7 @@ def as_lines(found: Explanation) -> list[str]:
     now, lines = found.now, [f"Job {found.job_id} has left the queue. See its log or sacct for how it ended."]
     if now:
         where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""
+        where += " (waiting for slurm-miso to give it a slice)" * (now.state == "GATED")
         lines = [f"Job {now.job_id} ({found.asked}) is {now.state}{where}. Restarts so far: {now.restarts}."]
         lines += [f"Why {'it has this size' if now.profile else 'it waits'}: {now.reason}."] if now.reason else []
         if now.batches:

@@ -103,6 +103,7 @@ def test_the_example_configuration_shows_every_key_with_its_default(tmp_path):
         ('spool = "/s"\n[gpus]\npolicy = "miso"', "Move it above"),
         ("spool = /s", "line 1"),
         ("", "spool is missing"),
+        pytest.param("spool = " + "[" * 5000, "nested too deeply", id="deep nesting"),
     ],
 )
 def test_a_mistake_in_the_configuration_is_named(tmp_path, text, message):

@@ -17,6 +17,8 @@ RESIZED = {
     "language_model": (5, 38),
     "evaluates_first": (6, 29),
     "sweep_task": (6, 28),
+    "resumes_by_itself": (6, 28),
+    "phases_and_a_first_best": (6, 23),
     "mixed_precision": (6, 28),
     "lightning_callbacks": (6, 22),
     "lightning_cli": (6, 28),
@@ -26,6 +28,7 @@ RESIZED = {
 }
 PINNED = {
     "endless_iterator": "`batches` is an iterator",
+    "next_free_folder": "looks for a name that is not taken",
     "folder_by_the_clock": "is named by the clock",
 }
 
@@ -42,7 +45,9 @@ def test_a_resized_program_ends_as_an_undisturbed_one(tmp_path, name):
     undisturbed = run(tmp_path / "undisturbed", PROGRAMS / f"{name}.py")
     resized = run(tmp_path / "resized", PROGRAMS / f"{name}.py", save_at=points)
     assert resized.pinned_because == "" and "WARNING: the result" not in resized.log
-    assert resized.resumes >= 3 - (name == "evaluates_first")  # two of its requests may wait for one epoch's end
+    assert resized.resumes >= 3 - (
+        name in ("evaluates_first", "phases_and_a_first_best")
+    )  # two of its requests may wait for one epoch's end
     assert resized.result == undisturbed.result != []
     assert resized.files == undisturbed.files
 

@@ -17,7 +17,7 @@ import pytest
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch", reason="needs the libraries that `make test-frameworks` installs")
 
-from slurm_miso.job._resume import frames, hazards, stand_in  # noqa: E402
+from slurm_miso.job._resume import frames, hazards, imports, stand_in  # noqa: E402
 from slurm_miso.job._resume.digest import digest  # noqa: E402
 from slurm_miso.job._resume.errors import NotResumable  # noqa: E402
 from slurm_miso.job._resume.snapshot import ObjectSnapshot  # noqa: E402
@@ -219,6 +219,13 @@ def test_a_loop_with_hidden_state_is_refused(asked_is_ours):
     assert [item for item in asked[2]] == [next(asked[3])] == ["item"] * sum(1 for _ in asked[4])  # noqa: C416
     reasons = ["through zip", "through islice", *["plain `for`"] * 3]
     assert all(reason in it.answers[0] for reason, it in zip(reasons, asked, strict=True))
+
+
+def test_a_library_that_pip_put_beside_the_users_modules_is_not_the_users(tmp_path, monkeypatch):
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    (tmp_path / "library-1.0.dist-info/RECORD").write_text("library/core.py,sha256=0,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [imports.is_user_file(str(tmp_path / name)) for name in ("library/core.py", "train.py")] == [False, True]
 
 
 def startup_problem(path, source=None, line=1):

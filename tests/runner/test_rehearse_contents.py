@@ -43,6 +43,15 @@ def test_only_times_are_masked(line, masked):
     assert without_times(line) == (masked or line)
 
 
+@pytest.mark.parametrize(("varying", "is_reproducible"), [("dt", True), ("model.weight", False)])
+def test_a_duration_in_the_training_state_does_not_make_the_weights_irreproducible(tmp_path, varying, is_reproducible):
+    state, runs = {"dt": "0.25", "model.weight": "tensor[2] with checksum 0000000a"}, []
+    for number in range(3):
+        (tmp_path / "digest").write_text(json.dumps(state | {varying: f"{state[varying]}{number}"}))
+        runs.append(read_outputs({}, set(), tmp_path / "digest", b""))
+    assert (compare_runs(*runs).irreproducible == []) == is_reproducible
+
+
 def test_a_layer_named_after_time_is_state():
     assert field_without_times("model.time", "digest 0123") == "digest 0123"
     assert field_without_times("log_history.3.train_steps_per_second", "12.5") == "<time>"

@@ -13,10 +13,13 @@ from slurm_miso.slurm.commands import SlurmCommands
 @click.argument("job")
 @click.argument("size")
 def command(config_path: Path, job: str, size: str) -> None:
-    """Hold JOB to SIZE, such as 3g. It gets more only if it has shown that it needs more memory."""
+    """Fix the size of JOB at SIZE, such as 3g.
+
+    The job gets more only if it has shown that it needs more memory.
+    """
     operator = Operator(load_config(config_path))
     operator.hold(SlurmCommands().cluster().jobs, job, size)
-    click.echo(f"Job {job} is held to {size}, until `slurm-miso unpin {job}`. It waits if there is no room for that.")
+    click.echo(f"Job {job} is fixed at {size} until `slurm-miso unpin {job}`. It waits if there is no room for that.")
     click.echo("A running job moves only once its program has declared a way to save.")
     if operator.is_paused():
         click.echo("Moves are paused, so a running job keeps its slice until `slurm-miso resume`.")

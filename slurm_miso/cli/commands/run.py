@@ -2,13 +2,22 @@ from typing import Any
 
 import click
 
+from slurm_miso.cli.options import GroupedCommand
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.runner import entry
 
 
-@click.command("run", context_settings=PASS_THROUGH)
-@click.option("--stage", default="", metavar="NAME", help="Once it has finished, later runs of the job skip it.")
+@click.command("run", cls=GroupedCommand, context_settings=PASS_THROUGH)
+@click.option(
+    "--stage",
+    default="",
+    metavar="NAME",
+    help="Name this step of the script. Once PROGRAM has succeeded, a restarted job skips the step.",
+)
 @program_options
 def command(**options: Any) -> None:
-    """Run PROGRAM so that it can be measured and resized. Outside a MIG job, just run it."""
+    """Run PROGRAM so that it can be measured and resized.
+
+    In a job without a slice, PROGRAM still saves when Slurm preempts the job. Outside Slurm, it simply runs.
+    """
     entry.run(spec_from(**options))

@@ -57,6 +57,7 @@ def variables_of(frames: list[FrameType], label: str) -> dict[str, Aspect]:
 def program_variables(frames: list[FrameType]) -> dict[str, Aspect]:
     """The local variables of these frames, and the global variables of all the user's modules."""
     modules = {name: vars(sys.modules[name]) for name in sorted(sys.modules) if is_user_module(name)}
+    modules.pop("__mp_main__", None)  # multiprocessing's second name for __main__
     modules.update({_module_of(it): it.f_globals for it in frames if is_user_file(it.f_code.co_filename)})
     return {**variables_of(frames, "frame"), **{name: Globals(namespace) for name, namespace in modules.items()}}
 

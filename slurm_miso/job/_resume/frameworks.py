@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterator
 
 # The oldest and the newest release that the tests have run on.
 _KNOWN_RELEASES = {
-    "lightning": ((2, 0), (2, 6)),
-    "pytorch_lightning": ((2, 0), (2, 6)),
-    "transformers": ((4, 46), (5, 27)),
+    "lightning": ((2, 2), (2, 6)),
+    "pytorch_lightning": ((2, 2), (2, 6)),
+    "transformers": ((4, 57), (5, 27)),
 }
 
 

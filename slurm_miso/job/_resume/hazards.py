@@ -22,7 +22,7 @@ _EVENT_FILE = "tfevents"  # TensorBoard reads all the event files of a folder as
 
 def check_startup(files: WrittenFiles) -> None:
     """Raises NotResumable."""
-    for creation in files.creations:
+    for creation in reversed(files.creations):  # a folder before its parents
         if _EVENT_FILE in creation.path or not os.path.lexists(creation.path):
             continue
         name = Path(creation.path).name
@@ -31,6 +31,11 @@ def check_startup(files: WrittenFiles) -> None:
             raise NotResumable(
                 f"{name[:60]} is named by the clock, so a resumed run would write elsewhere "
                 "(name it with os.environ['SLURM_MISO_RUN_ID'])"
+            )
+        if Path(creation.path).is_dir() and (line := _search_for_a_free_name(creation)):
+            raise NotResumable(
+                f"{line} looks for a name that is not taken, so a resumed run would not write to {name[:40]} "
+                "(name it with os.environ['SLURM_MISO_RUN_ID'], and use exist_ok=True)"
             )
         if line := _line_that_needs_a_new_path(creation):
             raise NotResumable(
@@ -92,6 +97,31 @@ def _holds_the_time(name: str, started_s: float) -> bool:
     return not is_typed and any(time.strftime("%Y%m%d", minute) in digits for minute in minutes)
 
 
+def _search_for_a_free_name(creation: Creation) -> str:
+    """A loop such as `while os.path.exists(name)`, in a source file of the user's that has created this path."""
+    for path in dict.fromkeys(path for path, _ in creation.stack if is_user_file(path) and Path(path).is_file()):
+        for loop in ast.walk(ast.parse(Path(path).read_bytes())):
+            if isinstance(loop, (ast.While, ast.For)) and _ends_when_a_path_is_free(loop):
+                return f"{Path(path).name[:30]}:{loop.lineno}"
+    return ""
+
+
+def _ends_when_a_path_is_free(loop: ast.While | ast.For) -> bool:
+    if isinstance(loop, ast.While) and _asks_whether_it_exists(loop.test):
+        return True
+    return any(
+        isinstance(it, ast.If)
+        and isinstance(it.test, ast.UnaryOp)
+        and _asks_whether_it_exists(it.test.operand)
+        and isinstance(it.body[-1], (ast.Break, ast.Return))
+        for it in loop.body
+    )
+
+
+def _asks_whether_it_exists(test: ast.expr) -> bool:
+    return isinstance(test, ast.Call) and getattr(test.func, "attr", "") in ("exists", "isdir", "is_dir")
+
+
 def _line_that_needs_a_new_path(creation: Creation) -> str:
     """Such as `os.makedirs(path)` under no `if` and no `try`. It fails at a resume, or its loop picks another name."""
     callers = [(path, line) for path, line in creation.stack if not _is_plumbing(path)]
@@ -104,7 +134,7 @@ def _line_that_needs_a_new_path(creation: Creation) -> str:
             is_a_test_of_the_path = isinstance(node, ast.If) and re.search("exists|is_?dir", ast.dump(node.test))
             if is_a_test_of_the_path or (isinstance(node, ast.Try) and node.handlers):
                 return ""
-        elif isinstance(node, ast.Attribute) and node.attr == "rmtree" and line - 5 <= node.lineno < line:
+        elif isinstance(node, ast.Attribute) and node.attr == "rmtree" and line - 5 <= node.lineno <= line:
             return ""  # the folder is cleared first, and what was in it is put back
     return f"{Path(path).name[:30]}:{line}"
 

@@ -7,6 +7,7 @@ import os
 import sys
 from functools import lru_cache
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
@@ -16,7 +17,17 @@ _LIBRARY_FOLDERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirnam
 @lru_cache(maxsize=None)
 def is_user_file(path: str) -> bool:
     in_library = "site-packages" in path or "dist-packages" in path
-    return not (in_library or path.startswith(("<frozen", *(folder + os.sep for folder in _LIBRARY_FOLDERS))))
+    if in_library or path.startswith(("<frozen", *(folder + os.sep for folder in _LIBRARY_FOLDERS))):
+        return False
+    folders = (folder for folder in sys.path if folder and path.startswith(folder + os.sep))
+    return not any(path[len(folder) + 1 :] in _installed_files(folder) for folder in folders)
+
+
+@lru_cache(maxsize=None)
+def _installed_files(folder: str) -> frozenset[str]:
+    """What `pip install --target` has put in a folder, which may also hold the user's own modules."""
+    records = (record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
 
 
 def is_user_module(name: str) -> bool:

@@ -91,6 +91,27 @@ class Startup:
         after_import("torch", in_torch)
         after_import("numpy.random", in_numpy)
 
+    def watch_native_writers(self) -> None:
+        def announce(owner: Any, name: str) -> None:
+            """Each of these functions takes the file's name as its second argument."""
+            original = getattr(owner, name, None)
+
+            def write(*arguments: Any, **options: Any) -> Any:
+                if len(arguments) > 1 and isinstance(arguments[1], (str, os.PathLike)):
+                    self.files.before_native_write(arguments[1])
+                return original(*arguments, **options)  # type: ignore[misc]
+
+            if original:
+                setattr(owner, name, write)
+
+        def in_torch(module: Any) -> None:
+            if writer := getattr(module, "_open_zipfile_writer_file", None):
+                announce(writer, "__init__")
+
+        after_import("torch.serialization", in_torch)
+        for module_name in ("safetensors.torch", "safetensors.numpy"):
+            after_import(module_name, lambda module: announce(module, "serialize_file"))
+
     def repeat_log_folders(self) -> None:
         for module_name, class_name in _LIGHTNING_LOGGERS:
             after_import(module_name, functools.partial(self._repeat_version, class_name))
@@ -158,4 +179,5 @@ def observe() -> Startup | None:
         _startup = Startup()
         _startup.repeat_seeds()
         _startup.repeat_log_folders()
+        _startup.watch_native_writers()
     return _startup

@@ -6,6 +6,7 @@ restored twice: before those lines, which may need it, and again after them, whi
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 from types import FrameType
 from typing import Any, Iterator
@@ -13,13 +14,13 @@ from typing import Any, Iterator
 import torch
 
 from slurm_miso import job
-from slurm_miso.job._resume import frames, loaders, randomness, ranks, stand_in
+from slurm_miso.job._resume import first_values, frames, loaders, randomness, ranks, stand_in
 from slurm_miso.job._resume.errors import NotResumable, say
 from slurm_miso.job._resume.training import Training
 
 
 class Loop:
-    def __init__(self, training: Training, loader: Any, parts: list[Any], epochs: int) -> None:
+    def __init__(self, training: Training, loader: Any, parts: list[Any], epochs: range) -> None:
         self._training, self._loader, self._parts, self._epochs = training, loader, parts, epochs
         self._path = training.directory / "torch.pt"
         self._length = loaders.length_of(loader)
@@ -45,14 +46,18 @@ class Loop:
         self.enter()
         loader = stand_in.for_loader(self._loader, self._begin_pass)
         try:
-            for self._epoch in range(self._epoch, self._epochs):  # noqa: B020
+            for self._epoch in range(self._epoch, len(self._epochs)):  # noqa: B020
                 self._passes, self._waits_for_epoch_end = 0, False
                 if self._training.is_asked_to_save() and self._may_save_between_epochs():
                     self._save(None)
                 self._before_epoch = {id(value) for value in _variables(self._frames).values()}
                 self._epoch_start = frames.SideEffectWatch()
-                yield self._epoch, loader
+                yield self._epochs[self._epoch], loader
                 self._epoch_start.stop()
+                if not self._passes and not self._resuming:  # the program has used another name for its loader
+                    self._done += self._length or 1
+                    self._training.has_worked = True
+                    job.advance(self._length or 1)
                 if self._resuming:
                     self._finish_resuming(self._resuming, ["position in the epoch"], has_same_data=True)
         finally:
@@ -68,12 +73,17 @@ class Loop:
         variables = frames.program_variables(self._frames)
         self._training.watch({**variables, **roots, "loader": self._loader}, trusted=trusted)
         self._training.end_startup()
+        saved = self._load()
+        if saved and "format" in saved:
+            self._count_as_the_first_run_did(saved)
         self.position = loaders.LoaderPosition([self._loader])
-        if hasattr(type(self._loader), "__next__") and self._epochs > 1:
+        if hasattr(type(self._loader), "__next__") and len(self._epochs) > 1:
             self._training.pin("its loader is an iterator, which cannot start an epoch again (pass the DataLoader)")
         if self._outer:
             self._outer_loop = frames.ForLoop(self._outer)
-        if saved := self._load():
+        else:
+            atexit.register(self.finish)  # after a `break`
+        if saved:
             self._epoch, self._done = saved["epoch"], saved["done"]
             missing = self._restore(saved)
             if self._outer and "format" in saved:
@@ -82,11 +92,27 @@ class Loop:
                 self._resuming = saved
             else:
                 self._finish_resuming(saved, missing, has_same_data=True)
-        total = self._epochs * self._length if self._length else None
+        total = len(self._epochs) * self._length if self._length else None
         job.begin(self._done, total, ranks=ranks.count(), resumed_from=self._path if saved else None)
 
+    @property
+    def _numbers(self) -> range:
+        """What the program's `for` statement counts."""
+        return self._epochs if self._outer else self._loader  # type: ignore[no-any-return]
+
+    def _count_as_the_first_run_did(self, saved: dict[str, Any]) -> None:
+        first, training = saved["numbers"], self._training
+        if not first_values.restore_numbers(training.snapshot, saved["first_values"], training.startup.files):
+            if first != self._numbers:
+                say(f"WARNING: the loop is now over {self._numbers}, but it was over {first} when the program saved")
+        elif self._outer:
+            self._epochs = first
+        else:
+            self._loader, self._length = first, len(first)
+
     def finish(self) -> None:
-        self._training.write_digest()
+        if self._frames:
+            self._training.write_digest()
         self._frames = []
 
     def _load(self) -> dict[str, Any] | None:
@@ -222,7 +248,7 @@ class Loop:
         self._training.save_and_exit(lambda: self._capture(batches), lambda it: self._training.write(self._path, it))
 
     def _capture(self, batches: _Pass | None) -> dict[str, Any]:
-        state: dict[str, Any] = {"epoch": self._epoch, "done": self._done, "bookmark": None}
+        state: dict[str, Any] = {"epoch": self._epoch, "done": self._done, "numbers": self._numbers, "bookmark": None}
         recreated: list[object] = [self._outer, self._loader]
         if self._outer:
             state["outer_counts"] = self._outer_counts(recreated, is_inside_epoch=bool(batches))

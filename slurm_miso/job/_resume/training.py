@@ -17,7 +17,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NoRet
 import torch
 
 from slurm_miso import job
-from slurm_miso.job._resume import hazards, loaders, randomness, ranks, startup
+from slurm_miso.job._resume import first_values, hazards, loaders, randomness, ranks, startup
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable, say
@@ -46,6 +46,8 @@ class Training:
         self.snapshot = ObjectSnapshot({})
         self.is_pinned = self.has_worked = False
         self._reopened: set[str] = set()
+        self._second_outputs: list[str] = []
+        self._first_checksums: dict[str, object] = {}
 
     def pin(self, reason: object) -> None:
         if not self.is_pinned:
@@ -107,7 +109,8 @@ class Training:
             loaders.check_workers([*data_loaders.values(), *other_loaders])
             return {
                 "changes": self.snapshot.changes(**options),
-                "checksums": self.snapshot.checksums(),
+                "checksums": self._first_checksums or self.snapshot.checksums(),
+                "first_values": first_values.record(self.snapshot, self.startup.files),
                 "live_workers": list(data_loaders),
                 "random": random_state,
             }
@@ -119,6 +122,8 @@ class Training:
         for path in state["live_workers"]:
             if path in self.snapshot.objects:
                 loaders.set_workers(self.snapshot.objects[path], live=True)
+        created = {creation.path for creation in self.startup.files.creations}
+        self._second_outputs += first_values.restore_paths(self.snapshot, state["first_values"], created)
         missing = self.snapshot.restore(state["changes"], namespaces)
         randomness.restore(state["random"])
         return missing
@@ -126,17 +131,18 @@ class Training:
     def finish_resuming(self, state: dict[str, Any], missing: Collection[str], *, has_same_data: bool) -> None:
         """Puts the files back, and says loudly if this run is not the continuation that it should be."""
         lost_files = self.startup.files.put_back()
-        changed = self.snapshot.changed_names()
+        changed, self._first_checksums = self.snapshot.changed_names(), state.get("checksums", {})
         different = [
             name.rpartition(":")[0]
             for name, checksum in self.snapshot.checksums().items()
-            if state.get("checksums", {}).get(name, checksum) != checksum and name not in changed
+            if self._first_checksums.get(name, checksum) != checksum and name not in changed
         ]
         for problem, names in (
             ("the loader does not repeat the batches of the interrupted epoch", [] if has_same_data else [""]),
             ("this run has no object for the saved", list(map(readable, missing))),
             ("the lines before the loop have computed another", list(map(readable, different))),
             ("a file that it wrote before is missing:", lost_files),
+            ("its output is split, because the lines before the loop have now created", self._second_outputs),
         ):
             if names:
                 problem = f"{problem} {', '.join(names[:3])}".strip()

@@ -22,7 +22,7 @@ from types import FrameType
 from typing import Any, Iterator, NamedTuple
 from urllib.parse import quote, unquote
 
-_EVENTS = frozenset(("open", "os.mkdir", "os.remove", "shutil.rmtree"))
+_EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "shutil.rmtree"))
 _WRITING = os.O_WRONLY | os.O_RDWR
 # What libraries keep for themselves is no result of the program's.
 _NOT_OUTPUT = re.compile(
@@ -51,8 +51,9 @@ class WrittenFiles:
         """`record` is what `record()` returned when the program last saved."""
         self._checkpoints, self._kept = str(checkpoints), checkpoints / kept_name
         self._at_save: dict[str, tuple[int, int]] = record["sizes"] if record else {}
+        self._names = {Path(path).name for path in self._at_save}
         self.is_replaying = record is not None
-        self._is_in_loop = self._is_busy = False
+        self._is_in_loop = self._is_busy = self.has_read_its_output = False
         self._written = set(self._at_save)  # in the loop, in any run
         self._appended_from: dict[str, int] = {}
         self._pid = os.getpid()
@@ -73,15 +74,31 @@ class WrittenFiles:
     def _is_output(self, path: str) -> bool:
         return not (_NOT_OUTPUT.search(path) or path.startswith(self._checkpoints + os.sep))
 
+    def before_native_write(self, path: object) -> None:
+        """For a library that opens the file in C, where the audit hook does not see it."""
+        self._on_event("open", (path, "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+
+    def outputs_and_their_folders(self) -> set[str]:
+        """The files that the loop has written or holds open, and their folders apart from the working directory."""
+        files = self._written | {it.path for it in self.open_for_writing()} - {path for path, _ in self.inherited}
+        folders = {folder for path in files for folder in Path(path).parents} - {Path.cwd(), *Path.cwd().parents}
+        return files | set(map(str, folders))
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or self._is_busy or (event == "open" and not arguments[2] & _WRITING):
+        if event not in _EVENTS or self._is_busy or isinstance(arguments[0], int):
             return
-        if isinstance(arguments[0], int) or os.getpid() != self._pid:
+        if event == "open" and not arguments[2] & _WRITING:
+            if self.is_replaying and not self._is_in_loop and Path(os.fsdecode(arguments[0])).name in self._names:
+                self.has_read_its_output |= os.path.realpath(os.fsdecode(arguments[0])) in self._at_save
+            return
+        if os.getpid() != self._pid:
             return
         self._is_busy = True
         try:
             path = os.path.realpath(os.fsdecode(arguments[0]))
-            if not self._is_output(path):
+            if event == "os.rename" and arguments[2:] == (-1, -1):
+                self._before_rename(path, os.path.realpath(os.fsdecode(arguments[1])))
+            if event == "os.rename" or not self._is_output(path):
                 return
             if event == "open":
                 self._before_open(path, arguments[2])
@@ -103,18 +120,24 @@ class WrittenFiles:
         if self._is_in_loop:
             self._written.add(path)
 
+    def _before_rename(self, source: str, target: str) -> None:
+        for path in filter(self._is_output, (source, target) if self.is_replaying else ()):
+            self._before_removal(Path(path), may_link=False)
+        if self._is_in_loop and self._is_output(target):
+            self._written.add(target)
+
     def _before_creation(self, path: str, fails_if_it_exists: bool) -> None:
         if not self._is_in_loop and not os.path.lexists(path):
             stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in _callers(sys._getframe()))
             self.creations.append(Creation(path, stack, fails_if_it_exists))
 
-    def _before_removal(self, path: Path) -> None:
+    def _before_removal(self, path: Path, *, may_link: bool = True) -> None:
         made_by_this_run = {creation.path for creation in self.creations}
         for file in (path, *path.rglob("*")) if path.is_dir() else (path,):
             if file.is_file() and str(file) not in made_by_this_run:
                 is_from_an_earlier_run = str(file) in self._at_save or file.stat().st_mtime < self.started_s
                 if is_from_an_earlier_run:
-                    self._set_aside(file, may_link=True)
+                    self._set_aside(file, may_link=may_link)
 
     def _set_aside(self, file: Path, *, may_link: bool) -> None:
         """A copy that is already there stays: a run that was killed before it reached its loop has left it."""

@@ -14,14 +14,14 @@ _LEAST_UNCERTAINTY_SHOWN = 0.05
 
 def why_changed(builder: PlanBuilder, scores: Scores, job: Job, place: Place | None) -> str:
     if job.floor.compute == job.floor.most_compute and place:
-        return "an operator or a limit has fixed the job at this size"
+        return "this is the only size that the job may have (set by `slurm-miso resize`, a Slurm limit or `calibrate`)"
     if not job.place:
         assert place
         return _why_started(scores, job, place)
     before, after = _speed(scores, job, job.place), _speed(scores, job, place)
     if place and before and after > before * 1.01:
-        gain = f"the job should run {after / before:.2f} times as fast there{_uncertainty(scores, job, place)}"
-        return f"{gain}, which outweighs a restart of {job.restart_cost_s:.0f} s"
+        gain = f"the job should run {after / before:.2f} times as fast on {place.profile} as on {job.place.profile}"
+        return f"{gain}{_uncertainty(scores, job, place)}, which outweighs a restart of {job.restart_cost_s:.0f} s"
     loss = f"; this job should keep {after / before:.0%} of its present speed" if before and after else ""
     return _why_displaced(builder, scores, job, job.place) + loss
 

@@ -115,6 +115,9 @@ def _compare_fields(
         differing.sort(key=lambda key: _is_digest(expected.get(key, "")))  # values that can be read come first
         described = [_described(key, expected.get(key), actual.get(key)) for key in differing]
         result.differences.append(f"{name}: {some_of(described, 6)}")
+    tensors = {key for key, value in expected.items() if name == _STATE and "with checksum" in value}
+    if tensors and tensors.isdisjoint(varying):  # the weights repeat, so a number that does not is a time
+        return False
     return any(not expected.get(key, "").startswith("'") for key in varying)
 
 
