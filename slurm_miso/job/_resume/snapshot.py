@@ -222,13 +222,13 @@ class ObjectSnapshot:
                 aspect.write(values, removed)
         return [*missing, *(name.rpartition(":")[0] for name in changes if name not in watches and ":" in name)]
 
-    def first_values(self) -> Iterator[tuple[tuple[str, str], object]]:
+    def first_values(self) -> Iterator[tuple[tuple[str, str], Any]]:
         """Each named value at the time of the snapshot, with its place."""
         for name, watch in self._watches.items():
             if len(watch.before) <= self._most_children and not isinstance(watch.contents, contents.Tensor):
                 yield from (((name, key), value) for key, value in watch.before.items() if type(key) is str)
 
-    def replace_first_values(self, values: Mapping[tuple[str, str], object]) -> list[object]:
+    def replace_first_values(self, values: Mapping[tuple[str, str], object]) -> list[Any]:
         """Changes the objects and the snapshot alike. Returns the values that were there instead."""
         replaced = []
         for (name, key), value in values.items():

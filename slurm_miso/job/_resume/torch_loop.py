@@ -98,7 +98,7 @@ class Loop:
     @property
     def _numbers(self) -> range:
         """What the program's `for` statement counts."""
-        return self._epochs if self._outer else self._loader  # type: ignore[no-any-return]
+        return self._epochs if self._outer else self._loader
 
     def _count_as_the_first_run_did(self, saved: dict[str, Any]) -> None:
         first, training = saved["numbers"], self._training
