@@ -1,4 +1,4 @@
--- The gate, which makes MIG jobs wait until the daemon has a slice for them. Other jobs pass through unchanged.
+-- The gate, which makes MIG jobs wait until the daemon has a slice for them. Other jobs pass straight through.
 -- A job that asks for `mig` is given a ticket (its request, written into AdminComment) and is made to require a
 -- licence that is always reserved. The daemon removes that requirement when it admits the job.
 
@@ -123,11 +123,11 @@ local function history_keys(job)
     return ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), digest(text))
 end
 
-local function write_ticket(job, ask)
+local function write_ticket(job, ask, open_mode)
     local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), history_keys(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
-    if job.script then log = job.environment["SLURM_OPEN_MODE"] or log end
+    if job.script then log = job.environment["SLURM_OPEN_MODE"] or open_mode or log end
     local at_once = (job.array_inx or ""):match("%%(%d+)$")
     local extras = {
         -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
@@ -168,9 +168,23 @@ local function refuse(why)
     return INVALID_GRES
 end
 
+-- A job that a MIG job or a wrapped program submits inherits its variables. task_prolog unsets them, but most nodes do
+-- not run it. Lua cannot unset a variable, so the harmful ones are emptied, and the wrapper drops the rest.
+local function disinherit(job)
+    local environment = job.environment
+    if not (environment and (environment["SLURM_MISO_JOB"] or environment["SLURM_MISO_SOCKET"])) then return end
+    environment["SLURM_MISO_RUN_ID"], environment["SLURM_MISO_WORK_DIR"] = "", ""
+    if (environment["NVIDIA_VISIBLE_DEVICES"] or ""):find("^MIG%-") then environment["NVIDIA_VISIBLE_DEVICES"] = "" end
+end
+
 function gate.submit(job)
     local asks = named("mig", job.tres_per_node)
-    if #asks == 0 and not in_other_tres("mig", job) then return slurm.SUCCESS end
+    if #asks == 0 and not in_other_tres("mig", job) then
+        if job.script then disinherit(job) end
+        return slurm.SUCCESS
+    end
+    local open_mode = #asks > 1 and asks[#asks].rest:match("^log_([at]):0$") or nil -- from cli_filter.lua
+    if open_mode then table.remove(asks) end
     local problem = invalid_request(job, asks)
     if problem then return refuse(problem) end
 
@@ -191,7 +205,7 @@ function gate.submit(job)
     job.licenses = with_gate(job.licenses)
     job.comment = marked(job.comment, job)
     if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
-    write_ticket(job, ask)
+    write_ticket(job, ask, open_mode)
     return slurm.SUCCESS
 end
 

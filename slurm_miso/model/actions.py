@@ -26,10 +26,12 @@ class Update:
     gated: bool | None = None
     node: str | None = None
     compute: int | None = None
+    mig_type: str = ""  # with `compute`: the type of the GRES, which lets the job open its GPU's device file
     limit_s: int | None = None
     nice: int | None = None
     start_now: bool = False
     rebill_on: str | None = None  # the job's node; setting it again makes Slurm bill the job's current size
+    in_comment: bool = True  # if false, `ticket` is kept only in the spool, and our text leaves AdminComment
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.verb}: {self.reason}"

@@ -10,6 +10,11 @@ from slurm_miso.model.ticket import Ticket
 LICENCE = "mig_slice"
 
 
+def mig_type_of(index: int) -> str:
+    """The type of the `mig` GRES that names the device file of a node's GPU."""
+    return f"g{index}"
+
+
 class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
@@ -47,12 +52,14 @@ class SlurmJob:
     reservation: str = ""
     array_limit: int | None = None
     compute: int = 1  # the job's `mig` count
+    mig_type: str = ""  # the type of its `mig` GRES, if it was last admitted to a GPU that has one
     user: str = ""  # `user`, `account` and `qos` are set only where Slurm enforces limits
     account: str = ""
     qos: str = ""
     quotas: tuple[str, ...] = ()  # the keys of `Cluster.quotas` that the job's `mig` count is charged to
     most_compute: int | None = None  # the largest `mig` count that the QOS and association allow for one job
     max_wall_s: int | None = None  # the longest time limit that the QOS and association allow
+    ticket_in_comment: bool = True  # if false, `ticket` is rebuilt from the GRES count, or restored from its copy
 
     @property
     def array(self) -> str | None:
@@ -81,6 +88,12 @@ class SlurmNode:
     features: frozenset[str] = frozenset()
     partitions: frozenset[str] = frozenset()  # only partitions that are up
     reservations: frozenset[str] = frozenset()  # only active reservations
+    asleep: bool = False  # powered down; Slurm wakes the node when it gives it a job
+    booting: bool = False
+    mig_types: frozenset[str] = frozenset()  # empty if the node's `mig` GRES is only a count
+
+    def mig_type(self, index: int) -> str:
+        return mig_type_of(index) if mig_type_of(index) in self.mig_types else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,3 +106,5 @@ class Cluster:
     logs_append: bool = True
     quotas: Mapping[str, int] = field(default_factory=dict)  # each limit on the sum of gres/mig over running jobs
     bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig
+    may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
+    requeue_delay_s: int = 120  # how long Slurm holds a requeued job back

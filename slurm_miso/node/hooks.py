@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,10 +15,12 @@ from slurm_miso.model.ticket import Ticket
 from slurm_miso.node import job_environment, sharing
 from slurm_miso.node.records import RecordFile
 from slurm_miso.node.slices import Slices, open_slices
+from slurm_miso.node.time_limit import write_within
 from slurm_miso.spool.layout import Spool
 
 _FAILURES_KEPT = 16
 _DESTROY_RETRY_S = 0.25
+_SPOOL_WAIT_S = 5.0
 
 
 class JobRun(Struct, frozen=True):
@@ -44,11 +47,12 @@ def prolog(config: Config, node: str, run: JobRun) -> None:
         except MisoError as error:
             failure = SliceFailure(run.job_id, run.number, place.gpu if place else None, str(error))
             slices.contents.failures = [*slices.contents.failures, failure][-_FAILURES_KEPT:]
+            slices.retry_faulty_gpus()  # a passing fault should not keep the GPU idle until the next `node sync`
             raise
         finally:
             _without_spool_errors(lambda: _publish(config, slices))
-    spool = Spool(Path(config.spool))
-    _without_spool_errors(lambda: spool.create_job_dir(run.uid, run.job_id, run.ticket.since, run.number))
+    create_dir = partial(Spool(Path(config.spool)).create_job_dir, run.uid, run.job_id, run.ticket.since, run.number)
+    _without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, create_dir, config.spool))
 
 
 def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid: str) -> dict[str, object]:
@@ -88,7 +92,11 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
 
 
 def sync(
-    config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState | None = None
+    config: Config,
+    node: str,
+    live_runs: Callable[[], set[tuple[str, int]]],
+    hook_state: HookState | None = None,
+    reads_ticket_copies: bool = False,
 ) -> NodeReport:
     """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
@@ -100,6 +108,7 @@ def sync(
         over = set()
     with open_slices(config, node) as slices:
         slices.contents.hooks = hook_state or slices.contents.hooks
+        slices.contents.reads_ticket_copies = reads_ticket_copies
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over
         in_use = {record.slurm_id for record in slices.contents.slices if not record.ended}
@@ -107,15 +116,13 @@ def sync(
             if leftover.stem not in in_use:
                 leftover.unlink()
         slices.destroy_ended()
+        slices.retry_faulty_gpus()
         return _publish(config, slices)
 
 
 def _publish(config: Config, slices: Slices) -> NodeReport:
     report = slices.report()
-    try:
-        Spool(Path(config.spool)).write_node(report)
-    except OSError as error:
-        raise MisoError(f"cannot write to the spool {config.spool}: {error.strerror}.") from error
+    write_within(_SPOOL_WAIT_S, lambda: Spool(Path(config.spool)).write_node(report), config.spool)
     return report
 
 

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from slurm_miso.cli import main
 from slurm_miso.config import load_config
-from slurm_miso.site.slurm_files import ConfFile, with_last_statement
+from slurm_miso.site.lua_loading import with_last_statement
+from slurm_miso.site.slurm_files import ConfFile
 from tests.helpers import MISO
 
 SLURM_CONF = b"""ClusterName=c # Prolog=/not/this, caf\xe9
@@ -19,6 +20,7 @@ JobRequeue=0
 Licenses=matlab:2
 NodeName=DEFAULT Gres=gpu:a100:3
 NodeName=gpu[01-03] CPUs=8
+NodeName=DEFAULT Gres=nic:1
 NodeName=big[1-2] NodeAddr=10.0.0.[1-2]
 """
 
@@ -70,12 +72,13 @@ def test_the_sites_values_are_merged_and_can_be_restored(root):
     conf = ConfFile(root / "etc/slurm/slurm.conf")
     assert conf.value("SchedulerParameters").startswith("bf_continue,default_queue_depth=100000,batch_sched_delay=0")
     assert [conf.value(key) for key in ("Licenses", "JobRequeue")] == ["matlab:2,mig_slice:1", "0"]
-    assert [line.code for line in conf.node_lines()][1:4] == [
-        "NodeName=gpu01 CPUs=8",
-        "NodeName=gpu02 CPUs=8 Gres=gpu:a100:3,mig:4",
-        "NodeName=gpu03 CPUs=8",
+    assert [line.code for line in conf.node_lines()][1:] == [
+        "NodeName=gpu[01-03] CPUs=8",
+        "NodeName=DEFAULT Gres=nic:1",
+        "NodeName=big1 NodeAddr=10.0.0.1 Gres=nic:1,mig:4",
+        "NodeName=big2 NodeAddr=10.0.0.2",
     ]
-    assert "Give big1 a line of its own, with Gres=mig:4" in said and "gpu:a100:3 of gpu02" in said
+    assert "gpu02 is left as it is: it has not reported the device files of GPU 0" in said
     assert "add --offline" in run(root, "uninstall", status=1)  # it names no controller
     run(root, "uninstall", "--offline")
     assert tree(root / "etc/slurm") == before
@@ -86,6 +89,16 @@ def test_no_gpu_is_managed_and_slurm_is_untouched_until_asked(root):
     assert "No GPU is managed yet" in run(root, "install", "--role=node")
     assert tree(root / "etc/slurm") == before
     assert [unit.name for unit in (root / "etc/systemd/system").iterdir()] == ["slurm-miso-mig.service"]
+
+
+def test_a_configless_node_is_given_no_edits(root):
+    cache = root / "var/spool/slurmd/conf-cache"
+    cache.parent.mkdir(parents=True)
+    (root / "etc/slurm").rename(cache)
+    before = tree(cache)
+    assert "need these edits" not in run(root, "install", "--role=node")
+    run(root, "install", f"--slurm-conf={cache}/slurm.conf", "--edit-slurm")
+    assert tree(cache) == before and not (root / "etc/slurm").exists()
 
 
 @pytest.mark.parametrize(("hook", "calls"), [("prolog", "own\n"), ("epilog", "ours\nown\n")])
@@ -154,3 +167,18 @@ def test_the_shell_completes_commands(root):
         COMP_WORDS=(slurm-miso doctor --hard); COMP_CWORD=2; _slurm_miso_completion slurm-miso; echo $COMPREPLY"""
     environment = os.environ | {"PATH": f"{root}/usr/local/bin:{os.environ['PATH']}"}
     assert subprocess.check_output(["bash", "-c", script], env=environment, text=True) == "--hardware\n"
+
+
+def test_the_plugin_comes_first_in_the_plugstack_that_slurm_conf_names(root):
+    plugstack, theirs = root / "etc/slurm/spank.conf", "required spank_pyxis.so\n"
+    plugstack.write_text(theirs)
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"PlugStackConfig={plugstack}\n")
+    run(root, "install", "--gpus=gpu02:0", "--role=login", "--edit-slurm")
+    hooks = root / "etc/slurm-miso/hooks"
+    assert plugstack.read_text() == f"include {hooks}/plugstack*.conf # added by slurm-miso\n{theirs}"
+    assert not list(hooks.glob("plugstack*.conf"))
+    run(root, "install", "--role=node")
+    assert (hooks / "plugstack.conf").exists() and (hooks / "spank_slurm_miso.so").exists()
+    run(root, "uninstall", "--offline")
+    assert plugstack.read_text() == theirs and not list(hooks.glob("*spank*"))
