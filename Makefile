@@ -49,7 +49,7 @@ test-pyslurm: build/trixie/ready
 # Four virtual machines with systemd, cgroups, NFS and the newest Slurm that Debian has. Building them needs root.
 VM_TESTS = tests/vm
 test-cluster: .venv/dev build/vm/ready
-	$(call need,qemu-system-x86 e2fsprogs)
+	$(call need,e2fsprogs)
 	$(SUDO) $(BIN)/pytest -v --durations=0 -m vm $(VM_TESTS)
 
 test-browser: .venv/dev
@@ -66,7 +66,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	shellcheck $(filter-out %.lua %.c,$(wildcard prolog_epilog/*)) \
-		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh tests/vm/build.sh tests/vm/site/usr/local/*/* .ci/run
+		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh tests/vm/build.sh tests/vm/site/usr/local/*bin/* .ci/run
 
 manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md

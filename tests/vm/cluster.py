@@ -2,16 +2,16 @@
 
 import json
 import shlex
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tests.helpers import OVER, ROOT, STEPPER
-from tests.vm.image import ADDRESSES, make_image
-from tests.vm.machine import Machine, wait_for
+from tests.vm.image import ADDRESSES, SWITCH, make_image
+from tests.vm.machine import SYSTEM_ROOT, Machine, wait_for
 
-SYSTEM_ROOT = ROOT / "build/vm/root"
 RELEASE = "4ae5ca3"
 CONFIG = "/etc/slurm-miso/slurm-miso.toml"
 _CLOCK_OFFSETS_S = {"gpu1": 40, "gpu2": -40}
@@ -25,14 +25,17 @@ def on_each(machines, work):
 
 @contextmanager
 def booted(directory):
-    image, cluster = make_image(SYSTEM_ROOT, directory), VirtualCluster(directory)
+    """The directory must be inside the checkout, which is all that the machines' kernels see of the host."""
+    make_image(SYSTEM_ROOT, directory)
+    cluster = VirtualCluster(directory)
     with ExitStack() as stack:
-        stack.callback(image.disk.unlink)
-        for number, machine in enumerate(cluster.machines):
-            qemu = stack.enter_context(
-                machine.boot(image, number, [*ADDRESSES][1:], _CLOCK_OFFSETS_S.get(machine.name, 0))
-            )
-            stack.callback(qemu.kill)
+        cables = {name: socket.socketpair(type=socket.SOCK_DGRAM) for name in ADDRESSES if name != SWITCH}
+        for end in (end for pair in cables.values() for end in pair):
+            stack.enter_context(end)
+        for machine in cluster.machines:
+            ends = [pair[0] for pair in cables.values()] if machine.name == SWITCH else [cables[machine.name][1]]
+            machine.power_on(ends, _CLOCK_OFFSETS_S.get(machine.name, 0))
+            stack.callback(machine.power_off)
         on_each(cluster.machines, Machine.wait_until_booted)
         cluster.wait_for_slurm()
         yield cluster

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.vm.cluster import SYSTEM_ROOT, booted
+from tests.vm.cluster import booted
+from tests.vm.machine import SYSTEM_ROOT
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +12,7 @@ def booted_site():
     """The tests of one module are the steps of one story, on one cluster."""
     if not SYSTEM_ROOT.with_name("ready").exists():
         pytest.skip("needs the system that `make test-cluster` builds")
-    with tempfile.TemporaryDirectory(prefix="miso-vm-") as directory, booted(Path(directory)) as cluster:
+    with tempfile.TemporaryDirectory(dir=SYSTEM_ROOT.parent) as directory, booted(Path(directory)) as cluster:
         yield cluster
 
 

@@ -2,23 +2,16 @@
 
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso.sandbox.emulator import Emulator, build_library
 
 ADDRESSES = {"head": "10.0.0.1", "cpu1": "10.0.0.2", "gpu1": "10.0.0.3", "gpu2": "10.0.0.4"}
+SWITCH = "cpu1"  # each other machine has a cable to this one, which is also the NFS server
 GPUS = {"gpu1": ["A100-40GB"] * 3, "gpu2": ["H100-80GB"] * 3}
 USERS = {"alice": 2001, "bob": 2002}
 EMULATED_GPUS = "/var/lib/emulated-gpus"
-_SERVICES = "systemd-networkd munge slurmctld slurmd nfs-server emulated-gpus site-mounts"
-
-
-@dataclass(frozen=True)
-class Image:
-    disk: Path
-    kernel: Path
-    initrd: Path
+_SERVICES = "systemd-networkd munge slurmctld slurmd nfs-server emulated-gpus site-mounts test-agent"
 
 
 def make_image(root, directory):
@@ -28,7 +21,8 @@ def make_image(root, directory):
     (root / "etc/hosts").write_text(f"127.0.0.1 localhost\n{hosts}")
     (root / "etc/hostname").unlink(missing_ok=True)  # the kernel's command line names each machine
     for name, address in ADDRESSES.items():
-        network = f"[Match]\nHost={name}\nType=ether\n[Network]\nAddress={address}/24\nLinkLocalAddressing=no\n"
+        interface = "switch" if name == SWITCH else "vec0"
+        network = f"[Match]\nHost={name}\nName={interface}\n[Network]\nAddress={address}/24\nLinkLocalAddressing=no\n"
         (root / f"etc/systemd/network/{name}.network").write_text(network)
     _add_gpus(root)
     users = (f"id {name} || useradd -u {uid} -md /srv/home/{name} {name}" for name, uid in USERS.items())
@@ -40,12 +34,11 @@ def make_image(root, directory):
         "[ -e /etc/munge/munge.key ] || runuser -u munge -- mungekey",
         f"systemctl enable {_SERVICES}",
         "systemctl mask apt-daily.timer apt-daily-upgrade.timer serial-getty@ttyS0 getty@tty1",
-        "ldconfig",
+        "ldconfig && systemd-sysusers && touch /etc/.updated /var/.updated",  # or each boot would do these
     ]
-    subprocess.run(["chroot", root, "sh", "-ec", "\n".join(script)], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["chroot", root, "sh", "-ec", "\n".join(script)], check=True, capture_output=True)
     disk = directory / "disk"
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, disk, "4G"], check=True, stdout=subprocess.DEVNULL)
-    return Image(disk, next(root.glob("boot/vmlinuz-*")), next(root.glob("boot/initrd.img-*")))
 
 
 def _add_gpus(root):

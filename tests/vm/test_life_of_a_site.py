@@ -99,7 +99,7 @@ def training(booted_site):
 
 def test_a_job_moves_to_the_other_node(site, training):
     assert training.wait_for_progress() is site.gpu1
-    site.head.run("slurm-miso undrain gpu2 && slurm-miso drain gpu1")
+    site.head.run("slurm-miso undrain gpu2 && slurm-miso drain --move gpu1")
     assert training.wait_for_run(1) is site.gpu2
     site.head.run("slurm-miso undrain gpu1")
 
@@ -108,7 +108,7 @@ def test_a_job_moves_to_the_other_node(site, training):
 def in_the_middle_of_a_move(site, training, source):
     """The job has saved for a move off `source`, and the daemon has not yet answered."""
     source.run("touch mover.evaluate; until [ -e mover.evaluating ]; do sleep 1; done", user="alice")
-    site.head.run(f"slurm-miso drain {source.name}")
+    site.head.run(f"slurm-miso drain --move {source.name}")
     wait_for(lambda: training.state() == "SAVING")
     site.head.run("systemctl kill --kill-whom=main --signal=STOP slurm-miso")
     source.run("rm mover.evaluate mover.evaluating", user="alice")

@@ -42,7 +42,7 @@ def test_an_upgrade_loses_no_step_and_closes_the_gpu(site):
     site.head.run(f"scontrol hold {queued}")
     other.run("touch /tmp/done")
     assert [site.ended(pinned), site.ended(gated)] == ["COMPLETED"] * 2
-    site.head.run(f"slurm-miso drain {source.name}")
+    site.head.run(f"slurm-miso drain --move {source.name}")
     assert mover.wait_for_run(1) is other
 
     site.install_package(site.machines[1:])
@@ -58,7 +58,7 @@ def test_an_upgrade_loses_no_step_and_closes_the_gpu(site):
             site.restart_slurm()
         site.head.run(f"slurm-miso undrain {free.name}")
         if free is source:
-            site.head.run(f"slurm-miso drain {busy.name}")
+            site.head.run(f"slurm-miso drain --move {busy.name}")
             assert mover.wait_for_run(2) is source
 
     site.head.run(f"scontrol release {queued}")
