@@ -93,7 +93,7 @@ def _warnings(config: Config, daemon_status: DaemonStatus | None) -> list[str]:
     silent_s = time.time() - daemon_status.written_s if daemon_status else None
     if silent_s is not None and silent_s < _STALE_S + config.tick_s:
         return []
-    since = "has never run" if silent_s is None else f"has been silent for {silent_s:.0f} s"
+    since = "has never run" if silent_s is None else f"has been silent for {silent_s:.0f} s by this machine's clock"
     return [f"the daemon {since}: running jobs continue, but new jobs will not start"]
 
 

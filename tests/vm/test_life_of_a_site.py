@@ -57,7 +57,7 @@ def test_installing_waits_for_each_nodes_gpu_jobs(site, ordinary):
 
     site.head.run("systemctl enable --now slurm-miso")
     wait_for(lambda: site.head.attempt("test -e /shared/slurm-miso/board.json").status == 0)
-    assert site.doctor(site.head) == site.doctor(site.gpu1, "--no-job") == set()
+    assert site.doctor(site.head) == site.doctor(site.gpu1) == set()
     site.assert_no_node_is_out_of_service()
     assert site.cpu1.attempt("ls /etc/slurm-miso /usr/local/bin/slurm-miso 2>/dev/null").output == ""
 
@@ -76,7 +76,9 @@ def test_each_job_opens_only_its_own_gpus(site):
     assert opened("") == "/"
     assert opened("--gres=gpu:2") == "01/0,1"
     assert opened("--gres=mig:1").startswith(f"{MANAGED_MINOR}/MIG-")
-    job = site.submit("gpus-that-open > opened; srun gpus-that-open >> opened", "--gres=mig:20gb")
+    assert opened("--gres=mig:3g.40gb").startswith(f"{MANAGED_MINOR}/MIG-")
+    script = 'test "$SLURM_MISO_PROFILE" && gpus-that-open > opened && srun gpus-that-open >> opened'
+    job = site.submit(script, "--gres=mig:20gb --comment=mine")
     assert site.ended(job) == "COMPLETED"
     assert site.cpu1.run("cat /srv/home/alice/opened").split() == [MANAGED_MINOR] * 2
 

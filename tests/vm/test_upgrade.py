@@ -6,6 +6,7 @@ from tests.vm.cluster import CONFIG, RELEASE, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+WHOLE_SLICE = "--gres=mig:7 --oversubscribe"  # on Slurm 26.05, the first release takes any other job for --exclusive
 OPENED_BY_A_CPU_JOB = "srun --quiet -w gpu1 gpus-that-open"
 
 
@@ -27,13 +28,13 @@ def test_the_first_release_leaves_its_gpu_open_to_every_job(site):
 def test_an_upgrade_loses_no_step_and_closes_the_gpu(site):
     ordinary = OrdinaryJobs(site, checks_devices=False)
     ordinary.start("cpu1", 0), ordinary.start("gpu1", 1), ordinary.start("gpu2", 1)
-    mover = site.train("mover")
+    mover = site.train("mover", WHOLE_SLICE)
     source = mover.wait_for_progress()
     other = next(node for node in site.gpu_nodes if node is not source)
-    pinned = site.submit("until [ -e /tmp/done ]; do sleep 1; done", "--gres=mig:7")
+    pinned = site.submit("until [ -e /tmp/done ]; do sleep 1; done", WHOLE_SLICE)
     assert site.running_on(pinned) is other
-    queued = site.submit("gpus-that-open > opened", "--gres=mig:7 --dependency=afterok:" + pinned)
-    gated = site.submit("case $CUDA_VISIBLE_DEVICES in MIG-*) ;; *) false ;; esac", f"--gres=mig:7 -w {other.name}")
+    queued = site.submit("gpus-that-open > opened", f"{WHOLE_SLICE} --dependency=afterok:{pinned}")
+    gated = site.submit("case $CUDA_VISIBLE_DEVICES in MIG-*) ;; *) false ;; esac", f"{WHOLE_SLICE} -w {other.name}")
 
     site.install_package([site.head])
     site.head.run("slurm-miso install && systemctl daemon-reload && systemctl restart slurm-miso")

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.daemon_status import DaemonStatus
 from slurm_miso.model.messages import SliceState
 from slurm_miso.nvidia import driver
 from slurm_miso.policies.config_checks import config_problems
@@ -22,8 +23,8 @@ from slurm_miso.slurm.listings import forbids_shrinking
 from slurm_miso.spool.layout import FOLDER_MODES
 from slurm_miso.spool.lock import LockBusy, locked
 
-_OLDEST_SLURM, _TESTED_SLURM = (22, 5), ((22, 5), (24, 11))
-_MAX_HEARTBEAT_AGE_S = 30
+_OLDEST_SLURM, _TESTED_SLURM = (22, 5), ((22, 5), (24, 11), (26, 5))
+_MAX_HEARTBEAT_AGE_S, _NEXT_HEARTBEAT_S = 30, 8
 _INSTALL = "Run `slurm-miso install`."
 
 
@@ -175,7 +176,7 @@ def slurm_release(number: str) -> Findings:
     if release_of(number) < _OLDEST_SLURM:
         yield failed(f"Slurm {number} is older than 22.05", "Upgrade Slurm.")
     elif release_of(number) not in _TESTED_SLURM:
-        yield warning(f"Slurm {number} is untested; 22.05 and 24.11 are tested", "Run `make test` on that release.")
+        yield warning(f"Slurm {number} is untested; 22.05, 24.11 and 26.05 are", "Run `make test` on that release.")
 
 
 def daemon(context: CheckContext) -> Findings:
@@ -186,14 +187,26 @@ def daemon(context: CheckContext) -> Findings:
     )
     if not board:
         yield failed("the daemon has never completed a scheduling pass", fix)
-    elif (age_s := time.time() - board.written_s) > _MAX_HEARTBEAT_AGE_S + 2 * context.config.tick_s:
-        yield failed(f"the daemon last completed a scheduling pass {age_s:,.0f} s ago", fix)
+    elif not _is_alive(context, board):
+        yield failed(f"the daemon last completed a scheduling pass {time.time() - board.written_s:,.0f} s ago", fix)
     problems = {problem.text: problem for problem in board.problems} if board else {}
     for notice in board.notices if board else ():
         if problem := problems.get(notice):
             yield (failed if problem.is_fatal else warning)(problem.text, problem.fix)
         else:
             yield warning(notice, f"Correct {context.config_path}, and reload or restart the daemon.")
+
+
+def _is_alive(context: CheckContext, board: DaemonStatus) -> bool:
+    """This machine's clock may be ahead of the controller's, so a heartbeat that looks old is watched for the next."""
+    if time.time() - board.written_s <= _MAX_HEARTBEAT_AGE_S + 2 * context.config.tick_s:
+        return True
+    deadline = time.monotonic() + _NEXT_HEARTBEAT_S + context.config.tick_s
+    while context.spool.read_daemon_status() == board:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
 
 
 def billing(context: CheckContext) -> Findings:
