@@ -82,6 +82,8 @@ class Installation:
             force_reload(Path(self.manifest.slurm_conf))
 
     def edit_slurm(self) -> None:
+        if self.gres.loaded:  # these nodes are about to be resumed, and the daemon may not have started yet
+            slurm_for(Path(self.manifest.slurm_conf)).shut_gate()
         self.gres.apply(self.slurm_changes)
 
 

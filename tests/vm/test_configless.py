@@ -27,6 +27,7 @@ def test_installing_edits_only_the_controllers_files(site):
     site.head.run("slurm-miso install --edit-slurm")
     restart_slurm(site)
     site.head.run("slurm-miso install --edit-slurm")
+    assert "mig_slice" in site.head.run("scontrol show reservation")  # so that no MIG job starts before the daemon
     site.gpu1.run("slurm-miso node enable-mig")
     site.head.run("systemctl enable --now slurm-miso")
 
