@@ -25,7 +25,7 @@ class Dedicated:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MigGres:
     """A node's `mig` GRES. It is only a count where the GPUs have no device files."""
 
     gpus: tuple[Dedicated, ...] = ()
@@ -77,25 +77,25 @@ class GresFiles:
         found = [line.pairs["autodetect"].lower() for line in lines if "autodetect" in line.pairs]
         return found[-1] if found else "off"
 
-    def layout(self, node: str) -> Layout:
+    def layout(self, node: str) -> MigGres:
         tokens: dict[tuple[int, str], list[str]] = {}
         for pairs in (line.pairs for line in self.lines_for(node, "mig")):
             device, _, token = pairs.get("multiplefiles", "").partition(",")
             if token and (index := re.fullmatch(r"g(\d+)", pairs.get("type", ""))):
                 tokens.setdefault((int(index[1]), device), []).append(token)
         gpus = tuple(Dedicated(*gpu, tuple(own)) for gpu, own in sorted(tokens.items()))
-        return Layout(gpus, 0 if gpus else sum(counts_of(self.gres_of.get(node, ""), "mig").values()))
+        return MigGres(gpus, 0 if gpus else sum(counts_of(self.gres_of.get(node, ""), "mig").values()))
 
 
 @dataclass(frozen=True)
-class Removal:
+class GpuRemoval:
     """What must leave a node's `gpu` GRES."""
 
     types: Mapping[str, str]  # the type that slurm.conf gives each device file
     others: Mapping[str, str]  # likewise for the other GPUs, if gres.conf left them to AutoDetect
 
 
-def removal_for(files: GresFiles, node: str, layout: Layout, inventory: Inventory) -> Removal:
+def removal_for(files: GresFiles, node: str, layout: MigGres, inventory: Inventory) -> GpuRemoval:
     """Raises MisoError if the files do not say which of the node's GPUs are which."""
     devices, listed, counts = [gpu.device for gpu in layout.gpus], files.gpu_files(node), files.gpus(node)
     for line in files.lines_for(node):
@@ -105,10 +105,10 @@ def removal_for(files: GresFiles, node: str, layout: Layout, inventory: Inventor
         if value and set(devices) & set(files_of(value)):
             raise MisoError(f"{line} also uses a managed GPU. Take that GPU out of the line.")
     if not (devices and counts):
-        return Removal({}, {})
+        return GpuRemoval({}, {})
     if listed:
         types = {file: _type_among(counts, line.pairs.get("type", ""), line) for file, line in listed.items()}
-        return Removal({file: types[file] for file in devices if file in types}, {})
+        return GpuRemoval({file: types[file] for file in devices if file in types}, {})
     if files.autodetect(node) == "off":
         raise MisoError(f"{files.gres.path} names no file for its GPUs. Give all machines one gres.conf that does.")
     if sum(counts.values()) != len(inventory) or not all(card.device for card in inventory):
@@ -117,7 +117,7 @@ def removal_for(files: GresFiles, node: str, layout: Layout, inventory: Inventor
             "so it is not clear which ones AutoDetect finds. Name them with File= in gres.conf."
         )
     types = {card.device: _type_among(counts, card.name, f"GPU {card.index}") for card in inventory}
-    return Removal({file: types[file] for file in devices}, {it: types[it] for it in types if it not in devices})
+    return GpuRemoval({file: types[file] for file in devices}, {it: types[it] for it in types if it not in devices})
 
 
 def _type_among(counts: Mapping[str, int], name: str, source: object) -> str:
@@ -128,7 +128,7 @@ def _type_among(counts: Mapping[str, int], name: str, source: object) -> str:
     return max(matching or counts, key=len)
 
 
-def dedicate(files: GresFiles, layouts: Mapping[str, Layout], inventories: Mapping[str, Inventory]) -> None:
+def dedicate(files: GresFiles, layouts: Mapping[str, MigGres], inventories: Mapping[str, Inventory]) -> None:
     """Edit the site's own files, which must not hold our edits yet, so that each node has its layout."""
     # A site's own lines for `mig` stay in force, unless they are only a count and the GPUs have device files.
     layouts = {
@@ -235,7 +235,7 @@ def _gpu_line(node: str, kind: str, devices: list[str]) -> str:
     return f"NodeName={node} Name=gpu{f' Type={kind}' * bool(kind)} File={file_list(devices)}"
 
 
-def _link_positions(files: GresFiles, node: str, removal: Removal) -> set[int]:
+def _link_positions(files: GresFiles, node: str, removal: GpuRemoval) -> set[int]:
     """Where the departing GPUs are in each list of Links. A GPU's own place in its list holds -1."""
     listed = files.gpu_files(node)
     by_minor = sorted(listed, key=lambda file: minor_in(file) or 0)

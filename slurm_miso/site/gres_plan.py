@@ -9,7 +9,7 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.site.changes import FileChange, apply_all
-from slurm_miso.site.gres_layout import Dedicated, GresFiles, Layout, dedicate, offer, removal_for
+from slurm_miso.site.gres_layout import Dedicated, GresFiles, MigGres, dedicate, offer, removal_for
 from slurm_miso.site.gres_syntax import counts_of, minor_in
 from slurm_miso.site.inventory import Inventory
 from slurm_miso.site.live_nodes import OUR_REASON, LiveNodes
@@ -52,12 +52,12 @@ class GresPlanner:
         self._read_inventory = read_inventory
         self.layouts = {node: it for node in self.present.gres_of if (it := self._layout_of(node))}
 
-    def _layout_of(self, node: str) -> Layout:
-        return self.present.layout(node) if counts_of(self.present.gres_of[node], "mig") else Layout()
+    def _layout_of(self, node: str) -> MigGres:
+        return self.present.layout(node) if counts_of(self.present.gres_of[node], "mig") else MigGres()
 
-    def for_managed(self, node: str, indexes: list[int], count: int) -> tuple[Layout, list[str]]:
+    def for_managed(self, node: str, indexes: list[int], count: int) -> tuple[MigGres, list[str]]:
         """The layout for a node's managed GPUs, and advice. `count` serves where the GPUs have no device files."""
-        inventory, present = self._read_inventory(node), self.layouts.get(node, Layout())
+        inventory, present = self._read_inventory(node), self.layouts.get(node, MigGres())
         if node not in self.present.gres_of:
             raise MisoError(f"{self._slurm_conf} has no NodeName line for it.")
         kept, advice = self.still_in_mig_mode(node, except_for=indexes)
@@ -66,27 +66,27 @@ class GresPlanner:
         if not any(card.device or card.minor in listed for card in cards):
             is_known = len(cards) == len(indexes) or not self.present.gpus(node)
             if is_known and not (indexes and present.gpus):
-                return Layout(kept.gpus, 0 if kept else count), advice
+                return MigGres(kept.gpus, 0 if kept else count), advice
         if len(cards) < len(indexes) or not all(card.tokens for card in cards):
             raise MisoError(
                 f"it has not reported the device files of GPU {', '.join(map(str, indexes))}. "
                 "Give it the same [gpus], and run `slurm-miso install --role node` there."
             )
         gpus = [Dedicated(card.index, listed.get(card.minor, card.device), card.tokens) for card in cards]
-        layout = Layout(tuple(sorted([*kept.gpus, *gpus], key=lambda gpu: gpu.index)))
+        layout = MigGres(tuple(sorted([*kept.gpus, *gpus], key=lambda gpu: gpu.index)))
         takes_more = removal_for(self._own, node, layout, inventory).types.keys() - {it.device for it in present.gpus}
         if takes_more and (problem := misdirection(self.present.conf, inventory, [it.index for it in layout.gpus])):
             raise MisoError(problem)
         return layout, advice
 
-    def still_in_mig_mode(self, node: str, except_for: Iterable[int] = ()) -> tuple[Layout, list[str]]:
+    def still_in_mig_mode(self, node: str, except_for: Iterable[int] = ()) -> tuple[MigGres, list[str]]:
         """The node's dedicated GPUs that cannot go back to `gpu` yet, and advice."""
         whole = {card.index for card in self._read_inventory(node) if not card.mig} | set(except_for)
-        gpus = tuple(gpu for gpu in self.layouts.get(node, Layout()).gpus if gpu.index not in whole)
+        gpus = tuple(gpu for gpu in self.layouts.get(node, MigGres()).gpus if gpu.index not in whole)
         step = "GPU {} of {} stays out of Gres=gpu while it is in MIG mode. Run `slurm-miso node disable-mig` there."
-        return Layout(gpus), [step.format(gpu.index, node) for gpu in gpus]
+        return MigGres(gpus), [step.format(gpu.index, node) for gpu in gpus]
 
-    def plan(self, wanted: Mapping[str, Layout], live: LiveNodes | None, *, unchecked: bool = False) -> GresPlan:
+    def plan(self, wanted: Mapping[str, MigGres], live: LiveNodes | None, *, unchecked: bool = False) -> GresPlan:
         """A change that could kill a job is made only if `live` shows that it will not, or with `unchecked`."""
         plan, layouts = GresPlan(live=live), self.layouts | dict(wanted)
         proposed = GresFiles.read(self._slurm_conf, self._texts(layouts))
@@ -100,7 +100,7 @@ class GresPlanner:
                 )
             if kinds and not unchecked and (obstacle := _obstacle(live, node, kinds)):
                 plan.left.append(f"{node} is left as it is: {obstacle}")
-                layouts[node] = self.layouts.get(node, Layout())
+                layouts[node] = self.layouts.get(node, MigGres())
             elif kinds:
                 plan.changing[node] = kinds
             elif running and running.is_drained_by_us:
@@ -115,7 +115,7 @@ class GresPlanner:
                 )
         return plan
 
-    def _texts(self, layouts: Mapping[str, Layout]) -> dict[Path, str]:
+    def _texts(self, layouts: Mapping[str, MigGres]) -> dict[Path, str]:
         inventories = {node: self._read_inventory(node) for node in layouts}
         returned: dict[str, dict[str, str]] = {}
         for node, present in self.layouts.items():

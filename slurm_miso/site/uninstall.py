@@ -19,7 +19,7 @@ from slurm_miso.model.messages import Phase
 from slurm_miso.site import inventory, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
 from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
-from slurm_miso.site.gres_layout import Layout
+from slurm_miso.site.gres_layout import MigGres
 from slurm_miso.site.gres_plan import GresPlan, GresPlanner
 from slurm_miso.site.gres_syntax import counts_of
 from slurm_miso.site.live_nodes import LiveNodes, slurm_for
@@ -59,7 +59,7 @@ class Removal:
         self._slurm, self._node, self._offline = slurm_for(slurm_conf), node, offline
         planner = self._planner()  # a dedicated GPU stays as it is for now: `_plan_return` deals with it
         edits = reverts_for(
-            slurm_conf, planner.plan({it: Layout(of.gpus) for it, of in planner.layouts.items()}, None).texts
+            slurm_conf, planner.plan({it: MigGres(of.gpus) for it, of in planner.layouts.items()}, None).texts
         )
         reverted, self._manual_steps = edits.files, edits.manual_steps
         self._were_taken_by_hand = [it for it, of in planner.layouts.items() if of.count and planner.present.gpus(it)]
@@ -83,7 +83,7 @@ class Removal:
         """Give each GPU that is out of MIG mode back to Gres=gpu, on the nodes where that kills no job."""
         planner, wanted, advice = self._planner(), {}, []
         for node in {*planner.layouts, *self._config.managed.nodes}:
-            wanted[node], steps = (Layout(), []) if self._offline else planner.still_in_mig_mode(node)
+            wanted[node], steps = (MigGres(), []) if self._offline else planner.still_in_mig_mode(node)
             advice += steps
         gres = planner.plan(wanted, None if self._offline else LiveNodes(self._slurm), unchecked=self._offline)
         gres.left[:0] = sorted(advice)

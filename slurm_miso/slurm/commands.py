@@ -145,9 +145,11 @@ class SlurmCommands:
 
     def _edit_with_new_type(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         """Slurm 22.05 adds a GRES of another type to those that the job has, so they are cleared while it is gated."""
-        self._run("scontrol", "update", f"JobId={job.id}", "TresPerNode=")
+        # If the daemon dies before the second edit, only this ticket shows that the job is ours.
+        ticket = f"AdminComment={write_ticket(job.ticket, job.comment)}"
+        self._run("scontrol", "update", f"JobId={job.id}", "TresPerNode=", ticket)
         try:
-            self._edit(job, edits)
+            self._edit(job, {"AdminComment": job.comment, **edits})
         except MisoError:
             self._edit(job, {"Gres": ",".join([_mig_gres(job.mig_type, job.compute), *job.other_gres])})
             raise

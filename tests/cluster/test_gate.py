@@ -128,7 +128,7 @@ def test_a_job_that_lacks_cpus_is_not_admitted_and_blocks_nobody(cluster):
     wait_for(lambda: cluster.has_begun("hog"))
     greedy, modest = cluster.submit("true", "--cpus-per-task=8"), cluster.submit("true")
     assert cluster.ended(modest) == "COMPLETED"
-    assert "CPUs" in cluster.job(greedy)["reason"]
+    wait_for(lambda: "CPUs" in cluster.job(greedy)["reason"])
     assert f"job {greedy}: admit" not in cluster.daemon_log()
     cluster.release("hog")
     assert cluster.ended(greedy) == "COMPLETED"

@@ -4,10 +4,14 @@ import json
 import os
 import re
 import stat
+import sys
 from contextlib import contextmanager
 
 import pytest
 
+from slurm_miso.model.actions import Update
+from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.library import SlurmLibrary
 from tests.helpers import assert_each_step_ran_once, steps_of, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(os.geteuid() != 0, reason="only root can make device files")]
@@ -139,6 +143,46 @@ def test_in_and_out_beside_whole_gpu_jobs(start_cluster):
     site.finish("cpu", cpu)
 
 
+@pytest.fixture
+def installed(start_cluster):
+    def install(**shape):
+        site = Site(start_cluster(plain=True, gpus=GPUS, **shape), [3])
+        site.make_devices()
+        for step in (site.restart, site.install, site.restart, site.install):
+            step()
+        return site
+
+    return install
+
+
+def test_a_job_survives_the_daemons_death_between_the_two_edits_of_its_gres(installed, monkeypatch):
+    site = installed()
+    cluster, slurm = site.cluster, SlurmCommands(site.cluster.environment)
+    job = cluster.occupy("a")
+    cluster.run("scontrol", "update", f"JobId={job}", "AdminComment=")  # as it is after a first run
+    monkeypatch.setattr(slurm, "_edit", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        slurm.update(Update(slurm.jobs()[0], "admit", "a test", compute=3, mig_type="g3"))
+    with site.daemon():
+        wait_for(lambda: cluster.has_begun("a"))
+        assert site.held(job)
+
+
+@pytest.mark.accounting
+def test_limits_and_usage_count_slices_of_any_type(installed):
+    site = installed(accounting=True)
+    cluster = site.cluster
+    cluster.run("sacctmgr", "--immediate", "modify", "qos", "normal", "set", "GrpTRES=gres/mig=5")
+    with site.daemon():
+        job = cluster.train("a", gres="mig:1")
+        assert cluster.await_profile("a", bool) == "4g.20gb" and site.held(job) == ["mig:g3:4"]
+        wait_for(lambda: len(steps_of(cluster.directory, "a")) > 60)
+        cluster.release("a")
+        assert cluster.ended(job) == "COMPLETED"
+    wait_for(lambda: "gres/mig=4" in cluster.run("sacct", "-nPX", "-j", job, "-o", "AllocTRES").stdout)
+    wait_for(lambda: [row for row in json.loads(site.miso("usage", "--json")) if row["slice_hours"] > 0])
+
+
 def test_a_gpu_that_was_taken_out_by_hand_is_repaired_under_mig_jobs(start_cluster):
     """The first release's guide left the GPU's device file to no GRES."""
     cluster = start_cluster(plain=True, gpus=GPUS)
@@ -176,3 +220,13 @@ def test_a_gpu_that_was_taken_out_by_hand_is_repaired_under_mig_jobs(start_clust
     site.restart()
     site.miso("uninstall")
     assert site.node() == (False, "gpu:a100:4") and f"File={site.dev}/nvidia0\n" in site.gres_conf.read_text()
+
+
+@pytest.mark.pyslurm
+def test_pyslurm_reads_a_jobs_mig_type(installed):
+    pytest.importorskip("pyslurm")
+    site = installed()
+    with site.daemon():
+        site.running("a", "mig:3")
+    (job,) = SlurmLibrary(site.cluster.environment).jobs()
+    assert (job.mig_type, job.compute, job.other_gres) == ("g3", 3, ())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from slurm_miso.errors import MisoError
 from slurm_miso.site.changes import apply_all, changes_to
-from slurm_miso.site.gres_layout import GresFiles, Layout
+from slurm_miso.site.gres_layout import GresFiles, MigGres
 from slurm_miso.site.gres_plan import GresPlanner
 from slurm_miso.site.inventory import Card
 from slurm_miso.site.slurm_edits import edits_for, reverts_for
@@ -43,7 +43,7 @@ class Files:
 
     def uninstall(self):
         planner = GresPlanner(self.conf, HOOKS, lambda node: CARDS)
-        plan = planner.plan(dict.fromkeys(planner.layouts, Layout()), None, unchecked=True)
+        plan = planner.plan(dict.fromkeys(planner.layouts, MigGres()), None, unchecked=True)
         apply_all(changes_to(reverts_for(self.conf, plan.texts).files))
 
     def texts(self):
