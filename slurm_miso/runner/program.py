@@ -121,8 +121,9 @@ class Program:
         self._statuses.append(status)
         self._defer(on_exit)
 
-    def _count(self, at_s: float, batches: int) -> None:
-        if batches != self.meter.latest:
+    def _count(self, at_s: float, batches: int, *, has_saved: bool = False) -> None:
+        # The report of a save may include batches from before it. They do not show that the program has been training.
+        if batches != self.meter.latest and not has_saved:
             self._advanced_s = time.monotonic()
             self._advances_since_cancel += 1
             if self._is_cancelled and self._advances_since_cancel > 1:
@@ -154,7 +155,7 @@ class Program:
             if not self._uses_job:
                 self._uses_job, self.meter = True, Meter()
             self._lead, self.total, self.stop = packet, self._spec.total or packet.total, packet.stop
-            self._count(packet.at_s, packet.batches)
+            self._count(packet.at_s, packet.batches, has_saved=packet.saved)
         if packet.saved and sum(known.saved for known in self._members.values()) >= packet.ranks:
             self._release_savers()
 

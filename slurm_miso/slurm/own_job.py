@@ -47,7 +47,8 @@ class OwnJobClient:
         for line in listing.splitlines():  # an array's own id lists all of its tasks
             if line.startswith(f"{self._slurm_id}|"):
                 _, job_id, state, preempted, run, submitted, batch, nodes, work_dir = line.split("|", 8)
-                in_grace_time = state == "RUNNING" and preempted.isdecimal()
+                # The grace time begins with SIGCONT, and the job is SIGNALING until its steps have had that.
+                in_grace_time = state in ("RUNNING", "SIGNALING") and preempted.isdecimal()
                 return OwnJob(job_id, int(run), int(submitted), batch != "0", int(nodes), work_dir, in_grace_time)
         return None
 
