@@ -167,7 +167,7 @@ def test_doctor_checks_the_accounting(start_cluster):
     conf = cluster.layout.slurm_conf
     conf.write_text(re.sub(r"AccountingStorageTRES=\S*|TRESBillingWeights=\S*", "", conf.read_text()))
     cluster.run("slurm-miso", "sandbox", "restart")
-    assert re.search("failed: AccountingStorageTRES lacks .* warning: no partition's TRESBillingWeights", findings())
+    assert re.search("failed: AccountingStorageTRES does not .* warning: no partition's TRESBillingWeights", findings())
     assert "Add gres/mig" in cluster.run("slurm-miso", "usage", check=False).stderr
     cluster.run("sacctmgr", "--immediate", "shutdown")
     wait_for(lambda: "the limits cannot be read" in findings())
