@@ -32,9 +32,9 @@ def run(directory, *arguments, save_at=(), python=sys.executable, **variables):
         stage.resume_until_it_ends()
         assert wrapper.returncode == 0, stage.log[-5000:]
         log, pinned_because = stage.log, stage.report().pinned_because
-    return Outcome(
-        re.findall("RESULT.*", log), files_in(directory), log.count("on the same slice"), pinned_because, log
-    )
+    printed = re.sub("slurm-miso: .*\n", "", log)  # a line of the wrapper's may land inside one of the program's
+    result = re.findall("RESULT.*", printed)
+    return Outcome(result, files_in(directory), log.count("on the same slice"), pinned_because, log)
 
 
 def files_in(directory):

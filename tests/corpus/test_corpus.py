@@ -28,7 +28,7 @@ RESIZED = {
 }
 PINNED = {
     "endless_iterator": "`batches` is an iterator",
-    "next_free_folder": "looks for a name that is not taken",
+    "next_free_folder": "is not taken, so a resumed run would not write to try0",
     "folder_by_the_clock": "is named by the clock",
 }
 

@@ -262,7 +262,6 @@ def test_a_fixed_name_is_no_obstacle(tmp_path, name):
 @pytest.mark.parametrize(
     ("source", "is_an_obstacle"),
     [
-        ("while os.path.exists(out): out += '2'\nos.makedirs(out)", True),
         ("if __name__ == '__main__':\n    os.makedirs(out)", True),
         ("if not os.path.isdir(out):\n    os.makedirs(out)", False),
         ("try:\n    os.mkdir(out)\nexcept OSError: pass", False),
@@ -271,3 +270,16 @@ def test_a_fixed_name_is_no_obstacle(tmp_path, name):
 )
 def test_a_folder_that_must_be_new_is_found(tmp_path, source, is_an_obstacle):
     assert ("train.py:2 creates out" in startup_problem(tmp_path / "out", source, line=2)) == is_an_obstacle
+
+
+@pytest.mark.parametrize(
+    ("source", "is_an_obstacle"),
+    [
+        ("while os.path.exists(out): out += '2'", True),
+        ("for n in range(99):\n    if not Path(f'out{n}').exists(): break", True),
+        ("while not os.path.exists(data): time.sleep(1)", False),
+        ("for name in names:\n    if not os.path.exists(name): continue", False),
+    ],
+)
+def test_a_search_for_a_free_name_is_found(tmp_path, source, is_an_obstacle):
+    assert ("train.py:1 looks for a name" in startup_problem(tmp_path / "out", source)) == is_an_obstacle

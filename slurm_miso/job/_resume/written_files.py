@@ -22,6 +22,8 @@ from types import FrameType
 from typing import Any, Iterator, NamedTuple
 from urllib.parse import quote, unquote
 
+from slurm_miso import job
+
 _EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "shutil.rmtree"))
 _WRITING = os.O_WRONLY | os.O_RDWR
 # What libraries keep for themselves is no result of the program's.
@@ -128,8 +130,10 @@ class WrittenFiles:
 
     def _before_creation(self, path: str, fails_if_it_exists: bool) -> None:
         if not self._is_in_loop and not os.path.lexists(path):
-            stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in _callers(sys._getframe()))
-            self.creations.append(Creation(path, stack, fails_if_it_exists))
+            callers = list(_callers(sys._getframe()))
+            if not any(frame.f_code is job.checkpoint_dir.__code__ for frame in callers):
+                stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in callers)
+                self.creations.append(Creation(path, stack, fails_if_it_exists))
 
     def _before_removal(self, path: Path, *, may_link: bool = True) -> None:
         made_by_this_run = {creation.path for creation in self.creations}
