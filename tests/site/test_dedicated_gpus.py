@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 
@@ -223,8 +224,8 @@ def test_a_gpu_that_was_taken_out_by_hand_is_repaired_under_mig_jobs(start_clust
 
 
 @pytest.mark.pyslurm
+@pytest.mark.skipif(not find_spec("pyslurm"), reason="see `make test-pyslurm`")
 def test_pyslurm_reads_a_jobs_mig_type(installed):
-    pytest.importorskip("pyslurm")
     site = installed()
     with site.daemon():
         site.running("a", "mig:3")

@@ -128,7 +128,7 @@ class Loop:
             missing = self._training.restore(saved, frames.variables_of(calls or [], "call"))
         for part, state in zip(self._parts, saved["parts"]):
             if state is not None:
-                part.update(state) if isinstance(part, dict) else part.load_state_dict(state)
+                part.update(state) if isinstance(part, dict) else _load_state_dict(part, state)
         if "format" not in saved:
             modules = (part for part in self._parts if isinstance(part, torch.nn.Module))
             parameters = (parameter for module in modules for parameter in module.parameters())
@@ -272,6 +272,20 @@ class Loop:
             return [count - is_inside_epoch for count in self._outer_loop.counts()]
         except NotResumable as error:
             raise NotResumable(f"{error} (write `for epoch, loader in epochs(...)`)") from None
+
+
+def _load_state_dict(part: Any, state: Any) -> None:
+    """A scheduler replaces its lists with equal ones. It keeps the old ones, which the snapshot is watching."""
+    attributes = getattr(part, "__dict__", {})
+    lists = {name: it for name, it in attributes.items() if _is_list_of_numbers(it)}
+    part.load_state_dict(state)
+    for name, old in lists.items():
+        if _is_list_of_numbers(attributes.get(name)) and attributes[name] == old:
+            attributes[name] = old
+
+
+def _is_list_of_numbers(value: object) -> bool:
+    return type(value) is list and all(type(it) in (int, float) for it in value)
 
 
 def _variables(of: list[FrameType]) -> dict[tuple[object, str], object]:
