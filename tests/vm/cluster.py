@@ -57,6 +57,7 @@ class VirtualCluster:
         self.directory, self.machines = directory, [Machine(name, directory) for name in ADDRESSES]
         self.head, self.cpu1, self.gpu1, self.gpu2 = self.machines
         self.gpu_nodes, self.ours = [self.gpu1, self.gpu2], [self.head, self.gpu1, self.gpu2]
+        self.has_failed = False
 
     def machine(self, name):
         return next(it for it in self.machines if it.name == name)

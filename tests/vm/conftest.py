@@ -18,9 +18,10 @@ def booted_site():
 
 @pytest.fixture
 def site(booted_site, request):
-    failures = request.session.testsfailed
-    if failures:
+    if booted_site.has_failed:
         pytest.skip("an earlier step has failed")
+    failures = request.session.testsfailed
     yield booted_site
     if request.session.testsfailed > failures:
+        booted_site.has_failed = True
         print(booted_site.logs())

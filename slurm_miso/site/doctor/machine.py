@@ -58,11 +58,14 @@ def spool(context: CheckContext) -> Findings:
     if owner.st_mode & 0o022 or not owner.st_mode & stat.S_IXOTH:
         yield failed(f"{root} has mode {stat.S_IMODE(owner.st_mode):o}", f"chmod 755 {root}")
     for path, mode in ((root / name, mode) for name, mode in FOLDER_MODES.items()):
-        if not path.is_dir():
+        # As the owner: NFSv4 on Linux 7.2 can deny a squashed root the status of a folder that it cannot list.
+        with context.spool.as_service():
+            status = path.stat() if path.is_dir() else None
+        if not status:
             yield failed(f"{path} is missing", _INSTALL)
-        elif (found := stat.S_IMODE(path.stat().st_mode)) != mode:
+        elif (found := stat.S_IMODE(status.st_mode)) != mode:
             yield failed(f"{path} has mode {found:o}", f"chmod {mode:05o} {path}")
-        elif (path.stat().st_uid, path.stat().st_gid) != (owner.st_uid, owner.st_gid):
+        elif (status.st_uid, status.st_gid) != (owner.st_uid, owner.st_gid):
             yield failed(f"{path} and the spool have different owners", f"chown {owner.st_uid}:{owner.st_gid} {path}")
     if os.geteuid() in (0, owner.st_uid):
         yield from _try_locks(context)
