@@ -36,7 +36,9 @@ def test_a_preempted_job_saves_is_requeued_and_resumes(start_cluster, gres):
     cluster.release(*jobs)
     assert cluster.ended(owner, 150) == "COMPLETED"
     for job in jobs.values() if not gres else ():
-        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait for two minutes
+        # Slurm would wait for two minutes, but it fails a job that restarts in the second in which it was killed.
+        wait_for(lambda job=job: cluster.field(job, "State") == "PENDING")
+        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
     for name, job in jobs.items():
         assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "1")
         assert_each_step_ran_once(cluster.directory, name)
