@@ -108,9 +108,7 @@ class Slices:
                 if index in self.gpus and (place := self._trial_place(index, fault)):
                     self.create(_TRIAL, self.contents.sequence, _TRIAL, os.geteuid(), place)
                     del self.contents.faults[index]
-            for record in self.contents.slices:
-                record.ended |= record.job_id == _TRIAL
-            self.destroy_ended()
+            self.destroy_slices_of(_TRIAL)
 
     def _trial_place(self, index: int, fault: Fault) -> Place | None:
         """The place that failed, or else the largest that is free."""
@@ -119,6 +117,11 @@ class Slices:
         free = [(it.name, at) for it in reversed(gpu.model.profiles) for at in it.starts if not it.mask(at) & taken]
         free.sort(key=lambda it: it != (fault.profile, fault.start))
         return Place(self._node, index, *free[0]) if free else None
+
+    def destroy_slices_of(self, job_id: str) -> None:
+        for record in self.contents.slices:
+            record.ended |= record.job_id == job_id
+        self.destroy_ended()
 
     def destroy_ended(self) -> None:
         """Try once to destroy each ended slice. If that fails, the slice keeps its record and is reported as stuck."""

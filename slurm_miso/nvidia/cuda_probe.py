@@ -54,11 +54,11 @@ def cuda_process(visible_devices: str, uid: int) -> Iterator[CudaProcess]:
         stdout=subprocess.PIPE,
         bufsize=0,
     )
+    probe = CudaProcess(process)
     try:
-        yield CudaProcess(process)
+        yield probe
     finally:
-        if process.returncode is None:
-            CudaProcess(process).stop()
+        probe.stop()
 
 
 class _CallFailed(Exception):

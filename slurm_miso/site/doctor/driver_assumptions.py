@@ -30,9 +30,7 @@ def slice_owner() -> int:
 
 def destroy_test_slices(slices: Slices) -> list[str]:
     """Returns the driver's errors."""
-    for record in slices.contents.slices:
-        record.ended |= record.job_id == TEST_JOB
-    slices.destroy_ended()
+    slices.destroy_slices_of(TEST_JOB)
     return [record.note for record in slices.contents.slices if record.job_id == TEST_JOB]
 
 
