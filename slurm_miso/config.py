@@ -17,10 +17,11 @@ _YEAR_S = 365 * 86400
 Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
 _EXAMPLES = {
     "spool": '"/shared/slurm-miso"',
-    "gpus": '{ "gpu[01-04]" = [0, 1] }',
+    **dict.fromkeys(("gpus", "pool"), '{ "gpu[01-04]" = [0, 1] }'),
     **dict.fromkeys(("before_destroy", "after_create"), '["/path/to/program", "argument"]'),
     **dict.fromkeys(("static_layout", "kept_sizes"), "[3, 2, 2]"),
 }
+_GPU_TABLES = ("gpus", "pool")
 _BACKENDS = ("auto", "commands", "pyslurm")
 _PATH_KEYS = ("spool", "state_dir", "node_dir", "driver_root")
 
@@ -66,6 +67,14 @@ class Config:
     keep_s: Duration = 7 * 86400.0
     history_s: Duration = 90 * 86400.0
 
+    pool: dict[str, list[Annotated[int, Meta(ge=0, le=255)]]] = field(default_factory=dict)
+    lease_user: str = ""
+    lease_account: str = ""
+    lease_partitions: tuple[str, ...] = ()
+    max_leases: Annotated[int, Meta(ge=0)] = 0
+    lease_s: Duration = Rules().lease_s
+    lease_idle_s: Duration = 120.0
+
     @property
     def rules(self) -> Rules:
         return Rules(**{key.name: getattr(self, key.name) for key in fields(Rules)})
@@ -80,7 +89,16 @@ class Config:
 
     @property
     def managed(self) -> ManagedGpus:
+        return ManagedGpus(self.gpus, self.pool)
+
+    @property
+    def dedicated(self) -> ManagedGpus:
         return ManagedGpus(self.gpus)
+
+    @property
+    def pooled(self) -> ManagedGpus:
+        """The GPUs that stay Slurm's, and are cut only under a lease."""
+        return ManagedGpus(self.pool)
 
     def node_dir_of(self, node: str) -> Path:
         return Path(self.node_dir.replace("%n", node))
@@ -108,22 +126,20 @@ def _checked(table: dict[str, Any]) -> Config:
     keys = [key.name for key in fields(Config)]
     for key in table.keys() - keys:
         raise unknown_choice("key", key, keys)
-    if isinstance(table.get("gpus"), dict):
-        for key in table["gpus"].keys() & keys:
-            raise MisoError(f"the key {key} is below [gpus], so it is read as a node name. Move it above that line.")
+    for name in (name for name in _GPU_TABLES if isinstance(table.get(name), dict)):
+        for key in table[name].keys() & keys:
+            raise MisoError(f"the key {key} is below [{name}], so it is read as a node name. Move it above that line.")
     if "spool" not in table:
         raise MisoError("the key spool is missing. Set it to a directory that the controller and the nodes share.")
     try:
         config = msgspec.convert(table, Config)
-        ManagedGpus(config.gpus)  # raises on a malformed list of nodes
     except msgspec.ValidationError as error:
         problem, _, where = str(error).replace("`", "").partition(" - at $.")
         key = re.split(r"\W", where)[0]
         if key == "order":
             raise unknown_choice(key, str(table[key]), get_args(QueueOrder)) from error
         raise MisoError(f"{key} = {table[key]!r}: {problem[0].lower()}{problem[1:]}.{_hint(key)}") from error
-    except ValueError as error:
-        raise MisoError(f"gpus: {error}.") from error
+    _check_gpu_tables(config)
     for key in _PATH_KEYS:
         if not Path(getattr(config, key)).is_absolute():
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
@@ -142,6 +158,16 @@ def _checked(table: dict[str, Any]) -> Config:
         if path and not Path(path).is_absolute():
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
     return replace(config, policy=config.policy.lower(), slurm_backend=config.slurm_backend.lower())
+
+
+def _check_gpu_tables(config: Config) -> None:
+    for name in _GPU_TABLES:
+        try:
+            ManagedGpus(getattr(config, name))
+        except ValueError as error:
+            raise MisoError(f"{name}: {error}.") from error
+    for node, index in sorted(set(config.dedicated) & set(config.pooled)):
+        raise MisoError(f"GPU {index} of {node} is in both [gpus] and [pool]. Keep it in one of them.")
 
 
 def _hint(key: str) -> str:

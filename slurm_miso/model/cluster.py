@@ -60,6 +60,8 @@ class SlurmJob:
     most_compute: int | None = None  # the largest `mig` count that the QOS and association allow for one job
     max_wall_s: int | None = None  # the longest time limit that the QOS and association allow
     ticket_in_comment: bool = True  # if false, `ticket` is rebuilt from the GRES count, or restored from its copy
+    tier: int = 0  # the PriorityTier of its partition; the highest, if it names several
+    preempt_mode: str = ""  # "requeue", "cancel" or "suspend" if the site lets other jobs preempt it
 
     @property
     def array(self) -> str | None:

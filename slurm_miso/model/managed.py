@@ -9,11 +9,10 @@ from slurm_miso.model.geometry import GpuId
 class ManagedGpus:
     """The GPUs that slurm-miso may cut into slices, in order of node and index. It touches no other GPU."""
 
-    def __init__(self, listed: Mapping[str, Iterable[int]]) -> None:
-        """`listed` is the configuration's [gpus] table, which maps hostlist expressions to NVML indexes."""
-        ids = {
-            (node, index) for nodes, indexes in listed.items() for node in hostlist.expand(nodes) for index in indexes
-        }
+    def __init__(self, listed: Mapping[str, Iterable[int]], *more: Mapping[str, Iterable[int]]) -> None:
+        """Each table of the configuration, such as [gpus], maps hostlist expressions to NVML indexes."""
+        rows = (row for table in (listed, *more) for row in table.items())
+        ids = {(node, index) for nodes, indexes in rows for node in hostlist.expand(nodes) for index in indexes}
         self._ids = dict.fromkeys(sorted(ids))
 
     def __iter__(self) -> Iterator[GpuId]:

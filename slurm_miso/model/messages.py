@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from slurm_miso.model.geometry import GpuModel, slot_mask
+from slurm_miso.model.lease import LeaseReport
 
 # Reports are untrusted, so every number in one has bounds.
 Count = Annotated[int, Meta(ge=0, le=10**15)]
@@ -108,6 +109,7 @@ class GpuReport(Struct, frozen=True):
     slices: tuple[SliceReport, ...] = ()
     problem: str = ""
     fault: str = ""  # why the GPU failed to make a slice, until a trial slice has succeeded
+    lease: LeaseReport | None = None  # from the prolog of a lease until the GPU is Slurm's again
 
 
 class SliceFailure(Struct, frozen=True):

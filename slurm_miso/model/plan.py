@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct, field
 
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.pool import LeaseChange, LeaseRequest
 from slurm_miso.model.snapshot import Snapshot
 
 Memory = Mapping[str, Any]  # what a policy carries from one plan to the next; plain JSON, and safe to lose
@@ -24,6 +25,7 @@ class Rules:
     las_limits_s: tuple[float, ...] = (3250.0, 7200.0)  # GPU-seconds at which a job drops a queue, as in Tiresias
     max_load: float = 0.0  # new jobs are held while started jobs' floors exceed this multiple of the GPUs; 0 is off
     kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent to other jobs until needed
+    lease_s: float = 3600.0  # how far ahead a lease is taken or extended, unless a pinned job on it needs longer
 
 
 class Change(Struct, frozen=True):
@@ -37,6 +39,8 @@ class Plan(Struct, frozen=True):
     waiting: Mapping[str, str] = field(default_factory=dict)  # why a job is left without a place, where it is known
     wake_at_s: float | None = None  # when to plan again even if nothing has happened
     memory: Memory = field(default_factory=dict)
+    lease_requests: tuple[LeaseRequest, ...] = ()  # all the leases that should be waiting; any other is withdrawn
+    lease_changes: tuple[LeaseChange, ...] = ()  # at most one for a borrowed GPU; other leases stay as they are
 
 
 class Policy(Protocol):

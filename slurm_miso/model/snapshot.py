@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
+from slurm_miso.model.pool import LeaseTerm, Pool
 
 LENGTHS_KEPT = 500
 
@@ -76,6 +77,11 @@ class Job(Struct, frozen=True, cache_hash=True):
     sampled: bool = False  # whether its rate at its present MPS cap has been measured
     served_s: float = 0.0  # its time so far, weighted by its share of a GPU
     urgent: bool = False  # interactive or inference work, for which a site may keep room
+    tier: int = 0  # Slurm serves a higher tier first, whatever the priorities
+    preemptible: bool = False  # whether the site lets other jobs preempt it
+    limit_s: float | None = None  # the time that it has left, on the size that its --time refers to
+    limit_stretches: bool = False  # whether that size is a whole GPU, so that its limit is longer on a smaller slice
+    ends_by_s: float | None = None  # for a job that has a place: when its present time limit ends
 
 
 class Gpu(Struct, frozen=True):
@@ -84,6 +90,7 @@ class Gpu(Struct, frozen=True):
     model: GpuModel
     blocked: int = 0  # slots under slices that no job of the snapshot holds: foreign, stuck or not yet removed
     open: bool = True  # a plan neither adds to a closed GPU nor takes from it
+    lease: LeaseTerm | None = None  # None for a dedicated GPU
 
     @property
     def id(self) -> GpuId:
@@ -104,3 +111,4 @@ class Snapshot(Struct, frozen=True):
     nodes: Mapping[str, Node] = field(default_factory=dict)  # a node that is missing has no limits
     quotas: Mapping[str, int] = field(default_factory=dict)  # compute slices left under each limit on gres/mig
     lengths_s: tuple[float, ...] = ()  # the `served_s` with which the latest jobs ended
+    pool: Pool | None = None  # None if the site lends no GPU; `gpus` has only the dedicated and the borrowed ones

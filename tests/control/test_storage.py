@@ -88,7 +88,7 @@ def test_the_example_configuration_shows_every_key_with_its_default(tmp_path):
     example = (assets.ETC / "slurm-miso.toml").read_text()
     (tmp_path / "all.toml").write_text("\ufeff" + re.sub(r"(?m)^#(?=\w)", "", example), newline="\r\n")
     assert load_config(tmp_path / "all.toml") == Config("/shared/slurm-miso")
-    assert set(re.findall(r"(?m)^#?(\w+) = ", example)) == {key.name for key in fields(Config)} - {"gpus"}
+    assert set(re.findall(r"(?m)^#?(\w+) = ", example)) == {key.name for key in fields(Config)} - {"gpus", "pool"}
 
 
 @pytest.mark.parametrize(
