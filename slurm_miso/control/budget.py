@@ -10,13 +10,18 @@ from slurm_miso.model.ticket import Budget
 from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
 
 
+def stretches(job: SlurmJob) -> bool:
+    """Whether the job's `--time` refers to a whole GPU, so that its limit is longer on a smaller slice."""
+    return job.ticket.request == "any" and job.batch
+
+
 def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Place) -> float:
     """The job's worst-case speed in this place, relative to the size that its `--time` refers to."""
     profile = place.guaranteed_profile(model)
     assumed = model.share(profile) / SLOWDOWN_MARGIN
     if not place.is_dedicated:  # neither the job's request nor its measured rates apply to a share
         return round(assumed, 4)
-    if job.ticket.request != "any" or profile == model.whole or not job.batch:
+    if not stretches(job) or profile == model.whole:
         return 1.0
     rates = {rate.profile: rate.batches_per_s for rate in known.rates if rate.model == model.name}
     measured = rates.get(profile.name, math.inf) / rates.get(model.whole.name, math.nan)
@@ -65,7 +70,7 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:
     """The smallest share of a GPU on which the job's scaled-up time limit stays within `cap_s`."""
-    if not (job.ticket.timed and job.ticket.request == "any" and job.batch) or left is None or cap_s is None:
+    if not (job.ticket.timed and stretches(job)) or left is None or cap_s is None:
         return 0.0
     return min(1.0, left * SLOWDOWN_MARGIN / cap_s)
 

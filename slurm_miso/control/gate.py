@@ -8,7 +8,7 @@ from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import Verb
-from slurm_miso.model.ticket import Assignment, as_note
+from slurm_miso.model.ticket import Assignment, Budget, as_note
 
 _RENEW_BEFORE_S = 30 * 86400
 _REQUEUE_DELAY_SLACK_S = 5
@@ -39,15 +39,21 @@ def may_start(tick: Tick, job: SlurmJob) -> bool:
     return job.run == 0 or int(tick.now_s) > job.submitted_s
 
 
+def budget_in(tick: Tick, job: SlurmJob, place: Place) -> Budget | None:
+    """The time limit that the job gets if its next run is in this place. None if it has no limit."""
+    model, left_s = tick.model_of(place), requirements.time_left_s(tick, job)
+    if not model or left_s is None:
+        return None
+    speed = budget.relative_speed(job, tick.record(job).knowledge, model, place)
+    restart_s = requirements.restart_s(tick, job) if job.run or job.state is not State.PENDING else 0.0
+    return budget.for_run(left_s, speed, restart_s, budget.max_time_s(job, tick.input.cluster.max_time_s))
+
+
 def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
     model = tick.model_of(place)
     if not model:
         return
-    left_s, allowed = requirements.time_left_s(tick, job), None
-    if left_s is not None:
-        speed = budget.relative_speed(job, tick.record(job).knowledge, model, place)
-        cap_s = budget.max_time_s(job, tick.input.cluster.max_time_s)
-        allowed = budget.for_run(left_s, speed, requirements.restart_s(tick, job) * bool(job.run), cap_s)
+    allowed = budget_in(tick, job, place)
     own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
     assignment = Assignment(job.run, place)
     update = Update(

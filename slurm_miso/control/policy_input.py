@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from slurm_miso.control import gate, history, limits, mps_samples, refused_edits, requirements
+from slurm_miso.control import budget, gate, history, limits, mps_samples, refused_edits, requirements
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
@@ -118,7 +118,21 @@ def _job(
         sampled=bool(known.samples) and mps_samples.is_sampled(tick, job),
         served_s=record.served_s,
         urgent=not job.batch or any(name in tick.config.urgent_partitions for name in job.partitions),
+        tier=job.tier,
+        preemptible=bool(job.preempt_mode),
+        limit_s=requirements.time_left_s(tick, job),
+        limit_stretches=budget.stretches(job),
+        ends_by_s=_ends_by_s(tick, job, place) if place else None,
     )
+
+
+def _ends_by_s(tick: Tick, job: SlurmJob, place: Place) -> float | None:
+    if job.limit_s is None:
+        return None
+    if place == job.place:
+        return tick.now_s + job.limit_s - (0 if job.state is State.PENDING else job.used_s)
+    coming = gate.budget_in(tick, job, place)
+    return coming and tick.now_s + coming.limit_s
 
 
 def _can_save_now(tick: Tick, job: SlurmJob) -> bool:

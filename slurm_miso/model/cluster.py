@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import Ticket
 
 LICENCE = "mig_slice"
@@ -110,3 +111,4 @@ class Cluster:
     bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig
     may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
     requeue_delay_s: int = 120  # how long Slurm holds a requeued job back
+    precedence: Precedence = field(default_factory=Precedence)  # each partition's tier, and who may preempt whom

@@ -10,10 +10,12 @@ from dataclasses import replace
 from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
+from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
+from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
 from slurm_miso.slurm.shell import Shell
 
 GATE = "slurm-miso"
@@ -32,6 +34,7 @@ class SlurmCommands:
         self.shell = Shell(environment)
         self._run = self.shell.run
         self._accounting = Accounting(self.shell)
+        self._precedence = PrecedenceReader(self.shell)
         self._settings: Mapping[str, str] = {}
         self._settings_read_s = float("-inf")
 
@@ -40,7 +43,8 @@ class SlurmCommands:
 
     def cluster(self, restore: Restore = tuple) -> Cluster:
         now_s, settings = time.time(), self.settings()
-        jobs = restore(self._jobs_to_plan(with_holders=enforces_limits(settings)))
+        precedence, listed_jobs = self._ranked_jobs(settings)
+        jobs = restore(listed_jobs)
         reservations = self._reservations()
         listed = self._run("sinfo", "--noheader", "--all", "--Node", "-O", listings.format_of(listings.NODE_FIELDS))
         nodes, max_time_s = listings.parse_nodes(listed, reservations)
@@ -50,7 +54,7 @@ class SlurmCommands:
         aged = with_restored_age(jobs, settings, now_s)
         cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
         delay_s, may_rebill = listings.requeue_delay_s(settings), not listings.forbids_shrinking(settings)
-        cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill)
+        cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill, precedence=precedence)
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:
@@ -133,12 +137,22 @@ class SlurmCommands:
     def reconfigure(self) -> None:
         self._run("scontrol", "reconfigure")
 
-    def _jobs_to_plan(self, *, with_holders: bool) -> list[SlurmJob]:
+    def _ranked_jobs(self, settings: Mapping[str, str]) -> tuple[Precedence, list[SlurmJob]]:
+        """The partitions are read only now and then, and again as soon as a job names a new one."""
+        for anew in (False, True):
+            precedence = self._precedence.read(settings, anew=anew)
+            jobs = self._jobs_to_plan(with_holders=enforces_limits(settings), precedence=precedence)
+            if precedence.partitions.keys() >= {name for job in jobs for name in job.partitions}:
+                break
+        return precedence, jobs
+
+    def _jobs_to_plan(self, *, with_holders: bool, precedence: Precedence | None = None) -> list[SlurmJob]:
         """Includes the fields that only the planner needs: exclusivity, excluded nodes, array limits and holders."""
         limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
         extra = listings.exclusivity_field(self.settings()), *listings.HOLDER_FIELDS * with_holders
+        extra += ("QOS",) * (preempts_by_qos(self.settings()) and not with_holders)
         rows = self._squeue(fields=extra + listings.JOB_FIELDS)
-        return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()))
+        return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()), precedence)
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         self._run("scontrol", "update", f"JobId={job.id}", *(f"{name}={value}" for name, value in edits.items()))

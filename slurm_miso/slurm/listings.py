@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import LICENCE, SlurmJob, SlurmNode, State
+from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import read_ticket, rebuilt_ticket
 
 SEPARATOR = "\x1f"
@@ -84,8 +86,12 @@ def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
 
 
 @_printed_by("squeue")
-def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[SlurmJob]:
+def jobs_of(
+    rows: Iterable[Row], limits: Iterable[Sequence[str]] = (), precedence: Precedence | None = None
+) -> list[SlurmJob]:
     """The MIG jobs among the rows, which are the jobs that have a ticket or ask for `mig`."""
+    precedence = precedence or Precedence()
+    tier_of, preempt_mode_of = cache(precedence.tier), cache(precedence.preempt_mode)
     array_limits, excluded = {}, {}
     for job_id, tasks, nodes in limits:
         excluded[job_id] = hostlist.expand(nodes)
@@ -114,6 +120,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
         stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and not array_limit)
         # The reason is set only by the scheduler's next pass.
         stopped_by = row["Reason"] if stopped else "Dependency" if row["Dependency"] else ""
+        partitions = tuple(row["Partition"].split(","))
         job = SlurmJob(
             id=row["JobArrayID"],
             ticket=ticket,
@@ -137,7 +144,7 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
             cpus=int(row["NumCPUs"]),
             ram_mib=_ram_mib(row["tres-alloc"]),
             exclusive=row.get("Exclusive") == "NODE" or row.get("OverSubscribe") == "NO",
-            partitions=tuple(row["Partition"].split(",")),
+            partitions=partitions,
             excluded=excluded.get(base_id, ()),
             constraint=row["Feature"],
             reservation=row["Reservation"],
@@ -148,6 +155,8 @@ def jobs_of(rows: Iterable[Row], limits: Iterable[Sequence[str]] = ()) -> list[S
             user=row.get("UserName", ""),
             account=row.get("Account", ""),
             qos=row.get("QOS", ""),
+            tier=tier_of(partitions),
+            preempt_mode=preempt_mode_of(partitions, row.get("QOS", "")),
         )
         jobs.append(job)
     return jobs

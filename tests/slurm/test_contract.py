@@ -48,12 +48,13 @@ def admit(slurm, job, **more):
 
 @each_backend
 def test_it_reads_what_was_submitted(start_cluster, name):
-    cluster = start_cluster(nodes=2, daemon=False, slurm_lines=("Licenses=mig_slice:1,matlab:2",))
+    ranks = "PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE", "PartitionName=owner Nodes=ALL PriorityTier=9"
+    cluster = start_cluster(nodes=2, daemon=False, slurm_lines=("Licenses=mig_slice:1,matlab:2", *ranks))
     slurm = connect(name, cluster)
     plain = cluster.submit("sleep 600", gres=None)
     options = "-c3", "--mem=2G", "-t90", "--nice=5", "-Lmatlab:2", "-xn1", "--no-requeue", "--comment=a|b\x1fc"
     full = cluster.submit("true", *options, gres="mig:20gb")
-    held, dependant = cluster.submit("true", "--hold"), cluster.submit("true", f"--dependency=afterok:{plain}")
+    held, dependant = cluster.submit("true", "-Hpowner"), cluster.submit("true", f"--dependency=afterok:{plain}")
     whole_node, array = cluster.submit("true", "--exclusive"), cluster.submit("true", "--array=0-4:2,9%2")
 
     seen = slurm.cluster()
@@ -64,6 +65,7 @@ def test_it_reads_what_was_submitted(start_cluster, name):
     assert (job.cpus, job.ram_mib, job.limit_s, job.used_s, job.nice) == (3, 2048, 5400, 0, 5)
     assert (job.own_licences, job.other_gres, job.excluded, job.partitions) == (("matlab:2",), (), ("n1",), ("main",))
     assert (job.batch, job.requeue, job.exclusive, job.stopped_by) == (True, False, False, "")
+    assert [(it.tier, it.preempt_mode) for it in (job, jobs[held])] == [(1, "requeue"), (9, "")]
     assert abs(job.submitted_s - job.ticket.since) <= 1
     assert (jobs[held].stopped_by, jobs[dependant].stopped_by) == ("JobHeldUser", "Dependency")
     assert (jobs[whole_node].exclusive, jobs[whole_node].limit_s, jobs[f"{array}_0"].array_limit) == (True, None, 2)
