@@ -12,6 +12,7 @@ from slurm_miso.control import (
     measurements,
     moves,
     mps_samples,
+    orders,
     policy_input,
     refused_edits,
     requirements,
@@ -19,7 +20,7 @@ from slurm_miso.control import (
 )
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.tick import Tick, TickInput
-from slurm_miso.model.actions import Action, SendOrder
+from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.daemon_status import Problem
 from slurm_miso.model.ledger import Ledger
@@ -60,7 +61,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     _give_reasons(tick, snapshot, plan)
     moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
 
-    _send_orders(tick)
+    orders.send(tick)
     _describe_moves(tick)
     gate.tidy_comments(tick)
     gate.post_notes(tick)
@@ -99,13 +100,6 @@ def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Me
         waiting = dict.fromkeys((job.id for job in snapshot.jobs if not job.place), reason)
         return Plan(waiting=waiting, memory=memory), f"the plan of the policy {config.policy} was refused: {error}"
     return plan, ""
-
-
-def _send_orders(tick: Tick) -> None:
-    for job_id, record in tick.records.items():
-        job, order = tick.jobs[job_id], record.order
-        if order and order.run == job.run and job.state is State.RUNNING and order != tick.input.orders.get(job_id):
-            tick.actions.append(SendOrder(job, order))
 
 
 def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:

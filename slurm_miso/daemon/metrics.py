@@ -66,7 +66,7 @@ class Metrics:
         self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
         self._refused.inc(bool(decision.refusal))
-        orders = [action.order for action in decision.actions if isinstance(action, SendOrder)]
+        orders = [it.order for it in decision.actions if isinstance(it, SendOrder) and not it.is_repeat]
         self._moves.inc(len({order.move for order in orders if order.verb is Verb.SAVE}))
         self._called_off.inc(sum(order.verb is Verb.STAY for order in orders))
         for job_id, record in decision.ledger.jobs.items():

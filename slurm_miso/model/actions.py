@@ -50,6 +50,7 @@ class Requeue:
 class SendOrder:
     job: SlurmJob
     order: Order
+    is_repeat: bool = False  # the spool has the order, but the wrapper has not read it
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.order.verb}: {self.order.reason}"

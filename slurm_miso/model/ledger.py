@@ -71,6 +71,7 @@ class JobRecord(Struct, frozen=True):
     edit_refusal: str = ""  # Slurm's message, if it refused the last edit of the job
     refused_edits: int = 0
     edit_retry_s: float = 0.0  # after a refusal, the job is not admitted before this time
+    order_sent_s: float = 0.0
 
 
 class GpuFailures(Struct, frozen=True):

@@ -72,7 +72,7 @@ class Scene:
             match action:
                 case SendOrder():
                     self.orders[action.job.id] = action.order
-                    done.append(f"{action.order.verb} {action.job.id}")
+                    done.append(f"{action.order.verb} {action.job.id}" + " again" * action.is_repeat)
                 case Update() if action.verb != "waits":
                     done.append(f"{action.verb.split()[0]} {action.job.id}")
                 case Requeue():

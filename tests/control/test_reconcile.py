@@ -265,3 +265,19 @@ def test_p12_a_preempted_job_is_left_to_slurm(swap):
 )
 def test_constraints(constraint, expected):
     assert satisfies({"a", "b"}, constraint) is expected
+
+
+def test_an_order_is_written_again_until_its_wrapper_has_read_it(swap):
+    swap.says("1", Phase.SAVING)
+    assert swap.tick(after_s=4) == []
+    assert swap.tick(after_s=2) == ["save 2 again"]
+    assert swap.tick() == []
+    swap.says("2", Phase.SAVING)
+    assert swap.tick(after_s=6) == []
+
+
+def test_an_answer_is_written_again_while_its_wrapper_still_waits(scene):
+    scene.add("1", LEFT)
+    scene.says("1", Phase.SAVED)
+    assert scene.tick() == ["go 1"]
+    assert scene.tick(after_s=6) == ["go 1 again"]
