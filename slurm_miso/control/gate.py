@@ -126,6 +126,9 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
     if gpu and gpu.fault:
         tick.actions.append(_regate(job, "withdraw its admission", f"GPU {place.gpu} of {place.node} has failed"))
         return
+    if place.gpu_id in tick.pool.gpus and not tick.pool.is_borrowed(place.gpu_id):
+        tick.actions.append(_regate(job, "withdraw its admission", "the lease of its GPU has ended"))
+        return
     if record.admitted_s is None or (node and node.booting and node.usable):  # ResumeTimeout limits a boot
         tick.amend(job, admitted_s=tick.now_s)
         return

@@ -9,6 +9,7 @@ from slurm_miso.control import (
     gate,
     gpu_failures,
     history,
+    lease_status,
     measurements,
     moves,
     mps_samples,
@@ -18,11 +19,12 @@ from slurm_miso.control import (
     requirements,
     stopped_jobs,
 )
+from slurm_miso.control.borrowing import Borrowing
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.tick import Tick, TickInput
-from slurm_miso.model.actions import Action
+from slurm_miso.model.actions import Action, SubmitLease
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.daemon_status import Problem
+from slurm_miso.model.daemon_status import LeaseStatus, Problem
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.plan import Memory, Plan, Policy
 from slurm_miso.model.snapshot import Job, Snapshot
@@ -39,6 +41,7 @@ class Decision:
     busy: bool  # something is under way, so the next tick should come soon
     refusal: str = ""  # why the policy's plan was not carried out, for the operator
     problems: tuple[Problem, ...] = ()
+    leases: tuple[LeaseStatus, ...] = ()
 
 
 def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Policy) -> Decision:
@@ -54,24 +57,37 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     moves.advance(tick, capacity)
     stopped_jobs.answer(tick)
 
-    snapshot = policy_input.snapshot(tick, capacity)
+    borrowing = Borrowing(tick, capacity)
+    snapshot = borrowing.with_pool(policy_input.snapshot(tick, capacity))
     # A policy cannot be expected to understand the memory of the one before it.
     memory = ledger.memory if ledger.policy in ("", config.policy) else {}
     plan, refusal = _checked_plan(config, policy, snapshot, memory)
     _give_reasons(tick, snapshot, plan)
     moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
+    borrowing.follow(snapshot, plan)
 
     orders.send(tick)
     _describe_moves(tick)
     gate.tidy_comments(tick)
     gate.post_notes(tick)
     kept = tick.last_move, tick.gpu_backoff, plan.memory, tick.history, tick.lengths_s
-    after = Ledger(tick.records, tuple(tick.moves), *kept, config.policy if plan.memory else "", tick.gpu_failures)
-    busy = bool(tick.moves or capacity.clearing) or any(
-        job.state is State.PENDING and job.place for job in observed.cluster.jobs
+    after = Ledger(
+        *(tick.records, tuple(tick.moves), *kept, config.policy if plan.memory else "", tick.gpu_failures),
+        leases=tick.pool.records,
+        lease_setbacks=tick.pool.setbacks,
+        lease_scopes=tick.pool.scopes,
     )
-    return Decision(
-        after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal, tuple(_problems(tick, refusal))
+    problems, leases = (*_problems(tick, refusal), *borrowing.problems(snapshot)), tuple(lease_status.describe(tick))
+    busy = _is_busy(tick, capacity)
+    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal, problems, leases)
+
+
+def _is_busy(tick: Tick, capacity: Capacity) -> bool:
+    return (
+        bool(tick.moves or capacity.clearing)
+        or any(job.state is State.PENDING and job.place for job in tick.jobs.values())
+        or any(isinstance(action, SubmitLease) for action in tick.actions)
+        or lease_status.is_changing(tick)
     )
 
 
@@ -103,7 +119,7 @@ def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Me
 
 
 def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
-    serving = {gpu_id[0] for gpu_id in tick.gpus if tick.is_in_service(gpu_id)}
+    serving = {gpu_id[0] for gpu_id in tick.gpus if tick.is_in_order(gpu_id)}
     for seen in snapshot.jobs:
         job = tick.jobs[seen.id]
         if not seen.place:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
+from slurm_miso.control.pool_facts import PoolFacts
 from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.controls import Controls
@@ -15,6 +16,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
+from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.snapshot import LENGTHS_KEPT
 
 
@@ -28,6 +30,8 @@ class TickInput:
     forgotten: Mapping[int, Forgotten] = field(default_factory=dict)  # by user
     # For each job that the last tick edited: the message with which Slurm refused, or "" if it accepted.
     edit_results: Mapping[str, str] = field(default_factory=dict)
+    pool: PoolListing = field(default_factory=PoolListing)
+    lease_refusals: Mapping[str, str] = field(default_factory=dict)  # Slurm's messages in the last tick, by scope
 
 
 class Tick:
@@ -48,6 +52,7 @@ class Tick:
         self.last_move = ledger.last_move
         self.gpu_backoff = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
         self.gpu_failures = dict(ledger.gpu_failures)
+        self.pool = PoolFacts(config.pooled, observed.pool, observed.nodes.values(), ledger, self.now_s)
         self.actions: list[Action] = []
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
@@ -114,6 +119,12 @@ class Tick:
         return found
 
     def is_in_service(self, gpu_id: GpuId) -> bool:
+        """Whether a job may be admitted to the GPU now."""
+        is_ours = self.pool.is_borrowed(gpu_id) if gpu_id in self.pool.gpus else gpu_id in self.gpus
+        return is_ours and self.is_in_order(gpu_id)
+
+    def is_in_order(self, gpu_id: GpuId) -> bool:
+        """Whether the GPU is in service, or would be if it were borrowed."""
         node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
         is_set_aside = gpu_key(gpu_id) in self.gpu_backoff or gpu_key(gpu_id) in self.input.controls.drained
         has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING

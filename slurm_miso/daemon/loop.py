@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from slurm_miso.config import Config
+from slurm_miso.control.lease_queue import EDITS
 from slurm_miso.control.reconcile import Decision, reconcile
 from slurm_miso.control.tick import TickInput
 from slurm_miso.daemon.metrics import Metrics
@@ -19,10 +20,11 @@ from slurm_miso.daemon.settings import Settings
 from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.daemon.ticket_keeper import TicketKeeper
 from slurm_miso.errors import EditRefused, MisoError
-from slurm_miso.model.actions import Action, Requeue, SendOrder, ShutGate, Update
+from slurm_miso.model.actions import Action, LeaseAction, Preempt, Requeue, SendOrder, ShutGate, SubmitLease, Update
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.messages import NodeReport
+from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.slurm import Slurm
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.lock import LockBusy, locked
@@ -67,6 +69,7 @@ class Daemon:
         self._tickets = TicketKeeper(self._spool)
         self._nodes: dict[str, NodeReport] = {}
         self._edit_results: dict[str, str] = {}
+        self._lease_refusals: dict[str, str] = {}
         self._warned_s: dict[str, float] = {}
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
@@ -104,7 +107,7 @@ class Daemon:
         decision = reconcile(observed, self._ledger, self._config, self._settings.policy)
         self._store.save(decision.ledger)
         before, self._ledger = self._ledger, decision.ledger
-        self._edit_results = {}
+        self._edit_results, self._lease_refusals = {}, {}
         try:
             self._tickets.keep(observed.cluster.jobs)
         except OSError as error:
@@ -144,6 +147,8 @@ class Daemon:
     def _observe(self) -> TickInput:
         controls = self._read_controls()
         cluster = self._slurm.cluster(self._tickets.restore)
+        # After the pool has been taken out of the configuration, its last leases must still be ended.
+        pool = self._slurm.pool(self._config) if self._config.pool or self._ledger.leases else PoolListing()
         began_s = time.monotonic()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
         ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
@@ -154,6 +159,8 @@ class Daemon:
                 cluster,
                 nodes=self._nodes,
                 edit_results=self._edit_results,
+                pool=pool,
+                lease_refusals=self._lease_refusals,
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
                 controls=controls,
@@ -195,6 +202,17 @@ class Daemon:
                 self._slurm.requeue(action.job)
             case SendOrder():
                 self._spool.write_order(action.job.id, action.order)
+            case Preempt():
+                self._slurm.preempt(action.job)
+            case _:
+                self._change_lease(action)
+
+    def _change_lease(self, action: LeaseAction) -> None:
+        try:
+            self._slurm.change_lease(action, self._config)
+        except EditRefused as error:
+            self._lease_refusals[action.scope.digest if isinstance(action, SubmitLease) else EDITS] = str(error)
+            raise
 
     def _update(self, update: Update) -> None:
         try:

@@ -45,6 +45,7 @@ class Publisher:
             observed.controls.reloads,
             reload_error,
             decision.problems,
+            decision.leases,
         )
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.messages import Order
+from slurm_miso.model.pool_listing import LeaseScope
 from slurm_miso.model.ticket import Ticket
 
 
@@ -56,4 +57,65 @@ class SendOrder:
         return f"job {self.job.id}: {self.order.verb}: {self.order.reason}"
 
 
-Action = ShutGate | Update | Requeue | SendOrder
+@dataclass(frozen=True, slots=True)
+class Preempt:
+    """Requeues or cancels a running job, as its `preempt_mode` says."""
+
+    job: SlurmJob
+    reason: str
+
+    def __str__(self) -> str:
+        return f"job {self.job.id}: preempt: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class SubmitLease:
+    """Repeating it makes a second lease, which the next tick withdraws."""
+
+    scope: LeaseScope
+    reason: str
+    priority: int
+    limit_s: float
+    least_s: float  # the shortest limit with which Slurm may start it
+
+    def __str__(self) -> str:
+        return f"submit a lease in {','.join(self.scope.partitions)}: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class EditLease:
+    """A field that is None stays as it is."""
+
+    lease_id: str
+    reason: str
+    priority: int | None = None
+    limit_s: float | None = None
+    least_s: float | None = None
+
+    def __str__(self) -> str:
+        return f"lease {self.lease_id}: set its {'priority' if self.limit_s is None else 'time limit'}: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class CancelLease:
+    lease_id: str
+    reason: str
+    only_if_waiting: bool = False
+
+    def __str__(self) -> str:
+        return f"lease {self.lease_id}: cancel: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
+class ReturnLease:
+    """Asks a running lease to end once its GPU has no slice."""
+
+    lease_id: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"lease {self.lease_id}: give its GPU back: {self.reason}"
+
+
+LeaseAction = SubmitLease | EditLease | CancelLease | ReturnLease
+Action = ShutGate | Update | Requeue | SendOrder | Preempt | LeaseAction

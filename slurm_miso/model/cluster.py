@@ -94,6 +94,10 @@ class SlurmNode:
     asleep: bool = False  # powered down; Slurm wakes the node when it gives it a job
     booting: bool = False
     mig_types: frozenset[str] = frozenset()  # empty if the node's `mig` GRES is only a count
+    ram_mib: int = 0
+    gpus: int = 0  # the whole GPUs that Slurm hands out, to jobs and to leases
+    used_gpus: int = 0
+    gpu_types: frozenset[str] = frozenset()
 
     def mig_type(self, index: int) -> str:
         return mig_type_of(index) if mig_type_of(index) in self.mig_types else ""

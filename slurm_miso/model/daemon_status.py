@@ -13,6 +13,17 @@ class Problem(Struct, frozen=True):
     is_fatal: bool = False  # whether it keeps jobs from running until it is fixed
 
 
+class LeaseStatus(Struct, frozen=True):
+    lease_id: str
+    state: str  # "waiting", "starting", "borrowed", "unusable" or "returning"
+    node: str | None
+    gpu: int | None
+    start_s: float | None  # for a waiting lease, when Slurm expects to start it
+    until_s: float | None
+    reason: str
+    for_job: str = ""  # the MIG job in whose place it waits
+
+
 class DaemonStatus(Struct, frozen=True):
     """The spool's `board.json`. The daemon rewrites it every few seconds, so it is also the heartbeat."""
 
@@ -23,6 +34,7 @@ class DaemonStatus(Struct, frozen=True):
     reloads: int = 0  # the latest `Controls.reloads` that the daemon has acted on
     reload_error: str | None = None  # why that reload failed, or ""; None from an older daemon, which uses `notices`
     problems: tuple[Problem, ...] = ()  # for `doctor`: the notices other than `reload_error`, each with its fix
+    leases: tuple[LeaseStatus, ...] = ()
 
 
 class Event(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 LEASE_NAME = "slurm-miso-lease"
 # The first word makes the SPANK plugin run our prolog. A job is a lease only if it also belongs to `lease_user`.
 LEASE_COMMENT = "[slurm-miso] lease"
+LEASE_RAM_MIB = 64
 RETURN_SIGNAL = "USR1"  # sent to the lease's batch script, to give the GPU back
 
 

@@ -80,6 +80,29 @@ class GpuFailures(Struct, frozen=True):
     rested_until_s: float
 
 
+class LeaseEntry(Struct, frozen=True):
+    reason: str = ""  # why it was taken, or last changed
+    job_id: str = ""  # the MIG job in whose place it waited
+    priority: int = 0  # this field and the next two are what was last asked of Slurm while the lease waited
+    minutes: int = 0
+    least_minutes: int = 0
+    was_used: bool = False
+    unreported_s: float | None = None  # since when it has run without its node reporting it
+    preempted_s: float | None = None
+    returned_s: float | None = None  # when it was last asked to give its GPU back
+
+
+class Setback(Struct, frozen=True):
+    """A failure to borrow, after which the same is not tried for a while."""
+
+    text: str
+    fix: str
+    count: int
+    until_s: float
+    lease_id: str = ""
+    free_gpus: int = 0  # for a node: how many GPUs Slurm had to choose from
+
+
 @dataclass(frozen=True, slots=True)
 class Leg:
     """One job's part in a move. A source or target of None is the queue."""
@@ -113,3 +136,7 @@ class Ledger:
     lengths_s: tuple[float, ...] = ()  # see `Snapshot.lengths_s`
     policy: str = ""  # the policy that wrote `memory`
     gpu_failures: Mapping[str, GpuFailures] = field(default_factory=dict)  # by `gpu_key`
+    leases: Mapping[str, LeaseEntry] = field(default_factory=dict)
+    lease_setbacks: Mapping[str, Setback] = field(default_factory=dict)
+    # The nodes on which the leases that were last wanted may start, by the digest of their scope.
+    lease_scopes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

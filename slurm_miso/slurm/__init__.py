@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from slurm_miso.model.actions import Update
+from slurm_miso.config import Config
+from slurm_miso.model.actions import LeaseAction, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob
+from slurm_miso.model.pool_listing import PoolListing
 
 
 class Slurm(Protocol):
@@ -20,5 +22,12 @@ class Slurm(Protocol):
 
     def requeue(self, job: SlurmJob) -> None:
         """Does nothing unless the job is still running, in the same run, and gated."""
+
+    def preempt(self, job: SlurmJob) -> None:
+        """Requeues or cancels the job, as the site's rules would. Like `requeue`, it acts only on the same run."""
+
+    def pool(self, config: Config) -> PoolListing: ...
+
+    def change_lease(self, action: LeaseAction, config: Config) -> None: ...
 
     def shut_gate(self) -> None: ...

@@ -4,17 +4,21 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from slurm_miso.config import Config
 from slurm_miso.errors import EditRefused, MisoError
-from slurm_miso.model.actions import Update
+from slurm_miso.model.actions import LeaseAction, Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
+from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
+from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
 from slurm_miso.slurm.shell import Shell
 
@@ -35,6 +39,7 @@ class SlurmCommands:
         self._run = self.shell.run
         self._accounting = Accounting(self.shell)
         self._precedence = PrecedenceReader(self.shell)
+        self._leases = LeaseCommands(self.shell)
         self._settings: Mapping[str, str] = {}
         self._settings_read_s = float("-inf")
 
@@ -96,12 +101,8 @@ class SlurmCommands:
         }
         if edits := {name: str(value) for name, value in fields.items() if value is not None}:
             changes_type = update.compute and update.mig_type != job.mig_type
-            try:
+            with _noting_refusal():
                 (self._edit_with_new_type if changes_type else self._edit)(job, edits)
-            except MisoError as error:
-                if _NOT_A_REFUSAL.search(str(error)):
-                    raise
-                raise EditRefused(re.sub(r"^\w+ failed: | for job \S+$", "", str(error))) from error
         if update.rebill_on:
             # The node is named twice, because Slurm 24.11 ignores a list that is identical to the job's own.
             nodes = f"NodeList={update.rebill_on},{update.rebill_on}"
@@ -112,6 +113,19 @@ class SlurmCommands:
         for now in listings.jobs_of(self._squeue(f"--jobs={job.id}")):
             if (now.id, now.state, now.run, now.gated) == (job.id, State.RUNNING, job.run, True):
                 self._run("scontrol", "requeue", job.id)
+
+    def preempt(self, job: SlurmJob) -> None:
+        if job.preempt_mode == "requeue" and job.batch and job.requeue:
+            self.requeue(job)
+        else:
+            self._run("scancel", "--quiet", "--state=RUNNING", job.id)
+
+    def pool(self, config: Config) -> PoolListing:
+        return self._leases.read(config, listings.exclusivity_field(self.settings()))
+
+    def change_lease(self, action: LeaseAction, config: Config) -> None:
+        with _noting_refusal():
+            self._leases.apply(action, config)
 
     def hold(self, job_ids: Iterable[str]) -> None:
         """Places an administrator's hold, which the jobs' owners cannot release."""
@@ -174,6 +188,16 @@ class SlurmCommands:
     def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
         options = "--noheader", "--all", "--array", "--noconvert", f"--Format={listings.format_of(fields)}"
         return listings.rows_of(self._run("squeue", *options, *filters), fields)
+
+
+@contextmanager
+def _noting_refusal() -> Iterator[None]:
+    try:
+        yield
+    except MisoError as error:
+        if _NOT_A_REFUSAL.search(str(error)):
+            raise
+        raise EditRefused(re.sub(r"^\w+ failed: (sbatch: error: )?| for job \S+$", "", str(error))) from error
 
 
 def _comment_after(update: Update) -> str | None:

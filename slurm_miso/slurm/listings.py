@@ -24,7 +24,7 @@ JOB_FIELDS = (
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
-    *("Available", "features_act", "Gres"),
+    *("Available", "features_act", "Gres", "GresUsed"),
 )
 # Only --format has the excluded nodes, and only a listing that is not split into tasks has an array's limit.
 LIMIT_FORMAT = SEPARATOR.join(("%F", "%K", "%x"))
@@ -42,6 +42,7 @@ _STOPS = re.compile(
 # A node that is powering down takes no job until SuspendTimeout has passed.
 _UNUSABLE = re.compile(r"\bdown|powering_down|drain|fail|future|inval|reboot|unknown")
 _ASKS_FOR_MIG = re.compile(r"(?:^|,)(?:gres[:/])?mig(?:[:=,]|$)")
+_WHOLE_GPUS = re.compile(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=[(,]|$)")
 _DEFAULT_CRED_EXPIRE_S = 120
 _MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
 
@@ -59,7 +60,7 @@ class Reservation:
 
 
 @contextmanager
-def _printed_by(command: str) -> Iterator[None]:
+def printed_by(command: str) -> Iterator[None]:
     """Rejects the whole listing on a parse error, because a skipped job or node would appear to have gone."""
     try:
         yield
@@ -71,6 +72,11 @@ def exclusivity_field(settings: Mapping[str, str]) -> str:
     """The field that shows --exclusive. From Slurm 26.05, OverSubscribe is NO for ordinary jobs too."""
     release = tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
     return "Exclusive" if release >= (26, 5) else "OverSubscribe"
+
+
+def is_a_stop(reason: str) -> bool:
+    """Whether a pending job's reason is a hold, a dependency or a limit."""
+    return bool(_STOPS.match(reason))
 
 
 def format_of(fields: Sequence[str]) -> str:
@@ -85,7 +91,7 @@ def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
             yield row
 
 
-@_printed_by("squeue")
+@printed_by("squeue")
 def jobs_of(
     rows: Iterable[Row], limits: Iterable[Sequence[str]] = (), precedence: Precedence | None = None
 ) -> list[SlurmJob]:
@@ -175,7 +181,7 @@ def parse_duration(text: str) -> int | None:
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
-@_printed_by("sinfo")
+@printed_by("sinfo")
 def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict[str, SlurmNode], dict[str, int]]:
     """The nodes, and each partition's MaxTime. sinfo prints a node once for each of its partitions."""
     reserved = defaultdict(set)
@@ -201,6 +207,10 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
             features=frozenset(row["features_act"].split(",")),
             reservations=frozenset(reserved[name]),
             mig_types=frozenset(re.findall(r"(?:^|,)mig:(\w+):\d", row["Gres"])),
+            ram_mib=int(row["Memory"]),
+            gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["Gres"])),
+            used_gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["GresUsed"])),
+            gpu_types=frozenset(name for name, _ in _WHOLE_GPUS.findall(row["Gres"]) if name),
         )
         is_up = row["Available"] in ("up", "drain")  # a draining partition still runs the jobs that it has
         nodes[name] = replace(node, partitions=node.partitions | {row["PartitionName"]}) if is_up else node
@@ -209,7 +219,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
     return nodes, max_time_s
 
 
-@_printed_by("scontrol")
+@printed_by("scontrol")
 def parse_reservations(listing: str) -> list[Reservation]:
     found = []
     for line in listing.splitlines():

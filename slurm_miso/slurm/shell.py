@@ -1,8 +1,10 @@
 """Runs Slurm's commands."""
 
 import os
+import pwd
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from slurm_miso.errors import MisoError
 
@@ -17,14 +19,23 @@ class Shell:
         self.environment = kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
 
     def run(self, *command: str, cwd: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
+        return self._run(command, timeout_s, env=self.environment, cwd=cwd)
+
+    def run_as(self, user: pwd.struct_passwd, environment: Mapping[str, str], *command: str) -> str:
+        if user.pw_uid == os.geteuid():
+            return self._run(command, TIMEOUT_S, env=environment, cwd="/")
+        if os.geteuid():
+            raise MisoError(f"only root can run {command[0]} as {user.pw_name}")
+        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        return self._run(command, TIMEOUT_S, env=environment, cwd="/", **identity)
+
+    def _run(self, command: Sequence[str], timeout_s: float, **options: Any) -> str:
         try:
-            done = subprocess.run(
-                command, env=self.environment, cwd=cwd, capture_output=True, errors="replace", timeout=timeout_s
-            )
+            done = subprocess.run(command, capture_output=True, errors="replace", timeout=timeout_s, **options)
         except FileNotFoundError as error:
             raise MisoError(f"{command[0]} is not on the PATH. Run this where Slurm's commands work.") from error
         except subprocess.TimeoutExpired as error:
             raise MisoError(f"{command[0]} gave no answer in {timeout_s:g} s") from error
         if done.returncode:
             raise MisoError(f"{command[0]} failed: {' '.join((done.stderr or done.stdout).split())}")
-        return done.stdout
+        return str(done.stdout)
