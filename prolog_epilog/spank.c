@@ -79,8 +79,8 @@ static bool job_has(spank_t spank, const char *variable)
     return result == ESPANK_NOSPACE || (result == ESPANK_SUCCESS && value[0]);
 }
 
-/* Whether the prolog has left the file JOB.env or JOB.failed in the node's directory, where %n is the node's name. */
-static bool has_had_prolog(spank_t spank, char **arguments)
+/* Whether the prolog has left the file JOB.SUFFIX in the node's directory, where %n is the node's name. */
+static bool has_file(spank_t spank, char **arguments, const char *suffix)
 {
     const char *node = getenv("SLURMD_NODENAME"); /* from slurmstepd's own environment, not the job's */
     char directory[PATH_MAX] = "", path[PATH_MAX + 32];
@@ -92,11 +92,21 @@ static bool has_had_prolog(spank_t spank, char **arguments)
         size_t used = strlen(directory);
         snprintf(directory + used, sizeof directory - used, "%.*s%s", (int)(mark - rest), rest, node);
     }
-    snprintf(path, sizeof path, "%s%.1024s/%u.env", directory, rest, job);
-    if (access(path, F_OK) == 0)
-        return true;
-    snprintf(path, sizeof path, "%s%.1024s/%u.failed", directory, rest, job);
+    snprintf(path, sizeof path, "%s%.1024s/%u.%s", directory, rest, job, suffix);
     return access(path, F_OK) == 0;
+}
+
+static bool has_had_prolog(spank_t spank, char **arguments)
+{
+    return has_file(spank, arguments, "env") || has_file(spank, arguments, "failed");
+}
+
+/* Only a hint, since any user can choose a job's name. */
+static bool is_named_like_a_lease(spank_t spank)
+{
+    char name[32];
+    return spank_getenv(spank, "SLURM_JOB_NAME", name, sizeof name) == ESPANK_SUCCESS
+        && strcmp(name, "slurm-miso-lease") == 0;
 }
 
 /* Carries out a line of task_prolog's output, as Slurm does for a TaskProlog. */
@@ -192,6 +202,19 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
     bool is_mig_script = is_step(spank, SLURM_BATCH_SCRIPT) && job_has(spank, "SLURM_MISO_GATED");
     if ((is_mig_script && !has_had_prolog(spank, arguments)) || replaces_prolog_and_epilog(spank))
         run_from_step(spank, arguments, "prolog", NULL);
+    else if (is_step(spank, SLURM_BATCH_SCRIPT) && is_named_like_a_lease(spank) && !has_file(spank, arguments, "lease"))
+        run_from_step(spank, arguments, "prolog", "--lease");
+    return ESPANK_SUCCESS;
+}
+
+/* A lease that ends by itself returns its GPU here. Its job still runs, so Slurm goes on starting jobs on the node,
+ * which it does not while an epilog runs. */
+int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
+{
+    int status;
+    if (count == ARGUMENT_COUNT && is_step(spank, SLURM_BATCH_SCRIPT) && has_file(spank, arguments, "lease")
+        && spank_get_item(spank, S_TASK_EXIT_STATUS, &status) == ESPANK_SUCCESS && status == 0)
+        run_from_step(spank, arguments, "return_gpu", "--while-running");
     return ESPANK_SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 """Published GPU geometries, for the simulator and the emulated driver. A real node asks its own driver."""
 
 import json
+import re
 from functools import cache
 from typing import Any
 
@@ -36,3 +37,11 @@ def gpu_model(typed: str) -> GpuModel:
         if row["kind"] == "base"
     )
     return GpuModel(name, tuple(profiles))
+
+
+def likely_model(product: str, memory_mib: int) -> GpuModel:
+    """The listed model of the same family with the nearest memory. With MIG off, the driver lists no profile."""
+    words = set(re.split(r"[ -]", product.upper()))
+    family = [name for name in listings() if name.upper().partition("-")[0] in words]
+    nearest = min(map(gpu_model, family or listings()), key=lambda model: abs(model.whole.memory_mib - memory_mib))
+    return GpuModel(product, nearest.profiles)

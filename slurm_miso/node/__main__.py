@@ -1,4 +1,4 @@
-"""The hooks' entry point, which imports only what they need: `python -m slurm_miso.node prolog|epilog|sync`."""
+"""The hooks' entry point, which imports only what they need: `python -m slurm_miso.node HOOK`."""
 
 import gc
 import os
@@ -48,6 +48,22 @@ def _sync(config: Config, config_path: Path, node: str) -> None:
     sync_node(config, config_path, node)
 
 
+def _lease_hook(hook: str, config: Config, node: str) -> None:
+    from slurm_miso.node import leases
+
+    if hook == "borrow":
+        from slurm_miso.node.leased_gpu import leased_gpus
+
+        if gpus := leased_gpus(config, node, os.environ):
+            leases.borrow(config, node, os.environ["SLURM_JOB_ID"], gpus)
+    elif hook == "return":
+        print(leases.give_back(config, node, os.environ["SLURM_JOB_ID"]), end="")
+    else:
+        from slurm_miso.node.lost_leases import restore_after_reboot
+
+        print(*restore_after_reboot(config, node), sep="\n", end="")
+
+
 def main(hook: str, *arguments: str) -> None:
     node, node_dir = os.environ["SLURMD_NODENAME"], os.environ.get("SLURM_MISO_NODE_DIR")
     try:
@@ -57,6 +73,8 @@ def main(hook: str, *arguments: str) -> None:
             _prolog(config, node, *arguments)
         elif hook == "epilog":
             hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
+        elif hook in ("borrow", "return", "boot"):
+            _lease_hook(hook, config, node)
         else:
             _sync(config, path, node)
     except (MisoError, OSError) as error:

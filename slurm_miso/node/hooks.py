@@ -14,7 +14,7 @@ from slurm_miso.model.messages import HookState, NodeReport, SliceFailure
 from slurm_miso.model.ticket import Ticket
 from slurm_miso.node import job_environment, sharing
 from slurm_miso.node.records import RecordFile
-from slurm_miso.node.slices import Slices, open_slices
+from slurm_miso.node.slices import NotLeased, Slices, open_slices
 from slurm_miso.node.time_limit import write_within
 from slurm_miso.spool.layout import Spool
 
@@ -45,14 +45,15 @@ def prolog(config: Config, node: str, run: JobRun) -> None:
             device = slices.create(run.job_id, run.number, run.slurm_id, run.uid, place)
             job_environment.write(node_dir, run.slurm_id, _environment(config, slices, run, place, device.uuid))
         except MisoError as error:
-            failure = SliceFailure(run.job_id, run.number, place.gpu if place else None, str(error))
+            faulty_gpu = place.gpu if place and not isinstance(error, NotLeased) else None
+            failure = SliceFailure(run.job_id, run.number, faulty_gpu, str(error))
             slices.contents.failures = [*slices.contents.failures, failure][-_FAILURES_KEPT:]
             slices.retry_faulty_gpus()  # a passing fault should not keep the GPU idle until the next `node sync`
             raise
         finally:
-            _without_spool_errors(lambda: _publish(config, slices))
+            without_spool_errors(lambda: publish(config, slices))
     create_dir = partial(Spool(Path(config.spool)).create_job_dir, run.uid, run.job_id, run.ticket.since, run.number)
-    _without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, create_dir, config.spool))
+    without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, create_dir, config.spool))
 
 
 def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid: str) -> dict[str, object]:
@@ -84,7 +85,7 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
             left = [record for record in slices.contents.slices if record.slurm_id == slurm_id]
             if not left or time.monotonic() >= deadline:
                 job_environment.remove(config.node_dir_of(node), slurm_id)
-                _publish(config, slices)
+                publish(config, slices)
                 break
         time.sleep(_DESTROY_RETRY_S)  # the node's lock and the driver session are released while we wait
     for record in left:
@@ -117,16 +118,16 @@ def sync(
                 leftover.unlink()
         slices.destroy_ended()
         slices.retry_faulty_gpus()
-        return _publish(config, slices)
+        return publish(config, slices)
 
 
-def _publish(config: Config, slices: Slices) -> NodeReport:
+def publish(config: Config, slices: Slices) -> NodeReport:
     report = slices.report()
     write_within(_SPOOL_WAIT_S, lambda: Spool(Path(config.spool)).write_node(report), config.spool)
     return report
 
 
-def _without_spool_errors(write: Callable[[], object]) -> None:
+def without_spool_errors(write: Callable[[], object]) -> None:
     """Log the error and carry on: an unreachable spool must not stop a job from running."""
     try:
         write()

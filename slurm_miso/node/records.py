@@ -1,4 +1,4 @@
-"""A node's record of the slices that slurm-miso created. It is written before each change to the hardware."""
+"""A node's record of its slices and leases. It is written before each change to the hardware."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.messages import HookState, SliceFailure
 from slurm_miso.node.lock import locked
 from slurm_miso.nvidia.driver import Device, Instance
@@ -47,6 +49,18 @@ class Fault(Struct, frozen=True):
     reason: str
 
 
+class LeaseRecord(Struct):
+    """It stays, also through a reboot, until the GPU is as it was."""
+
+    job_id: str
+    boot_id: str
+    gpu_uuid: str
+    state: LeaseState
+    note: str = ""
+    was_in_mig_mode: bool | None = None  # None if the GPU has not been touched
+    slices_cut: int = 0
+
+
 class NodeRecords(Struct):
     sequence: int = 0
     faults: dict[int, Fault] = field(default_factory=dict)  # by GPU
@@ -54,6 +68,9 @@ class NodeRecords(Struct):
     slices: list[SliceRecord] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)
     hooks: HookState = HookState.SLURM_CONF  # as the last `node sync` found them
+    leases: dict[int, LeaseRecord] = field(default_factory=dict)  # by GPU
+    pool_models: dict[str, GpuModel] = field(default_factory=dict)  # by UUID, as the driver gave them in MIG mode
+    has_drained: bool = False  # because a GPU whose lease has gone could not be restored
 
 
 class RecordFile:
@@ -64,8 +81,14 @@ class RecordFile:
     def read(self) -> NodeRecords:
         return read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid()) or NodeRecords()
 
-    def write(self, contents: NodeRecords) -> None:
+    def write(self, contents: NodeRecords, *, durably: bool = False) -> None:
         write_message(self._path, contents)
+        for path in (self._path, self._directory) if durably else ():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     @contextmanager
     def editing(self) -> Iterator[NodeRecords]:

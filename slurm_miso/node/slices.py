@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.model.geometry import Place, slot_mask
+from slurm_miso.model.geometry import GpuModel, Place, slot_mask
+from slurm_miso.model.lease import LeaseReport, LeaseState
 from slurm_miso.model.messages import GpuReport, NodeReport, SliceReport, SliceState
-from slurm_miso.node import sharing
+from slurm_miso.node import lease_markers, sharing
 from slurm_miso.node.records import Fault, NodeRecords, RecordFile, SliceRecord, boot_id
 from slurm_miso.nvidia import device_access, driver
 from slurm_miso.nvidia.driver import Device, DriverError, Instance
@@ -19,22 +20,57 @@ _TRIAL = "trial"  # in place of a job id
 _LIKELY_HOLDERS = "A monitoring agent such as DCGM, an MPS server or a process left by the job is likely holding it."
 
 
+class NotLeased(MisoError):
+    """The GPU is Slurm's, or is about to be. That is no fault of the GPU."""
+
+
 class Slices:
     """One node's slices, valid only inside an `open_slices` block."""
 
     def __init__(self, config: Config, node: str, records: RecordFile, contents: NodeRecords) -> None:
         self.contents = contents
         self.gpus: dict[int, driver.MigGpu] = {}
+        self.out_of_mig_mode: dict[int, GpuModel] = {}  # only the pool's GPUs, for which that is normal
         self.problems: dict[int, str] = {}
         self.mps = sharing.MpsDaemons(config, node)
         self._config, self._node, self._records = config, node, records
+
+    def open_gpu(self, index: int) -> None:
+        """Needs a driver session that lasts as long as this object."""
+        is_pooled = (self._node, index) in self._config.pooled
+        if is_pooled and not driver.mig_mode(index)[0]:
+            self.out_of_mig_mode[index] = self._expected_model(index)
+            return
+        gpu = driver.MigGpu(index)
+        gpu.instances()
+        self.gpus[index] = gpu
+        if is_pooled:
+            self.contents.pool_models[gpu.uuid] = gpu.model
+
+    def _expected_model(self, index: int) -> GpuModel:
+        gpu = driver.whole_gpu(index)
+        if gpu.uuid in self.contents.pool_models:
+            return self.contents.pool_models[gpu.uuid]
+        if not driver.supports_mig(index):
+            raise DriverError(f"GPU {index} does not support MIG. Remove it from [pool].")
+        from slurm_miso import catalogue  # imported late, because every import slows the hooks
+
+        return catalogue.likely_model(gpu.name, driver.total_mib(gpu.uuid))
+
+    def _may_cut(self, index: int) -> bool:
+        """A pooled GPU is cut only under a lease."""
+        if lease := self.contents.leases.get(index):
+            is_ready = lease.state is LeaseState.READY and lease.boot_id == boot_id()
+            if is_ready or lease.was_in_mig_mode is not None:
+                return is_ready
+        return (self._node, index) not in self._config.pooled
 
     def forget_vanished(self) -> None:
         """Drop the records of slices that no longer exist, for example after a reboot."""
         boot = boot_id()
         self.contents.slices = [record for record in self.contents.slices if record.boot_id == boot]
         for record in list(self.contents.slices):
-            if record.gpu in self.gpus and not self._instance_of(record):
+            if record.gpu in self.out_of_mig_mode or (record.gpu in self.gpus and not self._instance_of(record)):
                 self._forget(record)
 
     def _instance_of(self, record: SliceRecord) -> Instance | None:
@@ -63,15 +99,21 @@ class Slices:
             raise MisoError(f"the configuration of {self._node} does not list GPU {place.gpu}")
         if place.gpu in self.problems:
             raise MisoError(self.problems[place.gpu])
-        gpu = self.gpus[place.gpu]
-        profile = gpu.model.profile(place.profile)
-        if not profile:
-            raise MisoError(f"GPU {place.gpu} has no profile {place.profile}")
         for record in self.contents.slices:
             if record.job_id == job_id and record.run == run and record.device and not record.ended:
                 return record.device
             record.ended |= record.job_id == job_id  # left by an earlier run, or by an interrupted prolog
         self.destroy_ended()
+        if not self._may_cut(place.gpu):
+            raise NotLeased(f"GPU {place.gpu} of {self._node} is no longer borrowed from Slurm")
+        if place.gpu in self.out_of_mig_mode:
+            raise MisoError(f"someone has turned MIG off for GPU {place.gpu} while it is borrowed")
+        gpu = self.gpus[place.gpu]
+        profile = gpu.model.profile(place.profile)
+        if not profile:
+            raise MisoError(f"GPU {place.gpu} has no profile {place.profile}")
+        if lease := self.contents.leases.get(place.gpu):
+            lease.slices_cut += 1
         record = SliceRecord(job_id, run, slurm_id, boot_id(), place.gpu, gpu.uuid, place.profile, place.start)
         record.shared_by = sharing.sharing_user(place, uid)
         for host in self._sharers(record):
@@ -105,7 +147,7 @@ class Slices:
         """Makes and destroys a trial slice on each GPU that has failed, so that no job is risked to find out."""
         for index, fault in list(self.contents.faults.items()):
             with suppress(MisoError):  # `create` has recorded the new fault
-                if index in self.gpus and (place := self._trial_place(index, fault)):
+                if index in self.gpus and self._may_cut(index) and (place := self._trial_place(index, fault)):
                     self.create(_TRIAL, self.contents.sequence, _TRIAL, os.geteuid(), place)
                     del self.contents.faults[index]
             self.destroy_slices_of(_TRIAL)
@@ -142,17 +184,36 @@ class Slices:
 
     def report(self) -> NodeReport:
         self.contents.sequence += 1
-        gpus = tuple(map(self._report_gpu, self._config.managed.indexes_on(self._node)))
+        indexes = sorted({*self._config.managed.indexes_on(self._node), *self.contents.leases})
+        gpus = tuple(replace(self._report_gpu(index), lease=self._report_lease(index)) for index in indexes)
         kept = self.contents
         return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks, kept.reads_ticket_copies)
+
+    def _report_lease(self, index: int) -> LeaseReport | None:
+        lease = self.contents.leases.get(index)
+        if not lease:
+            return None
+        if lease.state is LeaseState.READY and not self._may_cut(index):  # the node has rebooted
+            return LeaseReport(lease.job_id, LeaseState.RETURNING)
+        if lease.state is LeaseState.READY and index in self.out_of_mig_mode:
+            return LeaseReport(lease.job_id, LeaseState.UNUSABLE, f"someone has turned MIG off for GPU {index}")
+        return LeaseReport(lease.job_id, lease.state, lease.note)
 
     def _report_gpu(self, index: int) -> GpuReport:
         if index in self.problems:
             return GpuReport(index, None, problem=self.problems[index])
+        if index not in self.gpus:
+            return GpuReport(index, self.out_of_mig_mode.get(index))
         try:
             slices = tuple(self._report_slice(index, instance) for instance in self.gpus[index].instances())
         except DriverError as error:
             return GpuReport(index, None, problem=str(error))
+        if not self._may_cut(index) and index not in self.contents.leases:
+            problem = (
+                f"GPU {index} is in MIG mode without a lease, so a whole-GPU job cannot use it. "
+                f"Run `slurm-miso node disable-mig --gpu {index}`."
+            )
+            return GpuReport(index, self.gpus[index].model, slices, problem)
         fault = self.contents.faults.get(index)
         return GpuReport(index, self.gpus[index].model, slices, fault=fault.reason if fault else "")
 
@@ -177,10 +238,11 @@ def open_slices(config: Config, node: str) -> Iterator[Slices]:
         for index in sorted(indexes):
             try:
                 stack.enter_context(driver.session())
-                gpu = driver.MigGpu(index)
-                gpu.instances()
-                slices.gpus[index] = gpu
+                slices.open_gpu(index)
             except DriverError as error:
                 slices.problems[index] = str(error)
         slices.forget_vanished()
-        yield slices
+        try:
+            yield slices
+        finally:
+            lease_markers.update(config.node_dir_of(node), contents)

@@ -19,7 +19,7 @@ from slurm_miso.model.geometry import GpuModel, Profile
 
 _BASE_PROFILES = range(7)  # higher NVML profile numbers are variants with media engines or double memory
 _MAX_PROFILES = 64
-_MODE_HOLDERS = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
+MODE_HOLDERS = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
 
 
 class DriverError(MisoError):
@@ -46,6 +46,15 @@ class Device(Struct, frozen=True):
     gpu_minor: int
     instance_id: int
     compute_id: int
+
+
+class WholeGpu(Struct, frozen=True):
+    """What the driver says of a GPU whether or not MIG is on."""
+
+    index: int
+    uuid: str
+    minor: int
+    name: str
 
 
 @contextmanager
@@ -98,7 +107,7 @@ class MigGpu:
             raise _reset_blocked(self.index)
         raise DriverError(
             f"GPU {self.index} has MIG off. With no job on it, run `slurm-miso node enable-mig`, or: "
-            f"nvidia-smi -i {self.index} -mig 1 (if that reports 'in use', the likely cause is {_MODE_HOLDERS})."
+            f"nvidia-smi -i {self.index} -mig 1 (if that reports 'in use', the likely cause is {MODE_HOLDERS})."
         )
 
     def _describe(self, info: Any) -> Profile:
@@ -192,7 +201,7 @@ def turn_mig_off(index: int) -> bool:
     return True
 
 
-def mig_modes(index: int) -> tuple[bool, bool]:
+def mig_mode(index: int) -> tuple[bool, bool]:
     """Whether MIG is on now, and whether it will be after the GPU's next reset. Needs a `session`."""
     with _driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
         current, pending = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
@@ -206,18 +215,40 @@ def names() -> list[str]:
         return [nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByIndex(it)) for it in range(nvml.nvmlDeviceGetCount())]
 
 
+def gpu_count() -> int:
+    """Needs a `session`."""
+    with _driver_call("list the GPUs"):
+        return int(nvml.nvmlDeviceGetCount())
+
+
+def whole_gpu(index: int) -> WholeGpu:
+    """Needs a `session`."""
+    with _driver_call(f"open GPU {index}"):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+        return WholeGpu(index, uuid, nvml.nvmlDeviceGetMinorNumber(handle), name)
+
+
+def index_of(uuid: str) -> int | None:
+    """None if the node has no such GPU. Needs a `session`."""
+    with _driver_call(f"find {uuid}"), suppress(nvml.NVMLError_NotFound):
+        return int(nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetHandleByUUID(uuid)))
+    return None
+
+
+def supports_mig(index: int) -> bool:
+    """Needs a `session`."""
+    with _driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
+        nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
+        return True
+    return False
+
+
 def _reset_blocked(index: int) -> DriverError:
     return DriverError(
-        f"GPU {index} needs a reset to turn MIG on, but is in use, probably by {_MODE_HOLDERS}. "
+        f"GPU {index} needs a reset to turn MIG on, but is in use, probably by {MODE_HOLDERS}. "
         "Stop that client and run `slurm-miso node enable-mig`, or reboot."
     )
-
-
-def mig_mode(index: int) -> tuple[bool, bool]:
-    """The current mode, and the mode that the GPU will have after its next reset. Needs a `session`."""
-    with _driver_call(f"read the MIG mode of GPU {index}"):
-        current, pending = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
-    return bool(current), bool(pending)
 
 
 def request_mig_mode(index: int, *, on: bool) -> None:
@@ -245,8 +276,8 @@ def is_persistent(index: int) -> bool:
 
 
 def total_mib(uuid: str) -> int:
-    """A slice's total memory, looked up by the UUID that a job would use. Needs a `session`."""
-    with _driver_call("read the new slice back by its UUID"):
+    """The memory of a slice or a GPU, looked up by the UUID that a job would use. Needs a `session`."""
+    with _driver_call("read a device's memory by its UUID"):
         return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid)).total) >> 20
 
 

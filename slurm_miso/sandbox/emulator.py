@@ -27,13 +27,16 @@ class Emulator:
     def environment(self) -> dict[str, str]:
         return {"EMULATED_NVML": str(self.directory), "LD_LIBRARY_PATH": str(self.directory / "lib")}
 
-    def create(self, models_of: Mapping[str, Sequence[str]]) -> None:
-        """`models_of` gives each node's GPUs. A process outside any job sees the first node's."""
+    def create(self, models_of: Mapping[str, Sequence[str]], *, minors_in_order: bool = False) -> None:
+        """`models_of` gives each node's GPUs. A process outside any job sees the first node's.
+
+        The device files are numbered backwards by default, since on real nodes too they need not follow the indexes.
+        """
         build_library("nvml.c", self.directory / "lib/libnvidia-ml.so.1")
         self.mps_control.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m {__package__}.mps "$@"\n')
         self.mps_control.chmod(0o755)
         for node, models in models_of.items():
-            self._create_node(self.directory / node, models)
+            self._create_node(self.directory / node, models, minors_in_order)
         (self.directory / "default").symlink_to(next(iter(models_of)))
 
     def environment_with_cuda(self) -> dict[str, str]:
@@ -41,14 +44,14 @@ class Emulator:
         build_library("cuda.c", self.directory / "cuda/libcuda.so.1")
         return self.environment() | {"LD_LIBRARY_PATH": f"{self.directory / 'lib'}:{self.directory / 'cuda'}"}
 
-    def _create_node(self, node: Path, models: Sequence[str]) -> None:
+    def _create_node(self, node: Path, models: Sequence[str], minors_in_order: bool) -> None:
         for folder in ("fail", "held", "lost", "used", "root/dev/nvidia-caps", "root/proc/driver/nvidia-caps"):
             (node / folder).mkdir(parents=True)
         (node / "used").chmod(0o1777)  # jobs write their emulated memory use there
         (node / "instances").touch()
         minors = []
         for index, model in enumerate(models):
-            minor = len(models) - 1 - index  # on real nodes too, the minor number need not be the index
+            minor = index if minors_in_order else len(models) - 1 - index
             (node / f"gpu{index}").write_text(_card(catalogue.gpu_model(model).name, minor))
             (node / f"root/proc/driver/nvidia/capabilities/gpu{minor}/mig").mkdir(parents=True)
             for instance in range(_INSTANCE_IDS):
@@ -64,6 +67,17 @@ class Emulator:
         """Hold the slice at that slot open, as a monitoring agent would, so that it cannot be destroyed."""
         (self.directory / node / "held" / f"{gpu}.{start}").touch()
 
+    def refuse_mode_change(self, node: str, gpu: int) -> None:
+        (self.directory / node / "held" / f"{gpu}.refuses").touch()
+
+    def fake_mode_change(self, node: str, gpu: int) -> None:
+        """Make a change of MIG mode report success and do nothing."""
+        (self.directory / node / "held" / f"{gpu}.pretends").touch()
+
+    def block_reset(self, node: str, gpu: int) -> None:
+        """Leave a change of MIG mode pending, as an A100 does while a monitoring agent keeps it from being reset."""
+        (self.directory / node / "held" / f"{gpu}.reset").touch()
+
     def lose(self, node: str, gpu: int) -> None:
         (self.directory / node / "lost" / str(gpu)).touch()
 
@@ -78,6 +92,11 @@ class Emulator:
 
     def turn_persistence_off(self, node: str, gpu: int) -> None:
         (self.directory / node / f"gpu{gpu}.not-persistent").touch()
+
+    def mig_mode(self, node: str, gpu: int) -> tuple[bool, bool]:
+        """The current mode and the pending one."""
+        _, current, pending, _ = (self.directory / node / f"gpu{gpu}").read_text().split(" ", 3)
+        return current == "1", pending == "1"
 
     def set_mig_mode(self, node: str, gpu: int, *, current: bool, pending: bool) -> None:
         card = self.directory / node / f"gpu{gpu}"

@@ -20,7 +20,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.sandbox import database
 from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
-from slurm_miso.site import install, plugin
+from slurm_miso.site import install, inventory, plugin
 from slurm_miso.site.changes import File, apply_all, changes_to
 from slurm_miso.slurm.backend import release_of
 
@@ -58,6 +58,13 @@ class Shape:
     plain: bool = False  # slurm-miso is not installed
     settings: Mapping[str, object] = field(default_factory=dict)  # for slurm-miso.toml
     slurm_lines: tuple[str, ...] = ()
+    pool: bool = False  # the GPUs have device files, and start as Slurm's `gpu`, out of MIG mode
+    dedicated: int = 0  # with `pool`: how many of each node's last GPUs are dedicated instead
+
+    @property
+    def pooled(self) -> range:
+        """The indexes of each node's pooled GPUs."""
+        return range(self.gpus - self.dedicated if self.pool else 0)
 
     def models_of(self) -> dict[str, list[str]]:
         turn = range(self.nodes * self.gpus)
@@ -122,7 +129,8 @@ class Layout:
             (self.directory / folder).mkdir(parents=True)
         self.config_path.write_text(self._toml(shape))
         self.config()  # reports a bad setting before the slow steps
-        self.emulator.create(shape.models_of())
+        # Without cgroups, CUDA_VISIBLE_DEVICES names a whole-GPU job's own cards only if the files are in order.
+        self.emulator.create(shape.models_of(), minors_in_order=shape.pool)
         dbd_port, sql_port, *ports = _free_ports(3 + shape.nodes)
         accounting = Database.slurm_lines(self.munge_socket, dbd_port) if shape.accounting else []
         python = shlex.quote(sys.executable)
@@ -134,11 +142,37 @@ class Layout:
             **(self.database.files(self.munge_socket, dbd_port, sql_port) if shape.accounting else {}),
         }
         apply_all(changes_to(files))
+        if shape.pool:
+            self._offer_whole_gpus(shape)
         (self.directory / "bin/nvidia-cuda-mps-control").symlink_to(self.emulator.mps_control)
         if not shape.plain:
             self._install(shape)
         with self.slurm_conf.open("a") as conf:  # appended last, so that they override earlier lines
             conf.writelines(f"{line}\n" for line in shape.slurm_lines)
+
+    def _offer_whole_gpus(self, shape: Shape) -> None:
+        lines = []
+        for node in shape.models_of():
+            for index in range(shape.gpus):
+                _make_device(self._device(node, index))
+                lines.append(f"NodeName={node} Name=gpu File={self._device(node, index)}\n")
+                if shape.plain or index in shape.pooled:
+                    self.emulator.set_mig_mode(node, index, current=False, pending=False)
+        self.slurm_conf.with_name("gres.conf").write_text("".join(lines))
+
+    def _device(self, node: str, index: int) -> Path:
+        return self.emulator.directory / node / f"root/dev/nvidia{index}"
+
+    def _inventory(self, shape: Shape, node: str) -> inventory.Inventory:
+        """What `install` would find on the node. Its tokens are made here, since only root could make real ones."""
+        cards = []
+        for index, name in enumerate(shape.models_of()[node]):
+            slices, device = catalogue.gpu_model(name).whole.compute, str(self._device(node, index))
+            tokens = inventory.tokens_of(self.config_path, index, slices)
+            cards.append(inventory.Card(index, index, name, index not in shape.pooled, slices, device, tokens))
+        for token in inventory.missing_tokens(tuple(cards)):
+            _make_device(token)
+        return tuple(cards)
 
     def _install(self, shape: Shape) -> None:
         request = install.InstallRequest(
@@ -147,6 +181,7 @@ class Layout:
             slurm_conf=self.slurm_conf,
             models_of=shape.models_of(),
             hook_environment=self.emulator.environment(),
+            inventories={node: self._inventory(shape, node) for node in shape.models_of() if shape.pool},
         )
         installation = install.plan(request)
         installation.write_own_files()
@@ -163,13 +198,16 @@ class Layout:
         }
         settings = {**paths, **_SHORT_TIMERS, **shape.settings}
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
-        return "\n".join([*lines, "[gpus]", f'"n[1-{shape.nodes}]" = {list(range(shape.gpus))}', ""])
+        for table, indexes in (("pool", shape.pooled), ("gpus", range(len(shape.pooled), shape.gpus))):
+            lines += [f"[{table}]", f'"n[1-{shape.nodes}]" = {list(indexes)}'] if indexes else []
+        return "\n".join([*lines, ""])
 
     def _slurm_conf(self, shape: Shape, ports: list[int], accounting: list[str]) -> str:
         user, here = getpass.getuser(), self.directory
         controller_port, *node_ports = ports
         nodes = (
             f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=64 RealMemory=256000"
+            + f" Gres=gpu:{shape.gpus}" * shape.pool
             for node, port in zip(shape.models_of(), node_ports, strict=True)
         )
         lines = [
@@ -183,12 +221,19 @@ class Layout:
             *("SelectType=select/cons_tres", "SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=100"),
             *("SlurmdParameters=config_overrides", "ReturnToService=2", "KillWait=5", "MinJobAge=3600"),
             *("MaxArraySize=10001", "MaxJobCount=50000"),
+            *["GresTypes=gpu"] * shape.pool,
             *accounting,
             *nodes,
             "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"
             + " TRESBillingWeights=GRES/mig=1" * (shape.accounting and not shape.plain),
         ]
         return "\n".join(lines) + "\n"
+
+
+def _make_device(path: Path) -> None:
+    """Slurm only needs a character device of that name."""
+    path.parent.mkdir(exist_ok=True)
+    path.symlink_to(os.devnull)
 
 
 def _has_cgroup_switch() -> bool:

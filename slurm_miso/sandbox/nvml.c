@@ -4,6 +4,8 @@
  *   gpuN            the card and its profiles          instances        the slices, kept here, under flock
  *   fail/FUNCTION   "STATUS DELAY_MS TIMES"            held/GPU.START   a client holds this slice
  *   held/GPU.0      also blocks a change of MIG mode   held/GPU.pid     the id of a process on the GPU
+ *   held/GPU.reset  a client blocks the reset that an A100 needs to change its mode
+ *   held/GPU.refuses, held/GPU.pretends   a change of mode fails, or claims success and does nothing
  *   used/UUID       MiB in use on a slice, locked by each CUDA context of cuda.c
  *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
@@ -245,6 +247,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle device, Memory2 *memory) {
 
 int nvmlDeviceIsMigDeviceHandle(Handle device, u *is) { READ_DEVICE(device); *is = kind_of(device) == MIG; return OK; }
 int nvmlDeviceGetMinorNumber(Handle gpu, u *minor) { READ(gpu, GPU); *minor = call.card->minor; return OK; }
+int nvmlDeviceGetIndex(Handle gpu, u *index) { READ(gpu, GPU); *index = call.gpu; return OK; }
 int nvmlDeviceGetPersistenceMode(Handle gpu, u *mode) {
     READ(gpu, GPU);
     *mode = access(at("gpu%u.not-persistent", call.gpu), F_OK) != 0;
@@ -265,9 +268,13 @@ int nvmlDeviceGetMigMode(Handle gpu, u *current, u *pending) {
 int nvmlDeviceSetMigMode(Handle gpu, u mode, int *activation) {
     WRITE(gpu, GPU);
     REQUIRE(mode <= 1 && activation, INVALID);
+    REQUIRE(access(at("held/%u.refuses", call.gpu), F_OK), NO_PERMISSION);
+    *activation = OK;
+    REQUIRE(access(at("held/%u.pretends", call.gpu), F_OK), OK);
+    for (u id = 0; id < MAX_IDS; id++) REQUIRE(mode || !call.state.of[call.gpu][id].exists, IN_USE);
     int card = open(at("gpu%u", call.gpu), O_WRONLY | O_CLOEXEC);
     REQUIRE(card >= 0, NO_PERMISSION);
-    *activation = access(at("held/%u.0", call.gpu), F_OK) ? OK : IN_USE;
+    if (!access(at("held/%u.0", call.gpu), F_OK) || !access(at("held/%u.reset", call.gpu), F_OK)) *activation = IN_USE;
     call.card->pending = mode;
     if (*activation == OK) call.card->mode = mode;
     dprintf(card, "%u %u %u", call.card->minor, call.card->mode, call.card->pending);

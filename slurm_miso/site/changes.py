@@ -66,3 +66,12 @@ def make_directory(path: Path) -> None:
     for directory in reversed([it for it in (path, *path.parents) if not it.exists()]):
         directory.mkdir()
         directory.chmod(0o755)
+
+
+def as_files(texts: dict[Path, str]) -> dict[Path, File | None]:
+    """Each file keeps its mode. A file that held only our lines maps to None, which deletes it."""
+    files: dict[Path, File | None] = {}
+    for path, text in texts.items():
+        now = read_file(path)
+        files[path] = File(text, now.mode if now else 0o644) if text or (now and not now.text) else None
+    return files

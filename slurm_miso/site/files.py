@@ -24,7 +24,7 @@ LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
-_SCRIPTS = ("outside_job", "stand_in", *HOOK_OF.values())
+_SCRIPTS = ("outside_job", "stand_in", "return_gpu", *HOOK_OF.values())
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
 

@@ -1,4 +1,4 @@
-"""How slurm.conf and gres.conf describe a node's GPUs, and the edits that dedicate some of them to `mig`."""
+"""How slurm.conf and gres.conf describe a node's GPUs, and the edits that give some of them a `mig` type."""
 
 import re
 from collections import Counter
@@ -9,27 +9,32 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import mig_type_of
-from slurm_miso.site.gres_syntax import counts_of, entry_for, file_list, files_of, minor_in, with_counts
 from slurm_miso.site.inventory import Inventory
-from slurm_miso.site.slurm_files import TAKEN, ConfFile, Line, code_for, entries_of, nodes_of, with_value
 from slurm_miso.site.undo import TOOK, UNDETECTED
+from slurm_miso.slurm.conf_files import TAKEN, ConfFile, Line, code_for, entries_of, nodes_of, with_value
+from slurm_miso.slurm.gres_syntax import counts_of, entry_for, file_list, files_of, minor_in, with_counts
 
 
 @dataclass(frozen=True)
-class Dedicated:
+class TypedGpu:
     """A GPU that has a `mig` type of its own."""
 
     index: int
     device: str
     tokens: tuple[str, ...]
+    is_pooled: bool = False  # whether it is also a `gpu`; if not, it is dedicated
 
 
 @dataclass(frozen=True)
 class MigGres:
     """A node's `mig` GRES. It is only a count where the GPUs have no device files."""
 
-    gpus: tuple[Dedicated, ...] = ()
+    gpus: tuple[TypedGpu, ...] = ()
     count: int = 0
+
+    @property
+    def dedicated(self) -> tuple[TypedGpu, ...]:
+        return tuple(gpu for gpu in self.gpus if not gpu.is_pooled)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -83,7 +88,8 @@ class GresFiles:
             device, _, token = pairs.get("multiplefiles", "").partition(",")
             if token and (index := re.fullmatch(r"g(\d+)", pairs.get("type", ""))):
                 tokens.setdefault((int(index[1]), device), []).append(token)
-        gpus = tuple(Dedicated(*gpu, tuple(own)) for gpu, own in sorted(tokens.items()))
+        whole = self.gpu_files(node)
+        gpus = tuple(TypedGpu(*gpu, tuple(own), gpu[1] in whole) for gpu, own in sorted(tokens.items()))
         return MigGres(gpus, 0 if gpus else sum(counts_of(self.gres_of.get(node, ""), "mig").values()))
 
 
@@ -97,14 +103,20 @@ class GpuRemoval:
 
 def removal_for(files: GresFiles, node: str, layout: MigGres, inventory: Inventory) -> GpuRemoval:
     """Raises MisoError if the files do not say which of the node's GPUs are which."""
-    devices, listed, counts = [gpu.device for gpu in layout.gpus], files.gpu_files(node), files.gpus(node)
+    devices, listed, counts = [gpu.device for gpu in layout.dedicated], files.gpu_files(node), files.gpus(node)
     for line in files.lines_for(node):
         value = line.pairs.get("multiplefiles") or (
             line.pairs.get("name") in ("mps", "shard") and line.pairs.get("file")
         )
         if value and set(devices) & set(files_of(value)):
             raise MisoError(f"{line} also uses a managed GPU. Take that GPU out of the line.")
-    if not (devices and counts):
+    for gpu in layout.gpus:
+        if gpu.is_pooled and not (gpu.device in listed or (counts and not listed)):
+            raise MisoError(
+                f"GPU {gpu.index} is under [pool], but Slurm does not offer {gpu.device} as gres/gpu. "
+                "Add it to gres.conf and the node's Gres=, or list it under [gpus]."
+            )
+    if not (layout.gpus and counts):
         return GpuRemoval({}, {})
     if listed:
         types = {file: _type_among(counts, line.pairs.get("type", ""), line) for file, line in listed.items()}

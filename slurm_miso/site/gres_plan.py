@@ -3,18 +3,18 @@
 When Slurm starts with another number of a GRES that names files, it kills each job that holds that GRES on the node.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.site.changes import FileChange, apply_all
-from slurm_miso.site.gres_layout import Dedicated, GresFiles, MigGres, dedicate, offer, removal_for
-from slurm_miso.site.gres_syntax import counts_of, minor_in
+from slurm_miso.site.gres_layout import GresFiles, MigGres, TypedGpu, dedicate, offer, removal_for
 from slurm_miso.site.inventory import Inventory
 from slurm_miso.site.live_nodes import OUR_REASON, LiveNodes
-from slurm_miso.site.slurm_files import ConfFile
 from slurm_miso.site.undo import without_our_edits
+from slurm_miso.slurm.conf_files import ConfFile
+from slurm_miso.slurm.gres_syntax import counts_of, minor_in
 
 _JOBS_NAMED = 10
 
@@ -55,7 +55,9 @@ class GresPlanner:
     def _layout_of(self, node: str) -> MigGres:
         return self.present.layout(node) if counts_of(self.present.gres_of[node], "mig") else MigGres()
 
-    def for_managed(self, node: str, indexes: list[int], count: int) -> tuple[MigGres, list[str]]:
+    def for_managed(
+        self, node: str, indexes: list[int], count: int, pooled: Collection[int] = ()
+    ) -> tuple[MigGres, list[str]]:
         """The layout for a node's managed GPUs, and advice. `count` serves where the GPUs have no device files."""
         inventory, present = self._read_inventory(node), self.layouts.get(node, MigGres())
         if node not in self.present.gres_of:
@@ -63,26 +65,34 @@ class GresPlanner:
         kept, advice = self.still_in_mig_mode(node, except_for=indexes)
         listed = {minor_in(file): file for file in self._own.gpu_files(node)}
         cards = [card for card in inventory if card.index in indexes]
-        if not any(card.device or card.minor in listed for card in cards):
+        if not pooled and not any(card.device or card.minor in listed for card in cards):
             is_known = len(cards) == len(indexes) or not self.present.gpus(node)
             if is_known and not (indexes and present.gpus):
                 return MigGres(kept.gpus, 0 if kept else count), advice
         if len(cards) < len(indexes) or not all(card.tokens for card in cards):
             raise MisoError(
                 f"it has not reported the device files of GPU {', '.join(map(str, indexes))}. "
-                "Give it the same [gpus], and run `slurm-miso install --role node` there."
+                "Give it the same configuration, and run `slurm-miso install --role node` there."
             )
-        gpus = [Dedicated(card.index, listed.get(card.minor, card.device), card.tokens) for card in cards]
+        for card in (it for it in cards if it.mig and it.index in pooled):
+            if any(gpu.index == card.index for gpu in present.dedicated):
+                raise MisoError(
+                    f"GPU {card.index} cannot join the pool while it is in MIG mode. "
+                    f"Run `slurm-miso node disable-mig --gpu {card.index}` there."
+                )
+        gpus = [TypedGpu(it.index, listed.get(it.minor, it.device), it.tokens, it.index in pooled) for it in cards]
         layout = MigGres(tuple(sorted([*kept.gpus, *gpus], key=lambda gpu: gpu.index)))
-        takes_more = removal_for(self._own, node, layout, inventory).types.keys() - {it.device for it in present.gpus}
-        if takes_more and (problem := misdirection(self.present.conf, inventory, [it.index for it in layout.gpus])):
+        own = offer(GresFiles.read(self._slurm_conf, self._own.texts()), {node: self._returned(node, layout)})
+        takes_more = removal_for(own, node, layout, inventory).types.keys() - {it.device for it in present.dedicated}
+        dedicated = [it.index for it in layout.dedicated]
+        if takes_more and (problem := misdirection(self.present.conf, inventory, dedicated)):
             raise MisoError(problem)
         return layout, advice
 
     def still_in_mig_mode(self, node: str, except_for: Iterable[int] = ()) -> tuple[MigGres, list[str]]:
         """The node's dedicated GPUs that cannot go back to `gpu` yet, and advice."""
         whole = {card.index for card in self._read_inventory(node) if not card.mig} | set(except_for)
-        gpus = tuple(gpu for gpu in self.layouts.get(node, MigGres()).gpus if gpu.index not in whole)
+        gpus = tuple(gpu for gpu in self.layouts.get(node, MigGres()).dedicated if gpu.index not in whole)
         step = "GPU {} of {} stays out of Gres=gpu while it is in MIG mode. Run `slurm-miso node disable-mig` there."
         return MigGres(gpus), [step.format(gpu.index, node) for gpu in gpus]
 
@@ -117,13 +127,16 @@ class GresPlanner:
 
     def _texts(self, layouts: Mapping[str, MigGres]) -> dict[Path, str]:
         inventories = {node: self._read_inventory(node) for node in layouts}
-        returned: dict[str, dict[str, str]] = {}
-        for node, present in self.layouts.items():
-            names, staying = {it.index: it.name for it in inventories[node]}, {it.index for it in layouts[node].gpus}
-            returned[node] = {it.device: names.get(it.index, "") for it in present.gpus if it.index not in staying}
+        returned = {node: self._returned(node, layouts[node]) for node in self.layouts}
         files = offer(GresFiles.read(self._slurm_conf, self._own.texts()), returned)
         dedicate(files, layouts, inventories)
         return files.texts()
+
+    def _returned(self, node: str, layout: MigGres) -> dict[str, str]:
+        """The device file and product name of each GPU that is dedicated now, and is not in this layout."""
+        names, staying = {it.index: it.name for it in self._read_inventory(node)}, {it.index for it in layout.dedicated}
+        present = self.layouts.get(node, MigGres()).dedicated
+        return {it.device: names.get(it.index, "") for it in present if it.index not in staying}
 
 
 def misdirection(conf: ConfFile, inventory: Inventory, indexes: list[int]) -> str:

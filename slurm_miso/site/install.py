@@ -28,7 +28,7 @@ from slurm_miso.site.live_nodes import LiveNodes, slurm_for
 from slurm_miso.site.lua_loading import force_reload
 from slurm_miso.site.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.site.slurm_edits import edits_for
-from slurm_miso.site.slurm_files import FETCHED_CONF, is_fetched
+from slurm_miso.slurm.conf_files import FETCHED_CONF, is_fetched
 from slurm_miso.spool.layout import Spool
 
 _SLURM_CONFS = ("etc/slurm/slurm.conf", "etc/slurm-llnl/slurm.conf", "usr/local/etc/slurm.conf")
@@ -49,6 +49,7 @@ class InstallRequest:
     gpu_model: str | None = None
     hook_environment: Mapping[str, str] = field(default_factory=dict)
     node: str = ""  # this machine's name in Slurm; if empty, neither the driver nor the controller is contacted
+    inventories: Mapping[str, Inventory] = field(default_factory=dict)  # for a cluster whose Slurm has never run
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def plan(request: InstallRequest) -> Installation:
     if site.has_plugin:
         plugin.check_build_tools(site.slurm_bin)
     slurm_conf = Path(manifest.slurm_conf)
-    surveyed, steps = _survey(request, site)
+    surveyed, steps = (dict(request.inventories), []) if request.inventories else _survey(request, site)
     gres = _plan_gres(request, site, surveyed)
     edits = edits_for(slurm_conf, site.hooks, gres.texts, plugin.nodes_without_plugin(config))
     if "controller" not in manifest.roles and (is_fetched(slurm_conf) or not slurm_conf.exists()):
@@ -152,12 +153,13 @@ def _plan_gres(request: InstallRequest, site: Site, surveyed: Mapping[str, Inven
     wanted, left = {}, []
     for node in sorted({*config.managed.nodes, *planner.layouts}):
         try:
-            wanted[node], advice = planner.for_managed(node, config.managed.indexes_on(node), counts[node])
+            indexes, pooled = config.managed.indexes_on(node), config.pooled.indexes_on(node)
+            wanted[node], advice = planner.for_managed(node, indexes, counts[node], pooled)
             left += advice
         except MisoError as error:
             left.append(f"{node} is left as it is: {error}")
     live = LiveNodes(slurm_for(slurm_conf)) if request.node and wanted else None
-    gres = planner.plan(wanted, live)
+    gres = planner.plan(wanted, live, unchecked=bool(request.inventories))
     gres.left[:0] = left
     return gres
 

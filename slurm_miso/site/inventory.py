@@ -17,9 +17,9 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.nvidia import driver
 from slurm_miso.site.changes import make_directory
-from slurm_miso.site.gres_syntax import files_of, minor_in
 from slurm_miso.site.manifest import Manifest
-from slurm_miso.site.slurm_files import ConfFile, nodes_of
+from slurm_miso.slurm.conf_files import ConfFile, nodes_of
+from slurm_miso.slurm.gres_syntax import files_of, minor_in
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.spool.layout import Spool
 
@@ -46,6 +46,10 @@ def tokens_dir(config_path: Path) -> Path:
     return config_path.with_name("tokens")
 
 
+def tokens_of(config_path: Path, index: int, slices: int) -> tuple[str, ...]:
+    return tuple(str(tokens_dir(config_path) / f"slice{index * _MINORS_PER_GPU + it}") for it in range(slices))
+
+
 def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> Inventory:
     """Nothing is changed. A GPU's device file is the one in gres.conf with its minor number, or else the driver's."""
     lines = ConfFile(Path(manifest.slurm_conf).with_name("gres.conf")).lines if manifest.slurm_conf else []
@@ -56,7 +60,7 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
     cards = []
     with driver.session():
         for index, name in enumerate(driver.names()):
-            minor, (is_on, will_be_on) = driver.minor_of(index), driver.mig_modes(index)
+            minor, (is_on, will_be_on) = driver.minor_of(index), driver.mig_mode(index)
             is_managed = (node, index) in config.managed
             model = (
                 driver.MigGpu(index).model
@@ -65,8 +69,7 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
             )
             paths = named.get(minor), config.driver_root_of(node) / f"dev/nvidia{minor}"
             device = next((str(path) for path in paths if path and path.is_char_device()), "")
-            slices = range(model.whole.compute if device and is_managed else 0)
-            tokens = tuple(str(tokens_dir(config_path) / f"slice{index * _MINORS_PER_GPU + it}") for it in slices)
+            tokens = tokens_of(config_path, index, model.whole.compute) if device and is_managed else ()
             cards.append(Card(index, minor, name, is_on or will_be_on, model.whole.compute, device, tokens))
     return tuple(cards)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.site.gres_syntax import counts_of
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.gres_syntax import counts_of
 
 OUR_REASON = "slurm-miso"  # a drain is ours to resume only if its reason begins with this
 _DRAINED_FOR_RESTART = f"{OUR_REASON}: its GRES has changed, and Slurm must be restarted"

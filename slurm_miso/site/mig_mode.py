@@ -11,10 +11,10 @@ from slurm_miso.node.records import RecordFile
 from slurm_miso.nvidia import driver
 from slurm_miso.site import inventory
 from slurm_miso.site.gres_layout import GresFiles
-from slurm_miso.site.gres_syntax import counts_of, minor_in
 from slurm_miso.site.live_nodes import LiveNodes
 from slurm_miso.site.manifest import Manifest, read_manifest
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.gres_syntax import counts_of, minor_in
 
 _RESET_ADVICE = "Reset it with `nvidia-smi -i {index} --gpu-reset`, or reboot. Then run this again."
 
@@ -56,14 +56,14 @@ class MigModes:
 
     def _enable(self, index: int) -> str:
         with driver.session():
-            is_on, minor, gpu_count = driver.mig_modes(index)[0], driver.minor_of(index), len(driver.names())
+            is_on, minor, gpu_count = driver.mig_mode(index)[0], driver.minor_of(index), len(driver.names())
         if not is_on:
             self._require_withdrawn(index, minor, gpu_count)
         with RecordFile(self._config.node_dir_of(self._node)).editing():  # the lock keeps hooks off the driver
             with driver.session():
                 changed = driver.turn_mig_on(index)
             with driver.session():  # the switch may have reset the GPU
-                if not any(driver.mig_modes(index)):
+                if not any(driver.mig_mode(index)):
                     raise MisoError(
                         f"the driver accepted the change, but GPU {index} still has MIG off. "
                         f"See what `nvidia-smi -i {index} -mig 1` and the kernel's log say."
@@ -91,13 +91,13 @@ class MigModes:
     def _disable(self, index: int) -> str:
         with RecordFile(self._config.node_dir_of(self._node)).editing():
             with driver.session():
-                if driver.mig_modes(index)[0] and (slices := driver.MigGpu(index).instances()):
+                if driver.mig_mode(index)[0] and (slices := driver.MigGpu(index).instances()):
                     raise MisoError(
                         f"GPU {index} still has slices: {', '.join(it.profile for it in slices)}. "
                         f"Run `slurm-miso drain {self._node}:{index}`, and try again when their jobs have ended."
                     )
                 changed = driver.turn_mig_off(index)
             with driver.session():
-                if any(driver.mig_modes(index)):
+                if any(driver.mig_mode(index)):
                     raise MisoError(f"GPU {index} still has MIG on. {_RESET_ADVICE.format(index=index)}")
         return f"GPU {index} {'now has' if changed else 'already has'} MIG off."

@@ -11,7 +11,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import HookState
 from slurm_miso.node.plugin import PLUGIN_NAME
 from slurm_miso.site.manifest import Manifest
-from slurm_miso.site.slurm_files import ConfFile
+from slurm_miso.slurm.conf_files import ConfFile
 from slurm_miso.spool.layout import Spool
 
 SYNC_TIMER = "slurm-miso-sync.timer"

@@ -7,13 +7,13 @@ from pathlib import Path
 from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.site import plugin
-from slurm_miso.site.changes import File, read_file
+from slurm_miso.site.changes import File, as_files, read_file
 from slurm_miso.site.files import FORMER_SETTINGS, HOOK_OF, JOINED, LUA_OF
 from slurm_miso.site.gres_layout import GresFiles
-from slurm_miso.site.gres_syntax import counts_of
 from slurm_miso.site.lua_loading import has_own_code, loading, without_our_lua
-from slurm_miso.site.slurm_files import ADDED, ConfFile, as_files, entries_of, logical_lines
 from slurm_miso.site.undo import entry_name
+from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
+from slurm_miso.slurm.gres_syntax import counts_of
 
 _LISTS = ("GresTypes", "Licenses", "SchedulerParameters", "PrologFlags", "AccountingStorageTRES", *LUA_OF)
 _QUEUE_DEPTH = "default_queue_depth"

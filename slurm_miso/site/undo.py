@@ -12,8 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 from slurm_miso.model import hostlist
-from slurm_miso.site.gres_syntax import counts_of, file_list, files_of, minor_in, split_entry, with_counts
-from slurm_miso.site.slurm_files import (
+from slurm_miso.slurm.conf_files import (
     ADDED,
     REPLACED,
     TAKEN,
@@ -25,6 +24,7 @@ from slurm_miso.site.slurm_files import (
     pairs_of,
     with_value,
 )
+from slurm_miso.slurm.gres_syntax import counts_of, file_list, files_of, minor_in, split_entry, with_counts
 
 TOOK = " # took "  # starts a comment that names what we took out of the line: GPUs, their files, or AutoDetect
 UNDETECTED = " # in place of AutoDetect"  # ends a line of gres.conf that is ours as a whole

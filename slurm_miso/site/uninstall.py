@@ -21,11 +21,11 @@ from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, rea
 from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
 from slurm_miso.site.gres_layout import MigGres
 from slurm_miso.site.gres_plan import GresPlan, GresPlanner
-from slurm_miso.site.gres_syntax import counts_of
 from slurm_miso.site.live_nodes import LiveNodes, slurm_for
 from slurm_miso.site.manifest import digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.site.slurm_edits import reverts_for
-from slurm_miso.site.slurm_files import is_fetched
+from slurm_miso.slurm.conf_files import is_fetched
+from slurm_miso.slurm.gres_syntax import counts_of
 from slurm_miso.spool.layout import Spool
 
 _POLL_S = 1.0

@@ -31,13 +31,13 @@ class Node:
         own = {"SLURM_MISO_CONF": str(directory / "conf"), "SLURMD_NODENAME": "n", "SLURM_JOB_UID": str(os.getuid())}
         self.environment = self.emulator.environment() | own | {"PATH": "/nowhere"}
 
-    def python(self, *arguments, job="0"):
-        environment = self.environment | {"SLURM_JOB_ID": job}
+    def python(self, *arguments, job="0", **variables):
+        environment = self.environment | {"SLURM_JOB_ID": job, **variables}
         return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
-    def hook(self, *arguments, job="0"):
+    def hook(self, *arguments, job="0", **variables):
         """What it complained of."""
-        return self.python("-m", "slurm_miso.node", *arguments, job=job).stderr
+        return self.python("-m", "slurm_miso.node", *arguments, job=job, **variables).stderr
 
     def prolog(self, job, profile, start, gpu=0, run=0, assigned_run=0):
         ticket = Ticket("any", 1, assignment=Assignment(assigned_run, Place("n", gpu, profile, start)))

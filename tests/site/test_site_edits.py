@@ -14,7 +14,7 @@ from slurm_miso.site.gres_layout import GresFiles, MigGres
 from slurm_miso.site.gres_plan import GresPlanner
 from slurm_miso.site.inventory import Card
 from slurm_miso.site.slurm_edits import edits_for, reverts_for
-from slurm_miso.site.slurm_files import ConfFile, code_for, nodes_of, pairs_of
+from slurm_miso.slurm.conf_files import ConfFile, code_for, nodes_of, pairs_of
 
 HOOKS = Path("/etc/slurm-miso/hooks")
 # GPU 0 is /dev/nvidia2, so that a match by index would take the wrong file.

@@ -34,6 +34,7 @@ _shape_options = together(
         show_default=True,
         help="The GPU model. The models of a comma-separated list are assigned to the GPUs in turn.",
     ),
+    click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
     click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
     click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
     click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
@@ -61,7 +62,7 @@ def _setting(typed: str) -> tuple[str, object]:
 
 
 def _announce(shape: Shape, directory: Path) -> None:
-    gpus = f"{shape.nodes} x {shape.gpus} emulated {', '.join(shape.models)}"
+    gpus = f"{shape.nodes} x {shape.gpus} emulated {', '.join(shape.models)}{' in a pool' * shape.pool}"
     click.echo(f"slurm-miso: sandbox in {directory}: real Slurm, {gpus}", err=True)
 
 

@@ -5,9 +5,9 @@ from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, warning
 from slurm_miso.site.gres_layout import GresFiles
 from slurm_miso.site.gres_plan import misdirection
-from slurm_miso.site.gres_syntax import counts_of, files_of, minor_in
 from slurm_miso.site.inventory import missing_tokens, read_inventory
 from slurm_miso.site.live_nodes import OUR_REASON
+from slurm_miso.slurm.gres_syntax import counts_of, files_of, minor_in
 
 _REPAIR = "Run `slurm-miso install --edit-slurm` on the controller, and follow the steps that it prints."
 

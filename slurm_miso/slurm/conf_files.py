@@ -12,7 +12,6 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
-from slurm_miso.site.changes import File, read_file
 
 ADDED, REPLACED = " # added by slurm-miso", "#replaced by slurm-miso: "
 TAKEN = "#taken by slurm-miso: "  # comments out a line of gres.conf that is left with no GPU
@@ -121,7 +120,7 @@ class ConfFile:
     def _read(self, path: Path, depth: int) -> Iterator[Line]:
         if depth > _MAX_INCLUDE_DEPTH:
             raise MisoError(f"{path} includes itself.")
-        text = self._texts[path] if path in self._texts else (read_file(path) or File("")).text
+        text = self._texts[path] if path in self._texts else _text_of(path)
         self._lines_of[path], number = [], 1
         for piece in logical_lines(text):
             line = Line(path, number, piece)
@@ -164,10 +163,9 @@ def is_fetched(slurm_conf: Path) -> bool:
     return slurm_conf == FETCHED_CONF or slurm_conf.resolve().parent.name == "conf-cache"
 
 
-def as_files(texts: dict[Path, str]) -> dict[Path, File | None]:
-    """Each file keeps its mode. A file that held only our lines maps to None, which deletes it."""
-    files: dict[Path, File | None] = {}
-    for path, text in texts.items():
-        now = read_file(path)
-        files[path] = File(text, now.mode if now else 0o644) if text or (now and not now.text) else None
-    return files
+def _text_of(path: Path) -> str:
+    """It can be written back byte for byte, whatever its encoding."""
+    try:
+        return path.read_bytes().decode(errors="surrogateescape")
+    except FileNotFoundError:
+        return ""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
-from slurm_miso.site.slurm_files import entries_of
+from slurm_miso.slurm.conf_files import entries_of
 
 _SLASH = "_slash_"  # a list of files has the syntax of a list of nodes, apart from this character
 

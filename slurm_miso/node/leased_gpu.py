@@ -1,0 +1,64 @@
+"""Finds the card that Slurm gave a lease. Slurm names it by its position among the node's `gpu` GRES."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_miso.config import Config
+from slurm_miso.errors import MisoError
+from slurm_miso.model import hostlist
+from slurm_miso.model.lease import LEASE_COMMENT
+from slurm_miso.node.leases import lease_uid
+from slurm_miso.nvidia import driver
+from slurm_miso.slurm.conf_files import ConfFile, entries_of, nodes_of
+from slurm_miso.slurm.gres_syntax import files_of, minor_in
+from slurm_miso.slurm.shell import Shell
+
+
+def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> list[driver.WholeGpu]:
+    """Empty if the job is no lease. `environment` is the one that Slurm gave the prolog."""
+    if int(environment["SLURM_JOB_UID"]) != lease_uid(config):
+        return []
+    comment, positions = _comment_and_gpus(environment)
+    if comment != LEASE_COMMENT or not positions:
+        return []
+    gres_conf = Path(environment.get("SLURM_CONF", "/etc/slurm/slurm.conf")).with_name("gres.conf")
+    gpus = _reachable_gpus()
+    offered = sorted(gpu.minor for gpu in gpus if (node, gpu.index) not in config.dedicated)
+    minors = minors_in_slurms_order(ConfFile(gres_conf), node) or offered  # AutoDetect names no files
+    given = [minor for at, minor in enumerate(minors) if str(at) in hostlist.expand(f"[{positions}]")]
+    if found := [gpu for gpu in gpus if gpu.minor in given]:
+        return found
+    raise MisoError(f"the driver lists no card that matches Slurm's GPU {positions} in {gres_conf}")
+
+
+def _comment_and_gpus(environment: Mapping[str, str]) -> tuple[str, str]:
+    """With PrologFlags=RunInJob the environment has neither, so the controller is asked."""
+    if "SLURM_JOB_COMMENT" in environment:
+        return environment["SLURM_JOB_COMMENT"], environment.get("SLURM_JOB_GPUS", "")
+    shown = Shell().run("scontrol", "--details", "show", "job", environment["SLURM_JOB_ID"])
+    comment = re.search(r"(?m)^ +Comment=(.*?) *$", shown)
+    held = re.search(r"CPU_IDs=.* GRES=(?:\S*,)?gpu\b[^(\s]*\(IDX:([^)]*)\)", shown)
+    return comment[1] if comment else "", held[1] if held else ""
+
+
+def _reachable_gpus() -> list[driver.WholeGpu]:
+    gpus = []
+    with driver.session():
+        for index in range(driver.gpu_count()):
+            with suppress(driver.DriverError):  # a lost GPU must not keep the others from being borrowed
+                gpus.append(driver.whole_gpu(index))
+    return gpus
+
+
+def minors_in_slurms_order(gres_conf: ConfFile, node: str) -> list[int | None]:
+    """Slurm sorts a node's GPUs by their own place in Links, which is marked with -1, and then by file."""
+    ranked = []
+    for line in gres_conf.lines:
+        if line.pairs.get("name", "").lower() == "gpu" and node in (nodes_of(line) or [node]):
+            links = entries_of(line.pairs.get("links", ""))
+            place = links.index("-1") if "-1" in links else float("inf")
+            files = files_of(line.pairs.get("file", "")) or files_of(line.pairs.get("multiplefiles", ""))[:1]
+            ranked += [(place, minor_in(file)) for file in files]
+    return [minor for _, minor in sorted(ranked, key=lambda it: (it[0], it[1] or 0))]
