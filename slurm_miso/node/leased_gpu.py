@@ -21,7 +21,7 @@ def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> li
     if int(environment["SLURM_JOB_UID"]) != lease_uid(config):
         return []
     comment, positions = _comment_and_gpus(environment)
-    if comment != LEASE_COMMENT or not positions:
+    if not f"{comment} ".startswith(f"{LEASE_COMMENT} ") or not positions:
         return []
     gres_conf = Path(environment.get("SLURM_CONF", "/etc/slurm/slurm.conf")).with_name("gres.conf")
     gpus = _reachable_gpus()

@@ -25,7 +25,7 @@ def lease_state(cluster, gpu):
 
 
 def borrow(cluster, gpu):
-    options = f"--job-name={LEASE_NAME}", f"--comment={LEASE_COMMENT}", "--gres=gpu:1", "--no-requeue", "--time=10"
+    options = f"--job-name={LEASE_NAME}", f"--comment={LEASE_COMMENT} 0a1b", "--gres=gpu:1", "--no-requeue", "--time=10"
     script = assets.HOOKS / "lease", cluster.layout.config().node_dir, 600.0
     job = cluster.run("sbatch", "--parsable", *options, *script).stdout.strip()
     wait_for(lambda: lease_state(cluster, gpu) is LeaseState.READY)
