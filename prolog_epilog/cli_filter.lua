@@ -1,5 +1,7 @@
 -- slurm-miso's cli_filter plugin, which runs inside sbatch, srun and salloc. The last line of the cli_filter.lua next
--- to slurm.conf loads it. After the site's own functions, it makes three changes to MIG jobs that the controller cannot.
+-- to slurm.conf loads it. After the site's own functions, it makes the changes to MIG jobs that the controller cannot.
+
+local IMMEDIATE_S = 10
 
 local function pass()
     return slurm.SUCCESS
@@ -35,5 +37,21 @@ function slurm_cli_pre_submit(options, pack_offset)
         entries[#entries + 1] = mig .. ":log_" .. options["open-mode"]:sub(1, 1) .. ":0"
     end
     options["gres"] = table.concat(entries, ",")
+    -- 4. The client would reject these before job_submit.lua could convert them, and they cannot be unset here.
+    for option, instead in pairs({ ["mem-per-gpu"] = "mem", ["ntasks-per-gpu"] = "ntasks" }) do
+        local value = options[option]
+        if value and (tonumber(value) or 1) > 0 then
+            slurm.log_error("%s", ("slurm-miso: with a slice, use --%s=%s instead of --%s."):format(instead, value, option))
+            return slurm.ERROR
+        end
+    end
+    -- 5. --immediate would give up before the daemon has seen the job, even on an idle cluster.
+    local patience_s = tonumber(options["immediate"] or "") or 0
+    if patience_s > 0 and patience_s < IMMEDIATE_S then
+        options["immediate"] = tostring(IMMEDIATE_S)
+        slurm.log_info("%s", "slurm-miso: --immediate allows " .. IMMEDIATE_S .. " s for a slice to be cut.")
+    end
+    -- 6. job_submit.lua cannot tell a test from a submission.
+    if options["test-only"] == "set" then options["comment"] = (options["comment"] or "") .. "[slurm-miso test-only]" end
     return slurm.SUCCESS
 end

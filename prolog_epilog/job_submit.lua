@@ -12,7 +12,7 @@ end
 function slurm_job_submit(job_desc, part_list, submit_uid)
     local status = site_submit and site_submit(job_desc, part_list, submit_uid) or slurm.SUCCESS
     if status ~= slurm.SUCCESS then return status end
-    status = gate.submit(job_desc)
+    status = gate.submit(job_desc, part_list)
     if (job_desc.admin_comment or ""):find("miso[v=", 1, true) and is_closed() then
         slurm.log_user("slurm-miso: MIG jobs are rejected, because slurm-miso is being removed from this cluster.")
         return slurm.ERROR

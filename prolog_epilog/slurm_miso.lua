@@ -4,9 +4,13 @@
 
 local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
 local settings = dofile(directory .. "/settings.lua")
+local per_gpu = dofile(directory .. "/per_gpu.lua")
+local state_dir = settings.sizes:match("^(.*)/")
 
 local LICENCE = "mig_slice"
 local MARKER = "[slurm-miso]"
+local TEST_ONLY = "[slurm-miso test-only]" -- cli_filter.lua puts it in the Comment: Slurm does not tell us
+local TEST_DELAY_S = 3
 local UNSET = 4294967294
 local MIB_PER_GB = 1e9 / 2 ^ 20
 local DIGEST_BYTES = 32768 -- hash no more than this, because slurmctld is blocked while the plugin runs
@@ -101,6 +105,8 @@ local function invalid_request(job, asks)
         return "a job with a slice runs on one node: ask for --nodes=1, and name at most one in --nodelist."
     end
     if (job.req_nodes or ""):find("[^%w_.-]") then return "--nodelist must be the name of one node." end
+    if job.immediate == 1 then return "cutting a slice takes a few seconds: ask for --immediate=10." end
+    return per_gpu.problem(job)
 end
 
 -- A hash that only needs to distinguish one user's jobs. Lua 5.1 has no integers; these products are exact as doubles.
@@ -177,7 +183,25 @@ local function disinherit(job)
     if (environment["NVIDIA_VISIBLE_DEVICES"] or ""):find("^MIG%-") then environment["NVIDIA_VISIBLE_DEVICES"] = "" end
 end
 
-function gate.submit(job)
+-- The set of the names of the job's partitions.
+local function partitions_of(job, part_list)
+    local names = {}
+    for name in (job.partition or ""):gmatch("[^,]+") do names[name] = true end
+    for name, partition in pairs(next(names) and {} or part_list or {}) do
+        if partition.flag_default == 1 then names[name] = true end
+    end
+    return names
+end
+
+-- Slurm would predict that a job at the gate starts when the licence's reservation ends, so a test gets no licence.
+-- A real job that claims to be a test gains nothing: the daemon gates it, and the prolog cuts only admitted slices.
+local function leave_ungated_for_test(job)
+    job.begin_time = math.max(job.begin_time or 0, os.time() + TEST_DELAY_S)
+    slurm.log_user("%s", "slurm-miso: this is the earliest start. The job may also wait for a GPU to be borrowed, or "
+        .. "behind other jobs that wait for a slice. Once it is submitted, `slurm-miso explain` gives an estimate.")
+end
+
+function gate.submit(job, part_list)
     local asks = named("mig", job.tres_per_node)
     if #asks == 0 and not in_other_tres("mig", job) then
         if job.script then disinherit(job) end
@@ -202,7 +226,12 @@ function gate.submit(job)
     end
     job.tres_per_node = table.concat(tres, ",")
     job.max_nodes = 1
-    job.licenses = with_gate(job.licenses)
+    per_gpu.convert(job, partitions_of(job, part_list), state_dir .. "/gpu_defaults")
+    if (job.comment or ""):find(TEST_ONLY, 1, true) then
+        leave_ungated_for_test(job)
+    else
+        job.licenses = with_gate(job.licenses)
+    end
     job.comment = marked(job.comment, job)
     if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
     write_ticket(job, ask, open_mode)

@@ -75,6 +75,8 @@ class Config:
     lease_s: Duration = Rules().lease_s
     lease_idle_s: Duration = 120.0
 
+    gpu_limits_cover_slices: bool = True
+
     @property
     def rules(self) -> Rules:
         return Rules(**{key.name: getattr(self, key.name) for key in fields(Rules)})

@@ -1,10 +1,13 @@
-"""Keeps plans within the QOS and association limits on `gres/mig`.
+"""Keeps plans within the QOS and association limits on `gres/mig` and `gres/gpu`.
 
 Slurm checks a limit only when it starts a job. By then, other jobs would have saved for a move that cannot happen.
+It does not know that a slice is part of a GPU, so the limits on `gres/gpu` hold for slices only because of this module.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cache
 
 from msgspec.structs import replace
@@ -20,13 +23,14 @@ from slurm_miso.policies.registry import offered_sizes
 def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
     """The snapshot, with the compute slices that are left under each limit."""
     left = dict(tick.input.cluster.quotas)
-    if not left:
+    if not (left or tick.input.cluster.gpu_quotas):
         return snapshot
     places = {job.id: job.place for job in snapshot.jobs}
     for job in tick.jobs.values():
         for name in job.quotas:
             left[name] -= _held(tick, job, places.get(job.id))
-    jobs = {job.id: replace(job, quotas=tick.jobs[job.id].quotas) for job in snapshot.jobs}
+    left |= _left_of_gpu_quotas(tick, places)
+    jobs = {job.id: replace(job, quotas=_quotas(tick, tick.jobs[job.id])) for job in snapshot.jobs}
     offered = [
         (model, it) for model in tick.models for it in model.profiles if it.compute in offered_sizes(tick.config, model)
     ]
@@ -43,6 +47,47 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
             floor = jobs[job_id].floor
             jobs[job_id] = replace(jobs[job_id], floor=replace(floor, most_compute=min(floor.most_compute, most)))
     return replace(snapshot, jobs=tuple(jobs.values()), quotas=left)
+
+
+def _quotas(tick: Tick, job: SlurmJob) -> tuple[str, ...]:
+    return job.quotas + _gpu_quotas(tick, job)
+
+
+def _gpu_quotas(tick: Tick, job: SlurmJob) -> tuple[str, ...]:
+    return job.gpu_quotas if tick.config.gpu_limits_cover_slices else ()
+
+
+def _slices_per_gpu(tick: Tick) -> int:
+    return max((model.whole.compute for model in tick.models), default=1)
+
+
+def _whole_gpus_left(tick: Tick, name: str) -> int:
+    """A lease does not count, because the slices on its GPU do."""
+    quota = tick.input.cluster.gpu_quotas[name]
+    return quota.gpus - sum(gpus for job_id, gpus in quota.whole.items() if job_id not in tick.pool.leases)
+
+
+def _left_of_gpu_quotas(tick: Tick, places: Mapping[str, Place | None]) -> dict[str, int]:
+    """In compute slices. A slice that is held counts as its fraction of its own GPU."""
+    quotas, per_gpu = tick.input.cluster.gpu_quotas, _slices_per_gpu(tick)
+    left = {name: Fraction(_whole_gpus_left(tick, name)) for name in quotas}
+    charges = [(job, name) for job in tick.jobs.values() for name in job.gpu_quotas]
+    charges += [(tick.jobs[job_id], name) for name, quota in quotas.items() for job_id in quota.sliced]
+    for job, name in charges:
+        if held := _held(tick, job, places.get(job.id)):
+            assignment = job.ticket.assignment
+            model = tick.model_of(places.get(job.id) or (assignment.place if assignment else None))
+            left[name] -= Fraction(held, model.whole.compute if model else per_gpu)
+    return {name: math.floor(gpus * per_gpu) for name, gpus in left.items()}
+
+
+def why_no_gpus_are_left(tick: Tick, job: SlurmJob) -> str:
+    """Why the job must wait, if whole GPUs have used up one of its limits. Otherwise empty."""
+    for name in _gpu_quotas(tick, job):
+        if _whole_gpus_left(tick, name) <= 0:
+            gpus = tick.input.cluster.gpu_quotas[name].gpus
+            return f"the limit on {name} is {gpus}" + ", and jobs with whole GPUs have reached it" * (gpus > 0)
+    return ""
 
 
 def _ceilings(

@@ -59,7 +59,7 @@ def _queue_order(job: SlurmJob) -> tuple[int, int, bool, int]:
 def _why_not_eligible(tick: Tick, job: SlurmJob, active: Mapping[str, int]) -> str:
     if reason := gate.stopped_by(tick, job):
         return f"Slurm is keeping the job pending ({reason})"
-    if reason := refused_edits.why_set_aside(tick, job):
+    if reason := refused_edits.why_set_aside(tick, job) or limits.why_no_gpus_are_left(tick, job):
         return reason
     array_limit = job.array_limit or job.ticket.array_limit  # squeue's listing has the second only from AdminComment
     if job.array and array_limit and active[job.array] >= array_limit:

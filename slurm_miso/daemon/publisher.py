@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from slurm_miso.config import Config
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.submit_rules import publish_gpu_defaults
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
@@ -31,6 +32,7 @@ class Publisher:
     def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
         """Returns the problems that belong in the daemon's log."""
         now_s = observed.cluster.now_s
+        publish_gpu_defaults(self._config, observed.cluster.gpu_defaults)
         publish_sizes(self._config, observed.nodes.values())
         for job, text in decision.events:
             self._log_event(job, Event(now_s, text))

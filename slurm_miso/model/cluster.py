@@ -63,6 +63,7 @@ class SlurmJob:
     ticket_in_comment: bool = True  # if false, `ticket` is rebuilt from the GRES count, or restored from its copy
     tier: int = 0  # the PriorityTier of its partition; the highest, if it names several
     preempt_mode: str = ""  # "requeue", "cancel" or "suspend" if the site lets other jobs preempt it
+    gpu_quotas: tuple[str, ...] = ()  # the keys of `Cluster.gpu_quotas` that bind the job
 
     @property
     def array(self) -> str | None:
@@ -104,6 +105,23 @@ class SlurmNode:
 
 
 @dataclass(frozen=True, slots=True)
+class PerGpu:
+    """DefCpuPerGPU and DefMemPerGPU; 0 where one is not set."""
+
+    cpus: int
+    ram_mib: int
+
+
+@dataclass(frozen=True, slots=True)
+class GpuQuota:
+    """A limit on the sum of gres/gpu, and the running jobs that count toward it without being bound by our planning."""
+
+    gpus: int
+    whole: Mapping[str, int] = field(default_factory=dict)  # the GPUs of each whole-GPU job, by its id
+    sliced: tuple[str, ...] = ()  # MIG jobs for which another limit overrides this one
+
+
+@dataclass(frozen=True, slots=True)
 class Cluster:
     now_s: float  # the controller's clock, read before Slurm was asked
     jobs: tuple[SlurmJob, ...]
@@ -116,3 +134,5 @@ class Cluster:
     may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
     requeue_delay_s: int = 120  # how long Slurm holds a requeued job back
     precedence: Precedence = field(default_factory=Precedence)  # each partition's tier, and who may preempt whom
+    gpu_quotas: Mapping[str, GpuQuota] = field(default_factory=dict)
+    gpu_defaults: Mapping[str, PerGpu] = field(default_factory=dict)  # by partition

@@ -21,6 +21,7 @@ HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", 
 # The first release ran the hooks through these keys of slurm.conf. They stay until every managed node has the plugin.
 FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60"}
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
+GATE_LUA = ("slurm_miso.lua", "per_gpu.lua")  # what job_submit.lua loads
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
@@ -46,7 +47,7 @@ class Site:
     def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
         """`site_hooks` maps keys of slurm.conf, such as Prolog, to the hooks that the site already uses."""
         files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in _SCRIPTS}
-        files |= {name: File(self._render(assets.HOOKS / name)) for name in ("slurm_miso.lua", *LUA_OF.values())}
+        files |= {name: File(self._render(assets.HOOKS / name)) for name in (*GATE_LUA, *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
         files |= {JOINED + HOOK_OF[key]: _joined_hook(key, theirs) for key, theirs in site_hooks.items()}
         files |= self._plugin_files() if self.has_plugin else {}

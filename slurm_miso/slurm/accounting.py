@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster, State
+from slurm_miso.slurm.gpu_quotas import with_gpu_quotas
 from slurm_miso.slurm.limits import ASSOCIATION_FIELDS, QOS_FIELDS, AccountingLimits, parse_limits
 from slurm_miso.slurm.shell import Shell
 
@@ -60,7 +61,9 @@ class Accounting:
         if time.monotonic() > self._stale_s:
             self._refresh(settings)
         cluster = replace(cluster, bills_slices=self._bills)
-        return _with_job_limits(cluster, self._limits) if enforces_limits(settings) else cluster
+        if not enforces_limits(settings):
+            return cluster
+        return with_gpu_quotas(_with_job_limits(cluster, self._limits), self._limits, self._shell)
 
     def _refresh(self, settings: Mapping[str, str]) -> None:
         began_s = time.monotonic()

@@ -18,6 +18,7 @@ from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
+from slurm_miso.slurm.gpu_defaults import GpuDefaults
 from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
 from slurm_miso.slurm.shell import Shell
@@ -38,6 +39,7 @@ class SlurmCommands:
         self.shell = Shell(environment)
         self._run = self.shell.run
         self._accounting = Accounting(self.shell)
+        self._gpu_defaults = GpuDefaults(self.shell)
         self._precedence = PrecedenceReader(self.shell)
         self._leases = LeaseCommands(self.shell)
         self._settings: Mapping[str, str] = {}
@@ -60,6 +62,7 @@ class SlurmCommands:
         cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
         delay_s, may_rebill = listings.requeue_delay_s(settings), not listings.forbids_shrinking(settings)
         cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill, precedence=precedence)
+        cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""Works out which limits on `gres/mig` and wall time apply to a job, by Slurm's order of precedence.
+"""Works out which limits on `gres/mig`, `gres/gpu` and wall time apply to a job, by Slurm's order of precedence.
 
 For each kind of limit the first that is set wins: the partition's QOS, the job's QOS (first, with OverPartQOS), and
 then the association. A job's usage still counts toward a group limit that is overridden for that job.
@@ -14,7 +14,11 @@ _COMMON = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
 QOS_FIELDS = ("Name", "Flags", *_COMMON, "MaxTRESPU", "MaxTRESPA")
 ASSOCIATION_FIELDS = ("Account", "User", "Partition", "ParentName", *_COMMON)
 
-Limits = Mapping[str, int]  # the limits that are set, by their names in sacctmgr
+Limits = Mapping[str, int]  # those that are set: "GrpTRES" is the one on gres/mig, and "GrpTRES gres/gpu" another
+_Sources = list[tuple[str, Limits]]
+GPU = "gres/gpu"
+_TOTALS = ("GrpTRES", "MaxTRESPU", "MaxTRESPA")
+_PER_JOB = ("MaxTRES", "MaxTRESPerNode")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,12 @@ class JobLimits:
     charged_to: frozenset[str]
     most_compute: int | None
     max_wall_s: int | None
+
+
+@dataclass(frozen=True)
+class GpuLimits:
+    totals: Mapping[str, int]  # in GPUs, by a name such as "gres/gpu of QOS normal, user ann"
+    charged_to: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -38,23 +48,41 @@ class AccountingLimits:
         totals: dict[str, int] = {}
         charged_to, most, walls = set(), [], []
         for partition in partitions:
-            names = [self.partition_qos.get(partition, ""), qos][:: -1 if qos in self.over_partition else 1]
-            by_qos = [(f"QOS {name}", self.qos[name]) for name in dict.fromkeys(names) if name in self.qos]
-            by_association = list(self._association_chain(user.lower(), account.lower(), partition.lower()))
-            for kind, whose in (
-                ("GrpTRES", ""),
-                ("MaxTRESPU", f", user {user}"),
-                ("MaxTRESPA", f", account {account}"),
-            ):
-                of_qos = [(name + whose, limits[kind]) for name, limits in by_qos if kind in limits]
-                of_associations = [(name, limits[kind]) for name, limits in by_association if kind in limits]
-                totals |= dict(of_qos[:1] or of_associations)
-                charged_to |= {name for name, _ in of_qos + of_associations}
+            by_qos, by_association = self._sources(user, account, qos, partition)
+            for kind, whose in _holders(user, account):
+                binding, charged = _group_limits(by_qos, by_association, kind, whose)
+                totals |= {name: limits[kind] for name, limits in binding}
+                charged_to |= charged
             first = {kind: value for _, limits in reversed(by_qos + by_association) for kind, value in limits.items()}
-            most += [first[kind] for kind in ("MaxTRES", "MaxTRESPerNode") if kind in first]
+            most += [first[kind] for kind in _PER_JOB if kind in first]
             walls += [first["MaxWall"]] if "MaxWall" in first else []
         ceiling = min([*most, *totals.values()], default=None)
         return JobLimits(totals, frozenset(charged_to), ceiling, min(walls, default=None))
+
+    def on_gpus(
+        self, user: str, account: str, qos: str, partitions: tuple[str, ...], *, mig_overrides: bool = True
+    ) -> GpuLimits:
+        """With `mig_overrides`, a limit is left out where the same setting also names gres/mig."""
+        totals: dict[str, int] = {}
+        charged_to: set[str] = set()
+        for partition in partitions:
+            by_qos, by_association = self._sources(user, account, qos, partition)
+            for kind, whose in _holders(user, account):
+                key = f"{kind} {GPU}"
+                binding, charged = _group_limits(by_qos, by_association, key, whose)
+                totals |= {f"{GPU} of {name}": it[key] for name, it in binding if not (mig_overrides and kind in it)}
+                charged_to |= {f"{GPU} of {name}" for name in charged}
+            for kind in _PER_JOB:  # a slice is at most one GPU, so only 0 stops it
+                key = f"{kind} {GPU}"
+                name, limits = next((it for it in by_qos + by_association if key in it[1]), ("", {}))
+                if limits.get(key) == 0 and not (mig_overrides and kind in limits):
+                    totals[f"{GPU} of {name}, for each job"] = 0
+        return GpuLimits(totals, frozenset(charged_to))
+
+    def _sources(self, user: str, account: str, qos: str, partition: str) -> tuple[_Sources, _Sources]:
+        names = [self.partition_qos.get(partition, ""), qos][:: -1 if qos in self.over_partition else 1]
+        by_qos = [(f"QOS {name}", self.qos[name]) for name in dict.fromkeys(names) if name in self.qos]
+        return by_qos, list(self._association_chain(user.lower(), account.lower(), partition.lower()))
 
     def _association_chain(self, user: str, account: str, partition: str) -> Iterator[tuple[str, Limits]]:
         if own := next(
@@ -64,6 +92,17 @@ class AccountingLimits:
         while (account, "", "") in self.associations:
             yield f"account {account}", self.associations[account, "", ""]
             account = self.parents.get(account, "")
+
+
+def _holders(user: str, account: str) -> Iterator[tuple[str, str]]:
+    return zip(_TOTALS, ("", f", user {user}", f", account {account}"), strict=True)
+
+
+def _group_limits(by_qos: _Sources, by_association: _Sources, key: str, whose: str) -> tuple[_Sources, set[str]]:
+    """The sources whose limit binds the job, and the names of all those that it counts toward."""
+    of_qos = [(name + whose, limits) for name, limits in by_qos if key in limits]
+    of_associations = [(name, limits) for name, limits in by_association if key in limits]
+    return of_qos[:1] or of_associations, {name for name, _ in of_qos + of_associations}
 
 
 def parse_limits(qos_listing: str, association_listing: str, partition_qos: Mapping[str, str]) -> AccountingLimits:
@@ -87,10 +126,15 @@ def _rows(listing: str, fields: tuple[str, ...]) -> list[dict[str, str]]:
 
 def _limits(row: Mapping[str, str]) -> Limits:
     values = {kind: mig_count(text) for kind, text in row.items() if "TRES" in kind}
+    values |= {f"{kind} {GPU}": tres_count(text, GPU) for kind, text in row.items() if "TRES" in kind}
     values["MaxWall"] = parse_duration(row["MaxWall"])
     return {kind: value for kind, value in values.items() if value is not None}
 
 
 def mig_count(tres: str) -> int | None:
-    count = re.search(r"(?:^|,)gres/mig=(\d+)([KM]?)", tres)
+    return tres_count(tres, "gres/mig")
+
+
+def tres_count(tres: str, name: str) -> int | None:
+    count = re.search(rf"(?:^|,){re.escape(name)}=(\d+)([KM]?)", tres)
     return int(count[1]) << {"": 0, "K": 10, "M": 20}[count[2]] if count else None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from slurm_miso.site.files import GATE_LUA
 from slurm_miso.slurm.backend import release_of
 from tests.helpers import text_of, wait_for
 
@@ -76,7 +77,7 @@ def test_a_node_without_our_files_runs_plain_jobs_in_silence(cluster):
     assert cluster.ended(parent) == "COMPLETED"
     cluster.assert_clean()
     for path in (cluster.layout.directory / "hooks").iterdir():
-        if path.name not in ("job_submit.lua", "slurm_miso.lua", "settings.lua"):  # the controller's
+        if path.name not in ("job_submit.lua", *GATE_LUA, "settings.lua"):  # the controller's
             path.unlink()
     for _ in ("under the running slurmd", "after a restart"):
         assert output_of(cluster, cluster.submit("srun echo step", gres=None)) == "step\n"

@@ -15,6 +15,7 @@ from tests.helpers import WHOLE, assert_each_step_ran_once, stepper, steps_of, w
 
 pytestmark = [pytest.mark.slurm, pytest.mark.accounting]
 USER = getpass.getuser()
+WITH_GPUS = "AccountingStorageTRES=gres/gpu,gres/mig"
 
 
 def manage(cluster, *commands):
@@ -85,6 +86,24 @@ def test_a_total_holds_as_jobs_grow_and_shrink(start_cluster, limit):
     assert (cluster.ended(job), cluster.ended(neighbour)) == ("COMPLETED", "COMPLETED")
     assert_each_step_ran_once(cluster.directory, "a")
     assert "withdraw" not in cluster.daemon_log()
+
+
+def test_a_limit_on_gpus_counts_slices_and_whole_gpus_together(start_cluster):
+    cluster = start_cluster(accounting=True, pool=True, gpus=3, dedicated=2, slurm_lines=(WITH_GPUS,))
+    manage(cluster, "modify qos normal set MaxTRESPerUser=gres/gpu=1")
+    cluster.occupy("whole", gres="gpu:1")
+    wait_for(lambda: cluster.has_begun("whole"))
+    cluster.occupy("a", gres="mig:4")
+    last = [cluster.occupy(name, gres="mig:3") for name in "bc"][-1]
+    wait_for(lambda: "jobs with whole GPUs have reached it" in cluster.job(last).get("reason", ""))
+    assert "admit" not in cluster.daemon_log()
+    cluster.release("whole")
+    wait_for(lambda: sum(map(cluster.has_begun, "abc")) == 2)
+    (waiting,) = (it for it in cluster.status()["jobs"] if it["state"] == "GATED")
+    wait_for(lambda: "limit on gres/gpu of QOS normal" in cluster.job(waiting["job_id"])["reason"])
+    assert cluster.daemon_log().count(": admit") == 2
+    cluster.release(*"abc")
+    assert cluster.ended(waiting["job_id"]) == "COMPLETED"
 
 
 def test_limits_on_one_job_bound_its_size_and_its_stretched_time(start_cluster):

@@ -46,6 +46,26 @@ def test_the_limits_that_bind(qos, partitions, totals, most, wall_s):
     assert binding.charged_to >= LINEAGE.keys()
 
 
+ON_GPUS = parse_limits(
+    "normal||||||gres/gpu=2|\nsized||||||gres/gpu=2,gres/mig=28|\nnone|||gres/gpu=0||||\ntyped||gres/gpu:a100=1|||||\n",
+    "root|||||||\nlab|||root|gres/gpu=8|||\nlab|ann||||||\n",
+    {},
+)
+
+
+@pytest.mark.parametrize(
+    ("qos", "own"),
+    [
+        pytest.param("normal", {"gres/gpu of QOS normal, user ann": 2}, id="a user's total"),
+        pytest.param("sized", {}, id="the same setting names gres/mig"),
+        pytest.param("none", {"gres/gpu of QOS none, for each job": 0}, id="no GPU at all"),
+        pytest.param("typed", {}, id="one type"),
+    ],
+)
+def test_the_limits_on_gpus_that_bind_a_slice(qos, own):
+    assert ON_GPUS.on_gpus("ann", "lab", qos, ("main",)).totals == own | {"gres/gpu of account lab": 8}
+
+
 def test_nothing_binds_a_job_without_limits():
     binding = LIMITS.for_job("bob", "root", "normal", ("main",))
     assert (binding.totals, binding.most_compute, binding.max_wall_s) == ({}, None, None)

@@ -105,8 +105,9 @@ class WaitReasons(Mapping[str, str]):
         gpus = [gpu for gpu in gpus if job.cpus <= free[gpu.node][0] and job.ram_mib <= free[gpu.node][1]]
         if not gpus:
             return f"no node that this job may use has {job.cpus} CPUs and {job.ram_mib:,} MiB of RAM free"
-        if any(builder.snapshot.quotas.get(name, 1) <= 0 for name in job.quotas):
-            return "a limit on gres/mig has been reached"
+        least = min((size.compute for gpu in gpus if (size := job.floor.smallest(gpu.model))), default=1)
+        for name in (name for name in job.quotas if builder.snapshot.quotas.get(name, least) < least):
+            return f"a limit on {name if name.startswith('gres/') else 'gres/mig'} has been reached"
         if row in self._scores.feasibility.cannot_borrow:
             return "every slice that is large enough is in use, or is kept for interactive and inference jobs"
         if not any(self._could_make_room(gpu, row) for gpu in gpus):

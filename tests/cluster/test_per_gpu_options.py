@@ -1,0 +1,41 @@
+"""Slurm's options that speak of GPUs, and its two ways to ask without waiting, on real Slurm."""
+
+import re
+import time
+from datetime import datetime
+
+import pytest
+
+from tests.helpers import wait_for
+
+pytestmark = pytest.mark.slurm
+SHOW = 'srun -n1 true && echo "$SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE ${SLURM_NTASKS:-1}"'
+
+
+def test_options_for_each_gpu_work_or_are_refused_with_the_right_spelling(start_cluster):
+    small = "PartitionName=small Nodes=ALL DefCpuPerGPU=2"
+    cluster = start_cluster(pool=True, gpus=2, dedicated=1, slurm_lines=("DefCpuPerGPU=3", "DefMemPerGPU=700", small))
+    wait_for((cluster.layout.directory / "state/gpu_defaults").exists)
+    expected = {
+        "": "3 700 1",
+        "--partition=small": "2 700 1",
+        "--cpus-per-gpu=8 --mem=300": "8 300 1",
+        "--cpus-per-task=1": "1 700 1",
+        "--ntasks=4": "4 700 4",
+    }
+    jobs = {options: cluster.submit(SHOW, *options.split(), gres="mig:1") for options in expected}
+    assert {options: cluster.ended(job) and cluster.log(job).strip() for options, job in jobs.items()} == expected
+    for command, spelling in (
+        ("sbatch --mem-per-gpu=2G --wrap", "--mem=2G"),
+        ("srun --cpus-per-gpu=2", "--cpus-per-task=2"),
+        ("salloc --ntasks-per-gpu=2", "--ntasks=2"),
+    ):
+        program, *options = command.split()
+        refused = cluster.run(program, "--gres=mig", *options, "true", check=False)
+        assert refused.returncode and spelling in refused.stderr, refused.stderr
+
+    for command in (("sbatch", "--wrap"), ("srun",)):
+        said = cluster.run(command[0], "--test-only", "--gres=mig:1", *command[1:], "true").stderr
+        start = datetime.fromisoformat(re.search(r"to start at (\S+)", said)[1])
+        assert "earliest start" in said and start.timestamp() < time.time() + 60
+    assert cluster.run("srun", "--immediate", "--gres=mig:1", "echo", "ran").stdout == "ran\n"
