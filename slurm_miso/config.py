@@ -74,6 +74,7 @@ class Config:
     max_leases: Annotated[int, Meta(ge=0)] = 0
     lease_s: Duration = Rules().lease_s
     lease_idle_s: Duration = 120.0
+    priority_margin: Annotated[float, Meta(ge=0, le=1)] = Rules().priority_margin
 
     gpu_limits_cover_slices: bool = True
 

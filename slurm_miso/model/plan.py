@@ -11,7 +11,7 @@ from slurm_miso.model.pool import LeaseChange, LeaseRequest
 from slurm_miso.model.snapshot import Snapshot
 
 Memory = Mapping[str, Any]  # what a policy carries from one plan to the next; plain JSON, and safe to lose
-QueueOrder = Literal["worth", "fifo", "shortest", "las", "gittins"]
+QueueOrder = Literal["worth", "fifo", "shortest", "las", "gittins", "slurm"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +21,12 @@ class Rules:
     pinned_may_grow: bool = False  # whether a pinned job may start on more than its floor
     horizon_s: float = 300.0  # how long a layout is expected to last; a move must repay its restart within this time
     static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty means 3,2,2 or 2,1,1
-    order: QueueOrder = "worth"  # how `adaptive` weights jobs against each other
+    order: QueueOrder = "worth"  # how `adaptive` weights jobs; "slurm" makes every policy keep Slurm's order
     las_limits_s: tuple[float, ...] = (3250.0, 7200.0)  # GPU-seconds at which a job drops a queue, as in Tiresias
     max_load: float = 0.0  # new jobs are held while started jobs' floors exceed this multiple of the GPUs; 0 is off
     kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent to other jobs until needed
     lease_s: float = 3600.0  # how far ahead a lease is taken or extended, unless a pinned job on it needs longer
+    priority_margin: float = 0.2  # a job may go before one of its tier if its priority is at most this share lower
 
 
 class Change(Struct, frozen=True):

@@ -52,7 +52,7 @@ class Job(Struct, frozen=True, cache_hash=True):
     """A job that has a place, or one that Slurm would start if slurm-miso gave it a place."""
 
     id: str  # as Slurm's commands take it: "12", or "12_3" for an array task
-    submitted_s: float  # the first submission
+    submitted_s: float  # the first submission, plus the time for which Slurm has held it back since
     floor: Floor = Floor()
     place: Place | None = None
     resizable: bool = True  # false for a pinned job, which starts on its floor since it cannot be shrunk later
@@ -82,6 +82,8 @@ class Job(Struct, frozen=True, cache_hash=True):
     limit_s: float | None = None  # the time that it has left, on the size that its --time refers to
     limit_stretches: bool = False  # whether that size is a whole GPU, so that its limit is longer on a smaller slice
     ends_by_s: float | None = None  # for a job that has a place: when its present time limit ends
+    qos_depth: int = 0  # how many of the waiting jobs' QOS may preempt its own; Slurm serves their jobs first
+    finish_by_s: float | None = None  # a deadline or a reservation that it could miss if it were sent back to wait
 
 
 class Gpu(Struct, frozen=True):

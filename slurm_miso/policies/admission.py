@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Memory, Plan, Policy, Rules
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.order.ranking import rank
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class LoadAdmission:
         models = {gpu.model for gpu in snapshot.gpus}
         load = sum(_demand(job, models) for job in snapshot.jobs if job.place or job.started)
         held = {}
-        for job in (job for job in snapshot.jobs if not (job.place or job.started)):
+        for job in sorted((job for job in snapshot.jobs if not (job.place or job.started)), key=rank):
             is_exempt = job.urgent or snapshot.now_s - job.submitted_s >= self.rules.max_wait_s
             if is_exempt or load <= self.rules.max_load * len(snapshot.gpus):
                 load += _demand(job, models)

@@ -10,6 +10,7 @@ from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.policies.admission import LoadAdmission
 from slurm_miso.policies.builtin import BUILT_IN
 from slurm_miso.policies.definition import PolicyDefinition
+from slurm_miso.policies.order import InOrder
 from slurm_miso.policies.validation import describe_exception
 from slurm_miso.speed.estimator import Speeds
 
@@ -68,7 +69,7 @@ def make_policy(name: str, rules: Rules, speeds: Speeds, *, simulated: bool = Fa
     definition = definition_of(name)
     build = (simulated and definition.simulation.build) or definition.build
     try:
-        return behind_admission(build(rules, speeds), rules)
+        return behind_admission(InOrder(rules, build(rules, speeds), definition.sizes), rules)
     except Exception as error:  # a third party's code may raise anything
         raise MisoError(f"cannot start the policy {name}: {describe_exception(error)}") from error
 

@@ -37,7 +37,9 @@ OPTIONS = {
     "as it is": {},
     "with history by workload": {"history": True},
     "with 10% noise on every rate": {"rate_noise": 0.1},
-    **{f"`order = {order}`": {"rules": Rules(order=order)} for order in ("fifo", "shortest", "las", "gittins")},
+    **{
+        f"`order = {order}`": {"rules": Rules(order=order)} for order in ("fifo", "shortest", "las", "gittins", "slurm")
+    },
     "`max_load = 0.5`": {"rules": Rules(max_load=0.5)},
 }
 FRESH_SEEDS = range(9000, 9012)  # none of these was used for tuning

@@ -62,12 +62,13 @@ def _order_weights(table: JobTable, left_s: Values) -> Values:
     rules, snapshot = table.rules, table.snapshot
     left = left_s / rules.horizon_s + _MIN_WORK_HORIZONS
     match rules.order:
-        case "worth":
+        case "worth" | "slurm":
             return left**-_SHORT_JOB_EXPONENT
         case "shortest":
             return 1 / left
         case "fifo":
-            return np.asarray(1 / np.sqrt(1 + np.arange(len(left)) / len(snapshot.gpus)))
+            positions = np.argsort(np.argsort(-table.slurm_priority, kind="stable"))
+            return np.asarray(1 / np.sqrt(1 + positions / len(snapshot.gpus)))
         case "gittins" if len(snapshot.lengths_s) >= _MIN_GITTINS_SAMPLES:
             lengths_s, indexes = _gittins(snapshot.lengths_s, rules.las_limits_s[0])
             own = indexes[np.searchsorted(lengths_s, table.served_s, "right")]

@@ -1,5 +1,6 @@
 """Prevents starvation (promise P7): reserves slots for an overdue job that cannot start even if others are evicted."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from slurm_miso.model.geometry import GpuId
@@ -13,14 +14,18 @@ def reserve(attempt: PlanBuilder, scores: Scores) -> tuple[dict[GpuId, int], dic
     snapshot = attempt.snapshot
     reserved: dict[GpuId, int] = {}
     gpu_of: dict[str, GpuId] = {}
-    unplaced = [job for job in map(snapshot.jobs.__getitem__, scores.priority.escalated) if not attempt.place_of(job)]
-    if not unplaced:
+    if all(attempt.place_of(snapshot.jobs[row]) for row in scores.priority.escalated):
         return reserved, gpu_of
     present = PlanBuilder(snapshot)
-    for job in unplaced:
+    given: defaultdict[GpuId, int] = defaultdict(int)  # the slots on which earlier escalated jobs are starting
+    for job in map(snapshot.jobs.__getitem__, scores.priority.escalated):
+        if place := attempt.place_of(job):
+            given[place.gpu_id] |= attempt.slots(place)
+            continue
         gpus = (gpu for gpu in snapshot.gpus if gpu.id not in reserved and present.may_use(job, gpu))
+        options = (it for gpu in gpus for it in _options(present, scores, job, gpu) if not it[-1] & given[gpu.id])
         # No job enters reserved slots, so the number of slots in the way can only fall, until the job starts.
-        best = min((option for gpu in gpus for option in _options(present, scores, job, gpu)), default=None)
+        best = min(options, default=None)
         if best:
             lacks_cpus_or_ram, _, gpu_id, slots = best
             gpu_of[job.id], reserved[gpu_id] = gpu_id, slots

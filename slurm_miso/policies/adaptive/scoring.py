@@ -41,6 +41,8 @@ class Scores:
     def _eviction_scores(self) -> Values:
         """The cost of sending each running job back to the queue. It is 0 for a job that is already waiting."""
         table, priority, running = self.table, self.priority, ~self.table.waiting
+        if table.rules.order == "slurm":
+            return np.where(running, NEVER, 0.0)
         if table.rules.order == "fifo":
             return np.where(running, -_FIFO_EVICTION_PENALTY, 0.0)
         # An overdue job is never evicted, except for an urgent job, since it may be running in the kept slots.

@@ -1,0 +1,76 @@
+"""Makes any policy keep Slurm's order, by limiting what it sees. docs/slurm-rules.md has the rules.
+
+ranking    which job outranks which
+forecast   where and when each waiting job could start
+turns      which waiting jobs the policy may start, and on which nodes
+breaches   what its plan still got wrong, in which case it is asked again with less freedom
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+
+from msgspec.structs import replace
+
+from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.plan import Memory, Plan, Policy, Rules
+from slurm_miso.model.snapshot import Snapshot
+from slurm_miso.policies.definition import every_size
+from slurm_miso.policies.order.breaches import carried_out, first_passed_over, wrongly_evicted
+from slurm_miso.policies.order.ranking import Ranking
+from slurm_miso.policies.order.turns import MAX_BLOCKED, Turns
+from slurm_miso.policies.validation import PlanRefused, call_policy, validate
+
+_MAX_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class InOrder:
+    rules: Rules
+    policy: Policy
+    sizes: Callable[[GpuModel, Rules], Collection[int]] = every_size
+
+    def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
+        ranking, offered = Ranking(snapshot, self.rules), cache(lambda model: self.sizes(model, self.rules))
+        is_free = ranking.leaves_policy_free()
+        if is_free and all(job.finish_by_s is None for job in snapshot.jobs):
+            return self.policy.plan(snapshot, memory)
+        insisting: set[str] = set()
+        staying: set[str] = set()
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            turns = None if is_free else Turns(snapshot, ranking, offered, insisting)
+            shown = _narrowed(snapshot, turns, staying)
+            made = call_policy(self.policy, shown, memory, wants_reasons=False)
+            try:
+                validate(shown, made, uses_mps=True, checks_mps_memory=False)
+            except PlanRefused:
+                return made  # the caller's own check will say what is wrong with it
+            if not (made.changes or (turns and turns.due)):
+                break
+            outcome = carried_out(shown, made)
+            evicted, passed = (
+                set(wrongly_evicted(outcome, ranking)),
+                turns and first_passed_over(outcome, ranking, turns),
+            )
+            if not evicted and (not passed or passed.id in insisting):
+                break
+            staying |= evicted
+            insisting |= {passed.id} if passed else set()
+            if attempt == _MAX_ATTEMPTS - 1:  # the last attempt leaves no room for a breach
+                staying |= {job.id for job in snapshot.jobs if job.place}
+                insisting |= {job.id for job in turns.queue[:MAX_BLOCKED]} if turns and insisting else set()
+        if not (turns and turns.held_back):
+            return made
+        wake_at_s = snapshot.now_s + 1 if made.changes else made.wake_at_s  # it may then be the next job's turn
+        return replace(made, waiting=ChainMap(turns.held_back, made.waiting), wake_at_s=wake_at_s)  # type: ignore[arg-type]
+
+
+def _narrowed(snapshot: Snapshot, turns: Turns | None, staying: Collection[str]) -> Snapshot:
+    jobs = snapshot.jobs
+    if turns:
+        queue = {job.id: job for job in turns.queue}
+        jobs = tuple(queue.get(job.id, job) for job in jobs if job.id not in turns.held_back)
+    if staying:
+        jobs = tuple(replace(job, movable=False) if job.id in staying else job for job in jobs)
+    return replace(snapshot, jobs=jobs)
