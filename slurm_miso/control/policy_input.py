@@ -132,7 +132,7 @@ def _ends_by_s(tick: Tick, job: SlurmJob, place: Place) -> float | None:
     if place == job.place:
         return tick.now_s + job.limit_s - (0 if job.state is State.PENDING else job.used_s)
     coming = gate.budget_in(tick, job, place)
-    return coming and tick.now_s + coming.limit_s
+    return tick.now_s + coming.limit_s if coming else None
 
 
 def _can_save_now(tick: Tick, job: SlurmJob) -> bool:
