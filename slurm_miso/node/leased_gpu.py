@@ -9,16 +9,16 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT
-from slurm_miso.node.leases import lease_uid
 from slurm_miso.nvidia import driver
 from slurm_miso.slurm.conf_files import ConfFile, entries_of, nodes_of
 from slurm_miso.slurm.gres_syntax import files_of, minor_in
+from slurm_miso.slurm.leases import lease_user
 from slurm_miso.slurm.shell import Shell
 
 
 def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> list[driver.WholeGpu]:
     """Empty if the job is no lease. `environment` is the one that Slurm gave the prolog."""
-    if int(environment["SLURM_JOB_UID"]) != lease_uid(config):
+    if int(environment["SLURM_JOB_UID"]) != lease_user(config).pw_uid:
         return []
     comment, positions = _comment_and_gpus(environment)
     if not f"{comment} ".startswith(f"{LEASE_COMMENT} ") or not positions:

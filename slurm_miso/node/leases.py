@@ -1,8 +1,6 @@
 """Borrows a GPU when its lease starts, and gives it back as it was. Like the other hooks, each step can be repeated."""
 
-import pwd
 from collections.abc import Sequence
-from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
@@ -13,13 +11,6 @@ from slurm_miso.node.slices import Slices, open_slices
 from slurm_miso.nvidia import driver, mode_switch
 
 _INTERRUPTED = "the lease's prolog did not finish"
-
-
-def lease_uid(config: Config) -> int:
-    try:
-        return pwd.getpwnam(config.lease_user).pw_uid if config.lease_user else Path(config.spool).stat().st_uid
-    except KeyError as error:
-        raise MisoError(f"lease_user is {config.lease_user!r}, but this machine has no such user") from error
 
 
 def borrow(config: Config, node: str, job_id: str, gpus: Sequence[driver.WholeGpu]) -> None:

@@ -25,6 +25,7 @@ import psutil
 from slurm_miso.daemon.publisher import publish_sizes
 from slurm_miso.errors import MisoError
 from slurm_miso.sandbox.layout import Layout, Shape, program
+from slurm_miso.site.daemon_process import running_daemons
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
 
@@ -137,6 +138,13 @@ def _reap() -> None:
             pass
 
 
+def _kill_other_daemons(layout: Layout) -> None:
+    """One that the user started by hand is not a descendant."""
+    with suppress(MisoError, psutil.Error):
+        for daemon in running_daemons(Path(layout.config().state_dir)):
+            daemon.kill()
+
+
 def _kill_descendants() -> None:
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
@@ -185,6 +193,7 @@ def main(directory: str, attachment: str, shape: str) -> None:
             os.write(1, " ".join(str(error).split()).encode() + b"\n")
     finally:
         _kill_descendants()
+        _kill_other_daemons(Layout(Path(directory)))
         shutil.rmtree(directory, ignore_errors=True)
 
 

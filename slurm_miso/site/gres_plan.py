@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.node.leased_gpu import minors_in_slurms_order
 from slurm_miso.site.changes import FileChange, apply_all
 from slurm_miso.site.gres_layout import GresFiles, MigGres, TypedGpu, dedicate, offer, removal_for
 from slurm_miso.site.inventory import Inventory
@@ -69,6 +70,8 @@ class GresPlanner:
             is_known = len(cards) == len(indexes) or not self.present.gpus(node)
             if is_known and not (indexes and present.gpus):
                 return MigGres(kept.gpus, 0 if kept else count), advice
+        for card in (it for it in cards if not it.slices):
+            raise MisoError(f"GPU {card.index} does not support MIG. Remove it from the configuration.")
         if len(cards) < len(indexes) or not all(card.tokens for card in cards):
             raise MisoError(
                 f"it has not reported the device files of GPU {', '.join(map(str, indexes))}. "
@@ -82,10 +85,15 @@ class GresPlanner:
                 )
         gpus = [TypedGpu(it.index, listed.get(it.minor, it.device), it.tokens, it.index in pooled) for it in cards]
         layout = MigGres(tuple(sorted([*kept.gpus, *gpus], key=lambda gpu: gpu.index)))
-        own = offer(GresFiles.read(self._slurm_conf, self._own.texts()), {node: self._returned(node, layout)})
+        own = self._own
+        if returned := self._returned(node, layout):
+            own = offer(GresFiles.read(self._slurm_conf, own.texts()), {node: returned})
         takes_more = removal_for(own, node, layout, inventory).types.keys() - {it.device for it in present.dedicated}
         dedicated = [it.index for it in layout.dedicated]
         if takes_more and (problem := misdirection(self.present.conf, inventory, dedicated)):
+            raise MisoError(problem)
+        lends_more = set(pooled) - {it.index for it in present.gpus if it.is_pooled}
+        if lends_more and (problem := pool_misdirection(own, node, inventory)):
             raise MisoError(problem)
         return layout, advice
 
@@ -144,14 +152,29 @@ def misdirection(conf: ConfFile, inventory: Inventory, indexes: list[int]) -> st
 
     Without cgroups, CUDA_VISIBLE_DEVICES holds positions in gres.conf, which CUDA takes for the node's own indexes.
     """
-    constrains = ConfFile(conf.path.with_name("cgroup.conf")).value("ConstrainDevices").lower()
     last = [card.index for card in inventory][len(inventory) - len(indexes) :]
-    if (constrains in ("yes", "true", "up", "1") and "cgroup" in conf.value("TaskPlugin").lower()) or indexes == last:
+    if _constrains_devices(conf) or indexes == last:
         return ""
     return (
         "without task/cgroup and ConstrainDevices=yes, Slurm would point other jobs at a managed GPU. "
         f"Turn those on, or manage the node's last GPUs instead: {last} under [gpus]."
     )
+
+
+def pool_misdirection(files: GresFiles, node: str, inventory: Inventory) -> str:
+    """Why a whole-GPU job could be pointed at a card that Slurm has given to a lease, or an empty string."""
+    order = minors_in_slurms_order(files.gres, node) or sorted(card.minor for card in inventory)
+    if not inventory or _constrains_devices(files.conf) or order == [it.minor for it in inventory][: len(order)]:
+        return ""
+    return (
+        "its device files are not in the order of its GPUs, so Slurm could point a job at a borrowed GPU. "
+        "Turn on task/cgroup and ConstrainDevices=yes, or dedicate the node's last GPUs under [gpus] instead."
+    )
+
+
+def _constrains_devices(conf: ConfFile) -> bool:
+    constrains = ConfFile(conf.path.with_name("cgroup.conf")).value("ConstrainDevices").lower()
+    return constrains in ("yes", "true", "up", "1") and "cgroup" in conf.value("TaskPlugin").lower()
 
 
 def _differences(before: GresFiles, after: GresFiles, node: str) -> set[str]:

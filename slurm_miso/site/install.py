@@ -17,11 +17,14 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.model import hostlist
 from slurm_miso.nvidia.driver import DriverError
 from slurm_miso.site import inventory, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
+from slurm_miso.site.default_pool import pool_for
 from slurm_miso.site.files import JOINED, Site, command_path
 from slurm_miso.site.first_config import first_config
+from slurm_miso.site.gres_layout import GresFiles
 from slurm_miso.site.gres_plan import GresPlan, GresPlanner
 from slurm_miso.site.inventory import Inventory
 from slurm_miso.site.live_nodes import LiveNodes, slurm_for
@@ -50,6 +53,7 @@ class InstallRequest:
     hook_environment: Mapping[str, str] = field(default_factory=dict)
     node: str = ""  # this machine's name in Slurm; if empty, neither the driver nor the controller is contacted
     inventories: Mapping[str, Inventory] = field(default_factory=dict)  # for a cluster whose Slurm has never run
+    pool: Mapping[str, Sequence[int]] = field(default_factory=dict)  # nodes with no indexes lend all their GPUs
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ def plan(request: InstallRequest) -> Installation:
         config = load_config(request.config_path)
         _check_options_match_config(request, config)
     else:
-        text, config = first_config(Path(manifest.prefix), request.spool, request.gpus)
+        pool = pool_for(GresFiles.read(Path(manifest.slurm_conf)), request.pool, request.gpus)
+        text, config = first_config(Path(manifest.prefix), request.spool, request.gpus, pool)
         wanted[request.config_path] = File(text)
 
     site = Site(config, request.config_path, manifest, _slurm_bin())
@@ -135,7 +140,7 @@ def _survey(request: InstallRequest, site: Site) -> tuple[dict[str, Inventory], 
     if "node" not in site.manifest.roles or not node:
         return {}, []
     if not config.managed.indexes_on(node):
-        step = f"[gpus] lists no GPU of {node}. If Slurm has another name for this node, run this again with --node."
+        step = f"No GPU of {node} is listed. If Slurm has another name for this node, run this again with --node."
         return {}, [step] if config.managed and "controller" not in site.manifest.roles else []
     try:
         return {node: inventory.survey(config, request.config_path, node, site.manifest)}, []
@@ -150,11 +155,11 @@ def _plan_gres(request: InstallRequest, site: Site, surveyed: Mapping[str, Inven
     if "controller" not in site.manifest.roles:
         return planner.plan({}, None)
     counts = _mig_counts(config, request.models_of, site.manifest.gpu_model, read_inventory)
-    wanted, left = {}, []
+    wanted, left, managed, pooled = {}, [], config.managed, config.pooled
     for node in sorted({*config.managed.nodes, *planner.layouts}):
         try:
-            indexes, pooled = config.managed.indexes_on(node), config.pooled.indexes_on(node)
-            wanted[node], advice = planner.for_managed(node, indexes, counts[node], pooled)
+            indexes = managed.indexes_on(node)
+            wanted[node], advice = planner.for_managed(node, indexes, counts[node], pooled.indexes_on(node))
             left += advice
         except MisoError as error:
             left.append(f"{node} is left as it is: {error}")
@@ -190,8 +195,13 @@ def _check_options_match_config(request: InstallRequest, config: Config) -> None
         raise MisoError(f"{kept}. Its spool is {config.spool}. To change that, edit the file and omit --spool.")
     if request.gpus:
         _, asked = first_config(Path("/"), None, request.gpus)
-        if not set(asked.managed) <= set(config.managed):
+        if not set(asked.dedicated) <= set(config.dedicated):
             raise MisoError(f"{kept}. List the GPUs under [gpus] there, and leave out --gpus.")
+    if request.pool:
+        _, asked = first_config(Path("/"), None, {}, request.pool)
+        nodes = {node for listed in request.pool for node in hostlist.expand(listed)}
+        if not (set(asked.pooled) <= set(config.pooled) and nodes <= set(config.pooled.nodes)):
+            raise MisoError(f"{kept}. List the GPUs under [pool] there, and leave out --pool.")
 
 
 def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> dict[Path, File]:

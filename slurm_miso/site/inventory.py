@@ -33,7 +33,7 @@ class Card(Struct, frozen=True):
     minor: int
     name: str
     mig: bool  # MIG mode is on, or will be after a reset
-    slices: int  # compute slices
+    slices: int  # compute slices; 0 if the GPU does not support MIG
     device: str = ""  # empty if the GPU has no device file, as in the sandbox
     tokens: tuple[str, ...] = ()  # one for each compute slice of a managed GPU that has a device file
 
@@ -69,8 +69,9 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
             )
             paths = named.get(minor), config.driver_root_of(node) / f"dev/nvidia{minor}"
             device = next((str(path) for path in paths if path and path.is_char_device()), "")
-            tokens = tokens_of(config_path, index, model.whole.compute) if device and is_managed else ()
-            cards.append(Card(index, minor, name, is_on or will_be_on, model.whole.compute, device, tokens))
+            slices = model.whole.compute if driver.supports_mig(index) else 0
+            tokens = tokens_of(config_path, index, slices) if device and is_managed else ()
+            cards.append(Card(index, minor, name, is_on or will_be_on, slices, device, tokens))
     return tuple(cards)
 
 

@@ -49,12 +49,10 @@ class LiveNodes:
             self.error = str(error)
 
     def refresh(self) -> None:
-        for line in self._run("scontrol", "--all", "--oneliner", "show", "nodes").splitlines():
-            fields = dict(reversed(re.findall(r"(\w+)=(\S*)", line)))  # free text later in the line must not count
-            if "NodeName" in fields:
-                has_registered = fields.get("SlurmdStartTime") != "None" and "INVAL" not in fields["State"]
-                node = LiveNode(fields.get("Gres", ""), fields["State"], fields.get("Reason", ""), has_registered)
-                self.nodes[fields["NodeName"]] = node
+        for fields in self._slurm.shell.show("nodes"):
+            has_registered = fields.get("SlurmdStartTime") != "None" and "INVAL" not in fields["State"]
+            node = LiveNode(fields.get("Gres", ""), fields["State"], fields.get("Reason", ""), has_registered)
+            self.nodes[fields["NodeName"]] = node
 
     def holders(self, node: str, kinds: Collection[str]) -> list[str]:
         """The jobs that hold `gpu` or `mig` on the node, as `kinds` says, or that have been admitted to it."""

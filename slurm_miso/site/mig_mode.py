@@ -1,4 +1,4 @@
-"""Turns MIG mode on and off. Only `slurm-miso node enable-mig` and `disable-mig` do; the hooks never change it."""
+"""`slurm-miso node enable-mig` and `disable-mig`. The hooks change the mode only of a GPU that is under a lease."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +6,11 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.node.records import RecordFile
 from slurm_miso.nvidia import driver
 from slurm_miso.site import inventory
-from slurm_miso.site.gres_layout import GresFiles
-from slurm_miso.site.live_nodes import LiveNodes
+from slurm_miso.site.gpu_guard import GpuGuard
 from slurm_miso.site.manifest import Manifest, read_manifest
-from slurm_miso.slurm.commands import SlurmCommands
-from slurm_miso.slurm.gres_syntax import counts_of, minor_in
 
 _RESET_ADVICE = "Reset it with `nvidia-smi -i {index} --gpu-reset`, or reboot. Then run this again."
 
@@ -29,9 +25,7 @@ class MigModes:
     def __init__(self, config: Config, config_path: Path, node: str) -> None:
         self._config, self._config_path, self._node = config, config_path, node
         self._manifest = read_manifest(config_path) or Manifest()
-        slurm_conf = Path(self._manifest.slurm_conf)
-        self._gpu_files = list(GresFiles.read(slurm_conf).gpu_files(node)) if slurm_conf.is_file() else []
-        self._live: LiveNodes | None = None
+        self._guard = GpuGuard(config, config_path, node)
 
     def enable(self, indexes: list[int]) -> list[Outcome]:
         return self._switch(self._enable, indexes)
@@ -55,10 +49,12 @@ class MigModes:
         return outcomes
 
     def _enable(self, index: int) -> str:
+        if (self._node, index) in self._config.pooled:
+            raise MisoError(f"GPU {index} is in the pool, so MIG mode is on only while it is borrowed.")
         with driver.session():
-            is_on, minor, gpu_count = driver.mig_mode(index)[0], driver.minor_of(index), len(driver.names())
+            is_on = driver.mig_mode(index)[0]
         if not is_on:
-            self._require_withdrawn(index, minor, gpu_count)
+            self._guard.require_withdrawn(index)
         with RecordFile(self._config.node_dir_of(self._node)).editing():  # the lock keeps hooks off the driver
             with driver.session():
                 changed = driver.turn_mig_on(index)
@@ -71,25 +67,10 @@ class MigModes:
                 driver.MigGpu(index)
         return f"GPU {index} {'now has' if changed else 'already has'} MIG on."
 
-    def _require_withdrawn(self, index: int, minor: int, gpu_count: int) -> None:
-        """A whole-GPU job must never be given a GPU that is in MIG mode."""
-        live = self._live = self._live or LiveNodes(SlurmCommands())
-        if live.error:
-            # At boot the controller may be down, and Hopper has lost the mode that it was given before.
-            if any(card.mig and card.index == index for card in inventory.read_inventory(self._config, self._node)):
-                return
-            raise MisoError(f"cannot tell whether Slurm still gives GPU {index} to jobs, since {live.error}")
-        gres = live.nodes[self._node].gres if self._node in live.nodes else ""
-        types, offered = counts_of(gres, "mig").keys() - {""}, sum(counts_of(gres, "gpu").values())
-        has_room = offered + len(self._config.managed.indexes_on(self._node)) <= gpu_count
-        if not (mig_type_of(index) in types if types else has_room) or minor in map(minor_in, self._gpu_files):
-            raise MisoError(
-                f"Slurm may still give GPU {index} to whole-GPU jobs, so it stays out of MIG mode. "
-                "Run `slurm-miso install --edit-slurm` on the controller, copy Slurm's files here, and restart Slurm."
-            )
-
     def _disable(self, index: int) -> str:
-        with RecordFile(self._config.node_dir_of(self._node)).editing():
+        with RecordFile(self._config.node_dir_of(self._node)).editing() as contents:
+            if lease := contents.leases.get(index):
+                raise MisoError(f"GPU {index} is borrowed by lease {lease.job_id}, which restores its mode as it ends.")
             with driver.session():
                 if driver.mig_mode(index)[0] and (slices := driver.MigGpu(index).instances()):
                     raise MisoError(

@@ -9,15 +9,15 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
-from slurm_miso.site import inventory, plugin
+from slurm_miso.site import inventory, lease_ending, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
+from slurm_miso.site.daemon_process import stop_daemon
 from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
 from slurm_miso.site.gres_layout import MigGres
 from slurm_miso.site.gres_plan import GresPlan, GresPlanner
@@ -29,7 +29,6 @@ from slurm_miso.slurm.gres_syntax import counts_of
 from slurm_miso.spool.layout import Spool
 
 _POLL_S = 1.0
-_STOP_S = 60
 _STUB = File("#!/bin/sh\n# slurm-miso is uninstalled. Slurm may call this until it has reread slurm.conf.\n", 0o755)
 
 
@@ -145,6 +144,8 @@ class Removal:
     def dry_run(self) -> None:
         for job in self._slurm.jobs(self._with_tickets) if self._handles_jobs else ():
             self._say(describe_outcome(job))
+        for lease in lease_ending.list_leases(self._config, self._slurm.shell) if self._handles_jobs else ():
+            self._say(f"Would end lease {lease} once its GPU has no slice, and restore that GPU's MIG mode.")
         gres, changes = self._plan_return() if self._returns_gpus else (GresPlan(), self._reverts)
         for text in [*(change.diff().rstrip() for change in changes), *gres.dangers, *gres.left]:
             self._say(text)
@@ -167,6 +168,8 @@ class Removal:
             return
         if self._returns_gpus and not self._return_gpus():
             return
+        if "node" in self._manifest.roles:
+            lease_ending.restore_borrowed_gpus(self._config, self._node)
         self._remove_own_files()
         kept = ", ".join(map(str, (self._config_path, self._config.state_dir, self._config.spool)))
         self._say(f"slurm-miso is uninstalled. Kept: {kept}.")
@@ -198,19 +201,13 @@ class Removal:
             done = subprocess.run(["systemctl", "disable", "--now", *units], capture_output=True, text=True)
             if done.returncode:
                 raise MisoError(f"systemctl cannot stop {' '.join(units)}: {done.stderr.strip()}")
-        for daemon in _holders(Path(self._config.state_dir, "daemon.lock")):
-            with suppress(psutil.NoSuchProcess):
-                daemon.terminate()
-            deadline = time.monotonic() + _STOP_S
-            while _holds(daemon, Path(self._config.state_dir, "daemon.lock")):
-                if time.monotonic() > deadline:
-                    raise MisoError(f"the daemon, process {daemon.pid}, has not stopped. End it, and run this again.")
-                time.sleep(0.05)
+        if stop_daemon(Path(self._config.state_dir)):
             self._say("Stopped the daemon.")
 
     def _drain_jobs(self, wait: bool) -> bool:
-        """Hold pending jobs, and return whether all slices are gone. Until they are, the epilog must stay installed."""
+        """Hold pending jobs, and return whether all slices and leases are gone. Until then, the hooks must stay."""
         told: set[str] = set()
+        lease_ending.withdraw_waiting_leases(self._config, self._slurm.shell)
         while True:
             jobs = self._slurm.jobs(self._with_tickets)
             self._slurm.hold(job.id for job in jobs if job.waiting and job.reason != "JobHeldAdmin")
@@ -220,7 +217,7 @@ class Removal:
                 self._say(outcome)
                 told.add(outcome)
             if all(job.waiting for job in jobs):
-                return True
+                return lease_ending.end_leases(self._config, self._slurm.shell, self._say, wait=wait)
             if not wait:
                 self._say("New MIG jobs are rejected. Run this again when the running ones have ended, or add --wait.")
                 return False
@@ -285,18 +282,3 @@ class Removal:
             inventory.withdraw(self._config, self._node)
         with suppress(OSError):
             self._hooks.rmdir()
-
-
-def _holders(lock: Path) -> list[psutil.Process]:
-    """Find the daemon by its open lock file. It writes no pid file, because that could become stale."""
-    return [process for process in psutil.process_iter(["cmdline"]) if _is_daemon(process) and _holds(process, lock)]
-
-
-def _is_daemon(process: psutil.Process) -> bool:
-    return "daemon" in (process.info["cmdline"] or ())
-
-
-def _holds(process: psutil.Process, lock: Path) -> bool:
-    with suppress(psutil.Error):
-        return any(file.path == str(lock.resolve()) for file in process.open_files())
-    return False

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +21,12 @@ class Shell:
 
     def run(self, *command: str, cwd: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
         return self._run(command, timeout_s, env=self.environment, cwd=cwd)
+
+    def show(self, what: str) -> list[dict[str, str]]:
+        """The records of `scontrol show WHAT`. A value ends at its first space."""
+        lines = self.run("scontrol", "--all", "--oneliner", "show", what).splitlines()
+        # Reversed so that the first match wins: free text in a later field, such as Reason, may contain KEY=VALUE.
+        return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines if "=" in line]
 
     def run_as(self, user: pwd.struct_passwd, environment: Mapping[str, str], *command: str) -> str:
         if user.pw_uid == os.geteuid():

@@ -10,6 +10,7 @@ from slurm_miso.config import load_config
 from slurm_miso.site.doctor import CHECKS, run_checks
 from slurm_miso.site.doctor.findings import Level
 from slurm_miso.site.doctor.hardware import try_hardware
+from slurm_miso.site.gpu_guard import GpuGuard
 
 _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.FAILED: "red"}
 
@@ -30,7 +31,7 @@ _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Lev
     type=int,
     multiple=True,
     help="The index of a GPU for --hardware to test. Its MIG mode is then also changed and put back, which resets an "
-    "A100 or A30.  [default: one of each managed model]",
+    "A100 or A30. A GPU of the pool needs a drained node.  [default: one of each dedicated model]",
 )
 @click.option(
     "--report",
@@ -70,11 +71,14 @@ def _checks(config_path: Path, node: str, as_json: bool, submits_job: bool) -> b
 @explain_permission_errors()
 def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, as_json: bool) -> bool:
     config = load_config(config_path)
-    report = try_hardware(config, node, listed_gpus(config, config_path, node, gpus), may_change_mode=bool(gpus))
+    indexes, guard = listed_gpus(config, config_path, node, gpus), GpuGuard(config, config_path, node)
+    for index in gpus:
+        guard.require_out_of_reach(index)
+    report = try_hardware(config, node, indexes, may_change_mode=bool(gpus))
     if as_json:
         echo_json(report)
     for gpu in () if as_json else report.gpus:
-        click.echo(f"GPU {gpu.index}: {gpu.model.name if gpu.model else 'unusable'}")
+        click.echo(f"GPU {gpu.index}: {gpu.model.name if gpu.model else 'out of MIG mode, or unusable'}")
         for it in gpu.trials:
             outcome = it.problem or f"{it.memory_mib} MiB, made in {it.create_s} s, destroyed in {it.destroy_s} s"
             click.echo(f"  {'failed' if it.problem else 'ok':6}  {it.profile} at slot {it.start}: {outcome}")

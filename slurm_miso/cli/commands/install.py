@@ -1,6 +1,6 @@
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,9 @@ import click
 from slurm_miso import catalogue
 from slurm_miso.cli.options import GroupedCommand, option_group
 from slurm_miso.cli.site_options import ABSOLUTE_PATH, explain_permission_errors, locate, location_options, node_option
+from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.words import counted
 from slurm_miso.site.gres_plan import how_to_drain
 from slurm_miso.site.install import Installation, InstallRequest, plan
 from slurm_miso.site.manifest import ROLES
@@ -26,7 +28,17 @@ from slurm_miso.site.manifest import ROLES
         help="This machine's role. Repeat the option for several roles.  [default: controller and node]",
     ),
     click.option(
-        "--gpus", multiple=True, metavar="NODES:INDEXES", help="The GPUs to manage, such as 'gpu[01-04]:0,1'."
+        "--pool",
+        multiple=True,
+        metavar="NODES[:INDEXES]",
+        help="The nodes whose GPUs stay Slurm's, and are borrowed while slices are wanted.  "
+        "[default: all that gres.conf gives GPUs, unless --gpus is used]",
+    ),
+    click.option(
+        "--gpus",
+        multiple=True,
+        metavar="NODES:INDEXES",
+        help="The GPUs to take from Slurm and dedicate to slices, such as 'gpu[01-04]:0,1'.",
     ),
     click.option(
         "--gpu-model",
@@ -56,6 +68,7 @@ def command(
     prefix: Path | None,
     config_path: Path | None,
     gpus: tuple[str, ...],
+    pool: tuple[str, ...],
     hook_env: tuple[str, ...],
     edit_slurm: bool,
     dry_run: bool,
@@ -67,7 +80,9 @@ def command(
     """
     prefix, config_path = locate(prefix, config_path)
     environment = dict(map(_variable, hook_env))
-    installation = plan(InstallRequest(config_path, prefix, gpus=_listed(gpus), hook_environment=environment, **rest))
+    whole_nodes: dict[str, list[int]] = {nodes: [] for nodes in pool if ":" not in nodes}
+    rest |= {"gpus": _listed("--gpus", gpus), "pool": _listed("--pool", [it for it in pool if ":" in it]) | whole_nodes}
+    installation = plan(InstallRequest(config_path, prefix, hook_environment=environment, **rest))
     if edit_slurm and not Path(installation.manifest.slurm_conf).exists():
         raise MisoError(f"there is no {installation.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
     if not dry_run:
@@ -102,12 +117,12 @@ def command(
         sys.exit(1)
 
 
-def _listed(typed: tuple[str, ...]) -> dict[str, list[int]]:
+def _listed(option: str, typed: Iterable[str]) -> dict[str, list[int]]:
     gpus: dict[str, list[int]] = {}
     for text in typed:
         match = re.fullmatch(r"([^:]+):([0-9]{1,3}(?:,[0-9]{1,3})*)", text)
         if not match:
-            raise MisoError(f"--gpus {text}: expected NODES:INDEXES, as in gpu01:0 or 'gpu[01-04]:0,1'.")
+            raise MisoError(f"{option} {text}: expected NODES:INDEXES, as in gpu01:0 or 'gpu[01-04]:0,1'.")
         gpus[match[1]] = sorted({*gpus.get(match[1], ()), *map(int, match[2].split(","))})
     return gpus
 
@@ -123,7 +138,7 @@ def _next_steps(installation: Installation, config_path: Path, has_edited: bool)
     roles, gres = installation.manifest.roles, installation.gres
     yield from gres.dangers
     if not installation.config.managed:
-        yield f"No GPU is managed yet. List one under [gpus] in {config_path}, and run this again."
+        yield f"No GPU is managed yet. List one under [pool] or [gpus] in {config_path}, and run this again."
     yield from installation.manual_steps
     yield from gres.left
     if gres.dangers:
@@ -136,10 +151,22 @@ def _next_steps(installation: Installation, config_path: Path, has_edited: bool)
         yield f"On the controller, run `slurm-miso install --edit-slurm` again, which resumes {','.join(drained)}."
     if not (installation.changes or installation.slurm_changes or gres.loaded):
         return
-    if "controller" in roles or not all(
-        card.mig for cards in installation.surveyed.values() for card in cards if card.tokens
-    ):
-        yield "Once Slurm runs with the new GRES, on each listed node: slurm-miso node enable-mig"
+    config, surveyed = installation.config, installation.surveyed
+    off = [(node, card.index) for node, cards in surveyed.items() for card in cards if card.tokens and not card.mig]
+    if (config.dedicated or not config.pool) and ("controller" in roles or set(off) & set(config.dedicated)):
+        yield "Once Slurm runs with the new GRES, on each node under [gpus]: slurm-miso node enable-mig"
+    if "controller" in roles and config.pool:
+        yield _lease_needs(config, config_path)
     if "controller" in roles:
         yield "systemctl daemon-reload && systemctl enable slurm-miso && systemctl restart slurm-miso"
     yield "slurm-miso doctor"
+
+
+def _lease_needs(config: Config, config_path: Path) -> str:
+    user, most = config.lease_user or "the spool's owner", config.max_leases or len(config.pooled)
+    return (
+        f"Check [pool] in {config_path}: it lists {counted(len(config.pooled), 'GPU')}. Each is borrowed by a job of "
+        f"{user}, who must exist on the nodes, have an association if Slurm requires one, and be allowed "
+        f"{counted(most, 'one-GPU job')} of {config.lease_s / 60:g} minutes at once. "
+        "To use another user, set lease_user."
+    )

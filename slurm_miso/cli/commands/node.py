@@ -21,18 +21,19 @@ def command() -> None:
 @node_option
 @explain_permission_errors()
 def sync(config_path: Path, node: str) -> None:
-    """Publish this node's GPUs and slices, and remove slices whose jobs are gone."""
+    """Publish this node's GPUs and slices, and clean up after jobs and leases that are gone."""
     config = load_config(config_path)
     listed_gpus(config, config_path, node)
     for gpu in sync_node(config, config_path, node).gpus:
         slices = ", ".join(f"{found.profile} at slot {found.start} ({found.state})" for found in gpu.slices)
-        click.echo(f"{node} GPU {gpu.index}: {gpu.problem or gpu.fault or slices or 'no slices'}")
-        for note in filter(None, (found.note for found in gpu.slices)):
+        lease = f" (lease {gpu.lease.job_id}, {gpu.lease.state})" if gpu.lease else ""
+        click.echo(f"{node} GPU {gpu.index}: {gpu.problem or gpu.fault or slices or 'no slices'}{lease}")
+        for note in filter(None, [*(found.note for found in gpu.slices), gpu.lease and gpu.lease.note]):
             click.echo(f"  {note}")
 
 
 _gpu_option = click.option(
-    "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's managed GPUs]"
+    "--gpu", "gpus", type=int, multiple=True, help="The index of a GPU.  [default: all of this node's dedicated GPUs]"
 )
 
 
@@ -42,7 +43,7 @@ _gpu_option = click.option(
 @_gpu_option
 @explain_permission_errors()
 def enable(config_path: Path, node: str, gpus: tuple[int, ...]) -> None:
-    """Turn MIG mode on for this node's managed GPUs.
+    """Turn MIG mode on for this node's dedicated GPUs.
 
     It refuses a GPU that Slurm may still give to whole-GPU jobs. On an A100 or A30, this resets the GPU.
     """
@@ -67,6 +68,7 @@ def _switch(
 ) -> None:
     config = load_config(config_path)
     indexes = listed_gpus(config, config_path, node, gpus)
+    indexes = indexes if gpus else config.dedicated.indexes_on(node)
     outcomes = switch(MigModes(config, config_path.absolute(), node), indexes)
     for outcome in outcomes:
         click.echo(f"{node}: {outcome.text}", err=not outcome.is_done)

@@ -1,7 +1,6 @@
 """The cluster state that the checks read. Each item is fetched once, when a check first needs it."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -41,9 +40,7 @@ class CheckContext:
         return {key: "" if value == "(null)" else value for key, value in self.slurm.settings().items()}
 
     def show(self, what: str) -> list[dict[str, str]]:
-        lines = self.slurm.shell.run("scontrol", "--all", "--oneliner", "show", what) if self.settings else ""
-        # Reversed so that the first match wins: free text in a later field, such as Reason, may contain KEY=VALUE.
-        return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines.splitlines() if "=" in line]
+        return self.slurm.shell.show(what) if self.settings else []
 
     @cached_property
     def gres_of(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ def counts(context: CheckContext) -> Findings:
     files = GresFiles.read(context.slurm_conf)
     for node in context.nodes:
         if node not in context.gres_of:
-            yield failed(f"Slurm has no node named {node}", f"Correct its name under [gpus] in {context.config_path}.")
+            yield failed(f"Slurm has no node named {node}", f"Correct its name in {context.config_path}.")
             continue
         gpus = [context.reported.get((node, index)) for index in context.config.managed.indexes_on(node)]
         sizes = [gpu.model.whole.compute for gpu in gpus if gpu and gpu.model]
@@ -41,9 +41,9 @@ def counts(context: CheckContext) -> Findings:
 
 
 def whole_gpus(context: CheckContext) -> Findings:
-    """no managed GPU is also offered as gres/gpu"""
+    """no dedicated GPU is also offered as gres/gpu"""
     files = GresFiles.read(context.slurm_conf)
-    for node, index in context.config.managed:
+    for node, index in context.config.dedicated:
         minors = context.local_minors if node == context.node else {}
         minor = ({card.index: card.minor for card in read_inventory(context.config, node)} | minors).get(index)
         for line in files.lines_for(node):
@@ -74,7 +74,8 @@ def devices(context: CheckContext) -> Findings:
                 yield failed(
                     f"GPU {index} of {node} has the minor number {card.minor}, not that of {named[index]}", _REPAIR
                 )
-        if has_gpus and any(card.device for card in cards) and (problem := misdirection(files.conf, cards, indexes)):
+        dedicated = context.config.dedicated.indexes_on(node)
+        if has_gpus and any(card.device for card in cards) and (problem := misdirection(files.conf, cards, dedicated)):
             cause, _, fix = problem.partition(". ")
             yield failed(f"{node}: {cause}", fix)
         if node == context.node and (missing := missing_tokens(cards)):

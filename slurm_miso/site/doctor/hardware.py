@@ -3,7 +3,7 @@
 import platform
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 from slurm_miso.config import Config
@@ -55,11 +55,18 @@ class HardwareReport:
 
 
 def try_hardware(config: Config, node: str, indexes: list[int], *, may_change_mode: bool = False) -> HardwareReport:
-    """Tests each GPU of `indexes` if `may_change_mode`, and otherwise the first idle GPU of each model among them."""
+    """Tests each GPU of `indexes` if `may_change_mode`, and otherwise the first idle GPU of each model among them.
+
+    With `may_change_mode`, the caller has made sure that Slurm cannot give those GPUs to whole-GPU jobs.
+    """
     gpus: list[GpuTrials] = []
     with timing_nvml_calls() as calls:
         for index in indexes:
-            test = _GpuTest(config, node, index)
+            if (node, index) in config.pooled and not may_change_mode:
+                reason = f"the GPU is in the pool, so it is tested only with --gpu {index}, on a drained node"
+                gpus.append(GpuTrials(index, not_tried=reason))
+                continue
+            test = _GpuTest(replace(config, gpus={node: config.managed.indexes_on(node)}, pool={}), node, index)
             if may_change_mode:
                 test.run_with_mode_changes()
             elif any(other.model == test.results.model and not other.not_tried for other in gpus):

@@ -31,7 +31,7 @@ _INSTALL = "Run `slurm-miso install`."
 def configuration(context: CheckContext) -> Findings:
     """the configuration lists GPUs, is valid for them, and matches the installed hooks"""
     if not context.nodes:
-        yield warning("no GPU is listed, so no MIG job can run", f"List one under [gpus] in {context.config_path}.")
+        yield warning("no GPU is listed, so no MIG job can run", f"List one under [pool] in {context.config_path}.")
     if context.config_path.stat().st_mode & stat.S_IWOTH:
         yield failed(
             "any user can edit the configuration, which the hooks read as root", f"chmod o-w {context.config_path}"
@@ -116,9 +116,10 @@ def node_reports(context: CheckContext) -> Findings:
 
 
 def mig_mode(context: CheckContext) -> Findings:
-    """MIG is on for each managed GPU"""
-    problems = {gpu_id: gpu.problem for gpu_id, gpu in context.reported.items()}
-    for index in context.local_gpus if os.geteuid() == 0 else ():  # the node's last report may be out of date
+    """MIG is on for each dedicated GPU"""
+    dedicated = context.config.dedicated
+    problems = {gpu_id: gpu.problem for gpu_id, gpu in context.reported.items() if gpu_id in dedicated}
+    for index in dedicated.indexes_on(context.node) if os.geteuid() == 0 else ():  # the last report may be out of date
         try:
             with driver.session():
                 driver.MigGpu(index)
@@ -128,7 +129,7 @@ def mig_mode(context: CheckContext) -> Findings:
         if problem:
             yield failed(f"{node}: {problem}", f"On {node}: slurm-miso node enable-mig")
     if not problems:
-        yield skipped("no GPU has been reported")
+        yield skipped("no dedicated GPU has been reported")
 
 
 def persistence(context: CheckContext) -> Findings:
