@@ -20,6 +20,7 @@ class Lender(Struct, frozen=True):
     free_gpus: int
     busy_until_s: tuple[float, ...] = ()  # for each GPU that a whole-GPU job holds, when that job's limit ends
     lends_at_once: bool = True  # false while Slurm keeps a lease waiting although this node has a free GPU
+    preemptible: bool = False  # whether the site would let other jobs preempt a lease on this node
 
 
 class WholeGpuJob(Struct, frozen=True):

@@ -84,6 +84,7 @@ class Job(Struct, frozen=True, cache_hash=True):
     ends_by_s: float | None = None  # for a job that has a place: when its present time limit ends
     qos_depth: int = 0  # how many of the waiting jobs' QOS may preempt its own; Slurm serves their jobs first
     finish_by_s: float | None = None  # a deadline or a reservation that it could miss if it were sent back to wait
+    barred_gpus: frozenset[GpuId] = frozenset()  # borrowed GPUs to which it may not be moved, because of their leases
 
 
 class Gpu(Struct, frozen=True):

@@ -70,7 +70,8 @@ class PlanBuilder:
         return found
 
     def may_use(self, job: Job, gpu: Gpu) -> bool:
-        return gpu.open and (job.nodes is None or gpu.node in job.nodes)
+        is_barred = bool(job.barred_gpus) and gpu.id in job.barred_gpus
+        return gpu.open and not is_barred and (job.nodes is None or gpu.node in job.nodes)
 
     def exceeds_limits(self, steps: Sequence[Step]) -> bool:
         """Whether these steps, taken together, need more CPUs, RAM or quota than is free."""

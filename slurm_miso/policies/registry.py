@@ -8,6 +8,7 @@ from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.policies.admission import LoadAdmission
+from slurm_miso.policies.borrowing import PoolPlanner
 from slurm_miso.policies.builtin import BUILT_IN
 from slurm_miso.policies.definition import PolicyDefinition
 from slurm_miso.policies.order import InOrder
@@ -69,7 +70,7 @@ def make_policy(name: str, rules: Rules, speeds: Speeds, *, simulated: bool = Fa
     definition = definition_of(name)
     build = (simulated and definition.simulation.build) or definition.build
     try:
-        return behind_admission(InOrder(rules, build(rules, speeds), definition.sizes), rules)
+        return PoolPlanner(rules, behind_admission(InOrder(rules, build(rules, speeds), definition.sizes), rules))
     except Exception as error:  # a third party's code may raise anything
         raise MisoError(f"cannot start the policy {name}: {describe_exception(error)}") from error
 

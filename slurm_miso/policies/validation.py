@@ -15,7 +15,9 @@ from msgspec.structs import astuple, replace
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
+from slurm_miso.model.pool import LeaseChange, LeaseRequest
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+from slurm_miso.policies.lease_rules import broken_lease_rule
 
 _MAX_REASON_LENGTH = 500
 _PLACE_TYPES = tuple(field.type for field in msgspec.structs.fields(Place))
@@ -52,7 +54,7 @@ def describe_exception(error: Exception) -> str:
 def validate(snapshot: Snapshot, plan: Plan, *, uses_mps: bool = False, checks_mps_memory: bool = True) -> None:
     """Raises PlanRefused, naming the first rule that the plan breaks."""
     _check_types(snapshot, plan)
-    if not plan.changes:
+    if not (plan.changes or plan.lease_changes or plan.lease_requests):
         return
     gpus = {gpu.id: gpu for gpu in snapshot.gpus}
     targets = _targets(snapshot, plan.changes)
@@ -68,6 +70,21 @@ def validate(snapshot: Snapshot, plan: Plan, *, uses_mps: bool = False, checks_m
     _check_neighbours(snapshot, gpus, targets, checks_mps_memory)
     if snapshot.nodes or snapshot.quotas:
         _check_totals(snapshot, gpus, targets.values())
+    if why := broken_lease_rule(snapshot, plan, gpus, targets):
+        raise PlanRefused(why)
+
+
+def check_targets(snapshot: Snapshot, plan: Plan) -> None:
+    """Raises PlanRefused unless the plan is well formed and names only jobs, GPUs and profiles that exist."""
+    _check_types(snapshot, plan)
+    if not plan.changes:
+        return
+    models = {gpu.id: gpu.model for gpu in snapshot.gpus}
+    for job, place in _targets(snapshot, plan.changes).values():
+        if place and place.gpu_id not in models:
+            raise _refusal(job, place, "the snapshot has no such GPU")
+        if place and not (models[place.gpu_id].profile(place.profile) and place.start >= 0):
+            raise _refusal(job, place, f"the {models[place.gpu_id].name} has no such slice")
 
 
 def _refusal(job: Job, place: Place, why: str) -> PlanRefused:
@@ -85,6 +102,12 @@ def _check_types(snapshot: Snapshot, plan: Plan) -> None:
         if place is not None and (type(place) is not Place or tuple(map(type, astuple(place))) != _PLACE_TYPES):
             raise PlanRefused(f"the place of job {change.job_id} must be a Place of plain str and int, not {place!r}.")
         _check_reason(change.reason)
+    for name, kind in (("lease_requests", LeaseRequest), ("lease_changes", LeaseChange)):
+        items = getattr(plan, name)
+        if not isinstance(items, tuple | list) or not all(isinstance(it, kind) for it in items):
+            raise PlanRefused(f"Plan.{name} must be a tuple of {kind.__name__}.")
+        for item in items:
+            _check_reason(item.reason)
     if not isinstance(plan.waiting, Mapping):
         raise PlanRefused("Plan.waiting must map job ids to reasons.")
     if isinstance(plan.waiting, dict):  # any other mapping is lazy, and `call_policy` reads it if it is wanted

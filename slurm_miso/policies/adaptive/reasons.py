@@ -91,7 +91,7 @@ class WaitReasons(Mapping[str, str]):
             return f"a slice on {node} GPU {index} is reserved for this job, once jobs that cannot be moved have ended"
         if row in self._scores.deferred:
             return f"job {self._scores.deferred[row]} is about to end, and this job is waiting for its slice"
-        request = job.floor, job.resizable, job.nodes, job.cpus, job.ram_mib, job.quotas
+        request = job.floor, job.resizable, job.nodes, job.barred_gpus, job.cpus, job.ram_mib, job.quotas
         if request not in self._by_request:
             self._by_request[request] = self._obstacle(job, row)
         return self._by_request[request]

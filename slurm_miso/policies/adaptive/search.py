@@ -24,6 +24,8 @@ _MIN_GAIN = 1e-6
 _FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
 _MAX_STEPS = 100  # limits the length of a tick when a large cluster starts empty; the next tick continues
 
+_Whereabouts = tuple[frozenset[str] | None, frozenset[GpuId]]  # a job's `nodes` and `barred_gpus`
+
 
 @lru_cache(maxsize=64)
 def _free_slot_scores(model: GpuModel) -> Values:
@@ -176,7 +178,7 @@ class Search:
         gpu, grid = group.gpus[column], group.grid
         residents = self._residents(group, gpu)
         rows, _, origins = np.array(residents.positions, int).reshape(-1, 3).T
-        allowed = self._may_leave & self._jobs_that_fit_on(gpu.node)
+        allowed = self._may_leave & self._jobs_that_fit_on(gpu.id)
         allowed[rows] = False
         while True:
             candidates, gains = self._candidates(group, allowed)
@@ -203,21 +205,24 @@ class Search:
             allowed[min((group.entering[row].max() - self._current[row], row) for row, _ in arriving)[1]] = False
 
     @cached_property
-    def _needs(self) -> tuple[Values, Values, list[frozenset[str] | None], list[int]]:
-        """Each job's CPUs and RAM, the distinct sets of nodes, and the index of each job's set."""
-        kinds: dict[frozenset[str] | None, int] = {}
-        kind_of = [kinds.setdefault(job.nodes, len(kinds)) for job in self._jobs]
+    def _needs(self) -> tuple[Values, Values, list[_Whereabouts], list[int]]:
+        """Each job's CPUs and RAM, the distinct limits on where jobs may run, and the index of each job's."""
+        kinds: dict[_Whereabouts, int] = {}
+        kind_of = [kinds.setdefault((job.nodes, job.barred_gpus), len(kinds)) for job in self._jobs]
         cpus, ram_mib = np.array([(job.cpus, job.ram_mib) for job in self._jobs], float).T
         return cpus, ram_mib, list(kinds), kind_of
 
-    def _jobs_that_fit_on(self, node: str) -> Flags:
+    def _jobs_that_fit_on(self, gpu_id: GpuId) -> Flags:
+        node = gpu_id[0]
         cpus, ram_mib, kinds, kind_of = self._needs
         free_cpus, free_ram_mib = self._builder.free_on(node)
         has_room = (cpus <= free_cpus) & (ram_mib <= free_ram_mib)
         has_room[self._scores.priority.escalated] = True  # they may take the CPUs of jobs that they evict
         if free_cpus < np.inf:
             has_room[[self._rows[job.id] for job in self._builder.on_node(node)]] = True
-        eligible: Flags = np.array([nodes is None or node in nodes for nodes in kinds])
+        eligible: Flags = np.array(
+            [(nodes is None or node in nodes) and gpu_id not in barred for nodes, barred in kinds]
+        )
         return has_room & (eligible[kind_of] if len(kinds) > 1 else eligible[0])
 
     def _best_swap(self) -> list[Step]:

@@ -1,0 +1,159 @@
+"""Works out, in Slurm's order, when each waiting whole-GPU job can start and which GPUs it needs for that."""
+
+import heapq
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.pool import WholeGpuJob
+from slurm_miso.policies.borrowing.holdings import Holdings, Rank, rank_of, share_taken
+
+_DEPTH = 64  # the waiting jobs that are given a start time; those behind them are assumed to want any GPU at once
+
+
+class Claim(NamedTuple):
+    """The first waiting job that needs a GPU. Work that ranks behind that job must be off the GPU by `at_s`."""
+
+    job: WholeGpuJob
+    rank: Rank
+    at_s: float
+
+
+@dataclass(slots=True)
+class _Card:
+    gpu_id: GpuId | None  # None while a whole-GPU job holds it
+    free_s: float | None  # None for a GPU with slices on it, where the answer depends on who asks
+
+
+def free_gpu_id(node: str, number: int) -> GpuId:
+    """A name for a GPU that is not borrowed yet. Slurm has not chosen the card, so the index is one that none has."""
+    return node, -1 - number
+
+
+def is_free_gpu(gpu_id: GpuId) -> bool:
+    return gpu_id[1] < 0
+
+
+class Forecast:
+    def __init__(self, holdings: Holdings, most_packed: int) -> None:
+        self._holdings = holdings
+        self.claims: dict[GpuId, Claim] = {}
+        self.emptied: dict[GpuId, WholeGpuJob] = {}  # the GPUs whose jobs move off now, so that this job can start
+        self.packed_for: list[WholeGpuJob] = []
+        waiting = holdings.pool.waiting
+        if not waiting:
+            return
+        self._cards = self._cards_by_node()
+        self._release_s: dict[GpuId, tuple[Rank, float]] = {}
+        unclaimed = sum(card.gpu_id is not None for cards in self._cards.values() for card in cards)
+        for job in waiting[:_DEPTH]:
+            if len(self.claims) == unclaimed:
+                return
+            nodes = [
+                node
+                for node, cards in self._cards.items()
+                if len(cards) >= job.gpus_per_node and (job.nodes is None or node in job.nodes)
+            ]
+            if nodes and job.gpus_per_node > 0:
+                # A job that needs more nodes than the pool has gets the rest elsewhere.
+                self._reserve(job, nodes, min(job.node_count, len(nodes)), len(self.packed_for) < most_packed)
+        self._claim_the_rest(waiting[_DEPTH:])
+
+    def _cards_by_node(self) -> dict[str, list[_Card]]:
+        holdings, now_s = self._holdings, self._holdings.now_s
+        cards = {
+            lender.node: [
+                *(_Card(free_gpu_id(lender.node, number), now_s) for number in range(lender.free_gpus)),
+                *(_Card(None, max(until_s, now_s + 1)) for until_s in lender.busy_until_s),
+            ]
+            for lender in holdings.pool.lenders
+        }
+        for gpu_id in holdings.leases:
+            if gpu_id[0] in cards:
+                cards[gpu_id[0]].append(_Card(gpu_id, None if holdings.residents[gpu_id] else now_s))
+        return cards
+
+    def _free_s(self, card: _Card, rank: Rank) -> float:
+        """A lease lasts its term, and longer for pinned jobs and for jobs that rank ahead of the one that asks."""
+        if card.free_s is not None:
+            return card.free_s
+        holdings, gpu_id = self._holdings, card.gpu_id
+        assert gpu_id
+        valid_to, free_s = self._release_s.get(gpu_id, (rank, math.nan))
+        if rank >= valid_to:
+            free_s, valid_to = max(holdings.leases[gpu_id].until_s, holdings.now_s), (math.inf, 0, 0)
+            for job in holdings.residents[gpu_id]:
+                if holdings.is_pinned(job) or rank_of(job) <= rank:
+                    free_s = max(free_s, math.inf if job.ends_by_s is None else job.ends_by_s)
+                else:
+                    valid_to = min(valid_to, rank_of(job))
+            self._release_s[gpu_id] = valid_to, free_s
+        return free_s
+
+    def _reserve(self, job: WholeGpuJob, nodes: list[str], count: int, may_pack: bool) -> None:
+        now_s, rank, size = self._holdings.now_s, rank_of(job), job.gpus_per_node
+        times_s = {node: sorted([self._free_s(card, rank) for card in self._cards[node]]) for node in nodes}
+        # Of nodes that are ready together, Slurm takes the one that leaves the fewest GPUs over.
+        chosen = heapq.nsmallest(count, nodes, key=lambda it: (times_s[it][size - 1], times_s[it].count(now_s)))
+        at_s = times_s[chosen[-1]][size - 1]
+        if at_s > now_s and may_pack and (cards := self._pack_for(job, nodes, count)):
+            at_s = now_s
+        else:
+            cards = [
+                card
+                for node in chosen
+                for card in sorted(self._cards[node], key=lambda it: self._free_s(it, rank))[:size]
+            ]
+        claim = Claim(job, rank, at_s)
+        for card in cards:
+            card.free_s = at_s + max(1.0, math.inf if job.limit_s is None else job.limit_s)
+            if card.gpu_id:
+                self.claims.setdefault(card.gpu_id, claim)
+
+    def _pack_for(self, job: WholeGpuJob, nodes: list[str], count: int) -> list[_Card]:
+        """The GPUs on which the job could start now with the fewest moves, if their jobs have room elsewhere."""
+        holdings, options = self._holdings, []
+        for node in nodes:
+            ready = [
+                (len(holdings.residents.get(card.gpu_id, ())), card)
+                for card in self._cards[node]
+                if card.gpu_id
+                and (card.free_s == holdings.now_s or (card.free_s is None and holdings.can_be_emptied(card.gpu_id)))
+            ]
+            if len(ready) >= job.gpus_per_node:
+                options.append(sorted(ready, key=lambda it: it[0])[: job.gpus_per_node])
+        if len(options) < count:
+            return []
+        options.sort(key=lambda ready: sum(moves for moves, _ in ready))
+        cards = [card for ready in options[:count] for _, card in ready]
+        taken = {card.gpu_id for card in cards if card.gpu_id}
+        if not self._others_have_room(taken, rank_of(job)):
+            return []
+        self.emptied |= {gpu_id: job for gpu_id in sorted(taken) if holdings.residents.get(gpu_id)}
+        self.packed_for.append(job)
+        return cards
+
+    def _others_have_room(self, taken: set[GpuId], rank: Rank) -> bool:
+        """A quick test by floors alone, which saves asking the policy about most hopeless cases."""
+        holdings = self._holdings
+        gone = taken | {gpu_id for gpu_id, claim in self.claims.items() if claim.at_s <= holdings.now_s}
+        room = float(sum(gpu_id not in gone for gpu_id in holdings.gpus))
+        for gpu_id, jobs in holdings.residents.items():
+            for job in jobs:
+                assert job.place
+                model = holdings.gpus[gpu_id].model
+                stays = holdings.is_pinned(job) or not job.movable
+                room -= share_taken(model, job.place.billed_profile(model)) if stays else holdings.least_share(job)
+        return room > -1e-6
+
+    def _claim_the_rest(self, jobs: tuple[WholeGpuJob, ...]) -> None:
+        first_for: dict[frozenset[str] | None, WholeGpuJob] = {}
+        for job in jobs:
+            first_for.setdefault(job.nodes, job)
+        left = dict(self._cards)
+        for nodes, job in first_for.items():
+            for node in [node for node in left if nodes is None or node in nodes]:
+                for card in left.pop(node):
+                    if card.gpu_id and card.gpu_id not in self.claims:
+                        self.claims[card.gpu_id] = Claim(job, rank_of(job), self._free_s(card, rank_of(job)))

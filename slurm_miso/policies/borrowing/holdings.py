@@ -1,0 +1,135 @@
+"""The facts about borrowed GPUs and their jobs that every step of a plan uses."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from slurm_miso.model.geometry import GpuId, GpuModel, Profile, gpu_key
+from slurm_miso.model.plan import Memory, Rules
+from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
+from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.time_limits import longest_run_s
+
+MEMORY_KEY = "lease_ends"
+ROUNDING_S = 60.0  # Slurm's time limits are whole minutes
+
+Rank = tuple[float, float, float]  # a place in Slurm's queue; lower goes first
+LAST: Rank = (math.inf, 0, 0)
+
+
+def rank_of(job: Job | WholeGpuJob) -> Rank:
+    return -job.tier, -job.priority, job.submitted_s
+
+
+class Holdings:
+    def __init__(self, snapshot: Snapshot, pool: Pool, rules: Rules, memory: Memory) -> None:
+        self.snapshot, self.pool, self.rules, self.now_s = snapshot, pool, rules, snapshot.now_s
+        self.gpus = {gpu.id: gpu for gpu in snapshot.gpus}
+        self.leases = {gpu_id: gpu.lease for gpu_id, gpu in self.gpus.items() if gpu.lease}
+        self.residents: defaultdict[GpuId, list[Job]] = defaultdict(list)
+        self.queue: list[Job] = []
+        for job in snapshot.jobs:
+            (self.residents[job.place.node, job.place.gpu] if job.place else self.queue).append(job)
+        self.models = list(dict.fromkeys([it.model for it in pool.lenders] + [gpu.model for gpu in snapshot.gpus]))
+        self.preemptible_nodes = {it.node for it in pool.lenders if it.preemptible}
+        self.preemptible_nodes |= {node for (node, _), lease in self.leases.items() if lease.preemptible}
+        # A stay shorter than this is not worth a start.
+        self.least_stay_s = pool.notice_s + min(rules.horizon_s, rules.lease_s / 4)
+        self.term_s = max(rules.lease_s, 2 * self.least_stay_s)
+        known = memory.get(MEMORY_KEY, {})
+        # Slurm has just started these leases, so their time is ours to use whatever our own forecast says.
+        self.new_leases = {
+            gpu_id
+            for gpu_id, lease in self.leases.items()
+            if not self.residents[gpu_id] and lease.until_s > known.get(gpu_key(gpu_id), -math.inf) + ROUNDING_S
+        }
+        self._smallest: dict[Floor, list[tuple[GpuModel, Profile]]] = {}
+        self._helpful: dict[object, frozenset[str] | None] = {}
+
+    def memory(self, changes: Iterable[LeaseChange]) -> Memory:
+        ends_s = {
+            gpu_id: lease.until_s
+            for gpu_id, lease in self.leases.items()
+            if self.gpus[gpu_id].open or gpu_id not in self.new_leases
+        }
+        ends_s |= {change.gpu_id: change.until_s for change in changes if change.until_s}
+        return {MEMORY_KEY: {gpu_key(gpu_id): min(end_s, 1e18) for gpu_id, end_s in ends_s.items()}} if ends_s else {}
+
+    def is_pinned(self, job: Job) -> bool:
+        """Whether the job will keep the slice that it has, or the one that it gets next, until it ends."""
+        return not job.resizable or job.restarts + (job.started and not job.place) >= self.rules.max_restarts
+
+    def can_be_emptied(self, gpu_id: GpuId) -> bool:
+        jobs = self.residents[gpu_id]
+        return not jobs or (self.gpus[gpu_id].open and all(job.movable and not self.is_pinned(job) for job in jobs))
+
+    def smallest(self, job: Job) -> list[tuple[GpuModel, Profile]]:
+        """The job's smallest slice on each model that can hold it."""
+        if job.floor not in self._smallest:
+            self._smallest[job.floor] = [(model, it) for model in self.models if (it := job.floor.smallest(model))]
+        return self._smallest[job.floor]
+
+    def least_share(self, job: Job) -> float:
+        """The fraction of a GPU that the job's smallest slice takes from other jobs."""
+        return min((share_taken(*it) for it in self.smallest(job)), default=1.0)
+
+    def run_s(self, job: Job) -> float:
+        """The longest that a lease may have to last for this job, on any size that the job may get."""
+        longest_s = max((longest_run_s(job, *it) for it in self.smallest(job)), default=math.inf)
+        return longest_s + self.pool.notice_s + ROUNDING_S
+
+    def lease_limit_s(self, job: Job) -> float:
+        """The limit of a new lease for a waiting job. A short job gets a short lease, which Slurm can backfill."""
+        run_s = self.run_s(job) + ROUNDING_S
+        if run_s == math.inf or (run_s > self.term_s and not self.is_pinned(job)):
+            return self.term_s
+        return max(run_s, self.least_stay_s + ROUNDING_S)
+
+    def is_over_quota(self, job: Job) -> bool:
+        if job.place or not job.quotas:
+            return False
+        least = min((profile.compute for _, profile in self.smallest(job)), default=0)
+        return any(self.snapshot.quotas.get(name, least) < least for name in job.quotas)
+
+    @cached_property
+    def are_all_leases_preemptible(self) -> bool:
+        return bool(self.pool.lenders) and all(it.node in self.preemptible_nodes for it in self.pool.lenders)
+
+    def nodes_that_help(self, job: Job) -> frozenset[str] | None:
+        """The nodes on which another GPU would let the job run. None is all of the pool's."""
+        if self.is_over_quota(job):
+            return frozenset()
+        kind = (
+            job.floor,
+            job.nodes,
+            job.resizable or job.preemptible,
+            job.cpus,
+            job.ram_mib,
+            job.place and job.place.node,
+        )
+        if kind not in self._helpful:
+            models = {model for model, _ in self.smallest(job)}
+            nodes = frozenset(it.node for it in self.pool.lenders if it.model in models and self._suits(job, it))
+            self._helpful[kind] = None if nodes and len(nodes) == len(self.pool.lenders) else nodes
+        return self._helpful[kind]
+
+    def _suits(self, job: Job, lender: Lender) -> bool:
+        if job.nodes is not None and lender.node not in job.nodes:
+            return False
+        if lender.node in self.preemptible_nodes and not (job.resizable or job.preemptible):
+            return False
+        node = self.snapshot.nodes.get(lender.node)
+        # Where no GPU is free, the job that frees one will free CPUs and RAM too.
+        if not node or (job.place and job.place.node == lender.node):
+            return True
+        has_idle_gpu = lender.free_gpus or lender.node in self._nodes_with_empty_leases
+        return not has_idle_gpu or (job.cpus <= max(0, node.free_cpus) and job.ram_mib <= max(0, node.free_ram_mib))
+
+    @cached_property
+    def _nodes_with_empty_leases(self) -> set[str]:
+        return {gpu_id[0] for gpu_id in self.leases if not self.residents[gpu_id]}
+
+
+def share_taken(model: GpuModel, profile: Profile) -> float:
+    return 1 / profile.max_count if profile.max_count > 1 else profile.slots / model.whole.slots

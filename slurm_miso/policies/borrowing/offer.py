@@ -1,0 +1,247 @@
+"""Shows the policy the GPUs that we hold and those that we could borrow now, and reads its answer.
+
+The policy thus decides how many GPUs are worth having. What it plans on a free GPU becomes a request for a lease.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.plan import Change, Memory, Plan, Policy
+from slurm_miso.model.pool import LeaseTerm
+from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+from slurm_miso.policies.borrowing.forecast import Claim, Forecast, free_gpu_id, is_free_gpu
+from slurm_miso.policies.borrowing.holdings import LAST, ROUNDING_S, Holdings, Rank, rank_of
+from slurm_miso.policies.builder import PlanBuilder
+from slurm_miso.policies.validation import check_targets
+
+_NONE: frozenset[GpuId] = frozenset()
+
+
+class Offer:
+    def __init__(self, holdings: Holdings, forecast: Forecast) -> None:
+        self.holdings, self.forecast = holdings, forecast
+        self.vacated: dict[GpuId, str] = {  # the GPUs that must be emptied now, and why
+            gpu_id: f"whole-GPU job {job.id} is waiting for this GPU, so MIG jobs are packed closer"
+            for gpu_id, job in forecast.emptied.items()
+        }
+        for gpu_id, claim in forecast.claims.items():
+            if gpu_id not in self.vacated and self._is_expiring(gpu_id, claim):
+                why = f"the GPU's lease is ending, and whole-GPU job {claim.job.id} is ahead in Slurm's queue"
+                self.vacated[gpu_id] = why
+        held = [gpu for gpu_id, gpu in holdings.gpus.items() if gpu_id not in self.vacated]
+        # Packing must not depend on a lease that Slurm may yet refuse.
+        self.gpus = {gpu.id: gpu for gpu in (*held, *(() if forecast.emptied else self._free_gpus()))}
+        self._preemptible = frozenset(
+            gpu_id for gpu_id, gpu in self.gpus.items() if gpu.lease and gpu.lease.preemptible
+        )
+        self._claimed = [
+            (gpu_id, claim.rank, self._usable_until_s(gpu_id, claim))
+            for gpu_id, claim in forecast.claims.items()
+            if gpu_id in self.gpus
+        ]
+        self._ranks = sorted({rank for _, rank, _ in self._claimed})
+        self._ends_s = sorted({until_s for _, _, until_s in self._claimed})
+        self._barred: dict[tuple[int, int, int, bool, bool], frozenset[GpuId]] = {}
+        self._first_waiting = min(map(rank_of, holdings.queue), default=LAST) if self._claimed else LAST
+
+    def _is_expiring(self, gpu_id: GpuId, claim: Claim) -> bool:
+        holdings, jobs = self.holdings, self.holdings.residents.get(gpu_id)
+        if not jobs or not holdings.can_be_emptied(gpu_id) or min(map(rank_of, jobs)) <= claim.rank:
+            return False
+        until_s = holdings.leases[gpu_id].until_s
+        return until_s - holdings.pool.notice_s <= holdings.now_s + 1e-6 and claim.at_s < until_s + 2 * ROUNDING_S
+
+    def _free_gpus(self) -> list[Gpu]:
+        """The fullest nodes come first, so that whole nodes stay free."""
+        holdings, pool = self.holdings, self.holdings.pool
+        lenders = sorted((it for it in pool.lenders if it.free_gpus and it.lends_at_once), key=lambda it: it.free_gpus)
+        terms = [LeaseTerm(holdings.now_s + holdings.term_s, preemptible) for preemptible in (False, True)]
+        gpus = [
+            Gpu(*free_gpu_id(it.node, number), it.model, lease=terms[it.node in holdings.preemptible_nodes])
+            for it in lenders
+            for number in range(it.free_gpus)
+        ]
+        if pool.max_leases is None or len(gpus) <= pool.max_leases - len(holdings.leases):
+            return gpus
+        gpus.sort(key=lambda gpu: gpu.id in self.forecast.claims)
+        return gpus[: max(0, pool.max_leases - len(holdings.leases))]
+
+    def _usable_until_s(self, gpu_id: GpuId, claim: Claim) -> float:
+        is_new = gpu_id in self.holdings.new_leases
+        return min(max(claim.at_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), 1e18)
+
+    def barred_gpus(self, job: Job) -> frozenset[GpuId]:
+        """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
+        holdings = self.holdings
+        is_pinned = holdings.is_pinned(job)
+        fears_preemption = not job.resizable and not job.preemptible
+        if not self._claimed:
+            return self._preemptible if fears_preemption else _NONE
+        # A job that has a slice needs no other, so its rank gives it no right to one.
+        rank = LAST if job.place else rank_of(job)
+        stay_s = holdings.run_s(job) if is_pinned else holdings.least_stay_s
+        lease_s = holdings.term_s if job.place else max(stay_s, holdings.lease_limit_s(job))
+        if stay_s == math.inf:  # it can be given only a lease that Slurm has just chosen to start
+            stay_s = lease_s = 1e19
+        key = (
+            bisect_left(self._ranks, rank),
+            bisect_left(self._ends_s, holdings.now_s + stay_s),
+            bisect_left(self._ends_s, holdings.now_s + lease_s),
+            fears_preemption,
+            bool(job.place),
+        )
+        if key not in self._barred:
+            barred = {
+                gpu_id
+                for gpu_id, claimant, until_s in self._claimed
+                if claimant < rank
+                and (
+                    until_s < holdings.now_s + (lease_s if is_free_gpu(gpu_id) else stay_s)
+                    or self._is_for_an_earlier_job(gpu_id, claimant)
+                    or (job.place and self._is_due(gpu_id))
+                )
+            }
+            self._barred[key] = frozenset(barred | self._preemptible if fears_preemption else barred)
+        return self._barred[key]
+
+    def _is_for_an_earlier_job(self, gpu_id: GpuId, claimant: Rank) -> bool:
+        """A lease that went ahead of a whole-GPU job serves the MIG jobs that are ahead of that job too."""
+        is_new = gpu_id in self.holdings.new_leases or is_free_gpu(gpu_id)
+        return is_new and self._first_waiting <= claimant
+
+    def _is_due(self, gpu_id: GpuId) -> bool:
+        return self.forecast.claims[gpu_id].at_s < self.holdings.now_s + self.holdings.least_stay_s
+
+    def put_to(self, policy: Policy, memory: Memory) -> "Answer":
+        snapshot = self._snapshot()
+        made = policy.plan(snapshot, memory) if snapshot.gpus and snapshot.jobs else Plan(memory=memory)
+        check_targets(snapshot, made)
+        return Answer(self, made, snapshot)
+
+    def _snapshot(self) -> Snapshot:
+        """Jobs that must leave their GPU appear as waiting. Jobs that can use no GPU do not appear."""
+        real = self.holdings.snapshot
+        if not (self._claimed or self._preemptible or self.vacated):
+            return replace(real, gpus=tuple(self.gpus.values()))
+        jobs = []
+        for job in real.jobs:
+            if job.place and job.place.gpu_id in self.vacated:
+                job = replace(job, place=None, ends_by_s=None)
+            barred = self.barred_gpus(job) if job.movable or not job.place else _NONE
+            if job.place or len(barred) < len(self.gpus):
+                jobs.append(replace(job, barred_gpus=barred) if barred else job)
+        nodes, quotas = dict(real.nodes), dict(real.quotas)
+        for gpu_id in self.vacated:
+            for job in self.holdings.residents[gpu_id]:
+                assert job.place
+                if node := nodes.get(gpu_id[0]):
+                    nodes[gpu_id[0]] = replace(
+                        node, free_cpus=node.free_cpus + job.cpus, free_ram_mib=node.free_ram_mib + job.ram_mib
+                    )
+                for name in quotas.keys() & job.quotas:
+                    quotas[name] += job.place.billed_profile(self.holdings.gpus[gpu_id].model).compute
+        return replace(real, gpus=tuple(self.gpus.values()), jobs=tuple(jobs), nodes=nodes, quotas=quotas)
+
+
+class Answer:
+    """The policy's plan, divided into what can be done now and what must wait for a lease."""
+
+    def __init__(self, offer: Offer, plan: Plan, shown: Snapshot) -> None:
+        self.offer, self.holdings, self.plan = offer, offer.holdings, plan
+        self.shown = {job.id: job for job in shown.jobs}
+        leaving = {job.id: job for gpu_id in offer.vacated for job in self.holdings.residents[gpu_id]}
+        self.wishes = {it.job_id: it for it in plan.changes}
+        self.jobs = {**{job_id: self.shown[job_id] for job_id in self.wishes}, **leaving}  # with their true places
+        self.on_free_gpus: defaultdict[GpuId, list[Job]] = defaultdict(list)
+        for job_id, wish in self.wishes.items():
+            if wish.place and is_free_gpu(wish.place.gpu_id):
+                self.on_free_gpus[wish.place.gpu_id].append(self.shown[job_id])
+        changes = self._possible_now()
+        for job_id, job in leaving.items():
+            assert job.place
+            target = changes[job_id].place if job_id in changes else None
+            changes[job_id] = Change(job_id, target, offer.vacated[job.place.gpu_id])
+        self.changes = tuple(changes.values())
+        self.targets = {job_id: change.place for job_id, change in changes.items()}
+
+    def _possible_now(self) -> dict[str, Change]:
+        """A change that is put off also puts off the changes that would use the slots which it frees."""
+        kept = dict(self.wishes)
+        put_off = [job_id for job_id, wish in kept.items() if not self._is_possible(wish)]
+        if not put_off:
+            return kept
+        while put_off:
+            touched = set()
+            for job_id in put_off:
+                touched |= self._gpus_of(kept.pop(job_id))
+            put_off = [
+                job_id
+                for job_id, wish in kept.items()
+                if touched & self._gpus_of(wish) and not self._stands_alone(wish)
+            ]
+        steps = [(self.jobs[job_id], wish.place) for job_id, wish in kept.items()]
+        return {} if steps and PlanBuilder(self.holdings.snapshot).exceeds_limits(steps) else kept
+
+    def _is_possible(self, wish: Change) -> bool:
+        job, place = self.shown[wish.job_id], wish.place
+        if not place or (job.place and job.place.gpu_id == place.gpu_id):
+            return True
+        return not is_free_gpu(place.gpu_id) and place.gpu_id not in job.barred_gpus
+
+    def _gpus_of(self, wish: Change) -> set[GpuId]:
+        return {place.gpu_id for place in (self.shown[wish.job_id].place, wish.place) if place}
+
+    def _stands_alone(self, wish: Change) -> bool:
+        """Whether it is a start in slots that are free already."""
+        if self.shown[wish.job_id].place or not wish.place or wish.place.shared:
+            return False
+        model = self.offer.gpus[wish.place.gpu_id].model
+        held = (job.place.slots(model) for job in self.holdings.residents[wish.place.gpu_id] if job.place)
+        return not any(slots & wish.place.slots(model) for slots in held)
+
+    def wished_place(self, job: Job) -> Place | None:
+        if job.id in self.wishes:
+            return self.wishes[job.id].place
+        return None if job.place and job.place.gpu_id in self.offer.vacated else job.place
+
+    def has_room_for_all(self) -> bool:
+        """Whether packing takes no job's slice away, and lets no whole-GPU job overtake a waiting MIG job."""
+        if any(job.place and not self.targets.get(job_id, job.place) for job_id, job in self.jobs.items()):
+            return False
+        last = rank_of(self.offer.forecast.packed_for[-1])
+        waiting = (job for job in self.holdings.queue if not self.targets.get(job.id))
+        return not any(rank_of(job) <= last and self.holdings.nodes_that_help(job) != frozenset() for job in waiting)
+
+    @cached_property
+    def residents(self) -> dict[GpuId, list[Job]]:
+        """Each GPU's jobs, once `changes` are carried out."""
+        after = defaultdict(list, self.holdings.residents)
+        for job_id, target in self.targets.items():
+            job = self.jobs[job_id]
+            if job.place:
+                after[job.place.gpu_id] = [other for other in after[job.place.gpu_id] if other.id != job_id]
+            if target:
+                after[target.gpu_id] = [*after[target.gpu_id], job]
+        return after
+
+    @cached_property
+    def unused(self) -> list[Gpu]:
+        """The GPUs, borrowed or free, that the policy could have used and left empty."""
+        wished = {wish.place.gpu_id for wish in self.wishes.values() if wish.place}
+        return [
+            gpu
+            for gpu_id, gpu in self.offer.gpus.items()
+            if gpu.lease and gpu.open and not gpu.blocked and gpu_id not in wished and not self.residents.get(gpu_id)
+        ]
+
+    @cached_property
+    def unserved(self) -> list[Job]:
+        """The jobs that get no slice even on the free GPUs, in Slurm's order."""
+        evicted = [job for job in self.jobs.values() if job.place and not self.targets.get(job.id, job.place)]
+        jobs = [job for job in (*self.holdings.queue, *evicted) if not self.wished_place(job)]
+        return sorted(jobs, key=rank_of)

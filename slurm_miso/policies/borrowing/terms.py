@@ -1,0 +1,82 @@
+"""Decides when each running lease should end."""
+
+import math
+
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.pool import LeaseChange
+from slurm_miso.model.snapshot import Job
+from slurm_miso.policies.borrowing.holdings import ROUNDING_S, rank_of
+from slurm_miso.policies.borrowing.offer import Answer
+from slurm_miso.policies.time_limits import longest_run_s
+
+
+def review(answer: Answer) -> tuple[tuple[LeaseChange, ...], float | None]:
+    """The changes to make now, and the time by which the leases must be looked at again."""
+    holdings, changes, review_s = answer.holdings, [], math.inf
+    wished = {wish.place.gpu_id for wish in answer.wishes.values() if wish.place}
+    for gpu_id, lease in holdings.leases.items():
+        if jobs := answer.residents.get(gpu_id):
+            change = _new_end(answer, gpu_id, jobs)
+            until_s = change.until_s if change and change.until_s else lease.until_s
+            notice_at_s = until_s - holdings.pool.notice_s
+            # An extension is due well before the notice, so that one slow tick does not lose a lease.
+            early_s = notice_at_s - holdings.least_stay_s / 2
+            review_s = min(review_s, early_s if early_s > holdings.now_s else max(notice_at_s, holdings.now_s + 1e-3))
+        else:
+            change = None if gpu_id in wished else _give_back(answer, gpu_id)
+        if change:
+            changes.append(change)
+    return tuple(changes), review_s if review_s < math.inf else None
+
+
+def _give_back(answer: Answer, gpu_id: GpuId) -> LeaseChange | None:
+    gpu, claim = answer.holdings.gpus[gpu_id], answer.offer.forecast.claims.get(gpu_id)
+    if (not gpu.open or gpu.blocked) and gpu_id not in answer.offer.vacated:
+        # The policy could not use it yet, because its last slices are still being removed.
+        waiting = answer.holdings.queue
+        if any(gpu_id not in answer.offer.barred_gpus(job) and answer.holdings.smallest(job) for job in waiting[:64]):
+            return None
+    return LeaseChange(gpu_id, None, f"whole-GPU job {claim.job.id} is waiting for it" if claim else "no job needs it")
+
+
+def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | None:
+    holdings, claim = answer.holdings, answer.offer.forecast.claims.get(gpu_id)
+    now_s, notice_s, until_s = holdings.now_s, holdings.pool.notice_s, holdings.leases[gpu_id].until_s
+    term_end_s, is_due = now_s + holdings.term_s, until_s - notice_s < now_s + (holdings.term_s - notice_s) / 2
+    ends_s = {
+        job.id: _end_s(answer, job) + notice_s
+        for job in jobs
+        if holdings.is_pinned(job) or _becomes_pinned(answer, job)
+    }
+    known_s = {job_id: end_s for job_id, end_s in ends_s.items() if end_s < math.inf}
+    last = max(known_s, key=known_s.__getitem__, default="")
+    needed_s = known_s.get(last, now_s)
+
+    options = []
+    if needed_s > until_s:
+        options.append((needed_s, f"job {last} cannot be moved, and may run until then"))
+    if is_due and len(known_s) < len(ends_s):
+        options.append((term_end_s, "a job on it cannot be moved, and has no time limit"))
+    if is_due and len(ends_s) < len(jobs):
+        if not claim or min(map(rank_of, jobs)) <= claim.rank or claim.at_s >= term_end_s + ROUNDING_S:
+            options.append((term_end_s, "its jobs are still running, and no job ahead of them is delayed"))
+        elif claim.at_s >= until_s + 2 * ROUNDING_S:
+            options.append((claim.at_s - ROUNDING_S, f"whole-GPU job {claim.job.id} cannot start before then"))
+    if not options and until_s - notice_s <= now_s + 1e-6:
+        options.append((now_s + notice_s + ROUNDING_S, "a job on it cannot save yet"))
+    if options:
+        return LeaseChange(gpu_id, *max(options))
+    if until_s > max(needed_s, term_end_s) + 3 * ROUNDING_S:
+        return LeaseChange(gpu_id, max(needed_s, term_end_s), "its jobs no longer need so long a lease")
+    return None
+
+
+def _becomes_pinned(answer: Answer, job: Job) -> bool:
+    return job.id in answer.targets and job.restarts + job.started >= answer.holdings.rules.max_restarts
+
+
+def _end_s(answer: Answer, job: Job) -> float:
+    if place := answer.targets.get(job.id):
+        model = answer.holdings.gpus[place.gpu_id].model
+        return answer.holdings.now_s + longest_run_s(job, model, place.guaranteed_profile(model)) + ROUNDING_S
+    return math.inf if job.ends_by_s is None else job.ends_by_s
