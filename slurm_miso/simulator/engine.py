@@ -15,6 +15,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.policies.time_limits import longest_run_s
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 from slurm_miso.speed import similar_jobs
 from slurm_miso.speed.curve import Curve
@@ -54,6 +55,7 @@ class EngineSettings:
     max_restarts: float = math.inf  # a job that has restarted this often is no longer movable
     allows_mps: bool = True
     checks_mps_memory: bool = False
+    limits_s: Mapping[str, float] = field(default_factory=dict)  # each job's --time, on a whole GPU
 
 
 @dataclass
@@ -81,6 +83,7 @@ class _JobState:
     rates: tuple[Rate, ...] = ()
     version: int = 0  # events that were scheduled for an earlier version are ignored
     waiting_view: Job | None = None
+    ends_by_s: float | None = None
 
 
 class Engine:
@@ -101,11 +104,7 @@ class Engine:
 
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> SimulationResult:
         for job in sorted(jobs, key=lambda job: job.submit_s):
-            curve = self._settings.curves[job.workload]
-            least = max(
-                curve.floor.memory_share, self._settings.pinned_share_of_gpu * (job.id in self._settings.pinned)
-            )
-            self._schedule(job.submit_s, self._arrive, _JobState(job, curve, replace(curve.floor, memory_share=least)))
+            self._schedule(job.submit_s, self._arrive, self._state_of(job))
         memory: Memory = {}
         wake_at_s: float | None = None
         idle_plans = 0
@@ -121,6 +120,11 @@ class Engine:
             stuck = next(iter(self._active.values())).job
             raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
         return self._result
+
+    def _state_of(self, job: TraceJob) -> _JobState:
+        curve = self._settings.curves[job.workload]
+        least = max(curve.floor.memory_share, self._settings.pinned_share_of_gpu * (job.id in self._settings.pinned))
+        return _JobState(job, curve, replace(curve.floor, memory_share=least))
 
     def _checked_plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         """Calls the policy. An invalid plan ends the simulation, because skipping it would distort the results."""
@@ -190,6 +194,10 @@ class Engine:
         self._leave(run)
         if not change.place:
             return
+        if run.job.id in settings.limits_s:
+            size = change.place.guaranteed_profile(settings.model)
+            run.ends_by_s = self._now_s + longest_run_s(self._view(run), settings.model, size)
+            run.waiting_view = None
         run.place, run.since_s = change.place, self._now_s
         run.ready_s = self._now_s + (settings.restart_cost_s if run.starts else settings.first_start_s)
         run.starts += 1
@@ -199,6 +207,8 @@ class Engine:
             return
         profile = change.place.slice_profile(settings.model)
         self._set_speed(run, settings.model.share(profile))
+        if run.job.id in settings.pinned and run.job.id in settings.limits_s:
+            return  # the policy learns nothing more of it, and a site's run is spared a plan
         if settings.measure_s is not None and all(rate.profile != profile.name for rate in run.rates):
             self._schedule(run.ready_s + settings.measure_s, self._measure, run)
         elif run.ready_s > self._now_s and not settings.moves_while_restarting:
@@ -243,6 +253,7 @@ class Engine:
         batches = (run.work_s + unrecorded_s * run.speed) / run.curve.step_s if resizable else 0
         total = job.duration_s / run.curve.step_s if settings.totals and run.starts and resizable else None
         uses_history = settings.history and resizable
+        limit_s = settings.limits_s.get(job.id)
         view = Job(
             id=job.id,
             submitted_s=job.submit_s,
@@ -260,6 +271,9 @@ class Engine:
             like_rates=self._rates_by_workload.get(job.workload, ()) if uses_history else (),
             served_s=run.served_s + unrecorded_s * run.share,
             urgent=job.id in settings.urgent,
+            limit_s=limit_s and limit_s - run.work_s - unrecorded_s * run.speed,
+            limit_stretches=limit_s is not None,
+            ends_by_s=max(run.ends_by_s, self._now_s) if run.place and run.ends_by_s else None,
         )
         run.waiting_view = None if run.place else view
         return view

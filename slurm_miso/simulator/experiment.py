@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.model.plan import Rules
+from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.model.snapshot import Job
 from slurm_miso.policies import PlanRefused, make_policy
 from slurm_miso.policies.registry import definition_of
@@ -54,6 +54,13 @@ class RunSummary:
 def simulate(
     setup: Setup, policy: str, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None
 ) -> SimulationResult:
+    try:
+        return Engine(*settings_and_policy(setup, policy, jobs)).run(jobs, on_finish)
+    except PlanRefused as error:
+        raise PlanRefused(f"the plan of the policy {policy} was refused {error}") from error
+
+
+def settings_and_policy(setup: Setup, policy: str, jobs: Sequence[TraceJob]) -> tuple[EngineSettings, Policy]:
     definition = definition_of(policy)
     options, random = definition.simulation, np.random.default_rng(setup.seed)
     pinned, urgent = _pinned_and_urgent(setup, jobs, random)
@@ -79,10 +86,7 @@ def simulate(
         speeds = _estimated_speeds(setup, jobs)
     else:
         speeds = _true_speeds(setup, jobs, random if options.speeds == "predicted" and setup.prediction_noise else None)
-    try:
-        return Engine(settings, make_policy(policy, setup.rules, speeds, simulated=True)).run(jobs, on_finish)
-    except PlanRefused as error:
-        raise PlanRefused(f"the plan of the policy {policy} was refused {error}") from error
+    return settings, make_policy(policy, setup.rules, speeds, simulated=True)
 
 
 def _pinned_and_urgent(

@@ -1,0 +1,111 @@
+"""A simulated site, its jobs, and the figures of a run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from slurm_miso.errors import MisoError
+from slurm_miso.simulator.experiment import Setup
+
+Resizable = Literal["none", "half", "all"]
+Sharing = Literal["backfill", "pool", "split"]
+PINNED_SHARE_OF_GPU = 0.5  # a pinned job's peak memory is not measured, so it gets the default of a real site
+
+
+@dataclass(frozen=True, slots=True)
+class SiteJob:
+    id: str
+    submit_s: float
+    duration_s: float  # on whole GPUs
+    gpus: int = 1
+    limit_s: float | None = None
+    workload: str = ""  # the key of its speed curve; a job that has none always takes whole GPUs
+
+    @property
+    def planned_s(self) -> float:
+        """The limit by which Slurm plans. A trace may show a job running past its limit, in the site's grace time."""
+        return math.inf if self.limit_s is None else max(self.limit_s, self.duration_s)
+
+
+@dataclass(frozen=True)
+class Site:
+    setup: Setup  # the GPUs, the speed curves and the planner's rules
+    sharing: Sharing = "pool"  # "backfill" is whole GPUs only; "split" dedicates some GPUs to slices for good
+    resizable: Resizable = "all"  # "half" is the jobs with an even id, or an even position if the id is no number
+    dedicated: int = 0  # the last GPUs. In a pool, the rest are borrowed as needed
+    gpus_per_node: int = 4
+    policy: str = "adaptive"
+
+    def uses_slices(self, job: SiteJob) -> bool:
+        return self.sharing != "backfill" and job.gpus == 1 and bool(job.workload)
+
+    def is_resizable(self, job: SiteJob, position: int) -> bool:
+        if self.resizable != "half":
+            return self.resizable == "all"
+        return (int(job.id[-1]) if job.id.isdecimal() else position) % 2 == 0
+
+    def shape(self, gpus: int) -> tuple[int, int]:
+        """The GPUs on each node, and the nodes. A job too large for one node takes whole nodes."""
+        return min(gpus, self.gpus_per_node), -(-gpus // self.gpus_per_node)
+
+    def fits(self, job: SiteJob) -> bool:
+        if self.uses_slices(job):
+            return self.sharing == "pool" or self.dedicated > 0
+        return math.prod(self.shape(job.gpus)) <= self.setup.gpus - self.dedicated
+
+    def require_room_for(self, jobs: Sequence[SiteJob]) -> None:
+        if not jobs:
+            raise MisoError("there is no job to simulate.")
+        if not 0 <= self.dedicated <= self.setup.gpus:
+            raise MisoError(f"cannot dedicate {self.dedicated} GPUs: the site has {self.setup.gpus}.")
+        if job := next((job for job in jobs if not self.fits(job)), None):
+            if self.uses_slices(job):
+                raise MisoError(f"job {job.id} needs a slice, and no GPU is dedicated to slices.")
+            raise MisoError(
+                f"job {job.id} needs {job.gpus} whole GPUs, in nodes of {self.gpus_per_node}, "
+                f"and Slurm has only {self.setup.gpus - self.dedicated} to give."
+            )
+
+
+@dataclass(frozen=True)
+class SiteFigures:
+    jobs: int
+    mean_jct_s: float
+    p99_jct_s: float
+    makespan_s: float
+    restarts_per_job: float
+    mean_wait_s: float  # from submission to the first start
+    small_jct_s: float  # the mean of the one-GPU jobs
+    large_wait_s: float  # the mean of the jobs of several GPUs
+    longest_large_wait_s: float
+    gpu_hours: float  # for which GPUs were held by jobs or by leases, or were dedicated
+    plan_ms_p99: float = 0.0
+
+
+def figures_of(
+    jobs: Sequence[SiteJob],
+    starts_s: Mapping[str, float],
+    ends_s: Mapping[str, float],
+    restarts: int,
+    gpu_seconds: float,
+    plan_s: Sequence[float] = (),
+) -> SiteFigures:
+    submits_s, is_large = np.array([job.submit_s for job in jobs]), np.array([job.gpus > 1 for job in jobs])
+    jct_s = np.array([ends_s[job.id] for job in jobs]) - submits_s
+    waits_s = np.array([starts_s[job.id] for job in jobs]) - submits_s
+    return SiteFigures(
+        jobs=len(jobs),
+        mean_jct_s=float(jct_s.mean()),
+        p99_jct_s=float(np.percentile(jct_s, 99)),
+        makespan_s=float((jct_s + submits_s).max() - submits_s.min()),
+        restarts_per_job=restarts / len(jobs),
+        mean_wait_s=float(waits_s.mean()),
+        small_jct_s=0.0 if is_large.all() else float(jct_s[~is_large].mean()),
+        large_wait_s=float(waits_s[is_large].mean()) if is_large.any() else 0.0,
+        longest_large_wait_s=float(waits_s[is_large].max(initial=0.0)),
+        gpu_hours=gpu_seconds / 3600,
+        plan_ms_p99=float(np.percentile(plan_s, 99) * 1000) if plan_s else 0.0,
+    )

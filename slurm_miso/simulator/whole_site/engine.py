@@ -1,0 +1,199 @@
+"""Runs the daemon's planner on a whole site. The slices are the plain simulator's; this adds Slurm and the leases."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.geometry import Place
+from slurm_miso.model.plan import Memory, Plan, Policy
+from slurm_miso.model.pool import LeaseRequest, LeaseTerm, Lender, Pool, WholeGpuJob
+from slurm_miso.model.snapshot import Gpu, Snapshot
+from slurm_miso.policies import PlanRefused
+from slurm_miso.simulator.engine import Engine, EngineSettings, Segment
+from slurm_miso.simulator.experiment import settings_and_policy
+from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
+from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
+from slurm_miso.traces.jobs import TraceJob
+
+# The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
+_SLICE_JOBS_SHOWN, _WHOLE_JOBS_SHOWN = 256, 100
+_MAX_ROUNDS = 1000  # of planning and borrowing at one instant
+_MAX_IDLE_PLANS = 100_000
+
+
+@dataclass(frozen=True)
+class SiteSchedule:
+    figures: SiteFigures
+    segments: list[Segment]  # a job of several GPUs has one on each; `place.gpu` counts across the site
+    restarts: dict[str, int]  # of the jobs that ran on slices
+
+
+def simulate_site(site: Site, jobs: Sequence[SiteJob], on_finish: Callable[[], object] = lambda: None) -> SiteSchedule:
+    """Calls `on_finish` once for each job. Raises MisoError if a job can never run."""
+    site.require_room_for(jobs)
+    on_slices = [(position, job) for position, job in enumerate(jobs) if site.uses_slices(job)]
+    traced = [TraceJob(job.id, job.submit_s, job.duration_s, job.workload) for _, job in on_slices]
+    settings, policy = settings_and_policy(site.setup, site.policy, traced)
+    settings = replace(
+        settings,
+        pinned=settings.pinned | {job.id for position, job in on_slices if not site.is_resizable(job, position)},
+        pinned_share_of_gpu=max(settings.pinned_share_of_gpu, PINNED_SHARE_OF_GPU),
+        limits_s={job.id: job.planned_s for _, job in on_slices if job.limit_s is not None},
+    )
+    try:
+        return _SiteEngine(site, settings, policy).replay(jobs, on_finish)
+    except PlanRefused as error:
+        raise PlanRefused(f"the plan of the policy {site.policy} was refused {error}") from error
+
+
+class _SiteEngine(Engine):
+    def __init__(self, site: Site, settings: EngineSettings, policy: Policy) -> None:
+        super().__init__(settings, policy)
+        self._site, shared = site, settings.gpus - site.dedicated
+        self._slurm = SlurmQueue(shared, site.gpus_per_node)
+        self._names = [f"node{number}" for number in range(-(-settings.gpus // site.gpus_per_node))]
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._dedicated = [self._gpu(number, None) for number in range(shared, settings.gpus)]
+        self._borrowed: dict[int, Gpu] = {}
+        self._busy_until_s: list[dict[int, float]] = [{} for _ in self._slurm.free]
+        self._slow_nodes: set[int] = set()
+        self._whole_ends: list[tuple[float, int, list[int]]] = []
+        self._whole_views: dict[Queued, WholeGpuJob] = {}
+        self._backlog: deque[SiteJob] = deque()
+        self._memory: Memory = {}
+        self._wake_at_s: float | None = None
+        self._sequence = count()
+
+    def _gpu(self, number: int, until_s: float | None) -> Gpu:
+        lease = None if until_s is None else LeaseTerm(until_s)
+        return Gpu(self._names[number // self._site.gpus_per_node], number, self._settings.model, lease=lease)
+
+    def replay(self, jobs: Sequence[SiteJob], on_finish: Callable[[], object]) -> SiteSchedule:
+        arrivals = deque(sorted(jobs, key=lambda job: job.submit_s))
+        first_s, idle_plans = arrivals[0].submit_s, 0
+        while arrivals or self._whole_ends or self._active:
+            outside_s = min(
+                arrivals[0].submit_s if arrivals else math.inf, self._whole_ends[0][0] if self._whole_ends else math.inf
+            )
+            next_s = min(outside_s, self._wake_at_s or math.inf)
+            if not self._advance(next_s if next_s < math.inf else None, on_finish):
+                idle_plans = _MAX_IDLE_PLANS if outside_s == math.inf else 0
+                self._now_s = max(self._now_s, outside_s)
+            idle_plans = 0 if self._events or outside_s < math.inf else idle_plans + 1
+            if idle_plans >= _MAX_IDLE_PLANS:
+                stuck = next(iter(self._active.values())).job
+                raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
+            while self._whole_ends and self._whole_ends[0][0] <= self._now_s:
+                self._end_whole_job(heapq.heappop(self._whole_ends)[2])
+                on_finish()
+            while arrivals and arrivals[0].submit_s <= self._now_s:
+                self._submit(arrivals.popleft())
+            self._settle()
+        starts_s = {it.job_id: it.start_s for it in reversed(self._result.segments)}
+        ends_s = {it.job_id: it.end_s for it in self._result.segments}
+        held_s = self._slurm.gpu_seconds(self._now_s) + self._site.dedicated * (self._now_s - first_s)
+        restarts = self._result.restarts
+        figures = figures_of(jobs, starts_s, ends_s, sum(restarts.values()), held_s, self._result.plan_s)
+        return SiteSchedule(figures, self._result.segments, restarts)
+
+    def _submit(self, job: SiteJob) -> None:
+        if self._site.uses_slices(job):
+            self._backlog.append(job)
+            return
+        shape = self._site.shape(job.gpus)
+        queued = Queued(job.submit_s, *shape, job.planned_s, job)
+        self._slurm.waiting[queued] = None
+        self._whole_views[queued] = WholeGpuJob(job.id, job.submit_s, *shape, job.limit_s and job.planned_s)
+
+    def _end_whole_job(self, gpus: list[int]) -> None:
+        self._slurm.release(gpus, self._now_s)
+        for gpu in gpus:
+            del self._busy_until_s[gpu // self._site.gpus_per_node][gpu]
+
+    def _settle(self) -> None:
+        """Borrowing takes no time, so Slurm and the planner take turns until neither has more to do."""
+        self._show_more_jobs()
+        self._run_slurm()
+        self._wake_at_s = None
+        for _ in range(_MAX_ROUNDS):
+            if not (self._active or self._borrowed):
+                return
+            self._carry_out(self._checked_plan(self._snapshot(), self._memory))
+            if not (self._show_more_jobs() | self._run_slurm()):
+                return
+        raise PlanRefused(f"at {self._now_s:,.0f} s: it borrows GPUs and gives them back without end.")
+
+    def _show_more_jobs(self) -> bool:
+        if not self._backlog:
+            return False
+        room = _SLICE_JOBS_SHOWN - sum(not run.place for run in self._active.values())
+        for _ in range(min(room, len(self._backlog))):
+            job = self._backlog.popleft()
+            self._arrive(self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload)))
+        return room > _SLICE_JOBS_SHOWN // 2  # otherwise the policy had plenty to choose from
+
+    def _run_slurm(self) -> bool:
+        """Returns whether the planner has news."""
+        slurm, now_s = self._slurm, self._now_s
+        started = slurm.start_what_fits(now_s)
+        for queued, gpus in started:
+            if isinstance(queued.owner, SiteJob):
+                del self._whole_views[queued]
+                self._start_whole_job(queued.owner, gpus)
+            else:
+                self._borrowed[gpus[0]] = self._gpu(gpus[0], now_s + queued.limit_s)
+        was_slow = self._slow_nodes
+        self._slow_nodes = {
+            node
+            for node, free in enumerate(slurm.free if slurm.leases else ())
+            if free and any(lease.nodes is None or node in lease.nodes for lease in slurm.leases)
+        }
+        return bool(started or self._slow_nodes - was_slow)
+
+    def _start_whole_job(self, job: SiteJob, gpus: list[int]) -> None:
+        now_s, per_node = self._now_s, self._site.gpus_per_node
+        heapq.heappush(self._whole_ends, (now_s + job.duration_s, next(self._sequence), gpus))
+        for gpu in gpus:
+            self._busy_until_s[gpu // per_node][gpu] = now_s + job.planned_s
+        for gpu in gpus[: job.gpus]:
+            place = Place.whole_gpu((self._names[gpu // per_node], gpu), self._settings.model)
+            self._result.segments.append(Segment(job.id, now_s, now_s + job.duration_s, place, False, 1.0))
+
+    def _snapshot(self) -> Snapshot:
+        seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
+        gpus = (*self._dedicated, *(self._borrowed[number] for number in sorted(self._borrowed)))
+        if self._site.sharing != "pool":
+            return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s)
+        lenders = tuple(
+            Lender(
+                self._names[node], self._settings.model, len(free), tuple(busy.values()), node not in self._slow_nodes
+            )
+            for node, (free, busy) in enumerate(zip(self._slurm.free, self._busy_until_s, strict=True))
+        )
+        waiting = tuple(map(self._whole_views.__getitem__, islice(self._slurm.waiting, _WHOLE_JOBS_SHOWN)))
+        return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s, pool=Pool(lenders, waiting))
+
+    def _carry_out(self, plan: Plan) -> None:
+        self._memory, self._wake_at_s = plan.memory, plan.wake_at_s
+        for change in plan.changes:
+            self._move(change)
+        for lease_change in plan.lease_changes:
+            number = lease_change.gpu_id[1]
+            if lease_change.until_s is None:
+                del self._borrowed[number]
+                self._slurm.release([number], self._now_s)
+            else:
+                self._borrowed[number] = self._gpu(number, lease_change.until_s)
+                self._slurm.set_end(number, lease_change.until_s)
+        if any(gpu.lease and gpu.lease.until_s < self._now_s for gpu in self._borrowed.values()):
+            raise PlanRefused(f"at {self._now_s:,.0f} s: a lease has run out under its jobs.")
+        self._slurm.leases = sorted(map(self._lease_for, plan.lease_requests), key=lambda it: it.rank)
+
+    def _lease_for(self, request: LeaseRequest) -> Queued:
+        rank = math.inf if request.is_spare else self._active[request.job_id].job.submit_s
+        nodes = None if request.nodes is None else {self._numbers[name] for name in request.nodes}
+        return Queued(rank, 1, 1, request.limit_s, request, nodes)

@@ -1,0 +1,174 @@
+"""Slurm, as first come first served with EASY backfill. Leases are ordinary jobs to it."""
+
+import heapq
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+
+import numpy as np
+
+_BACKFILL_DEPTH = 500  # Slurm's default `bf_max_job_test`, which also keeps an overloaded run linear
+_FREE, _FAR_S = -math.inf, 1e18
+
+
+@dataclass(eq=False, slots=True)
+class Queued:
+    rank: float  # lower goes first
+    per_node: int
+    node_count: int
+    limit_s: float
+    owner: object  # for the caller
+    nodes: Collection[int] | None = None  # where it may run; None is anywhere
+
+
+Started = list[tuple[Queued, list[int]]]  # with the numbers of their GPUs
+
+
+@dataclass(slots=True)
+class Shadow:
+    """The reservation of the first waiting job."""
+
+    job: Queued
+    at_s: float
+    ready: list[int]  # for each node, the GPUs that are free by then
+    extra_nodes: int  # the nodes that could hold the job then, beyond those that it needs
+
+    def is_needed(self, node: int, gpus: int) -> bool:
+        """Whether the node could no longer hold the job without so many of its GPUs."""
+        return self.ready[node] - gpus < self.job.per_node <= self.ready[node]
+
+
+class SlurmQueue:
+    def __init__(self, gpus: int, per_node: int) -> None:
+        self.per_node = per_node
+        self.free = [list(range(first, min(first + per_node, gpus))) for first in range(0, gpus, per_node)]
+        self.free_count = gpus
+        self.waiting: OrderedDict[Queued, None] = OrderedDict()
+        self.leases: list[Queued] = []  # those that wait, by rank
+        self.shadow: Shadow | None = None  # as of the last pass that left a GPU free and a job waiting
+        self._ends_s = np.full((len(self.free), per_node), math.inf)
+        self._ends_s.flat[:gpus] = _FREE
+        self._nodes_by_free: list[dict[int, None]] = [{} for _ in range(per_node + 1)]
+        for node, free in enumerate(self.free):
+            self._nodes_by_free[len(free)][node] = None
+        self._held_s = self._counted_to_s = 0.0
+        self._gpus = gpus
+
+    def gpu_seconds(self, now_s: float) -> float:
+        """For how long GPUs have been held so far."""
+        self._held_s += (self._gpus - self.free_count) * (now_s - self._counted_to_s)
+        self._counted_to_s = now_s
+        return self._held_s
+
+    def set_end(self, gpu: int, end_s: float) -> None:
+        self._ends_s[divmod(gpu, self.per_node)] = min(end_s, _FAR_S)
+
+    def release(self, gpus: Iterable[int], now_s: float) -> None:
+        self.gpu_seconds(now_s)
+        for gpu in gpus:
+            node = gpu // self.per_node
+            del self._nodes_by_free[len(self.free[node])][node]
+            self.free[node].append(gpu)
+            self._nodes_by_free[len(self.free[node])][node] = None
+            self.set_end(gpu, _FREE)
+            self.free_count += 1
+
+    def whole_nodes_free(self, per_node: int) -> int:
+        """The nodes that have at least so many free GPUs."""
+        return sum(map(len, self._nodes_by_free[per_node:]))
+
+    def start_what_fits(self, now_s: float) -> Started:
+        started: Started = []
+        self.shadow = None
+        if not (self.free_count and (self.waiting or self.leases)):
+            return started
+        queue: Iterable[Queued] = self.waiting
+        if self.leases:
+            queue = heapq.merge(self.leases, self.waiting, key=attrgetter("rank"))
+        queue = iter(queue)
+        for job in queue:
+            if not self.free_count:
+                break
+            if not (nodes := self._find(job, lambda _: True)):
+                self._backfill(job, islice(queue, _BACKFILL_DEPTH), now_s, started)
+                break
+            started.append((job, self._take(job, nodes, now_s)))
+        for job, _ in started:
+            if job in self.waiting:
+                del self.waiting[job]
+            else:
+                self.leases.remove(job)
+        return started
+
+    def _backfill(self, first: Queued, behind: Iterable[Queued], now_s: float, started: Started) -> None:
+        shadow = self.shadow = self.reservation(first)
+        window_s = shadow.at_s - now_s if shadow.at_s < _FAR_S else _FAR_S
+        hopeless: set[tuple[int, int, bool]] = set()
+        for job in behind:
+            if job.per_node * job.node_count > self.free_count:
+                continue
+            is_short = job.limit_s <= window_s
+            if (job.per_node, job.node_count, is_short) in hopeless:
+                continue
+            nodes = self._find(job, lambda _: True) if is_short else self._find_beside(job, shadow)
+            if nodes:
+                started.append((job, self._take(job, nodes, now_s)))
+                if not self.free_count:
+                    return
+            elif job.nodes is None:
+                hopeless.add((job.per_node, job.node_count, is_short))
+
+    def reservation(self, job: Queued) -> Shadow:
+        ends_s = self._ends_s
+        if job.nodes is not None:
+            ends_s = np.where(np.isin(np.arange(len(ends_s)), list(job.nodes))[:, None], ends_s, math.inf)
+        nodes_s = np.sort(ends_s, axis=1)[:, job.per_node - 1]
+        at_s = float(np.partition(nodes_s, job.node_count - 1)[job.node_count - 1])
+        ready = (ends_s <= at_s).sum(axis=1).tolist()
+        return Shadow(job, at_s, ready, int(np.count_nonzero(nodes_s <= at_s)) - job.node_count)
+
+    def _find(self, job: Queued, accepts: Callable[[int], bool]) -> list[int]:
+        """The fullest nodes that have room, so that whole nodes stay free."""
+        found = []
+        for nodes in self._nodes_by_free[job.per_node :]:
+            for node in nodes:
+                if (job.nodes is None or node in job.nodes) and accepts(node):
+                    found.append(node)
+                    if len(found) == job.node_count:
+                        return found
+        return []
+
+    def _find_beside(self, job: Queued, shadow: Shadow) -> list[int]:
+        """Nodes on which the job can run past the reservation without delaying it."""
+        extra = shadow.extra_nodes
+
+        def accepts(node: int) -> bool:
+            nonlocal extra
+            if not shadow.is_needed(node, job.per_node):
+                return True
+            extra -= 1
+            return extra >= 0
+
+        nodes = self._find(job, accepts)
+        for node in nodes:
+            shadow.extra_nodes -= shadow.is_needed(node, job.per_node)
+            shadow.ready[node] -= job.per_node
+        return nodes
+
+    def _take(self, job: Queued, nodes: Sequence[int], now_s: float) -> list[int]:
+        self.gpu_seconds(now_s)
+        gpus = []
+        for node in nodes:
+            free = self.free[node]
+            del self._nodes_by_free[len(free)][node]
+            free.sort()
+            gpus += free[: job.per_node]
+            del free[: job.per_node]
+            self._nodes_by_free[len(free)][node] = None
+        for gpu in gpus:
+            self.set_end(gpu, now_s + job.limit_s)
+        self.free_count -= len(gpus)
+        return gpus
