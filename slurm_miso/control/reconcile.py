@@ -21,6 +21,7 @@ from slurm_miso.control import (
 )
 from slurm_miso.control.borrowing import Borrowing
 from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.claims import Claims
 from slurm_miso.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SubmitLease
 from slurm_miso.model.cluster import SlurmJob, State
@@ -61,9 +62,11 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     snapshot = borrowing.with_pool(policy_input.snapshot(tick, capacity))
     # A policy cannot be expected to understand the memory of the one before it.
     memory = ledger.memory if ledger.policy in ("", config.policy) else {}
-    plan, refusal = _checked_plan(config, policy, snapshot, memory)
+    claims = Claims(tick, capacity, snapshot)
+    plan, refusal = _checked_plan(config, policy, claims.for_policy(), memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
+    moves.begin(tick, claims.make_way([*plan.changes, *evictions.forced(tick, snapshot, plan.changes)]), capacity)
+    claims.update()
     borrowing.follow(snapshot, plan)
 
     orders.send(tick)
@@ -76,6 +79,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
         leases=tick.pool.records,
         lease_setbacks=tick.pool.setbacks,
         lease_scopes=tick.pool.scopes,
+        last_end_s=tick.last_end_s,
     )
     problems, leases = (*_problems(tick, refusal), *borrowing.problems(snapshot)), tuple(lease_status.describe(tick))
     busy = _is_busy(tick, capacity)
@@ -128,6 +132,8 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
             )
         elif pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
+        elif seen.id in tick.immovable:
+            tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; not resized, since {tick.immovable[job.id]}"
         else:
             tick.reasons[job.id] = tick.record(job).why
 

@@ -26,6 +26,9 @@ class Slurm(Protocol):
     def preempt(self, job: SlurmJob) -> None:
         """Requeues or cancels the job, as the site's rules would. Like `requeue`, it acts only on the same run."""
 
+    def warn(self, job: SlurmJob) -> None:
+        """Sends SIGTERM to the job's steps, as Slurm does when a grace time begins."""
+
     def pool(self, config: Config) -> PoolListing: ...
 
     def change_lease(self, action: LeaseAction, config: Config) -> None: ...
