@@ -1,11 +1,14 @@
 """Keeps in Slurm's queue exactly the leases that the plan asks for, each where its MIG job stands."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
+
+from msgspec.structs import replace
 
 from slurm_miso.control import lease_setbacks, pool_input, requirements
 from slurm_miso.control.lenders import Stock
@@ -70,9 +73,10 @@ def _counted(tick: Tick) -> int:
 
 def _wanted(tick: Tick, requests: Sequence[LeaseRequest], stocks: Mapping[str, Stock]) -> Iterator[_Wanted]:
     cluster = tick.input.cluster
-    first_waiting_s: dict[int, int] = {}
+    oldest: dict[int, tuple[int, int]] = {}
     for other in (it for it in tick.pool.gpu_jobs if not it.is_running) if requests else ():
-        first_waiting_s[other.priority] = min(other.submitted_s, first_waiting_s.get(other.priority, other.submitted_s))
+        age = _age(other.id, other.submitted_s)
+        oldest[other.priority] = min(age, oldest.get(other.priority, age))
 
     @cache
     def scope_of(
@@ -96,10 +100,14 @@ def _wanted(tick: Tick, requests: Sequence[LeaseRequest], stocks: Mapping[str, S
             continue
         tick.pool.scopes[scope.digest] = nodes
         # Slurm breaks a tie by age, and the lease is younger than its job.
-        wins_ties = job.ticket.since <= first_waiting_s.get(job.priority, math.inf)
+        wins_ties = job.priority not in oldest or _age(job.id, job.ticket.since) < oldest[job.priority]
         priority = _LOWEST_PRIORITY if request.is_spare else min(job.priority + wins_ties, _HIGHEST_PRIORITY)
         limit_s = min([request.limit_s, *filter(None, map(cluster.max_time_s.get, scope.partitions))])
         yield _Wanted(request, scope, priority, limit_s, min(limit_s, _least_s(tick, job)))
+
+
+def _age(job_id: str, submitted_s: int) -> tuple[int, int]:
+    return submitted_s, int(re.split(r"\D", job_id)[0])
 
 
 def _least_s(tick: Tick, job: SlurmJob) -> float:
@@ -111,18 +119,19 @@ def _least_s(tick: Tick, job: SlurmJob) -> float:
 def _keep(tick: Tick, lease: Lease, wanted: _Wanted) -> list[EditLease | CancelLease]:
     """Edits are compared with what was last asked for, since a site's submit plugin may change what it is given."""
     request, known = wanted.request, tick.pool.records.get(lease.id)
-    asked = LeaseEntry(
-        request.reason, request.job_id, wanted.priority, _minutes(wanted.limit_s), _minutes(wanted.least_s)
-    )
+    asked = replace(known or LeaseEntry(), reason=request.reason, job_id=request.job_id, priority=wanted.priority)
+    asked = replace(asked, minutes=_minutes(wanted.limit_s), least_minutes=_minutes(wanted.least_s))
     tick.pool.records[lease.id] = asked
     if lease.stage is not LeaseStage.WAITING:
+        return []
+    if not lease.priority:  # an administrator holds it
         return []
     if lease.is_blocked:
         _add_to_reason(
             tick, tick.jobs[request.job_id], f"Slurm keeps its lease, job {lease.id}, pending ({lease.reason})"
         )
     before = known or LeaseEntry("", "", lease.priority, _minutes(lease.limit_s or math.inf), asked.least_minutes)
-    priority = wanted.priority if before.priority != wanted.priority or not lease.priority else None
+    priority = wanted.priority if before.priority != wanted.priority or lease.is_deferred else None
     if (before.minutes, before.least_minutes) != (asked.minutes, asked.least_minutes):
         why = f"to serve job {request.job_id}"
         return [EditLease(lease.id, why, priority, wanted.limit_s, wanted.least_s)]

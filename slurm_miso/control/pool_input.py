@@ -20,6 +20,7 @@ from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 _SCHEDULING_S = 10  # by then Slurm has started a lease, unless it is keeping the GPU for another job
 _LEAVING_S = 120  # for the requeue and the epilog of a job that has saved
 _WAITING_SHOWN = 500
+_EVICTING = ("requeue", "cancel")  # a suspended job keeps its GPU
 _NEEDS_A_WHOLE_NODE = (
     "the job asks for a whole node (--exclusive, or all of its CPUs or memory), but the lease that borrows its GPU "
     "needs one core there too. Ask for less, or for --gres=gpu:1"
@@ -46,7 +47,7 @@ def _with_lease(tick: Tick, gpu: Gpu) -> Gpu:
     if not (lease and tick.pool.is_borrowed(gpu.id)):
         return replace(gpu, lease=LeaseTerm(tick.now_s))
     mode = tick.input.cluster.precedence.preempt_mode(lease.partitions, lease.qos)
-    return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=mode in ("requeue", "cancel")))
+    return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=mode in _EVICTING))
 
 
 def _lenders(tick: Tick, stocks: Mapping[str, Stock]) -> Iterator[Lender]:
@@ -59,7 +60,14 @@ def _lenders(tick: Tick, stocks: Mapping[str, Stock]) -> Iterator[Lender]:
         # The list of jobs may be older than the node's count, which decides.
         busy_until_s = (*sorted(ends_s[name]), *[math.inf] * stock.held_by_jobs)[: stock.held_by_jobs]
         lends_at_once = not stock.why_closed and not (stock.free and name in slow)
-        yield Lender(name, stock.model, stock.free, busy_until_s, lends_at_once)
+        yield Lender(name, stock.model, stock.free, busy_until_s, lends_at_once, _lends_only_for_preemption(tick, name))
+
+
+def _lends_only_for_preemption(tick: Tick, node: str) -> bool:
+    """A lease is in its job's partition, and so as safe as that job, unless the site names the partitions."""
+    cluster = tick.input.cluster
+    names = cluster.nodes[node].partitions.intersection(tick.config.lease_partitions)
+    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in _EVICTING for it in names)
 
 
 def _slow_to_lend(tick: Tick) -> set[str]:

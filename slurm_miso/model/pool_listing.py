@@ -42,6 +42,7 @@ class Lease:
     reason: str = ""
     is_blocked: bool = False  # `reason` is a limit or a rule, and not a lack of resources
     was_preempted: bool = False
+    is_deferred: bool = False  # it has been submitted, but not yet given its place in the queue
     is_in_grace: bool = False  # preempted, and still running for the site's GraceTime
 
     @property

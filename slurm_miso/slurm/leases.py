@@ -37,7 +37,7 @@ class LeaseCommands:
 
     def read(self, config: Config, exclusivity_field: str) -> PoolListing:
         own = f"--user={lease_user(config).pw_uid}", f"--name={LEASE_NAME}"
-        leases = pool_listings.leases_of(self._squeue(pool_listings.LEASE_FIELDS, *own))
+        leases = pool_listings.leases_of(self._squeue(pool_listings.LEASE_FIELDS, *own), time.time())
         if (began_s := time.monotonic()) > self._stale_s:
             listing = self._squeue((*pool_listings.GPU_JOB_FIELDS, exclusivity_field), "--array")
             self._gpu_jobs = pool_listings.gpu_jobs_of(listing, exclusivity_field, {it.id for it in leases})
@@ -47,18 +47,18 @@ class LeaseCommands:
     def apply(self, action: LeaseAction, config: Config) -> None:
         match action:
             case SubmitLease():
-                self._edit(self._submit_held(action, config), {"Priority": action.priority})
+                self._edit(self._submit_deferred(action, config), _standing(action.priority))
             case EditLease():
                 limit = None if action.limit_s is None else _minutes(action.limit_s)
                 least = None if action.least_s is None else _minutes(action.least_s)
-                self._edit(action.lease_id, {"TimeLimit": limit, "TimeMin": least, "Priority": action.priority})
+                self._edit(action.lease_id, {"TimeLimit": limit, "TimeMin": least, **_standing(action.priority)})
             case CancelLease():
                 self._shell.run("scancel", "--quiet", *["--state=PENDING"] * action.only_if_waiting, action.lease_id)
             case ReturnLease():
                 self._shell.run("scancel", "--quiet", "--batch", f"--signal={RETURN_SIGNAL}", action.lease_id)
 
-    def _submit_held(self, lease: SubmitLease, config: Config) -> str:
-        """Only root may set a priority, and the lease must not start before it has the right one."""
+    def _submit_deferred(self, lease: SubmitLease, config: Config) -> str:
+        """The lease must not start before root has set its priority, and Slurm sets none for a job that is held."""
         scope = lease.scope
         options = {
             "job-name": LEASE_NAME,
@@ -76,7 +76,7 @@ class LeaseCommands:
         said = self._shell.run_as(
             lease_user(config),
             {name: value for name, value in self._shell.environment.items() if name.startswith(_INHERITED)},
-            *("sbatch", "--parsable", "--hold", *fixed),
+            *("sbatch", "--parsable", "--begin=now+1day", *fixed),
             *(f"--{name}={value}" for name, value in options.items() if value),
             *(str(assets.HOOKS / "lease"), config.node_dir, str(math.ceil(config.lease_idle_s))),
         )
@@ -88,6 +88,10 @@ class LeaseCommands:
 
     def _squeue(self, fields: tuple[str, ...], *options: str) -> str:
         return self._shell.run("squeue", "--noheader", "--all", f"--Format={listings.format_of(fields)}", *options)
+
+
+def _standing(priority: int | None) -> dict[str, object]:
+    return {"Priority": priority, "StartTime": "now"} if priority else {}
 
 
 def _minutes(seconds: float) -> str:

@@ -10,7 +10,7 @@ from slurm_miso.slurm.listings import SEPARATOR, Row, is_a_stop, parse_duration,
 
 LEASE_FIELDS = (
     *("JobID", "State", "Reason", "PriorityLong", "Partition", "QOS", "SubmitTime", "StartTime", "TimeLimit"),
-    *("PreemptTime", "NodeList", "Comment"),
+    *("EligibleTime", "PreemptTime", "NodeList", "Comment"),
 )
 # The requests come first, so that other jobs' rows can be dropped before they are parsed.
 _REQUESTS = ("tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket")
@@ -20,17 +20,19 @@ GPU_JOB_FIELDS = (
     *("EndTime", "NumNodes", "NumTasks", "NodeList", "ReqNodes", "Feature", "Reservation"),
 )
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::(?P<type>(?!\d+(?:,|$))[^:=,]+))?(?:[:=](?P<count>\d+))?(?:,|$)")
+_CLOCK_SKEW_S = 600
 _HOLDING = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 
 
 @printed_by("squeue")
-def leases_of(listing: str) -> tuple[Lease, ...]:
+def leases_of(listing: str, now_s: float) -> tuple[Lease, ...]:
     """Oldest first."""
-    leases = (_lease(row) for row in rows_of(listing, LEASE_FIELDS) if row["Comment"].startswith(LEASE_COMMENT))
+    leases = (_lease(row, now_s) for row in rows_of(listing, LEASE_FIELDS) if row["Comment"].startswith(LEASE_COMMENT))
     return tuple(sorted(leases, key=lambda lease: (lease.submitted_s, int(lease.id))))
 
 
-def _lease(row: Row) -> Lease:
+def _lease(row: Row, now_s: float) -> Lease:
+    is_deferred = (_time_s(row["EligibleTime"]) or 0) > now_s + _CLOCK_SKEW_S
     was_preempted = _time_s(row["PreemptTime"]) is not None
     stage = LeaseStage.RUNNING if row["State"] in _HOLDING and not was_preempted else LeaseStage.ENDING
     return Lease(
@@ -40,12 +42,13 @@ def _lease(row: Row) -> Lease:
         node=row["NodeList"],
         priority=int(row["PriorityLong"]),
         submitted_s=int(row["SubmitTime"]),
-        start_s=_time_s(row["StartTime"]),
+        start_s=None if is_deferred else _time_s(row["StartTime"]),
         limit_s=parse_duration(row["TimeLimit"]),
         partitions=tuple(row["Partition"].split(",")),
         qos=row["QOS"],
         reason=row["Reason"],
-        is_blocked=row["State"] == "PENDING" and is_a_stop(row["Reason"]) and row["PriorityLong"] != "0",
+        is_blocked=row["State"] == "PENDING" and is_a_stop(row["Reason"]) and row["Reason"] != "BeginTime",
+        is_deferred=is_deferred,
         was_preempted=was_preempted,
         is_in_grace=was_preempted and row["State"] in _HOLDING,
     )
