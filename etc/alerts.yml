@@ -38,6 +38,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Slurm refuses the daemon's edits, so some MIG jobs cannot start. `slurm-miso doctor` shows the message.
+      - alert: SlurmMisoLeaseStuck
+        expr: slurm_miso_stuck_leases > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A borrowed GPU cannot be given back to Slurm. `slurm-miso status` names it and the cause.
+      - alert: SlurmMisoCannotBorrow
+        expr: max_over_time(slurm_miso_borrowing_failures[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Slurm refuses leases, or a GPU will not enter MIG mode. `slurm-miso status` shows the message.
       - alert: SlurmMisoLongWait
         expr: slurm_miso_longest_wait_seconds > 6 * 3600
         labels: {severity: warning}

@@ -132,7 +132,9 @@ def preempt_stayers(tick: Tick, snapshot: Snapshot) -> None:
         if job.preempt_mode in ("requeue", "cancel") and not may_save and not lease.is_in_grace:
             why = f"Slurm preempted the lease of the job's GPU, job {lease.id}"
             tick.actions.append(Preempt(job, why))
-            tick.log_event(job, f"Preempted: {why}")
+            if tick.record(job).explained_run != job.run:
+                tick.log_event(job, f"Preempted: {why}")
+                tick.amend(job, explained_run=job.run)
 
 
 def problems(tick: Tick, snapshot: Snapshot) -> Iterator[Problem]:

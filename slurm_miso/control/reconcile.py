@@ -9,6 +9,7 @@ from slurm_miso.control import (
     gate,
     gpu_failures,
     history,
+    interruptions,
     lease_status,
     measurements,
     moves,
@@ -19,9 +20,8 @@ from slurm_miso.control import (
     requirements,
     stopped_jobs,
 )
-from slurm_miso.control.borrowing import Borrowing
 from slurm_miso.control.capacity import Capacity
-from slurm_miso.control.claims import Claims
+from slurm_miso.control.pool_steps import PoolSteps
 from slurm_miso.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SubmitLease
 from slurm_miso.model.cluster import SlurmJob, State
@@ -43,12 +43,14 @@ class Decision:
     refusal: str = ""  # why the policy's plan was not carried out, for the operator
     problems: tuple[Problem, ...] = ()
     leases: tuple[LeaseStatus, ...] = ()
+    snapshot: Snapshot | None = None  # what the policy was shown
 
 
 def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Policy) -> Decision:
     """Pure. Each tick starts from what it observes, whether or not the last tick's actions succeeded."""
     tick = Tick(observed, ledger, config)
     capacity = Capacity(tick)
+    interruptions.record(tick)
     measurements.record_reports(tick)
     gpu_failures.record(tick)
     refused_edits.record(tick)
@@ -58,16 +60,14 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     moves.advance(tick, capacity)
     stopped_jobs.answer(tick)
 
-    borrowing = Borrowing(tick, capacity)
-    snapshot = borrowing.with_pool(policy_input.snapshot(tick, capacity))
+    pool = PoolSteps(tick, capacity)
+    snapshot = pool.with_pool(policy_input.snapshot(tick, capacity))
     # A policy cannot be expected to understand the memory of the one before it.
     memory = ledger.memory if ledger.policy in ("", config.policy) else {}
-    claims = Claims(tick, capacity, snapshot)
-    plan, refusal = _checked_plan(config, policy, claims.for_policy(), memory)
+    plan, refusal = _checked_plan(config, policy, snapshot, memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, claims.make_way([*plan.changes, *evictions.forced(tick, snapshot, plan.changes)]), capacity)
-    claims.update()
-    borrowing.follow(snapshot, plan)
+    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
+    pool.follow(snapshot, plan)
 
     orders.send(tick)
     _describe_moves(tick)
@@ -79,11 +79,10 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
         leases=tick.pool.records,
         lease_setbacks=tick.pool.setbacks,
         lease_scopes=tick.pool.scopes,
-        last_end_s=tick.last_end_s,
     )
-    problems, leases = (*_problems(tick, refusal), *borrowing.problems(snapshot)), tuple(lease_status.describe(tick))
-    busy = _is_busy(tick, capacity)
-    return Decision(after, tuple(tick.actions), tuple(tick.events), tick.reasons, busy, refusal, problems, leases)
+    problems, leases = (*_problems(tick, refusal), *pool.problems(snapshot)), tuple(lease_status.describe(tick))
+    told = tuple(tick.events), tick.reasons, _is_busy(tick, capacity), refusal, problems, leases
+    return Decision(after, tuple(tick.actions), *told, snapshot)
 
 
 def _is_busy(tick: Tick, capacity: Capacity) -> bool:
@@ -132,8 +131,6 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
             )
         elif pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
-        elif seen.id in tick.immovable:
-            tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; not resized, since {tick.immovable[job.id]}"
         else:
             tick.reasons[job.id] = tick.record(job).why
 

@@ -14,6 +14,7 @@ from slurm_miso.config import Config
 from slurm_miso.control.lease_queue import EDITS
 from slurm_miso.control.reconcile import Decision, reconcile
 from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.departures import Departures
 from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.daemon.publisher import Publisher
 from slurm_miso.daemon.settings import Settings
@@ -65,7 +66,7 @@ class Daemon:
         self._spool = Spool(Path(config.spool))
         self._store = LedgerStore(Path(config.state_dir) / "ledger.sqlite")
         self._ledger = self._store.load()
-        self._publisher = Publisher(config, self._spool)
+        self._publisher, self._departures = Publisher(config, self._spool), Departures(slurm, self._ledger)
         self._tickets = TicketKeeper(self._spool)
         self._nodes: dict[str, NodeReport] = {}
         self._edit_results: dict[str, str] = {}
@@ -120,10 +121,15 @@ class Daemon:
                 self._warn(f"{action}: not done: {error}")
         try:
             problems = self._publisher.publish(observed, decision, self._reload_error)
+            for job_id, since, event in self._departures.events(observed.cluster.jobs, observed.cluster.now_s):
+                self._publisher.log_event(job_id, since, event)
         except OSError as error:
             problems = [f"cannot publish to {error.filename}: {error.strerror}"]
+        except MisoError as error:
+            problems = [f"cannot note how jobs ended: {error}"]
         for problem in problems:
             self._warn(problem)
+        self.metrics.pooled = self._config.pooled
         self.metrics.note(observed, before, decision, self._config.restart_cost_s)
         return decision
 
@@ -202,8 +208,6 @@ class Daemon:
                 self._slurm.requeue(action.job)
             case SendOrder():
                 self._spool.write_order(action.job.id, action.order)
-            case Preempt(only_warns=True):
-                self._slurm.warn(action.job)
             case Preempt():
                 self._slurm.preempt(action.job)
             case _:

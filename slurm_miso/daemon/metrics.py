@@ -1,5 +1,6 @@
 """Prometheus metrics. docs/operating.md lists them."""
 
+import math
 import time
 from collections import Counter as Tally
 from collections.abc import Iterator, Mapping
@@ -12,10 +13,13 @@ from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import TickInput
 from slurm_miso.errors import MisoError
-from slurm_miso.model.actions import SendOrder
+from slurm_miso.model.actions import SendOrder, SubmitLease
 from slurm_miso.model.cluster import State
+from slurm_miso.model.daemon_status import LeaseStatus
 from slurm_miso.model.geometry import GpuModel, gpu_key
+from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.ledger import Ledger
+from slurm_miso.model.managed import ManagedGpus
 from slurm_miso.model.messages import GpuReport, SliceState, Verb
 
 _PREFIX = "slurm_miso"
@@ -31,8 +35,10 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.pooled = ManagedGpus({})
         self._observed: TickInput | None = None
         self._ledger = Ledger()
+        self._leases: tuple[LeaseStatus, ...] = ()
         self._waits = self._histogram(
             "wait_seconds", "Time from a job's submission to its first start.", _WAIT_BUCKETS_S
         )
@@ -43,6 +49,7 @@ class Metrics:
         self._called_off = self._counter("saves_called_off", "Jobs that were asked to save but were not moved.")
         self._restarts = self._counter("restarts", "Restarts of MIG jobs.")
         self._restart_s = self._counter("restart_seconds", "Time lost to restarts, from each job's measured cost.")
+        self._submitted_leases = self._counter("lease_submissions", "Leases that the daemon has tried to submit.")
         self._last_tick = Gauge(
             f"{_PREFIX}_last_tick_timestamp_seconds", "When the last tick ended.", registry=self.registry
         )
@@ -62,7 +69,8 @@ class Metrics:
             raise MisoError(f"no metrics: cannot listen on {address}: {error.strerror}.") from error
 
     def note(self, observed: TickInput, before: Ledger, decision: Decision, default_restart_s: float) -> None:
-        self._observed, self._ledger = observed, decision.ledger
+        self._observed, self._ledger, self._leases = observed, decision.ledger, decision.leases
+        self._submitted_leases.inc(sum(isinstance(it, SubmitLease) for it in decision.actions))
         self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
         self._refused.inc(bool(decision.refusal))
@@ -81,8 +89,9 @@ class Metrics:
         if observed := self._observed:
             yield from _of_jobs(observed)
             gpus = [(node.node, gpu) for node in observed.nodes.values() for gpu in node.gpus]
-            yield from _of_gpus(gpus)
+            yield from _of_gpus(gpus, self.pooled)
             yield from _of_failures(gpus, self._ledger)
+            yield from _of_leases(gpus, self._leases, self._ledger, observed.cluster.now_s)
 
 
 def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:
@@ -112,7 +121,7 @@ def _of_jobs(observed: TickInput) -> Iterator[GaugeMetricFamily]:
     yield _gauge("paused", "1 while an operator has stopped moves.", "", {(): observed.controls.paused})
 
 
-def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
+def _of_gpus(gpus: list[tuple[str, GpuReport]], pooled: ManagedGpus) -> Iterator[GaugeMetricFamily]:
     slices = Tally((node, gpu.index, it.profile, it.state) for node, gpu in gpus for it in gpu.slices)
     yield _gauge("slices", "Slices that exist.", "node gpu profile state", slices)
     stuck = sum(it.state is SliceState.STUCK for _, gpu in gpus for it in gpu.slices)
@@ -123,7 +132,12 @@ def _of_gpus(gpus: list[tuple[str, GpuReport]]) -> Iterator[GaugeMetricFamily]:
         "node gpu",
         {(n, g.index): bool(g.model) for n, g in gpus},
     )
-    room = {(node, gpu.index): _free_compute(gpu, gpu.model) for node, gpu in gpus if gpu.model}
+    with_slurm = {(node, gpu.index) for node, gpu in gpus if (node, gpu.index) in pooled and not gpu.lease}
+    room = {
+        (node, gpu.index): _free_compute(gpu, gpu.model)
+        for node, gpu in gpus
+        if gpu.model and (node, gpu.index) not in with_slurm
+    }
     yield _gauge(
         "free_compute", "Compute slices that are not allocated.", "node gpu", {k: free for k, (free, _) in room.items()}
     )
@@ -142,6 +156,28 @@ def _of_failures(gpus: list[tuple[str, GpuReport]], ledger: Ledger) -> Iterator[
     yield _gauge("gpu_recent_failures", "How often the GPU has lately been rested.", "node gpu", counts)
     refused = sum(bool(record.edit_refusal) for record in ledger.jobs.values())
     yield _gauge("jobs_with_refused_edits", "Jobs whose last edit Slurm refused.", "", {(): refused})
+
+
+def _of_leases(
+    gpus: list[tuple[str, GpuReport]], leases: tuple[LeaseStatus, ...], ledger: Ledger, now_s: float
+) -> Iterator[GaugeMetricFamily]:
+    states = Tally(it.state for it in leases)
+    names = "waiting", "starting", "borrowed", "unusable", "returning"
+    yield _gauge("leases", "Leases in each state.", "state", {(name,): states[name] for name in names})
+    yield _gauge(
+        "lease_end_timestamp_seconds",
+        "When the lease of each borrowed GPU ends, unless it is extended or given back.",
+        "node gpu lease_id state reason",
+        {
+            (it.node, it.gpu, it.lease_id, it.state, it.reason): it.until_s or math.inf
+            for it in leases
+            if it.gpu is not None
+        },
+    )
+    stuck = sum(bool(gpu.lease and gpu.lease.state is LeaseState.STUCK) for _, gpu in gpus)
+    yield _gauge("stuck_leases", "GPUs that cannot be given back to Slurm.", "", {(): stuck})
+    failures = sum(bool(it.fix) and now_s < it.until_s for it in ledger.lease_setbacks.values())
+    yield _gauge("borrowing_failures", "Failures to borrow that need an operator.", "", {(): failures})
 
 
 def _free_compute(gpu: GpuReport, model: GpuModel) -> tuple[int, int]:

@@ -1,15 +1,16 @@
 """Writes the files that others read: the daemon's status, event logs, histories, and the submit plugin's sizes."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
+from slurm_miso.control import start_estimates
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import TickInput
 from slurm_miso.daemon.submit_rules import publish_gpu_defaults
-from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
 from slurm_miso.model.messages import MISSING_HOOKS, HookState, NodeReport, SliceState
@@ -20,6 +21,7 @@ from slurm_miso.spool.sweeper import Sweeper
 _EVENTS_KEPT = 200
 _SWEEP_S = 60
 _HEARTBEAT_S = 5
+_ESTIMATE_INTERVAL_FACTOR = 50  # so that estimates take only a small part of the daemon's time
 
 
 class Publisher:
@@ -27,6 +29,7 @@ class Publisher:
         self._config, self._spool = config, spool
         self._status = DaemonStatus(0.0, "", {})
         self._sweeper, self._swept_s = Sweeper(spool), 0.0
+        self._estimates_stale_s = float("-inf")
         self._history: dict[int, list[HistoryEntry]] = {}
 
     def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
@@ -35,7 +38,7 @@ class Publisher:
         publish_gpu_defaults(self._config, observed.cluster.gpu_defaults)
         publish_sizes(self._config, observed.nodes.values())
         for job, text in decision.events:
-            self._log_event(job, Event(now_s, text))
+            self.log_event(job.id, job.ticket.since, Event(now_s, text))
         problems = [*_problems(self._config, observed), *self._publish_history(decision.ledger.history)]
         problems += (it.text for it in decision.problems)
         notices = tuple(filter(None, (reload_error, *(it.text for it in decision.problems))))
@@ -48,6 +51,8 @@ class Publisher:
             reload_error,
             decision.problems,
             decision.leases,
+            self._start_estimates_s(decision),
+            tuple(decision.ledger.resting),
         )
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)
@@ -59,6 +64,14 @@ class Publisher:
                 event_logs_before_s=now_s - self._config.keep_s,
             )
         return problems
+
+    def _start_estimates_s(self, decision: Decision) -> Mapping[str, float]:
+        began_s = time.monotonic()
+        if not decision.snapshot or began_s < self._estimates_stale_s:
+            return self._status.start_estimates_s
+        found = start_estimates.estimate(decision.snapshot, decision.leases)
+        self._estimates_stale_s = began_s + _ESTIMATE_INTERVAL_FACTOR * (time.monotonic() - began_s)
+        return found
 
     def _publish_history(self, history: History) -> Iterator[str]:
         """A user can make their own directory unwritable, which must not affect other users."""
@@ -73,12 +86,12 @@ class Publisher:
                 yield f"cannot publish the history of user {uid}: {error.strerror}"
         self._history = {uid: entries for uid, entries in of_user.items() if entries}
 
-    def _log_event(self, job: SlurmJob, event: Event) -> None:
+    def log_event(self, job_id: str, since: int, event: Event) -> None:
         event_log = None
         with suppress(BadMessage):
-            event_log = self._spool.read_event_log(job.id)
-        events = event_log.events if event_log and event_log.since == job.ticket.since else ()
-        self._spool.write_event_log(job.id, EventLog(job.ticket.since, (*events, event)[-_EVENTS_KEPT:]))
+            event_log = self._spool.read_event_log(job_id)
+        events = event_log.events if event_log and event_log.since == since else ()
+        self._spool.write_event_log(job_id, EventLog(since, (*events, event)[-_EVENTS_KEPT:]))
 
 
 def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:

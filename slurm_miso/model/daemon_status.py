@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Problem(Struct, frozen=True):
@@ -35,6 +35,8 @@ class DaemonStatus(Struct, frozen=True):
     reload_error: str | None = None  # why that reload failed, or ""; None from an older daemon, which uses `notices`
     problems: tuple[Problem, ...] = ()  # for `doctor`: the notices other than `reload_error`, each with its fix
     leases: tuple[LeaseStatus, ...] = ()
+    start_estimates_s: Mapping[str, float] = field(default_factory=dict)  # by job id
+    resting: tuple[str, ...] = ()  # by `gpu_key`, the GPUs that get no job for now because they have failed
 
 
 class Event(Struct, frozen=True):

@@ -49,7 +49,6 @@ class Ticket:
     own_nice: int | None = None  # the job's original nice value, while the daemon has replaced it
     note: str = ""  # for people who read squeue
     rebuilt: bool = False  # the first ticket was lost, and this one was made from the job's `mig` count
-    claims: bool = False  # the job was admitted to wait in Slurm's queue, and its place may not be free yet
 
     def place_in(self, run: int) -> Place | None:
         return self.assignment.place if self.assignment and self.assignment.run == run else None
@@ -85,7 +84,6 @@ def read_ticket(comment: str) -> Ticket | None:
             own_nice=int(fields["nice"]) if "nice" in fields else None,
             note=match["note"] or "",
             rebuilt="rebuilt" in fields,
-            claims="claims" in fields,
         )
     except (KeyError, ValueError):
         return None
@@ -104,7 +102,6 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "like": ticket.similar_digest,
         "same": ticket.exact_digest,
         "rebuilt": int(ticket.rebuilt),
-        "claims": int(ticket.claims),
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:

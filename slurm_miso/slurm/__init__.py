@@ -1,11 +1,12 @@
 """All communication with Slurm. Callers see jobs and nodes, never command-line flags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from slurm_miso.config import Config
 from slurm_miso.model.actions import LeaseAction, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob
+from slurm_miso.model.endings import Ending
 from slurm_miso.model.pool_listing import PoolListing
 
 
@@ -26,8 +27,8 @@ class Slurm(Protocol):
     def preempt(self, job: SlurmJob) -> None:
         """Requeues or cancels the job, as the site's rules would. Like `requeue`, it acts only on the same run."""
 
-    def warn(self, job: SlurmJob) -> None:
-        """Sends SIGTERM to the job's steps, as Slurm does when a grace time begins."""
+    def endings(self, job_ids: Collection[str]) -> Mapping[str, Ending]:
+        """Of those jobs that have ended, and that slurmctld still remembers."""
 
     def pool(self, config: Config) -> PoolListing: ...
 

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.controls import Controls
-from slurm_miso.model.daemon_status import DaemonStatus
+from slurm_miso.model.daemon_status import DaemonStatus, LeaseStatus
 from slurm_miso.model.geometry import gpu_key
 from slurm_miso.model.messages import GpuReport, Phase
 from slurm_miso.spool.files import BadMessage
@@ -40,7 +40,11 @@ class GpuStatus:
     slots: int
     slices: list[SliceStatus]
     problem: str
-    drained: bool = False
+    drained: bool = False  # by `slurm-miso drain`
+    resting: bool = False  # it has failed to make a slice, and gets no job for now
+    pooled: bool = False  # it is Slurm's, except while it has a lease
+    lease: LeaseStatus | None = None
+    slurm_notes: tuple[str, ...] = ()  # what Slurm has drained or reserved on its node
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class JobStatus:
     total: int | None
     batches_per_s: float | None
     reason: str
+    start_estimate_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,22 +69,36 @@ class Status:
     jobs: list[JobStatus]
     warnings: list[str]
     paused: bool = False
+    leases: list[LeaseStatus] = field(default_factory=list)
 
 
-def gather(config: Config, jobs: Sequence[SlurmJob]) -> Status:
+def gather(config: Config, jobs: Sequence[SlurmJob], node_notes: Mapping[str, tuple[str, ...]] | None = None) -> Status:
     spool = Spool(Path(config.spool))
     with spool.as_service():
         daemon_status, controls = spool.read_daemon_status(), spool.read_controls()
         reported = spool.read_gpus(config.managed)
-        gpus = [_gpu(*gpu_id, reported.get(gpu_id)) for gpu_id in config.managed]
-        gpus = [replace(gpu, drained=gpu_key((gpu.node, gpu.index)) in controls.drained) for gpu in gpus]
+        leases, pooled = list(daemon_status.leases if daemon_status else ()), config.pooled
+        lease_on = {(it.node, it.gpu): it for it in leases}
+        resting = {gpu_key(gpu_id) for gpu_id, it in reported.items() if it.fault}
+        resting.update(daemon_status.resting if daemon_status else ())
+        gpus = [
+            replace(
+                _gpu(*gpu_id, reported.get(gpu_id)),
+                drained=gpu_key(gpu_id) in controls.drained,
+                resting=gpu_key(gpu_id) in resting,
+                pooled=gpu_id in pooled,
+                lease=lease_on.get(gpu_id),
+                slurm_notes=(node_notes or {}).get(gpu_id[0], ()),
+            )
+            for gpu_id in config.managed
+        ]
         warnings = [
             *_warnings(config, daemon_status),
             *(daemon_status.notices if daemon_status else ()),
             *_operator_warnings(controls),
         ]
         ordered = sorted(spool.restore_tickets(jobs), key=lambda job: [int(number) for number in job.id.split("_")])
-        return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused)
+        return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused, leases)
 
 
 def _operator_warnings(controls: Controls) -> Iterator[str]:
@@ -132,4 +151,5 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
         total=report.total if report else None,
         batches_per_s=current.rate if current else None,
         reason=reason,
+        start_estimate_s=daemon_status.start_estimates_s.get(job.id) if daemon_status and job.waiting else None,
     )

@@ -12,7 +12,7 @@ from slurm_miso.model.plan import Plan
 from slurm_miso.model.snapshot import Snapshot
 
 
-class Borrowing:
+class PoolSteps:
     def __init__(self, tick: Tick, capacity: Capacity) -> None:
         self._tick, self._capacity = tick, capacity
         lease_setbacks.forget_old(tick)

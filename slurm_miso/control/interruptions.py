@@ -1,0 +1,33 @@
+"""Logs each requeue that slurm-miso did not ask for. slurmctld keeps no cause, so it is inferred from what is seen."""
+
+from slurm_miso.control.tick import Tick
+from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.messages import Phase, Verb
+
+REQUEUED = "Slurm requeued the job"
+
+
+def record(tick: Tick) -> None:
+    for job_id, known in tick.records.items():
+        job = tick.jobs[job_id]
+        if known.run is None or known.explained_run == known.run:
+            continue
+        if job.run == known.run:
+            if (report := tick.report(job)) and report.phase is Phase.PREEMPTED:
+                tick.log_event(job, "Preempted: the job used its grace time to stop")
+                tick.amend(job, explained_run=known.run)
+            continue
+        was_moved = known.order and (known.order.run, known.order.verb) == (known.run, Verb.GO)
+        if not was_moved and known.failed_run != known.run:
+            tick.log_event(job, f"{REQUEUED}: {_cause(tick, job)}")
+        tick.amend(job, explained_run=known.run)
+
+
+def _cause(tick: Tick, job: SlurmJob) -> str:
+    assignment = job.ticket.assignment
+    node = tick.input.cluster.nodes.get(assignment.place.node) if assignment else None
+    if node and ("down" in node.state.lower().split("+") or "not_responding" in node.state.lower()):
+        return f"its node, {node.name}, failed"
+    if job.preempt_mode == "requeue":
+        return "most likely it was preempted, though `scontrol requeue` looks the same"
+    return "someone ran `scontrol requeue`, or its node restarted"

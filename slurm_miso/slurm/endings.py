@@ -1,0 +1,51 @@
+"""Reads how jobs ended: from slurmctld, which remembers them for MinJobAge, and from slurmdbd."""
+
+import os
+from collections.abc import Collection
+
+from slurm_miso.errors import MisoError
+from slurm_miso.model.endings import Ending
+from slurm_miso.slurm import listings
+from slurm_miso.slurm.shell import Shell
+
+_FIELDS = ("JobArrayID", "State", "EndTime", "exit_code", "NodeList", "tres-per-node")
+_RUN_FIELDS = "JobID,State,End,ExitCode,NodeList,ReqTRES"
+_MOST_NAMED = 200  # beyond this, one listing of all jobs is cheaper than a long command line
+
+
+def recent_endings(shell: Shell, job_ids: Collection[str]) -> dict[str, Ending]:
+    """Leaves out the jobs that have not ended, and those that slurmctld has forgotten."""
+    named = [f"--jobs={','.join(job_ids)}"] if len(job_ids) <= _MOST_NAMED else []
+    try:
+        options = "--noheader", "--all", "--array", "--states=all", f"--Format={listings.format_of(_FIELDS)}"
+        listing = shell.run("squeue", *options, *named)
+    except MisoError as error:
+        if "invalid job id" not in str(error).lower():
+            raise
+        return {}
+    found = (_recent(row) for row in listings.rows_of(listing, _FIELDS) if row["EndTime"].isdecimal())
+    return {it.job_id: it for it in found if it.job_id in job_ids and it.is_final}
+
+
+def _recent(row: listings.Row) -> Ending:
+    status = int(row["exit_code"]) if row["exit_code"].isdecimal() else 0
+    return Ending(
+        *(row["JobArrayID"], row["State"], int(row["EndTime"]), bool(row["NodeList"])),
+        exit_code=os.WEXITSTATUS(status & 0xFFFF),
+        signal=os.WTERMSIG(status & 0xFFFF),
+        node=row["NodeList"],
+        asks_for_mig="mig" in row["tres-per-node"],
+    )
+
+
+def recorded_runs(shell: Shell, job_id: str) -> list[Ending]:
+    """Each finished run, oldest first. Only slurmdbd keeps the cause of a requeue."""
+    options = "--noheader", "--parsable2", "--allocations", "--duplicates", f"--format={_RUN_FIELDS}"
+    runs = []
+    for row in (line.split("|") for line in shell.run("sacct", *options, f"--jobs={job_id}").splitlines()):
+        if len(row) == 6 and row[0] == job_id and row[2].isdecimal():
+            code, _, signal = row[3].partition(":")
+            node = "" if row[4] == "None assigned" else row[4]
+            facts = bool(node), int(code), int(signal), node, "gres/mig" in row[5]
+            runs.append(Ending(job_id, row[1].split()[0], int(row[2]), *facts))
+    return sorted(runs, key=lambda run: run.end_s)
