@@ -79,13 +79,18 @@ class Restless:
 
 
 class Schedule:
+    faults, site_kind, gpu_table = FAULTS, Site, "gpus"
+
     def __init__(self, seed, ledger_path, log=None):
         self.random, self._path, self._log = random.Random(seed), ledger_path, log
         share = self.random.choice([0, 0.1, 0.3, 1])
-        self._faults = {name: chance for name, chance in FAULTS.items() if self.random.random() < share}
-        self.site, self.is_faulty = Site(self.random.choice([1, 1, 2]), reads_ticket_copies=seed % 3 > 0), True
+        self._faults = {name: chance for name, chance in self.faults.items() if self.random.random() < share}
+        self.site, self.is_faulty = (
+            self.site_kind(self.random.choice([1, 1, 2]), reads_ticket_copies=seed % 3 > 0),
+            True,
+        )
         self._tickets = TicketKeeper(self.site)
-        self._config = Config("/", {"n": list(range(self.site.gpus))}, **TIMERS)
+        self._config = Config("/", **{self.gpu_table: {"n": list(range(self.site.gpus))}}, **TIMERS)
         is_real = self.random.random() < 0.1
         self._policy = make_policy("adaptive", Rules(horizon_s=30), PRIOR) if is_real else Restless(self)
         self._ledger, self._actions, self._late_calls, self._late_writes = Ledger(), [], [], {}
@@ -124,7 +129,7 @@ class Schedule:
 
     def run(self):
         site, coming, began_s = self.site, list(self.jobs), self.site.now_s
-        while coming or site.jobs or site.slices:
+        while coming or self._has_work():
             if self.is_faulty and site.now_s > began_s + FAULTY_S:
                 self._calm_down()
             promise(site.now_s < began_s + CALM_S, f"P7: jobs {list(site.jobs)} or slices are left with no faults")
@@ -142,6 +147,9 @@ class Schedule:
                 if not self._is_stalled(job.record.id if job else "daemon"):
                     act(job)
         return self
+
+    def _has_work(self):
+        return self.site.jobs or self.site.slices
 
     def _is_stalled(self, party, fault="party stalls"):
         if self._happens(fault):
@@ -166,12 +174,15 @@ class Schedule:
             site.admissions_are_sure = False
             site.cut(Place("n", 0, profile.name, start), SliceState.FOREIGN)
         if self._happens("node reboots"):
-            site.slices.clear()
-            for job in [job for job in site.jobs.values() if job.record.state in (State.RUNNING, State.PAUSED)]:
-                self._requeue_from_outside(job) if job.record.requeue else site.end(job, "NODE_FAIL")
+            self._reboot()
         if self.random.random() < 0.1:  # node sync
             site.slices = {at: it for at, it in site.slices.items() if it.state is SliceState.READY or self.is_faulty}
             self._publish_node()
+
+    def _reboot(self):
+        self.site.slices.clear()
+        for job in [job for job in self.site.jobs.values() if job.record.state in (State.RUNNING, State.PAUSED)]:
+            self._requeue_from_outside(job) if job.record.requeue else self.site.end(job, "NODE_FAIL")
 
     def _requeue_from_outside(self, job):
         self.site.admissions_are_sure &= job.record.gated
@@ -268,7 +279,7 @@ class Schedule:
         self._tickets.keep(cluster.jobs)
         running = [job.id for job in cluster.jobs if job.state is State.RUNNING and job.id in self._reports]
         reports = {name: self._reports[name] for name in running if not self._happens("read fails")}
-        world = TickInput(cluster, {"n": self.site.node_report}, reports, dict(self._orders))
+        world = TickInput(cluster, {"n": self.site.node_report}, reports, dict(self._orders), pool=self.site.listing())
         decision = reconcile.reconcile(world, self._ledger, self._config, self._policy)
         before = {move.id for move in self._ledger.moves if move.going_s}
         for move in (move for move in decision.ledger.moves if move.going_s and move.id not in before):

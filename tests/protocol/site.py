@@ -14,6 +14,7 @@ from slurm_miso.model.messages import (
     SliceReport,
     SliceState,
 )
+from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.ticket import Ticket, rebuilt_ticket
 from slurm_miso.runner import protocol
 from slurm_miso.runner.protocol import Effect, Exit
@@ -146,6 +147,9 @@ class Site:
     def cluster(self):
         jobs = (replace(job.record, used_s=int(job.used_s)) for job in self.jobs.values())
         return Cluster(self.now_s, tuple(jobs), {"n": NODE}, {}, 1e12 if self.gate_is_shut else None)
+
+    def listing(self):
+        return PoolListing()
 
     def read_ticket_copy(self, name):
         return self.copies.get(name)

@@ -9,9 +9,14 @@ from pathlib import Path
 
 import click
 
+from tests.protocol.pool_schedule import PoolSchedule
 from tests.protocol.schedule import Schedule
 
 BATCH = 500
+
+
+def is_pooled(seed):
+    return seed % 4 == 3
 
 
 def run(seeds, log=None):
@@ -20,7 +25,8 @@ def run(seeds, log=None):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
         for seed in seeds:
             try:
-                resizes += Schedule(seed, Path(directory) / "ledger.sqlite", log).run().site.resizes
+                kind = PoolSchedule if is_pooled(seed) else Schedule
+                resizes += kind(seed, Path(directory) / "ledger.sqlite", log).run().site.resizes
             except Exception as error:
                 failures.append((seed, error))
     return resizes, failures

@@ -5,13 +5,14 @@ import textwrap
 
 import pytest
 
-from slurm_miso.control import budget, gate, moves, requirements, stopped_jobs
+from slurm_miso.control import budget, gate, held_leases, lease_queue, moves, requirements, stopped_jobs
 from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.pool_facts import PoolFacts
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.ticket_copy import Proposal
 from slurm_miso.runner import protocol
 from tests.protocol.site import Broken
-from tests.protocol.soak import run
+from tests.protocol.soak import is_pooled, run
 
 # The function that holds each rule, the rule's text, what stands in its place, and the promise that then breaks.
 RULES = {
@@ -23,7 +24,7 @@ RULES = {
     "a place must be free": (Capacity.claim, "or slots & taken", "", "P4"),
     "the request is a floor": (requirements._minimum, "else job.ticket.request,", "else '1',", "P4"),
     "--no-requeue pins": (requirements.why_not_requeueable, "if not job.requeue:", "if False:", "P2"),
-    "a small slice stretches the limit": (budget.relative_speed, "or not job.batch", "or True", "P6"),
+    "a small slice stretches the limit": (budget.relative_speed, "not stretches(job)", "True", "P6"),
     "a requeue does not refill it": (budget.left_s, "edited_s - charged_s", "edited_s + 60", "P6"),
     "a copy waits for its edit": (Proposal.has_landed, "not job.waiting or", "True or", "P6"),
     "a parked wrapper never restarts": (
@@ -46,6 +47,13 @@ RULES = {
         "P3",
     ),
 }
+POOL_RULES = {
+    "a returned GPU takes no job": (PoolFacts.is_borrowed, "and not self.is_returned(lease)", "", "P10"),
+    "a GPU with a job is kept": (held_leases.follow, "elif gpu_id in occupied:", "elif False:", "P10"),
+    "an empty GPU goes back": (held_leases._give_back, "if returned_s is None or", "if False and", "P10"),
+    "a lease stands where its job does": (lease_queue._wanted, "job.priority + wins_ties", "99", "P11"),
+}
+RULES |= POOL_RULES
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
@@ -68,5 +76,5 @@ def test_without_a_rule_its_promise_is_seen_to_break(rule, monkeypatch):
     assert source.count(text) == 1
     exec(source.replace(text, instead), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
-    errors = (error for seed in range(1000) for _, error in run([seed])[1])
+    errors = (error for seed in range(1000) if is_pooled(seed) == (rule in POOL_RULES) for _, error in run([seed])[1])
     assert any(isinstance(error, Broken) and str(error).startswith(promise) for error in errors)
