@@ -78,6 +78,9 @@ class Config:
 
     gpu_limits_cover_slices: bool = True
 
+    watch_s: Duration = 5.0
+    max_slowdown: Annotated[float, Meta(ge=1, le=100)] = 1.5
+
     @property
     def rules(self) -> Rules:
         return Rules(**{key.name: getattr(self, key.name) for key in fields(Rules)})

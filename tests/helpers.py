@@ -39,6 +39,10 @@ def stepper(name, *options):
     return shlex.join([sys.executable, str(STEPPER), name, *map(str, options)])
 
 
+def gpu_user(mib, percent, seconds):
+    return f"{sys.executable} -IS {ROOT}/tests/programs/gpu_user.py {mib} {percent} {seconds}"
+
+
 def steps_of(directory, name):
     """What a stepper has done: (step, profile) for each step."""
     lines = text_of(directory / f"{name}.steps").split("\n")[:-1]

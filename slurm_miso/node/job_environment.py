@@ -11,5 +11,14 @@ def write(node_dir: Path, slurm_id: str, variables: Mapping[str, object]) -> Non
     replace_file(node_dir / f"{slurm_id}.env", lines.encode())
 
 
+def read(node_dir: Path, slurm_id: str) -> dict[str, str]:
+    """Empty if the job has no slice."""
+    try:
+        lines = (node_dir / f"{slurm_id}.env").read_text().splitlines()
+    except FileNotFoundError:
+        return {}
+    return {name: value for name, _, value in (line.removeprefix("export ").partition("=") for line in lines)}
+
+
 def remove(node_dir: Path, slurm_id: str) -> None:
     (node_dir / f"{slurm_id}.env").unlink(missing_ok=True)

@@ -23,6 +23,11 @@ def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> li
     comment, positions = _comment_and_gpus(environment)
     if not f"{comment} ".startswith(f"{LEASE_COMMENT} ") or not positions:
         return []
+    return gpus_at(config, node, positions, environment)
+
+
+def gpus_at(config: Config, node: str, positions: str, environment: Mapping[str, str]) -> list[driver.WholeGpu]:
+    """`positions` is a list such as "0,2-3"."""
     gres_conf = Path(environment.get("SLURM_CONF", "/etc/slurm/slurm.conf")).with_name("gres.conf")
     gpus = _reachable_gpus()
     offered = sorted(gpu.minor for gpu in gpus if (node, gpu.index) not in config.dedicated)

@@ -57,6 +57,11 @@ class WholeGpu(Struct, frozen=True):
     name: str
 
 
+class Reading(Struct, frozen=True):
+    used_mib: int
+    use: float | None  # the fraction of the driver's last sample period in which a kernel ran; None under MIG
+
+
 @contextmanager
 def _driver_call(what: str) -> Iterator[None]:
     try:
@@ -279,6 +284,25 @@ def total_mib(uuid: str) -> int:
     """The memory of a slice or a GPU, looked up by the UUID that a job would use. Needs a `session`."""
     with _driver_call("read a device's memory by its UUID"):
         return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid)).total) >> 20
+
+
+def product_name(uuid: str) -> str:
+    """Of a GPU, or of the GPU that a slice is on. Needs a `session`."""
+    with _driver_call(f"open {uuid}"):
+        return str(nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByUUID(uuid))).partition(" MIG ")[0]
+
+
+def reading(uuid: str) -> Reading:
+    """Of a GPU or a slice. The memory leaves out what the driver keeps for itself. Needs a `session`."""
+    with _driver_call(f"read the use of {uuid}"):
+        handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
+        except (nvml.NVMLError_FunctionNotFound, nvml.NVMLError_NotSupported):
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_InvalidArgument):
+            return Reading(int(memory.used) >> 20, nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+        return Reading(int(memory.used) >> 20, None)
 
 
 def version() -> str:

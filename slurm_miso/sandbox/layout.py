@@ -60,6 +60,7 @@ class Shape:
     slurm_lines: tuple[str, ...] = ()
     pool: bool = False  # the GPUs have device files, and start as Slurm's `gpu`, out of MIG mode
     dedicated: int = 0  # with `pool`: how many of each node's last GPUs are dedicated instead
+    watch: bool = False  # each node runs `node watch`
 
     @property
     def pooled(self) -> range:

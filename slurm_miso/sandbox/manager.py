@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -28,6 +29,7 @@ from slurm_miso.sandbox.layout import Layout, Shape, program
 from slurm_miso.site.daemon_process import running_daemons
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
+from slurm_miso.spool.watched import WatchedRuns
 
 _PR_SET_CHILD_SUBREAPER = 36
 _START_S, _STOP_S, _SYNC_S = 90, 20, 60
@@ -56,6 +58,9 @@ class SandboxManager:
         self._await("the nodes' reports", lambda: all(map(spool.read_node, nodes)))
         publish_sizes(config, filter(None, map(spool.read_node, nodes)))
         SlurmCommands(layout.environment()).shut_gate()
+        for node in nodes if shape.watch else ():
+            self._spawn(f"watch-{node}", "env", f"SLURMD_NODENAME={node}", str(here / "hooks/node_sync"), "watch")
+            self._await("the watchers", partial(_is_watched, spool, node))
         if shape.daemon:
             self._spawn("daemon", str(here / "bin/slurm-miso"), "daemon")
             self._await("the daemon", lambda: spool.read_daemon_status() is not None)
@@ -120,6 +125,10 @@ class SandboxManager:
                     raise MisoError(f"the sandbox's {name} stopped: {' '.join(log_tail)}")
             if self._stopping.wait(0.05) or time.monotonic() > deadline:
                 raise MisoError(f"the sandbox gave up waiting for {what}")
+
+
+def _is_watched(spool: Spool, node: str) -> bool:
+    return WatchedRuns(spool).read_latest(node) is not None
 
 
 def _stop(services: list[subprocess.Popen[bytes]]) -> None:

@@ -6,7 +6,7 @@
  *   held/GPU.0      also blocks a change of MIG mode   held/GPU.pid     the id of a process on the GPU
  *   held/GPU.reset  a client blocks the reset that an A100 needs to change its mode
  *   held/GPU.refuses, held/GPU.pretends   a change of mode fails, or claims success and does nothing
- *   used/UUID       MiB in use on a slice, locked by each CUDA context of cuda.c
+ *   used/UUID       "MIB [PERCENT]" in use on a slice or a GPU; each CUDA context of cuda.c locks it
  *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
 #include <fcntl.h>
@@ -226,13 +226,27 @@ int nvmlDeviceGetUUID(Handle device, char *uuid, u length) {
     return OK;
 }
 
+static void read_usage(Call *call, Handle device, u *mib, u *percent) {
+    *mib = *percent = 0;
+    FILE *file = fopen(kind_of(device) == GPU ? at("used/%s", call->card->uuid) : usage_path(call), "re");
+    if (file && fscanf(file, "%u %u", mib, percent) < 1) *mib = 0;
+    if (file) fclose(file);
+}
+
+int nvmlDeviceGetUtilizationRates(Handle device, u *rates /* of the multiprocessors, and of the memory */) {
+    READ_DEVICE(device);
+    REQUIRE(!call.card->mode, NOT_SUPPORTED);
+    u mib;
+    read_usage(&call, device, &mib, &rates[0]);
+    rates[1] = 0;
+    return OK;
+}
+
 int nvmlDeviceGetMemoryInfo(Handle device, Memory *memory) {
     READ_DEVICE(device);
     uint64_t total = kind_of(device) == GPU ? call.card->mib : profile_of(&call)->mib;
-    u used = 0;
-    FILE *file = fopen(usage_path(&call), "re");
-    if (file && fscanf(file, "%u", &used) != 1) used = 0;
-    if (file) fclose(file);
+    u used, percent;
+    read_usage(&call, device, &used, &percent);
     *memory = (Memory){total << 20, (total - used) << 20, (uint64_t)used << 20};
     return OK;
 }

@@ -23,6 +23,7 @@ FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
 GATE_LUA = ("slurm_miso.lua", "per_gpu.lua")  # what job_submit.lua loads
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
+WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
 _SCRIPTS = ("outside_job", "stand_in", "return_gpu", *HOOK_OF.values())
@@ -67,6 +68,7 @@ class Site:
 
     def units(self) -> dict[Path, File]:
         names = [UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF]
+        names += [WATCH_UNIT] if "node" in self.manifest.roles else []
         names += PLUGIN_UNITS if self.has_plugin else ()
         return {unit_path(self.manifest, name): File(self._render(assets.ETC / name)) for name in names}
 

@@ -18,7 +18,7 @@ from slurm_miso.model.messages import Phase
 from slurm_miso.site import inventory, lease_ending, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
 from slurm_miso.site.daemon_process import stop_daemon
-from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, command_path, unit_path
+from slurm_miso.site.files import HOOK_OF, JOINED, UNIT_OF, WATCH_UNIT, command_path, unit_path
 from slurm_miso.site.gres_layout import MigGres
 from slurm_miso.site.gres_plan import GresPlan, GresPlanner
 from slurm_miso.site.live_nodes import LiveNodes, slurm_for
@@ -191,7 +191,8 @@ class Removal:
             raise MisoError(f"nothing was changed, since {error}. If Slurm will not start, add --offline.") from error
 
     def _stop_services(self) -> None:
-        units = [name for name in (*UNIT_OF.values(), plugin.SYNC_TIMER) if unit_path(self._manifest, name).exists()]
+        services = *UNIT_OF.values(), WATCH_UNIT, plugin.SYNC_TIMER
+        units = [name for name in services if unit_path(self._manifest, name).exists()]
         if (
             units
             and self._manifest.prefix == "/"

@@ -41,6 +41,9 @@ class Spool:
         status = self._status()
         return acting_as(status.st_uid, status.st_gid)
 
+    def owner(self) -> int:
+        return self._status().st_uid
+
     def _status(self) -> os.stat_result:
         try:
             return self.root.stat()
@@ -57,7 +60,7 @@ class Spool:
     def create_job_dir(self, uid: int, job_id: str, since: int = 0, run: int = 0) -> None:
         """Slurm reuses job ids, so a directory that an older job has left is renamed, for the sweeper to remove."""
         directory = self.job_dir(uid, job_id)
-        with self._as_user(uid):
+        with self.as_user(uid):
             if since and directory.exists() and not _belongs_to(directory, since, run):
                 directory.rename(directory.with_name(f"{directory.name}.before-{since}"))
             directory.mkdir(exist_ok=True)
@@ -65,7 +68,7 @@ class Spool:
                 write_message(directory / _SINCE_NAME, since, mode=0o600)
 
     @contextmanager
-    def _as_user(self, uid: int) -> Iterator[None]:
+    def as_user(self, uid: int) -> Iterator[None]:
         """Acts as the user, with the service's group.
 
         A squashed root cannot chown, so files are created as their owner.
@@ -166,14 +169,14 @@ class Spool:
         return self.root / "users" / str(uid)
 
     def read_history(self, uid: int) -> list[HistoryEntry]:
-        with self._as_user(uid):
+        with self.as_user(uid):
             return (
                 read_message(self._user_dir(uid) / "history.json", list[HistoryEntry], max_bytes=_MAX_STATUS_BYTES)
                 or []
             )
 
     def write_history(self, uid: int, entries: list[HistoryEntry]) -> None:
-        with self._as_user(uid):
+        with self.as_user(uid):
             self._user_dir(uid).mkdir(exist_ok=True)
             write_message(self._user_dir(uid) / "history.json", entries, mode=0o600)
 
@@ -183,7 +186,7 @@ class Spool:
             return read_message(path, Forgotten, max_bytes=_MAX_FORGET_BYTES, owner=uid) or frozenset()
 
     def write_forgotten(self, uid: int, forgotten: Forgotten) -> None:
-        with self._as_user(uid):
+        with self.as_user(uid):
             write_message(self._user_dir(uid) / "forget.json", forgotten, mode=0o640)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ from slurm_miso.nvidia import driver
 from slurm_miso.nvidia.call_times import timing_nvml_calls
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
 from slurm_miso.runner.output import ran_out_of_memory
+from tests.helpers import wait_for
 
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch", reason="needs the libraries that `make test-frameworks` installs")
@@ -63,6 +65,34 @@ def test_a_real_out_of_memory_error_is_recognised(module, code):
     pytest.importorskip(module)
     failed = subprocess.run([sys.executable, "-c", f"import {module}; {code}"], capture_output=True, text=True)
     assert failed.returncode and ran_out_of_memory(failed.stderr), failed.stderr
+
+
+def test_the_watchers_readings_follow_a_cuda_program():
+    with driver.session():
+        if driver.mig_mode(0)[0]:
+            pytest.skip("needs a GPU that is not in MIG mode")
+        uuid = driver.whole_gpu(0).uuid
+        assert driver.product_name(uuid) == torch.cuda.get_device_name(0)
+        assert driver.total_mib(uuid) >= torch.cuda.get_device_properties(0).total_memory >> 20
+        idle = driver.reading(uuid)
+    busy = "held = torch.ones(2 << 30, dtype=torch.uint8, device='cuda')\nwhile True: held.add_(1)"
+    with subprocess.Popen([sys.executable, "-c", f"import torch\n{busy}"]) as program:
+        try:
+            with driver.session():
+                reading = wait_for(lambda: (it := driver.reading(uuid)).use > 0.9 and it)
+                kept_s = _cpu_s_of_each(lambda: driver.reading(uuid))
+            own_session_s = _cpu_s_of_each(driver.session()(lambda: driver.reading(uuid)))
+        finally:
+            program.kill()
+    assert 2048 <= reading.used_mib - idle.used_mib < 2048 + 1500  # the rest is the CUDA context
+    print(f"CPU time of a reading: {kept_s * 1000:.2f} ms, and {own_session_s * 1000:.2f} ms in a session of its own")
+
+
+def _cpu_s_of_each(call, times=20):
+    began_s = time.process_time()
+    for _ in range(times):
+        call()
+    return (time.process_time() - began_s) / times
 
 
 def test_the_acceptance_tests_cuda_program_runs_as_another_user():

@@ -1,4 +1,7 @@
+import logging
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,11 +12,12 @@ from slurm_miso.cli.site_options import explain_permission_errors, listed_gpus, 
 from slurm_miso.config import load_config
 from slurm_miso.node.sync import sync_node
 from slurm_miso.site.mig_mode import MigModes, Outcome
+from slurm_miso.watch.watcher import Watcher
 
 
 @click.group("node")
 def command() -> None:
-    """Switch MIG mode or synchronise slices on a compute node."""
+    """Watch jobs, switch MIG mode or synchronise slices on a compute node."""
 
 
 @command.command()
@@ -30,6 +34,23 @@ def sync(config_path: Path, node: str) -> None:
         click.echo(f"{node} GPU {gpu.index}: {gpu.problem or gpu.fault or slices or 'no slices'}{lease}")
         for note in filter(None, [*(found.note for found in gpu.slices), gpu.lease and gpu.lease.note]):
             click.echo(f"  {note}")
+
+
+@command.command()
+@config_option
+@node_option
+@explain_permission_errors()
+def watch(config_path: Path, node: str) -> None:
+    """Measure the GPU memory and use of this node's one-GPU jobs, until stopped.
+
+    It changes nothing, and needs neither MIG mode nor the daemon. The unit slurm-miso-watch runs it, and
+    `slurm-miso watched` shows the results.
+    """
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    Watcher(load_config(config_path), node).run(stopping)
 
 
 _gpu_option = click.option(

@@ -35,6 +35,7 @@ _shape_options = together(
         help="The GPU model. The models of a comma-separated list are assigned to the GPUs in turn.",
     ),
     click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
+    click.option("--watch", is_flag=True, help="Measure the jobs' GPU memory and use, for `slurm-miso watched`."),
     click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
     click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
     click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
