@@ -88,7 +88,10 @@ def test_no_gpu_is_managed_and_slurm_is_untouched_until_asked(root):
     before = tree(root / "etc/slurm")
     assert "No GPU is managed yet" in run(root, "install", "--role=node")
     assert tree(root / "etc/slurm") == before
-    assert [unit.name for unit in (root / "etc/systemd/system").iterdir()] == ["slurm-miso-mig.service"]
+    assert {unit.name for unit in (root / "etc/systemd/system").iterdir()} == {
+        "slurm-miso-mig.service",
+        "slurm-miso-watch.service",
+    }
 
 
 def test_a_configless_node_is_given_no_edits(root):

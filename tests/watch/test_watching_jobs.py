@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slurm
 
 
 def test_one_gpu_jobs_are_measured_and_only_their_owners_see_them(start_cluster):
-    cluster = start_cluster(pool=True, gpus=3, watch=True)
+    cluster = start_cluster(pool=True, gpus=3, dedicated=1, watch=True)
     store = WatchedRuns(Spool(Path(cluster.layout.config().spool)))
     owner = 1 if os.geteuid() == 0 else None
     small = cluster.submit(gpu_user(3000, 5, 3), "--job-name=sweep-7 [red]\x1b", gres="gpu:1", user=owner)

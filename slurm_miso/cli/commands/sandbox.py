@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from slurm_miso import catalogue
-from slurm_miso.cli.options import together
+from slurm_miso.cli.options import GroupedCommand, option_group, together
 from slurm_miso.cli.program_options import PASS_THROUGH, command_argument
 from slurm_miso.errors import MisoError
 from slurm_miso.policies import require_live
@@ -34,14 +34,17 @@ _shape_options = together(
         show_default=True,
         help="The GPU model. The models of a comma-separated list are assigned to the GPUs in turn.",
     ),
-    click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
-    click.option("--watch", is_flag=True, help="Measure the jobs' GPU memory and use, for `slurm-miso watched`."),
-    click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
-    click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
     click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
     click.option("--plain", is_flag=True, help="Start Slurm without slurm-miso, so that you can install it yourself."),
-    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key of slurm-miso.toml."),
     click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="Add a line to slurm.conf."),
+    option_group(
+        "How slurm-miso is set up",
+        click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
+        click.option("--watch", is_flag=True, help="Measure the jobs' GPU memory and use, for `slurm-miso watched`."),
+        click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
+        click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
+        click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key of slurm-miso.toml."),
+    ),
 )
 
 
@@ -72,7 +75,7 @@ def command() -> None:
     """A private, real Slurm with emulated GPUs, to try slurm-miso without a cluster."""
 
 
-@command.command(context_settings=PASS_THROUGH)
+@command.command(cls=GroupedCommand, context_settings=PASS_THROUGH)
 @_shape_options
 @command_argument
 def run(program: tuple[str, ...], **options: Any) -> None:
@@ -90,7 +93,7 @@ def run(program: tuple[str, ...], **options: Any) -> None:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-@command.command()
+@command.command(cls=GroupedCommand)
 @_shape_options
 def up(**options: Any) -> None:
     """Start a sandbox that keeps running until `sandbox down`.
