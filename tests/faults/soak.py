@@ -16,7 +16,8 @@ from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
 from slurm_miso.slurm.commands import SlurmCommands
 from tests.faults.chaos import frozen, spool_gone
-from tests.helpers import Cluster, steps_of
+from tests.helpers import Cluster, steps_of, wait_for
+from tests.pool_helpers import MODES, OUT_OF_MIG_MODE, leases
 
 AT_ONCE, SIZES_EACH, FAULT_EVERY_S, STALLED_S = 14, 3, 8, 400
 DRIVER_CALLS = (
@@ -32,7 +33,7 @@ class Soak:
     def __init__(self, cluster, seed):
         self.cluster, self.random, self.faults = cluster, random.Random(seed), Counter()
         self.slurm, self.operator = SlurmCommands(cluster.environment), Operator(cluster.layout.config())
-        self.names, self.held_to, self.daemon = {}, {}, None
+        self.names, self.held_to, self.daemon, self.whole_jobs = {}, {}, None, []
 
     def restart_daemon(self):
         if self.daemon:
@@ -72,7 +73,19 @@ class Soak:
         def scontrol(*words):
             return nullcontext(cluster.run("scontrol", *words, check=False))
 
+        def end_a_lease(*words):
+            for lease in leases(cluster, "running")[:1]:
+                cluster.run(*(word.format(lease) for word in words), check=False)
+
+        def refuse_mode_changes():
+            pick([cluster.emulator.refuse_mode_change, cluster.emulator.fake_mode_change])(node, 0)
+            end_a_lease("scancel", "{}")
+            for_a_while(nullcontext(), lambda: cluster.emulator.heal(node))
+
         faults = {
+            "lease cancelled": lambda: end_a_lease("scancel", "{}"),
+            "lease timed out": lambda: end_a_lease("scontrol", "update", "JobId={}", "EndTime=now"),
+            "mode change fails": refuse_mode_changes,
             "daemon killed": self.restart_daemon,
             "ledger deleted": lambda: (ledger.unlink(missing_ok=True), self.restart_daemon()),
             "ledger corrupt": lambda: (ledger.write_bytes(b"x" * 9000), self.restart_daemon()),
@@ -102,6 +115,7 @@ class Soak:
             with suppress(MisoError):
                 self.push_on(jobs, count)
             if jobs and time.monotonic() > next_fault_s:
+                self.whole_jobs.append(self.cluster.submit(MODES, "--time=1", gres="gpu:1"))
                 self.break_something(jobs)
                 next_fault_s = time.monotonic() + self.random.expovariate(1 / FAULT_EVERY_S)
             time.sleep(0.5)
@@ -116,20 +130,28 @@ class Soak:
         resizes = sum(len(self.sizes_had(job)) - 1 for job in self.names)
         print(f"{len(self.names)} jobs, {resizes} resizes, {self.faults.total()} faults: {dict(self.faults)}")
         print(f"jobs lost: {lost}; jobs with a step lost or repeated: {spoilt}")
-        for job in [*lost, *spoilt][:5]:
+        harmed = [
+            it
+            for it in self.whole_jobs
+            if cluster.ended(it) != "COMPLETED" or cluster.log(it).strip() != OUT_OF_MIG_MODE
+        ]
+        print(f"{len(leases(cluster, 'all'))} leases; {len(self.whole_jobs)} whole-GPU jobs, harmed: {harmed}")
+        for job in [*lost, *spoilt, *harmed][:5]:
             print(f"--- job {job}, {states.get(job)}\n{cluster.log(job)}")
         for node in ("n1", "n2"):
             cluster.emulator.heal(node)
             cluster.run("slurm-miso", "node", "sync", f"--node={node}")
         cluster.assert_clean()
-        print("no node is drained, and no slice is left")
-        return bool(lost or spoilt)
+        wait_for(lambda: not leases(cluster))
+        assert not any(any(cluster.emulator.mig_mode(node, 0)) for node in ("n1", "n2"))
+        print("no node is drained, no slice or lease is left, and the pool's GPUs are out of MIG mode")
+        return bool(lost or spoilt or harmed)
 
 
 def main(count=300, seed=0):
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        layout = stack.enter_context(control.running(Shape(nodes=2, gpus=2, daemon=False)))
+        layout = stack.enter_context(control.running(Shape(nodes=2, gpus=2, daemon=False, pool=True, dedicated=1)))
         soak = Soak(Cluster(layout, directory), seed)
         print(f"logs, while it runs: {layout.logs} and {directory}", flush=True)
         stack.callback(lambda: soak.daemon.kill())

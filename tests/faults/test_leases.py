@@ -1,0 +1,110 @@
+"""P9 and P10 on real Slurm, when a lease ends early, a mode change fails, or the daemon dies."""
+
+import pytest
+
+from tests.faults.chaos import HandCranked
+from tests.faults.test_moves import DIES_AFTER_ONE_ACTION
+from tests.helpers import OVER, assert_each_step_ran_once, steps_of, wait_for
+from tests.pool_helpers import MODES, OUT_OF_MIG_MODE, assert_all_is_slurms_again, leases, make_progress
+
+pytestmark = [pytest.mark.slurm, pytest.mark.faults]
+PREEMPTION = "PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE", "PartitionName=top Nodes=ALL PriorityTier=9"
+
+
+@pytest.mark.parametrize("how", ["cancelled", "preempted", "timed out"])
+def test_a_lease_that_ends_under_a_job_costs_it_no_step(start_cluster, how):
+    cluster = start_cluster(pool=True, daemon=False, slurm_lines=PREEMPTION)
+    daemon, job = HandCranked(cluster), cluster.train("a", "--time=60")
+    daemon.until(lambda: cluster.job(job)["batches"])
+    (lease,) = leases(cluster)
+    whole = cluster.submit(MODES, *["--partition=top"] * (how == "preempted"), gres="gpu:1")
+    if how == "cancelled":
+        cluster.run("scancel", lease)
+    elif how == "timed out":
+        cluster.run("scontrol", "update", f"JobId={lease}", "EndTime=now")
+    wait_for(lambda: cluster.field(lease, "State") == "COMPLETING")
+    make_progress(cluster, "a")
+    assert cluster.field(whole, "State") == "PENDING"
+
+    daemon.until(lambda: cluster.field(job, "RestartCnt") != "0")
+    done = len(steps_of(cluster.directory, "a"))
+    daemon.until(lambda: len(steps_of(cluster.directory, "a")) > done + 3)
+    cluster.release("a")
+    daemon.until(lambda: {cluster.field(it, "State") for it in (job, whole)} <= OVER and not leases(cluster))
+    assert cluster.ended(job) == cluster.ended(whole) == "COMPLETED" and cluster.log(whole).strip() == OUT_OF_MIG_MODE
+    assert_each_step_ran_once(cluster.directory, "a")
+    assert "lease" in cluster.run("slurm-miso", "explain", job).stdout
+
+
+def test_a_whole_gpu_job_preempts_a_job_that_cannot_save_as_it_would_without_us(start_cluster):
+    cluster = start_cluster(pool=True, slurm_lines=PREEMPTION)
+    job = cluster.occupy("a")
+    wait_for(lambda: cluster.has_begun("a"))
+    whole = cluster.submit(MODES, "--partition=top", gres="gpu:1")
+    assert cluster.ended(whole) == "COMPLETED" and cluster.log(whole).strip() == OUT_OF_MIG_MODE
+    cluster.release("a")
+    assert cluster.ended(job) == "COMPLETED" and cluster.field(job, "RestartCnt") == "1"
+    said = cluster.run("slurm-miso", "explain", job).stdout
+    assert said.count("Preempted") == 1 and "has ended: it completed" in said
+
+
+@pytest.mark.parametrize("fault", ["refuse_mode_change", "fake_mode_change", "block_reset"])
+def test_a_gpu_that_will_not_change_mode_is_reported_and_another_is_borrowed(start_cluster, fault):
+    cluster = start_cluster(pool=True, gpus=2, settings={"retry_s": 600})
+    getattr(cluster.emulator, fault)("n1", 0)
+    job = cluster.occupy("a")
+    wait_for(lambda: cluster.has_begun("a"))
+    assert (cluster.job(job)["gpu"], cluster.job(job)["restarts"]) == (1, 0)
+    assert any("GPU 0 of n1 cannot be borrowed" in text for text in cluster.status()["warnings"])
+    cluster.release("a")
+    assert_all_is_slurms_again(cluster)
+
+
+def test_a_gpu_whose_mode_cannot_be_put_back_is_kept_from_whole_gpu_jobs(start_cluster):
+    cluster = start_cluster(pool=True)
+    cluster.occupy("a")
+    wait_for(lambda: cluster.has_begun("a"))
+    cluster.emulator.fake_mode_change("n1", 0)
+    whole = cluster.submit(MODES, gres="gpu:1")
+    cluster.release("a")
+    wait_for(lambda: any("cannot be given back" in text for text in cluster.status()["warnings"]))
+    assert cluster.field(whole, "State") == "PENDING"
+    cluster.emulator.heal("n1")
+    assert cluster.ended(whole) == "COMPLETED" and cluster.log(whole).strip() == OUT_OF_MIG_MODE
+
+
+def test_with_the_daemon_dead_a_lease_ends_after_its_job(start_cluster):
+    cluster = start_cluster(pool=True, daemon=False, settings={"lease_idle_s": 6})
+    job = cluster.submit("touch a.began; sleep 9")
+    HandCranked(cluster).until(lambda: cluster.has_begun("a"))
+    (lease,) = leases(cluster)
+    assert cluster.ended(job) == "COMPLETED" and cluster.field(lease, "State") == "RUNNING"
+    assert cluster.ended(lease) == "COMPLETED"
+    assert_all_is_slurms_again(cluster)
+
+
+@pytest.mark.parametrize("ledger", ["kept", "lost"])
+def test_the_daemon_is_killed_after_each_action_of_borrowing_and_returning(start_cluster, ledger, request):
+    cluster, lives = start_cluster(pool=True, gpus=2, daemon=False), []
+    request.addfinalizer(lambda: (lives[-1].kill(), lives[-1].wait()))
+
+    def until(condition):
+        def live_for_one_action():
+            if not lives or lives[-1].poll() is not None:
+                if ledger == "lost" and len(lives) % 4 == 3:
+                    (cluster.layout.directory / "state/ledger.sqlite").unlink(missing_ok=True)
+                lives.append(cluster.spawn("python", "-c", DIES_AFTER_ONE_ACTION))
+            return condition()
+
+        wait_for(live_for_one_action, 240)
+
+    job = cluster.train("a", "--time=60")
+    until(lambda: cluster.job(job)["batches"])
+    whole = cluster.submit(MODES, gres="gpu:2")
+    cluster.run("scancel", *leases(cluster, "running"))
+    until(lambda: cluster.field(job, "RestartCnt") != "0" and cluster.field(job, "State") == "RUNNING")
+    cluster.release("a")
+    until(lambda: {cluster.field(it, "State") for it in (job, whole)} <= OVER and not leases(cluster))
+    assert cluster.ended(job) == cluster.ended(whole) == "COMPLETED"
+    assert cluster.log(whole).split() == OUT_OF_MIG_MODE.split() * 2
+    assert_each_step_ran_once(cluster.directory, "a")
