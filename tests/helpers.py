@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from slurm_miso.nvidia import driver
+from slurm_miso.site.inventory import slurmd_release
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("SLURM_MISO_SHARED", ROOT.parent / "shared"))
@@ -25,6 +26,11 @@ def wait_for(condition, limit_s=WAIT_S):
         assert time.monotonic() < deadline, f"still waiting after {limit_s} s"
         time.sleep(0.1)
     return result
+
+
+def typed_gres(*indexes):
+    """The `mig` part of Gres on a node with several managed A100s."""
+    return ",".join(f"mig:g{index}:{7 + (slurmd_release() < (23, 2))}" for index in indexes)
 
 
 def text_of(path):

@@ -99,6 +99,7 @@ class SlurmNode:
     gpus: int = 0  # the whole GPUs that Slurm hands out, to jobs and to leases
     used_gpus: int = 0
     gpu_types: frozenset[str] = frozenset()
+    has_spare_tokens: bool = False  # each type's `mig` count is one more than its GPU has, as on Slurm 22.05
 
     def mig_type(self, index: int) -> str:
         return mig_type_of(index) if mig_type_of(index) in self.mig_types else ""

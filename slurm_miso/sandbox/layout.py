@@ -7,7 +7,6 @@ import random
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -22,7 +21,6 @@ from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.site import install, inventory, plugin
 from slurm_miso.site.changes import File, apply_all, changes_to
-from slurm_miso.slurm.backend import release_of
 
 _PACKAGES = {
     "slurmctld": "slurmctld",
@@ -169,7 +167,7 @@ class Layout:
         cards = []
         for index, name in enumerate(shape.models_of()[node]):
             slices, device = catalogue.gpu_model(name).whole.compute, str(self._device(node, index))
-            tokens = inventory.tokens_of(self.config_path, index, slices)
+            tokens = inventory.tokens_of(self.config_path, index, slices, shape.gpus)
             cards.append(inventory.Card(index, index, name, index not in shape.pooled, slices, device, tokens))
         for token in inventory.missing_tokens(tuple(cards)):
             _make_device(token)
@@ -239,8 +237,7 @@ def _make_device(path: Path) -> None:
 
 def _has_cgroup_switch() -> bool:
     """From 23.11, slurmd needs systemd unless cgroups are disabled. Older releases reject that setting."""
-    version = subprocess.run([program("slurmd"), "-V"], capture_output=True, text=True).stdout
-    return release_of(version) >= (23, 11)
+    return inventory.slurmd_release() >= (23, 11)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -8,6 +8,7 @@ import os
 import re
 import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,8 +19,10 @@ from slurm_miso.errors import MisoError
 from slurm_miso.nvidia import driver
 from slurm_miso.site.changes import make_directory
 from slurm_miso.site.manifest import Manifest
+from slurm_miso.slurm.backend import release_of
 from slurm_miso.slurm.conf_files import ConfFile, nodes_of
 from slurm_miso.slurm.gres_syntax import files_of, minor_in
+from slurm_miso.slurm.shell import Shell
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.spool.layout import Spool
 
@@ -46,8 +49,18 @@ def tokens_dir(config_path: Path) -> Path:
     return config_path.with_name("tokens")
 
 
-def tokens_of(config_path: Path, index: int, slices: int) -> tuple[str, ...]:
-    return tuple(str(tokens_dir(config_path) / f"slice{index * _MINORS_PER_GPU + it}") for it in range(slices))
+def tokens_of(config_path: Path, index: int, slices: int, managed_gpus: int = 1) -> tuple[str, ...]:
+    """Slurm 22.05 never forgets a GRES type that a job has asked for, and starts the job only while one of that type
+    is free. A spare token lets a job start on one GPU although the GPU that it came from is full.
+    """
+    count = slices + (managed_gpus > 1 and slurmd_release() < (23, 2))
+    return tuple(str(tokens_dir(config_path) / f"slice{index * _MINORS_PER_GPU + it}") for it in range(count))
+
+
+@cache
+def slurmd_release() -> tuple[int, ...]:
+    """Slurm's other commands give their version only where they find a configuration."""
+    return release_of(Shell({"PATH": f"{os.environ.get('PATH', '')}:/usr/sbin"}).run("slurmd", "-V"))
 
 
 def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> Inventory:
@@ -70,7 +83,11 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
             paths = named.get(minor), config.driver_root_of(node) / f"dev/nvidia{minor}"
             device = next((str(path) for path in paths if path and path.is_char_device()), "")
             slices = model.whole.compute if driver.supports_mig(index) else 0
-            tokens = tokens_of(config_path, index, slices) if device and is_managed else ()
+            tokens = (
+                tokens_of(config_path, index, slices, len(config.managed.indexes_on(node)))
+                if device and is_managed
+                else ()
+            )
             cards.append(Card(index, minor, name, is_on or will_be_on, slices, device, tokens))
     return tuple(cards)
 

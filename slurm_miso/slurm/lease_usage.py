@@ -1,6 +1,5 @@
 """How much of the leases' time held no slice, from slurmdbd's records."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +21,9 @@ class LeaseUsage:
     unused_gpu_hours: float  # an hour in which 3 of 7 compute slices were cut counts as 4/7
 
 
-def read_lease_usage(shell: Shell, lease_user: str, since: datetime, until: datetime) -> LeaseUsage:
+def read_lease_usage(
+    shell: Shell, lease_user: str, per_gpu: Mapping[str, int], since: datetime, until: datetime
+) -> LeaseUsage:
     def spans(*filters: str) -> Iterator[Span]:
         for node, start, elapsed, tres in records_between(
             shell, since, until, "NodeList,Start,ElapsedRaw,AllocTRES", *filters
@@ -30,10 +31,6 @@ def read_lease_usage(shell: Shell, lease_user: str, since: datetime, until: date
             if start.isdecimal() and tres:
                 yield node, int(start), int(start) + int(elapsed), mig_count(tres) or 0
 
-    listed = (
-        line.split() for line in shell.run("sinfo", "--noheader", "--all", "--Node", "--format=%N %G").splitlines()
-    )
-    per_gpu = {node: int(found[1]) for node, gres in listed if (found := re.search(r"mig:\w+:(\d+)", gres))}
     leases = list(spans(f"--user={lease_user}", f"--name={LEASE_NAME}"))
     return lease_usage(leases, spans("--allusers") if leases else (), per_gpu)
 

@@ -208,6 +208,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
             reservations=frozenset(reserved[name]),
             mig_types=frozenset(re.findall(r"(?:^|,)mig:(\w+):\d", row["Gres"])),
             ram_mib=int(row["Memory"]),
+            has_spare_tokens=bool(re.search(r"(?:^|,)mig:\w+:[58]\b", row["Gres"])),
             gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["Gres"])),
             used_gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["GresUsed"])),
             gpu_types=frozenset(name for name, _ in _WHOLE_GPUS.findall(row["Gres"]) if name),

@@ -14,7 +14,7 @@ from slurm_miso.model.ticket import Assignment, Ticket
 from slurm_miso.node.lost_leases import DRAIN_REASON
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
-from tests.helpers import wait_for
+from tests.helpers import typed_gres, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -47,7 +47,7 @@ def admit(cluster, name, gpu):
 
 def test_p9_a_whole_gpu_job_gets_a_card_only_once_it_is_restored(start_cluster):
     cluster = start_cluster(pool=True, gpus=3, dedicated=1, daemon=False)
-    assert cluster.run("sinfo", "-ho", "%G").stdout.strip() == "gpu:2,mig:g0:7,mig:g1:7,mig:g2:7"
+    assert cluster.run("sinfo", "-ho", "%G").stdout.strip() == f"gpu:2,{typed_gres(0, 1, 2)}"
     modes = f"head -qc 6 {cluster.emulator.directory}/n1/gpu[01]"
     first, second = borrow(cluster, 0), borrow(cluster, 1)
     small = admit(cluster, "small", 0)

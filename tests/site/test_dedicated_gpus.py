@@ -13,7 +13,7 @@ import pytest
 from slurm_miso.model.actions import Update
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.library import SlurmLibrary
-from tests.helpers import assert_each_step_ran_once, steps_of, wait_for
+from tests.helpers import assert_each_step_ran_once, steps_of, typed_gres, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(os.geteuid() != 0, reason="only root can make device files")]
 GPUS = 4  # the emulator numbers them backwards, so the last GPU is nvidia0
@@ -105,7 +105,7 @@ def test_in_and_out_beside_whole_gpu_jobs(start_cluster):
     assert "Resumed" not in site.install() and site.node() == (True, "gpu:a100:4")
     assert "Slurm may still give GPU 2" in site.miso("node", "enable-mig", status=1)
     site.restart()
-    assert "Resumed n1" in site.install() and site.node() == (False, "gpu:a100:2,mig:g2:7,mig:g3:7")
+    assert "Resumed n1" in site.install() and site.node() == (False, f"gpu:a100:2,{typed_gres(2, 3)}")
     assert f"Type=g3 MultipleFiles={site.dev}/nvidia0," in site.gres_conf.read_text()
     site.miso("node", "enable-mig")
     assert site.failures() == []
@@ -134,7 +134,7 @@ def test_in_and_out_beside_whole_gpu_jobs(start_cluster):
     site.miso("node", "disable-mig")
     assert f"would kill job {whole}" in site.miso("uninstall")
     site.restart()
-    assert site.node() == (False, "gpu:a100:2,mig:g2:7,mig:g3:7")
+    assert site.node() == (False, f"gpu:a100:2,{typed_gres(2, 3)}")
     site.finish("whole2", whole)
     assert "Slurm must be restarted before n1" in site.miso("uninstall")
     site.restart()

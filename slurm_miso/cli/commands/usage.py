@@ -14,6 +14,7 @@ from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.lease_usage import LeaseUsage, read_lease_usage
 from slurm_miso.slurm.leases import lease_user
 from slurm_miso.slurm.usage import Usage, read_usage
+from slurm_miso.spool.layout import Spool
 
 _HOLDERS = ("user", "account")
 
@@ -47,7 +48,9 @@ def command(
     config = load_config(config_path) if leases or (config_path.exists() and not as_json) else None
     leased = None
     if config and (leases or config.pool):
-        leased = read_lease_usage(slurm.shell, lease_user(config).pw_name, since, until)
+        models = Spool(Path(config.spool)).read_models(config.pooled)
+        per_gpu = {node: model.whole.compute for (node, _), model in models.items()}
+        leased = read_lease_usage(slurm.shell, lease_user(config).pw_name, per_gpu, since, until)
     if as_json:
         echo_json(leased if leases else rows)
         return

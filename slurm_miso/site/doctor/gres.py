@@ -7,6 +7,7 @@ from slurm_miso.site.gres_layout import GresFiles
 from slurm_miso.site.gres_plan import misdirection
 from slurm_miso.site.inventory import missing_tokens, read_inventory
 from slurm_miso.site.live_nodes import OUR_REASON
+from slurm_miso.slurm.backend import release_of
 from slurm_miso.slurm.gres_syntax import counts_of, files_of, minor_in
 
 _REPAIR = "Run `slurm-miso install --edit-slurm` on the controller, and follow the steps that it prints."
@@ -24,12 +25,17 @@ def counts(context: CheckContext) -> Findings:
         gpus = [context.reported.get((node, index)) for index in context.config.managed.indexes_on(node)]
         sizes = [gpu.model.whole.compute for gpu in gpus if gpu and gpu.model]
         count = sum(counts_of(context.gres_of[node], "mig").values())
-        if not count or count < sum(sizes) or (count > sum(sizes) and len(sizes) == len(gpus)):
+        spare_tokens = sum(len(it.tokens) - it.slices for it in read_inventory(context.config, node) if it.tokens)
+        if not count or count < sum(sizes) or (count > sum(sizes) + spare_tokens and len(sizes) == len(gpus)):
             yield failed(
                 f"{node} has Gres=mig:{count}, but its managed GPUs have {sum(sizes) or 'some'} compute slices", _REPAIR
             )
         if files.autodetect(node) == "nvml":  # AutoDetect=nvidia knows nothing of MIG, and so is harmless
             yield failed(f"{node} has AutoDetect=nvml, which counts slices as GPUs, so a restart drains it", _REPAIR)
+    types = {frozenset(counts_of(context.gres_of[node], "mig")) for node in context.nodes if node in context.gres_of}
+    if len(types) > 1 and release_of(context.settings["SLURM_VERSION"]) < (23, 2):
+        text = "Slurm 22.05 does not start a job on a node that lacks the GPU index on which the job ran before"
+        yield warning(text, "Manage the same GPU indexes on every node, or upgrade Slurm.")
     for line in dict.fromkeys(line for node in context.nodes for line in files.lines_for(node)):
         if "nvidia-cap" in line.code:
             yield failed(
