@@ -1,7 +1,9 @@
 -- slurm-miso's cli_filter plugin, which runs inside sbatch, srun and salloc. The last line of the cli_filter.lua next
--- to slurm.conf loads it. After the site's own functions, it makes the changes to MIG jobs that the controller cannot.
+-- to slurm.conf loads it. After the site's own functions, it makes the changes to MIG jobs and routed jobs that
+-- the controller cannot.
 
 local IMMEDIATE_S = 10
+local TEST_ONLY = "[slurm-miso test-only]"
 
 local function pass()
     return slurm.SUCCESS
@@ -11,9 +13,68 @@ slurm_cli_setup_defaults = slurm_cli_setup_defaults or pass
 slurm_cli_post_submit = slurm_cli_post_submit or pass
 local site_pre_submit = slurm_cli_pre_submit or pass
 
+local GPU_OPTIONS = { "gpus", "gpus-per-node", "gpus-per-task" }
+
+-- The daemon's rules, or nil if the site routes nothing.
+local function routing_rules()
+    local file = io.open("@SPOOL@/routing")
+    local rules = file and file:read("*a")
+    if file then file:close() end
+    return rules
+end
+
+-- What follows "gpu:" in the request for GPUs, such as "a100:1", or nil. Also returns the other entries of --gres.
+local function gpu_request(options)
+    local found, others = nil, {}
+    for entry in (options["gres"] or ""):gmatch("[^,]+") do
+        local rest = entry:lower():gsub("^gres[:/]", ""):match("^gpu%f[%W]:?(.*)$")
+        if rest then found = rest else others[#others + 1] = entry end
+    end
+    for _, option in ipairs(GPU_OPTIONS) do found = found or options[option] end
+    return found, others
+end
+
+local function add_to_comment(options, mark)
+    options["comment"] = (options["comment"] or "") .. mark
+end
+
+-- A routed job has no `gpu`, so its steps must ask for its slice instead.
+local function route_step(options, request, others)
+    for _, option in ipairs(GPU_OPTIONS) do
+        if options[option] then options[option] = "" end
+    end
+    local per_task = options["tres-per-task"] -- from Slurm 23.11
+    if per_task and per_task:find("gpu") then
+        options["tres-per-task"] = (per_task:gsub(",?gres[:/]gpu[^,]*", ""):gsub("^,", ""))
+    end
+    if not (":" .. request):find(":0$") then others[#others + 1] = "gres:mig:1" end
+    options["gres"] = #others > 0 and table.concat(others, ",") or "none"
+end
+
+local function prepare_for_routing(options)
+    local request, others = gpu_request(options)
+    local job = os.getenv("SLURM_JOB_ID")
+    local is_step = options["type"] == "srun" and job
+    if is_step and os.getenv("SLURM_MISO_ROUTED_JOB") == job then
+        if options["mem-per-gpu"] then options["mem-per-gpu"] = "0" end
+        if request then route_step(options, request, others) end
+        return
+    end
+    if not request then return end
+    if options["test-only"] == "set" and routing_rules() then add_to_comment(options, TEST_ONLY) end
+    -- A static name that no node offers any more can only mean a slice of ours.
+    local name = options["type"] ~= "sbatch" and request:gsub(":1$", ""):lower():match("^[%w_-]*%dg%.%d+gb$")
+    local rules = name and routing_rules()
+    if rules and not rules:find("\noffered " .. name .. "\n", 1, true) then
+        route_step(options, request, others)
+        if not is_step then add_to_comment(options, "[slurm-miso gpu:" .. name .. "]") end
+    end
+end
+
 function slurm_cli_pre_submit(options, pack_offset)
     local status = site_pre_submit(options, pack_offset) or slurm.SUCCESS
     if status ~= slurm.SUCCESS then return status end
+    prepare_for_routing(options)
     local entries, mig = {}, nil
     for entry in (options["gres"] or ""):gmatch("[^,]+") do
         local prefix, size = entry:lower():match("^(gres[:/])mig(.*)$")
@@ -40,7 +101,7 @@ function slurm_cli_pre_submit(options, pack_offset)
     -- 4. The client would reject these before job_submit.lua could convert them, and they cannot be unset here.
     for option, instead in pairs({ ["mem-per-gpu"] = "mem", ["ntasks-per-gpu"] = "ntasks" }) do
         local value = options[option]
-        if value and (tonumber(value) or 1) > 0 then
+        if value and (tonumber(value:match("^-?%d+")) or 0) > 0 then
             slurm.log_error("%s", ("slurm-miso: with a slice, use --%s=%s instead of --%s."):format(instead, value, option))
             return slurm.ERROR
         end
@@ -52,6 +113,6 @@ function slurm_cli_pre_submit(options, pack_offset)
         slurm.log_info("%s", "slurm-miso: --immediate allows " .. IMMEDIATE_S .. " s for a slice to be cut.")
     end
     -- 6. job_submit.lua cannot tell a test from a submission.
-    if options["test-only"] == "set" then options["comment"] = (options["comment"] or "") .. "[slurm-miso test-only]" end
+    if options["test-only"] == "set" then add_to_comment(options, TEST_ONLY) end
     return slurm.SUCCESS
 end

@@ -10,9 +10,10 @@ local function is_closed()
 end
 
 function slurm_job_submit(job_desc, part_list, submit_uid)
+    gate.restore(job_desc)
     local status = site_submit and site_submit(job_desc, part_list, submit_uid) or slurm.SUCCESS
     if status ~= slurm.SUCCESS then return status end
-    status = gate.submit(job_desc, part_list)
+    status = gate.submit(job_desc, part_list, not is_closed())
     if (job_desc.admin_comment or ""):find("miso[v=", 1, true) and is_closed() then
         slurm.log_user("slurm-miso: MIG jobs are rejected, because slurm-miso is being removed from this cluster.")
         return slurm.ERROR

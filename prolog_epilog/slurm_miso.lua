@@ -5,6 +5,7 @@
 local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
 local settings = dofile(directory .. "/settings.lua")
 local per_gpu = dofile(directory .. "/per_gpu.lua")
+local routing = dofile(directory .. "/routing.lua")
 local state_dir = settings.sizes:match("^(.*)/")
 
 local LICENCE = "mig_slice"
@@ -17,7 +18,7 @@ local DIGEST_BYTES = 32768 -- hash no more than this, because slurmctld is block
 local INVALID_GRES, ACCESS_DENIED = 2072, 2002 -- Slurm's error numbers, which not every release names in Lua
 local OTHER_TRES = { "tres_per_job", "tres_per_task", "tres_per_socket" }
 
-local gate = {}
+local gate = { restore = routing.restore }
 
 local function is_set(number)
     return number ~= nil and number ~= UNSET
@@ -84,6 +85,14 @@ local function parse_ask(text)
     end
 end
 
+-- A static profile that we do not cut, such as 1g.20gb, is served by the smallest slice that is as large.
+local function as_large_as(profile)
+    local compute, gb = profile:match("^(%d)g%.(%d+)gb$")
+    return function(size)
+        return size.name == profile or (size.compute >= tonumber(compute) and size.mib >= tonumber(gb) * MIB_PER_GB)
+    end
+end
+
 local function least_compute(meets, sizes)
     if not sizes then return 1 end
     local least
@@ -129,7 +138,7 @@ local function history_keys(job)
     return ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), digest(text))
 end
 
-local function write_ticket(job, ask, open_mode)
+local function write_ticket(job, ask, open_mode, routed)
     local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), history_keys(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
@@ -139,7 +148,9 @@ local function write_ticket(job, ask, open_mode)
         -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
         script:find("slurm[-_]miso[\"']?%s+run") and "wrapped=1" or "",
         at_once and "at_once=" .. at_once or "",
-        is_set(job.time_limit) and "timed=1" or "",
+        -- A routed job may count on all of a default limit, since it did not ask for a size of our choosing.
+        (is_set(job.time_limit) or routed) and "timed=1" or "",
+        routed and routed.fields or "",
         ({ a = "log=append", t = "log=truncate" })[log:sub(1, 1):lower()] or "",
         (job.req_nodes or "") ~= "" and "nodelist=" .. job.req_nodes or "",
     }
@@ -201,7 +212,15 @@ local function leave_ungated_for_test(job)
         .. "behind other jobs that wait for a slice. Once it is submitted, `slurm-miso explain` gives an estimate.")
 end
 
-function gate.submit(job, part_list)
+local function is_test(job)
+    return (job.comment or ""):find(TEST_ONLY, 1, true)
+end
+
+function gate.submit(job, part_list, may_route)
+    local partitions = partitions_of(job, part_list)
+    local routed = may_route and routing.route(job, partitions, state_dir .. "/routing", function(profile)
+        return least_compute(as_large_as(profile), read_sizes())
+    end) or nil
     local asks = named("mig", job.tres_per_node)
     if #asks == 0 and not in_other_tres("mig", job) then
         if job.script then disinherit(job) end
@@ -214,6 +233,7 @@ function gate.submit(job, part_list)
 
     local sizes = read_sizes()
     local ask, meets = parse_ask(asks[1].rest)
+    if routed and routed.profile then ask, meets = routed.profile, as_large_as(routed.profile) end
     local compute = ask and least_compute(meets, sizes)
     if not compute then
         local verdict = ask and "no GPU here offers mig:%s." or "mig:%s is not a size."
@@ -226,15 +246,15 @@ function gate.submit(job, part_list)
     end
     job.tres_per_node = table.concat(tres, ",")
     job.max_nodes = 1
-    per_gpu.convert(job, partitions_of(job, part_list), state_dir .. "/gpu_defaults")
-    if (job.comment or ""):find(TEST_ONLY, 1, true) then
+    per_gpu.convert(job, partitions, state_dir .. "/gpu_defaults")
+    if is_test(job) then
         leave_ungated_for_test(job)
     else
         job.licenses = with_gate(job.licenses)
     end
     job.comment = marked(job.comment, job)
-    if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
-    write_ticket(job, ask, open_mode)
+    if job.script then job.environment["SLURM_MISO_GATED"] = routed and ask == "any" and "routed" or "1" end
+    write_ticket(job, ask, open_mode, routed)
     return slurm.SUCCESS
 end
 

@@ -101,6 +101,13 @@ static bool has_had_prolog(spank_t spank, char **arguments)
     return has_file(spank, arguments, "env") || has_file(spank, arguments, "failed");
 }
 
+/* The submit plugin marks the environment of a job whose `gpu:1` it has routed. The hooks check the prolog's word. */
+static bool is_marked_as_routed(spank_t spank)
+{
+    char mark[8];
+    return spank_getenv(spank, "SLURM_MISO_GATED", mark, sizeof mark) == ESPANK_SUCCESS && strcmp(mark, "routed") == 0;
+}
+
 /* Only a hint, since any user can choose a job's name. */
 static bool is_named_like_a_lease(spank_t spank)
 {
@@ -208,13 +215,16 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 }
 
 /* A lease that ends by itself returns its GPU here. Its job still runs, so Slurm goes on starting jobs on the node,
- * which it does not while an epilog runs. */
+ * which it does not while an epilog runs. A routed job that has run out of GPU memory is requeued here. */
 int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
 {
     int status;
     if (count == ARGUMENT_COUNT && is_step(spank, SLURM_BATCH_SCRIPT) && has_file(spank, arguments, "lease")
         && spank_get_item(spank, S_TASK_EXIT_STATUS, &status) == ESPANK_SUCCESS && status == 0)
         run_from_step(spank, arguments, "return_gpu", "--while-running");
+    if (count == ARGUMENT_COUNT && is_step(spank, SLURM_BATCH_SCRIPT) && is_marked_as_routed(spank)
+        && spank_get_item(spank, S_TASK_EXIT_STATUS, &status) == ESPANK_SUCCESS)
+        run_from_step(spank, arguments, "routed_exit", status ? "1" : "0");
     return ESPANK_SUCCESS;
 }
 
@@ -232,12 +242,18 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
     if (count != ARGUMENT_COUNT)
         return ESPANK_SUCCESS;
     bool needs_slice = job_has(spank, "SLURM_MISO_GATED") || has_had_prolog(spank, arguments);
+    bool is_routed = is_step(spank, SLURM_BATCH_SCRIPT) && is_marked_as_routed(spank); /* task_prolog unsets the mark */
     bool has_inherited = false;
     for (size_t index = 0; index < sizeof INHERITED / sizeof *INHERITED; index++)
         has_inherited |= job_has(spank, INHERITED[index]);
     if ((needs_slice || has_inherited) && !run_task_prolog(spank, arguments) && needs_slice) {
         slurm_error("slurm-miso: %s/task_prolog did not give the job its slice", arguments[HOOKS]);
         _exit(1); /* Slurm ignores the result of an optional plugin */
+    }
+    char **environment;
+    if (is_routed && spank_get_item(spank, S_JOB_ENV, &environment) == ESPANK_SUCCESS) {
+        succeeds(start_hook(arguments, "routed_start", NULL, environment, STDOUT_FILENO));
+        succeeds(start_hook(arguments, "routed_start", "--errors", environment, STDERR_FILENO));
     }
     return ESPANK_SUCCESS;
 }

@@ -15,7 +15,9 @@ from slurm_miso.model.plan import QueueOrder, Rules
 
 _YEAR_S = 365 * 86400
 Duration = Annotated[float, Meta(gt=0, le=_YEAR_S)]
+_Name = Annotated[str, Meta(pattern=r"^[^\n,]+\Z")]
 _EXAMPLES = {
+    **dict.fromkeys(("route_partitions", "route_qos", "route_accounts"), '["first", "second"]'),
     "spool": '"/shared/slurm-miso"',
     **dict.fromkeys(("gpus", "pool"), '{ "gpu[01-04]" = [0, 1] }'),
     **dict.fromkeys(("before_destroy", "after_create"), '["/path/to/program", "argument"]'),
@@ -80,6 +82,13 @@ class Config:
 
     watch_s: Duration = 5.0
     max_slowdown: Annotated[float, Meta(ge=1, le=100)] = 1.5
+    route_partitions: tuple[_Name, ...] = ()
+    route_qos: tuple[_Name, ...] = ()
+    route_accounts: tuple[_Name, ...] = ()
+
+    @property
+    def routes(self) -> bool:
+        return bool(self.route_partitions or self.route_qos or self.route_accounts)
 
     @property
     def rules(self) -> Rules:

@@ -53,6 +53,8 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
     model = tick.model_of(place)
     if not model:
         return
+    if routed := tick.routed_sizes.get(job.id):
+        reason = f"the job asked for one GPU; {routed.reason}"
     allowed = budget_in(tick, job, place)
     own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
     assignment = Assignment(job.run, place)

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from slurm_miso.control import evidence
 from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.history import HistoryEntry, MemoryUse
+from slurm_miso.model.history import Evidence, HistoryEntry, MemoryUse
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.speed import similar_jobs
 
@@ -25,6 +26,11 @@ def of(tick: Tick, job: SlurmJob) -> HistoryEntry | None:
 def footprint(tick: Tick, job: SlurmJob) -> MemoryUse:
     entry = of(tick, job)
     return entry.footprints.get(_exact_key(job), _UNKNOWN) if entry and entry.footprints else _UNKNOWN
+
+
+def evidence_of(tick: Tick, job: SlurmJob) -> Evidence:
+    entry = tick.history.get(f"{job.uid}/{job.ticket.similar_digest}")
+    return entry.evidence if entry else Evidence()
 
 
 def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
@@ -45,7 +51,20 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
             and _remembered_fields(known) != _remembered_fields(earlier)
         ):
             _add(tick, job, known)
+    _add_evidence(tick)
     _drop(tick, has_grown=len(tick.history) > count)
+
+
+def _add_evidence(tick: Tick) -> None:
+    for run in tick.input.watched_runs:
+        key, name = f"{run.uid}/{run.routed_kind}", evidence.ticket_name(run.name)
+        entry = tick.history.get(key) or HistoryEntry(run.uid, run.routed_kind, name, tick.now_s, tick.now_s)
+        tick.history[key] = replace(entry, used_s=tick.now_s, evidence=evidence.with_run(entry.evidence, run))
+    for job_id, record in tick.records.items():  # a wrapper has its job requeued before the node can tell why
+        if record.knowledge.failed_mib and (job := tick.jobs[job_id]).ticket.is_right_sized:
+            key = f"{job.uid}/{job.ticket.similar_digest}"
+            if (known := tick.history.get(key)) and not known.evidence.outgrown_by:
+                tick.history[key] = replace(known, evidence=replace(known.evidence, outgrown_by=job_id))
 
 
 def _key(job: SlurmJob, known: Knowledge) -> str:

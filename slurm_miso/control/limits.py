@@ -54,7 +54,7 @@ def _quotas(tick: Tick, job: SlurmJob) -> tuple[str, ...]:
 
 
 def _gpu_quotas(tick: Tick, job: SlurmJob) -> tuple[str, ...]:
-    return job.gpu_quotas if tick.config.gpu_limits_cover_slices else ()
+    return job.gpu_quotas if tick.config.gpu_limits_cover_slices or job.ticket.routed else ()
 
 
 def _slices_per_gpu(tick: Tick) -> int:
@@ -74,11 +74,15 @@ def _left_of_gpu_quotas(tick: Tick, places: Mapping[str, Place | None]) -> dict[
     charges = [(job, name) for job in tick.jobs.values() for name in job.gpu_quotas]
     charges += [(tick.jobs[job_id], name) for name, quota in quotas.items() for job_id in quota.sliced]
     for job, name in charges:
-        if held := _held(tick, job, places.get(job.id)):
+        held = _held(tick, job, places.get(job.id))
+        if held and quotas[name].counts_jobs:
+            left[name] -= 1
+        elif held:
             assignment = job.ticket.assignment
             model = tick.model_of(places.get(job.id) or (assignment.place if assignment else None))
             left[name] -= Fraction(held, model.whole.compute if model else per_gpu)
-    return {name: math.floor(gpus * per_gpu) for name, gpus in left.items()}
+    served_by = {name: job.compute for job, name in charges if quotas[name].counts_jobs}
+    return {name: math.floor(gpus * served_by.get(name, per_gpu)) for name, gpus in left.items()}
 
 
 def why_no_gpus_are_left(tick: Tick, job: SlurmJob) -> str:

@@ -18,6 +18,7 @@ from slurm_miso.control import (
     policy_input,
     refused_edits,
     requirements,
+    routing,
     stopped_jobs,
 )
 from slurm_miso.control.capacity import Capacity
@@ -56,6 +57,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     refused_edits.record(tick)
     mps_samples.sample(tick)
     history.update(tick, ledger.jobs)
+    routing.size_jobs(tick)
     gate.keep_closed(tick)
     moves.advance(tick, capacity)
     stopped_jobs.answer(tick)
@@ -129,6 +131,10 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
             tick.reasons[job.id] = _why_unplaceable(tick, seen, serving) or plan.waiting.get(
                 job.id, "no slice is free for this job"
             )
+            if routed := tick.routed_sizes.get(job.id):
+                tick.reasons[job.id] += f"; {routed.reason}"
+        elif job.ticket.routed:
+            tick.reasons[job.id] = tick.record(job).why
         elif pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
         else:

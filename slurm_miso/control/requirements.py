@@ -18,12 +18,27 @@ from slurm_miso.policies.registry import offered_sizes
 
 
 def floor(tick: Tick, job: SlurmJob) -> Floor:
+    if job.ticket.routed:
+        return _routed_floor(tick, job)
     least = _minimum(tick, job)
     return (
         _exactly(tick, least, least.compute)
         if job.ticket.name == CALIBRATION
         else _operator_floor(tick, job, least) or least
     )
+
+
+def _routed_floor(tick: Tick, job: SlurmJob) -> Floor:
+    """A static name gets exactly its size, as it did before. An operator cannot size a routed job."""
+    failed_mib = tick.record(job).knowledge.failed_mib
+    asked = floor_of(job.ticket.request, tick.models)
+    if not job.ticket.is_right_sized:
+        asked = _exactly(tick, asked, asked.compute)
+    elif job.id in tick.routed_sizes:
+        asked = tick.routed_sizes[job.id].floor
+    if failed_mib:
+        asked = replace(asked, memory_mib=max(asked.memory_mib, failed_mib + 1))
+    return limits.capped(tick, job, asked)
 
 
 def has_operator_size(tick: Tick, job: SlurmJob) -> bool:
@@ -92,7 +107,10 @@ def restart_s(tick: Tick, job: SlurmJob) -> float:
 
 
 def time_left_s(tick: Tick, job: SlurmJob) -> float | None:
-    return budget.left_s(job, tick.record(job), restart_s(tick, job))
+    record = tick.record(job)
+    if job.ticket.routed and job.waiting and record.elapsed_s:  # it starts afresh, with all its time, as `gpu:1` would
+        record = replace(record, elapsed_s=0)
+    return budget.left_s(job, record, restart_s(tick, job))
 
 
 def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
@@ -111,6 +129,8 @@ def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
 
 def pinned_because(tick: Tick, job: SlurmJob) -> str:
     """Returns an empty string if the job is resizable. `max_restarts` is checked separately."""
+    if job.ticket.routed:
+        return "the job asked for `gpu`, not for `mig`"
     report = tick.report(job)
     if reason := why_not_requeueable(tick, job) or (report and report.pinned_because):
         return reason
@@ -146,7 +166,15 @@ class Eligibility:
         avoided = tuple(
             name for name, until_s in self._tick.record(job).avoided_nodes.items() if until_s > self._tick.now_s
         )
-        key = job.partitions, job.excluded, job.constraint, job.reservation, job.ticket.nodelist, avoided
+        key = (
+            job.partitions,
+            job.excluded,
+            job.constraint,
+            job.reservation,
+            job.ticket.nodelist,
+            job.ticket.card,
+            avoided,
+        )
         if key not in self._cache:
             names = frozenset(node.name for node in self._nodes if _allows(job, node) and node.name not in avoided)
             self._cache[key] = None if len(names) == len(self._tick.models_on) else names
@@ -158,6 +186,7 @@ def _allows(job: SlurmJob, node: SlurmNode) -> bool:
         not node.partitions.isdisjoint(job.partitions)
         and node.name not in job.excluded
         and job.ticket.nodelist in ("", node.name)
+        and (not job.ticket.card or job.ticket.card in map(str.lower, node.gpu_types))
         and (job.reservation in node.reservations if job.reservation else not node.reservations)
         and satisfies(node.features, job.constraint)
     )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,7 +17,8 @@ from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
 from slurm_miso.model.pool_listing import PoolListing
-from slurm_miso.model.snapshot import LENGTHS_KEPT
+from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor
+from slurm_miso.model.watched import WatchedRun
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class TickInput:
     edit_results: Mapping[str, str] = field(default_factory=dict)
     pool: PoolListing = field(default_factory=PoolListing)
     lease_refusals: Mapping[str, str] = field(default_factory=dict)  # Slurm's messages in the last tick, by scope
+    watched_runs: tuple[WatchedRun, ...] = ()  # the routed runs that have ended since the last tick
+    watched_nodes: frozenset[str] = frozenset()
+    usual_use: Mapping[tuple[int, str], float] = field(default_factory=dict)  # see `evidence.usual_use`
+
+
+class RoutedSize(NamedTuple):
+    floor: Floor
+    reason: str
 
 
 class Tick:
@@ -56,6 +65,7 @@ class Tick:
         self.actions: list[Action] = []
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
+        self.routed_sizes: dict[str, RoutedSize] = {}  # for each waiting job whose `gpu:1` was routed
 
     def record(self, job: SlurmJob) -> JobRecord:
         return self.records.get(job.id) or JobRecord(job.ticket.since)

@@ -20,6 +20,7 @@ from slurm_miso.daemon.publisher import Publisher
 from slurm_miso.daemon.settings import Settings
 from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.daemon.ticket_keeper import TicketKeeper
+from slurm_miso.daemon.watch_feed import WatchFeed
 from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import Action, LeaseAction, Preempt, Requeue, SendOrder, ShutGate, SubmitLease, Update
 from slurm_miso.model.cluster import State
@@ -68,6 +69,7 @@ class Daemon:
         self._ledger = self._store.load()
         self._publisher, self._departures = Publisher(config, self._spool), Departures(slurm, self._ledger)
         self._tickets = TicketKeeper(self._spool)
+        self._watched = WatchFeed(self._spool, self._warn)
         self._nodes: dict[str, NodeReport] = {}
         self._edit_results: dict[str, str] = {}
         self._lease_refusals: dict[str, str] = {}
@@ -107,6 +109,7 @@ class Daemon:
         observed = self._observe()
         decision = reconcile(observed, self._ledger, self._config, self._settings.policy)
         self._store.save(decision.ledger)
+        self._watched.acknowledge()
         before, self._ledger = self._ledger, decision.ledger
         self._edit_results, self._lease_refusals = {}, {}
         try:
@@ -170,6 +173,9 @@ class Daemon:
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
                 controls=controls,
+                watched_runs=self._watched.new_runs(self._config, cluster),
+                watched_nodes=self._watched.nodes,
+                usual_use=self._watched.usual_use,
                 forgotten=self._read_each({it.uid for it in self._ledger.history.values()}, self._spool.read_forgotten),
             )
         if time.monotonic() > began_s + _SPOOL_STALL_S and not self._has_just_stalled:

@@ -88,6 +88,8 @@ class Operator:
         self._edit(edited)
 
     def _compute(self, job: SlurmJob, size: str) -> int:
+        if job.ticket.routed:
+            raise MisoError(f"job {job.id} asked for `gpu`, so only the evidence of similar jobs sets its size.")
         models = frozenset(self._spool.read_models(self._config.managed).values())
         sizes: list[Profile] = [profile for model in models for profile in model.profiles]
         named = [it for it in sizes if size.lower() in (it.name, f"{it.compute}g", str(it.compute))]

@@ -10,7 +10,7 @@ from slurm_miso.config import Config
 from slurm_miso.control import start_estimates
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import TickInput
-from slurm_miso.daemon.submit_rules import publish_gpu_defaults
+from slurm_miso.daemon.submit_rules import RoutingRules, publish_gpu_defaults
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
 from slurm_miso.model.messages import MISSING_HOOKS, HookState, NodeReport, SliceState
@@ -30,12 +30,14 @@ class Publisher:
         self._status = DaemonStatus(0.0, "", {})
         self._sweeper, self._swept_s = Sweeper(spool), 0.0
         self._estimates_stale_s = float("-inf")
+        self._routing = RoutingRules(config, spool)
         self._history: dict[int, list[HistoryEntry]] = {}
 
     def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
         """Returns the problems that belong in the daemon's log."""
         now_s = observed.cluster.now_s
         publish_gpu_defaults(self._config, observed.cluster.gpu_defaults)
+        self._routing.publish(observed.cluster)
         publish_sizes(self._config, observed.nodes.values())
         for job, text in decision.events:
             self.log_event(job.id, job.ticket.since, Event(now_s, text))

@@ -1,16 +1,53 @@
 """Writes the site's rules into the files that the Lua plugins read at each submission."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from slurm_miso.config import Config
-from slurm_miso.model.cluster import PerGpu
+from slurm_miso.model.cluster import Cluster, PerGpu
 from slurm_miso.spool.files import replace_file
+from slurm_miso.spool.layout import Spool
+
+_ROUTES_FOR_MINUTES = 5
 
 
 def publish_gpu_defaults(config: Config, defaults: Mapping[str, PerGpu]) -> None:
     lines = (f"{partition} {it.cpus} {it.ram_mib}\n" for partition, it in sorted(defaults.items()))
     _keep(Path(config.state_dir) / "gpu_defaults", "".join(lines))
+
+
+class RoutingRules:
+    """For routing.lua on the controller, and in the spool for cli_filter.lua on the other machines."""
+
+    def __init__(self, config: Config, spool: Spool) -> None:
+        self._config, self._spool = config, spool
+        self._published: str | None = None
+
+    def publish(self, cluster: Cluster) -> None:
+        text = "".join(f"{line}\n" for line in routing_lines(self._config, cluster)) if self._config.routes else ""
+        if text != self._published:
+            _keep(Path(self._config.state_dir) / "routing", text)
+            with self._spool.as_service():
+                _keep(self._spool.root / "routing", text)
+            self._published = text
+
+
+def routing_lines(config: Config, cluster: Cluster) -> Iterator[str]:
+    """A few minutes after the daemon has stopped, new `gpu:1` jobs are left to Slurm again."""
+    yield f"until {int(cluster.now_s // 60 + _ROUTES_FOR_MINUTES) * 60}"
+    scope = {"partition": config.route_partitions, "qos": config.route_qos, "account": config.route_accounts}
+    yield from (f"{kind} {name.lower()}" for kind, names in scope.items() for name in names)
+    ours = set(config.managed.nodes)
+    managed = [node for node in cluster.nodes.values() if node.name in ours]
+    others = [node for node in cluster.nodes.values() if node.name not in ours and node.gpus]
+    served = {name for node in managed for name in node.partitions}
+    facts = {
+        "served": served,
+        "all_managed": served - {name for node in others for name in node.partitions},
+        "type": {name.lower() for node in managed for name in node.gpu_types},
+        "offered": {name.lower() for node in (*managed, *others) for name in node.gpu_types},
+    }
+    yield from (f"{kind} {name}" for kind, names in facts.items() for name in sorted(names))
 
 
 def _keep(path: Path, text: str) -> None:

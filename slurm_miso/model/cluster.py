@@ -120,6 +120,7 @@ class GpuQuota:
     gpus: int
     whole: Mapping[str, int] = field(default_factory=dict)  # the GPUs of each whole-GPU job, by its id
     sliced: tuple[str, ...] = ()  # MIG jobs for which another limit overrides this one
+    counts_jobs: bool = False  # a limit on a static MIG type counts each such slice as one
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,23 @@ class MemoryUse(Struct, frozen=True):
     failed_mib: int = 0  # the largest slice on which the job ran out of memory
 
 
+class ObservedRun(Struct, frozen=True, order=True, array_like=True):
+    """A routed job that ran from its start to a successful end."""
+
+    ended_s: float
+    sm_share: float
+    elapsed_s: float
+
+
+class Evidence(Struct, frozen=True, omit_defaults=True):
+    """What the nodes have seen of similar jobs whose `gpu:1` was routed."""
+
+    runs: tuple[ObservedRun, ...] = ()  # the latest on each size
+    peak_mib: int = 0  # over all runs, however they ended
+    outgrown_by: str = ""  # the first job that ran out of memory on a slice that we chose
+    failed_s: float = 0.0  # when a job last failed on such a slice, with no sign of the cause
+
+
 class HistoryEntry(Struct, frozen=True):
     """The measurements of one user's jobs that have the same `Ticket.similar_digest`."""
 
@@ -25,6 +42,7 @@ class HistoryEntry(Struct, frozen=True):
     totals: tuple[int, ...] = ()  # the batch counts of the most recent jobs
     restart_s: float | None = None
     footprints: Mapping[str, MemoryUse] = field(default_factory=dict)  # by exact digest, oldest first
+    evidence: Evidence = Evidence()
 
 
 History = Mapping[str, HistoryEntry]

@@ -49,6 +49,13 @@ class Ticket:
     own_nice: int | None = None  # the job's original nice value, while the daemon has replaced it
     note: str = ""  # for people who read squeue
     rebuilt: bool = False  # the first ticket was lost, and this one was made from the job's `mig` count
+    routed: str = ""  # for a job that asked for `gpu`: the type that it named, or "gpu" if it named none
+    card: str = ""  # the type of `gpu` that the job's node must have
+
+    @property
+    def is_right_sized(self) -> bool:
+        """Whether the job asked for a whole GPU, so that any smaller size is our own choice."""
+        return bool(self.routed) and self.request == "any"
 
     def place_in(self, run: int) -> Place | None:
         return self.assignment.place if self.assignment and self.assignment.run == run else None
@@ -84,6 +91,8 @@ def read_ticket(comment: str) -> Ticket | None:
             own_nice=int(fields["nice"]) if "nice" in fields else None,
             note=match["note"] or "",
             rebuilt="rebuilt" in fields,
+            routed=fields.get("routed", ""),
+            card=fields.get("card", ""),
         )
     except (KeyError, ValueError):
         return None
@@ -102,6 +111,8 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "like": ticket.similar_digest,
         "same": ticket.exact_digest,
         "rebuilt": int(ticket.rebuilt),
+        "routed": ticket.routed,
+        "card": ticket.card,
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:

@@ -71,7 +71,18 @@ def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid
         "SLURM_MISO_SINCE": run.ticket.since,
         "SLURM_MISO_SPOOL": config.spool,
         "SLURM_MISO_POLL_S": config.poll_s,
+        **_as_routed(run, is_whole=place.profile == model.whole.name),
     }
+
+
+def _as_routed(run: JobRun, *, is_whole: bool) -> dict[str, object]:
+    """The job id tells a routed job from one that it has submitted, which inherits these variables."""
+    variables: dict[str, object] = {}
+    if run.ticket.routed:
+        variables |= {"SLURM_MISO_ROUTED_JOB": run.slurm_id, "SLURM_GPUS_ON_NODE": 1}
+    if run.ticket.is_right_sized:
+        variables |= {"SLURM_MISO_ROUTED": run.ticket.similar_digest, "SLURM_MISO_SHRUNK": "" if is_whole else 1}
+    return variables
 
 
 def epilog(config: Config, node: str, slurm_id: str) -> None:

@@ -59,6 +59,7 @@ class Shape:
     pool: bool = False  # the GPUs have device files, and start as Slurm's `gpu`, out of MIG mode
     dedicated: int = 0  # with `pool`: how many of each node's last GPUs are dedicated instead
     watch: bool = False  # each node runs `node watch`
+    route: bool = False  # in all partitions; it implies `watch`
 
     @property
     def pooled(self) -> range:
@@ -195,7 +196,7 @@ class Layout:
             "mps_control": str(self.emulator.mps_control),
             "metrics_address": "",
         }
-        settings = {**paths, **_SHORT_TIMERS, **shape.settings}
+        settings = {**paths, **_SHORT_TIMERS, **({"route_partitions": ["*"]} if shape.route else {}), **shape.settings}
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         for table, indexes in (("pool", shape.pooled), ("gpus", range(len(shape.pooled), shape.gpus))):
             lines += [f"[{table}]", f'"n[1-{shape.nodes}]" = {list(indexes)}'] if indexes else []
@@ -220,7 +221,7 @@ class Layout:
             *("SelectType=select/cons_tres", "SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=100"),
             *("SlurmdParameters=config_overrides", "ReturnToService=2", "KillWait=5", "MinJobAge=3600"),
             *("MaxArraySize=10001", "MaxJobCount=50000"),
-            *["GresTypes=gpu"] * shape.pool,
+            *["GresTypes=gpu"] * (shape.pool or shape.route),
             *accounting,
             *nodes,
             "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"

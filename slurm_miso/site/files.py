@@ -21,12 +21,12 @@ HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", 
 # The first release ran the hooks through these keys of slurm.conf. They stay until every managed node has the plugin.
 FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60"}
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
-GATE_LUA = ("slurm_miso.lua", "per_gpu.lua")  # what job_submit.lua loads
+GATE_LUA = ("slurm_miso.lua", "per_gpu.lua", "routing.lua")  # what job_submit.lua loads
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
-_SCRIPTS = ("outside_job", "stand_in", "return_gpu", *HOOK_OF.values())
+_SCRIPTS = ("outside_job", "stand_in", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
 
@@ -86,6 +86,7 @@ class Site:
         values = {
             "HOOKS": self.hooks,
             "CONFIG": self.config_path,
+            "SPOOL": json.dumps(self.config.spool, ensure_ascii=False)[1:-1],  # inside a Lua string
             "PYTHON": sys.executable,
             "SLURM_BIN": self.slurm_bin,
             "SLURM_CONF": self.manifest.slurm_conf,

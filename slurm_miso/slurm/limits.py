@@ -60,23 +60,31 @@ class AccountingLimits:
         return JobLimits(totals, frozenset(charged_to), ceiling, min(walls, default=None))
 
     def on_gpus(
-        self, user: str, account: str, qos: str, partitions: tuple[str, ...], *, mig_overrides: bool = True
+        self,
+        user: str,
+        account: str,
+        qos: str,
+        partitions: tuple[str, ...],
+        tres: str = GPU,
+        *,
+        mig_overrides: bool = True,
     ) -> GpuLimits:
-        """With `mig_overrides`, a limit is left out where the same setting also names gres/mig."""
+        """`tres` may have a type. With `mig_overrides`, a setting that also names gres/mig is left out."""
         totals: dict[str, int] = {}
         charged_to: set[str] = set()
         for partition in partitions:
             by_qos, by_association = self._sources(user, account, qos, partition)
             for kind, whose in _holders(user, account):
-                key = f"{kind} {GPU}"
+                key = f"{kind} {tres}"
                 binding, charged = _group_limits(by_qos, by_association, key, whose)
-                totals |= {f"{GPU} of {name}": it[key] for name, it in binding if not (mig_overrides and kind in it)}
-                charged_to |= {f"{GPU} of {name}" for name in charged}
+                kept = ((name, it) for name, it in binding if not (mig_overrides and kind in it))
+                totals |= {f"{tres} of {name}": it[key] for name, it in kept}
+                charged_to |= {f"{tres} of {name}" for name in charged}
             for kind in _PER_JOB:  # a slice is at most one GPU, so only 0 stops it
-                key = f"{kind} {GPU}"
+                key = f"{kind} {tres}"
                 name, limits = next((it for it in by_qos + by_association if key in it[1]), ("", {}))
                 if limits.get(key) == 0 and not (mig_overrides and kind in limits):
-                    totals[f"{GPU} of {name}, for each job"] = 0
+                    totals[f"{tres} of {name}, for each job"] = 0
         return GpuLimits(totals, frozenset(charged_to))
 
     def _sources(self, user: str, account: str, qos: str, partition: str) -> tuple[_Sources, _Sources]:
@@ -126,7 +134,9 @@ def _rows(listing: str, fields: tuple[str, ...]) -> list[dict[str, str]]:
 
 def _limits(row: Mapping[str, str]) -> Limits:
     values = {kind: mig_count(text) for kind, text in row.items() if "TRES" in kind}
-    values |= {f"{kind} {GPU}": tres_count(text, GPU) for kind, text in row.items() if "TRES" in kind}
+    for kind, text in row.items():
+        names = re.findall(rf"(?:^|,)({GPU}(?::[^=,]+)?)=", text) if "TRES" in kind else ()
+        values |= {f"{kind} {name.lower()}": tres_count(text, name) for name in names}
     values["MaxWall"] = parse_duration(row["MaxWall"])
     return {kind: value for kind, value in values.items() if value is not None}
 

@@ -57,6 +57,8 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str, runs: Sequenc
         ending = last.removeprefix(f"{ENDED}: ") if last.startswith(ENDED) else None
         return Explanation(job_id, None, None, events, status.warnings, ending)
     now, asked = status.jobs[0], f"--gres=mig:{job.ticket.request}".removesuffix(":any")
+    if job.ticket.routed:
+        asked = f"--gres=gpu:{job.ticket.routed}:1".replace("gpu:gpu:", "gpu:")
     own = (
         it for it in status.leases if it.for_job == job_id or (now.node and (it.node, it.gpu) == (now.node, now.gpu))
     )

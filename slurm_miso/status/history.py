@@ -38,6 +38,7 @@ def as_table(entries: Sequence[HistoryEntry]) -> Table:
     for it in entries:
         rates = sorted(it.rates, key=lambda rate: (rate.model, rate.sm_share))
         needs_mib = max((max(one.needs_mib or 0, one.failed_mib) for one in it.footprints.values()), default=0)
+        needs_mib = max(needs_mib, it.evidence.peak_mib)
         cells = (
             it.id,
             it.name,

@@ -11,7 +11,7 @@ from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import Ledger
-from slurm_miso.model.messages import GpuReport, NodeReport, Report, SliceReport, SliceState
+from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Report, SliceReport, SliceState
 from slurm_miso.model.plan import Change, Plan
 from slurm_miso.model.ticket import Assignment, Ticket
 
@@ -29,6 +29,7 @@ class Scene:
         self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
         self.config, self.controls, self.quotas = CONFIG, Controls(), {}
         self.node, self.failures, self.edit_results, self.cluster_facts = NODE, (), {}, {}
+        self.hooks, self.input_facts = HookState.SLURM_CONF, {}
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -58,13 +59,14 @@ class Scene:
     def tick(self, *wanted, after_s=0.1):
         self.wanted, self.now_s = wanted, self.now_s + after_s
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": self.node}, self.max_time_s, self.gate_until_s)
-        node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),), self.failures)
+        node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),), self.failures, self.hooks)
         facts = dict(self.reports), dict(self.orders), self.controls
         world = TickInput(
             replace(cluster, quotas=self.quotas, **self.cluster_facts),
             {"n": node},
             *facts,
             edit_results=self.edit_results,
+            **self.input_facts,
         )
         decision = reconcile(world, self.ledger, self.config, self)
         self.ledger, self.actions, done = decision.ledger, decision.actions, []

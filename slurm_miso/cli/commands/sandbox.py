@@ -41,6 +41,7 @@ _shape_options = together(
         "How slurm-miso is set up",
         click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
         click.option("--watch", is_flag=True, help="Measure the jobs' GPU memory and use, for `slurm-miso watched`."),
+        click.option("--route", is_flag=True, help="Serve requests for one GPU with slices, in all partitions."),
         click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
         click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
         click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key of slurm-miso.toml."),

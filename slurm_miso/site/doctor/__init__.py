@@ -5,7 +5,7 @@ from pathlib import Path
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.site.doctor import gres, hooks, machine, pool, settings, trial_job
+from slurm_miso.site.doctor import gres, hooks, machine, pool, routing, settings, trial_job
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Check, Finding, Level, failed, skipped
 
@@ -31,6 +31,7 @@ CHECKS: dict[str, Check] = {
     "nodes": machine.node_reports,
     "mig-mode": machine.mig_mode,
     **_POOL_CHECKS,
+    "routing": routing.routing,
     "persistence": machine.persistence,
     "fencing": machine.fencing,
     "versions": machine.versions,
@@ -43,7 +44,7 @@ def run_checks(config_path: Path, node: str, *, submits_job: bool = True) -> Ite
     context = CheckContext(load_config(config_path), config_path, node)
     has_failed = False
     for name, check in CHECKS.items():
-        if name in _POOL_CHECKS and not context.config.pool:
+        if (name in _POOL_CHECKS and not context.config.pool) or (name == "routing" and not context.config.routes):
             continue
         if check is trial_job.end_to_end and (has_failed or not submits_job):
             yield name, skipped("a test job is submitted once the checks above pass" if has_failed else "--no-job")
