@@ -16,6 +16,7 @@ from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.spool.layout import Spool
 
 _EDIT_TIMEOUT_S = 5
+_LEFT_TO_SYNC = 3  # the exit status that tells return_gpu to stop waiting
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
@@ -48,20 +49,37 @@ def _sync(config: Config, config_path: Path, node: str) -> None:
     sync_node(config, config_path, node)
 
 
-def _lease_hook(hook: str, config: Config, node: str) -> None:
+def _borrow(config: Config, node: str) -> None:
+    from slurm_miso.node import leased_gpu, leases
+
+    if gpus := leased_gpu.leased_gpus(config, node, os.environ):
+        leases.borrow(config, node, os.environ["SLURM_JOB_ID"], gpus)
+
+
+def _return(config: Config, node: str) -> None:
     from slurm_miso.node import leases
 
-    if hook == "borrow":
-        from slurm_miso.node.leased_gpu import leased_gpus
+    print(leases.give_back(config, node, os.environ["SLURM_JOB_ID"]))
 
-        if gpus := leased_gpus(config, node, os.environ):
-            leases.borrow(config, node, os.environ["SLURM_JOB_ID"], gpus)
-    elif hook == "return":
-        print(leases.give_back(config, node, os.environ["SLURM_JOB_ID"]), end="")
-    else:
-        from slurm_miso.node.lost_leases import restore_after_reboot
 
-        print(*restore_after_reboot(config, node), sep="\n", end="")
+def _return_overdue(config: Config, node: str) -> None:
+    from slurm_miso.node import overdue_leases
+    from slurm_miso.slurm.shell import Shell
+
+    obstacles = overdue_leases.give_back(config, node, [os.environ["SLURM_JOB_ID"]])
+    print(*obstacles)
+    overdue_leases.update_drain(config, node, Shell())
+    if obstacles and overdue_leases.must_stop_waiting(Shell()):
+        sys.exit(_LEFT_TO_SYNC)
+
+
+def _boot(config: Config, node: str) -> None:
+    from slurm_miso.node.overdue_leases import restore_after_reboot
+
+    print(*restore_after_reboot(config, node), sep="\n")
+
+
+_LEASE_HOOKS = {"borrow": _borrow, "return": _return, "overdue": _return_overdue, "boot": _boot}
 
 
 def main(hook: str, *arguments: str) -> None:
@@ -73,8 +91,8 @@ def main(hook: str, *arguments: str) -> None:
             _prolog(config, node, *arguments)
         elif hook == "epilog":
             hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
-        elif hook in ("borrow", "return", "boot"):
-            _lease_hook(hook, config, node)
+        elif hook in _LEASE_HOOKS:
+            _LEASE_HOOKS[hook](config, node)
         else:
             _sync(config, path, node)
     except (MisoError, OSError) as error:

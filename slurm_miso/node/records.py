@@ -59,6 +59,7 @@ class LeaseRecord(Struct):
     note: str = ""
     was_in_mig_mode: bool | None = None  # None if the GPU has not been touched
     slices_cut: int = 0
+    is_overdue: bool = False  # its job has ended, so only a drain keeps other jobs off the GPU
 
 
 class NodeRecords(Struct):
@@ -70,7 +71,7 @@ class NodeRecords(Struct):
     hooks: HookState = HookState.SLURM_CONF  # as the last `node sync` found them
     leases: dict[int, LeaseRecord] = field(default_factory=dict)  # by GPU
     pool_models: dict[str, GpuModel] = field(default_factory=dict)  # by UUID, as the driver gave them in MIG mode
-    has_drained: bool = False  # because a GPU whose lease has gone could not be restored
+    has_drained: bool = False  # for an overdue lease
 
 
 class RecordFile:

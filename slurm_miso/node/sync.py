@@ -4,7 +4,7 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.model.messages import NodeReport
-from slurm_miso.node import hooks, lost_leases, plugin
+from slurm_miso.node import hooks, overdue_leases, plugin
 from slurm_miso.slurm.commands import SlurmCommands
 
 
@@ -12,7 +12,7 @@ def sync_node(config: Config, config_path: Path, node: str) -> NodeReport:
     slurm, directory = SlurmCommands(), config_path.absolute().with_name("hooks")
     hook_state = plugin.hook_state(directory, slurm.settings)
     reads_ticket_copies = _finds_jobs_by_gres(directory / "prolog")
-    lost_leases.restore(config, node, slurm.shell)  # first, because it needs no spool
+    overdue_leases.restore(config, node, slurm.shell)  # first, because it needs no spool
     return hooks.sync(config, node, lambda: slurm.runs_on(node), hook_state, reads_ticket_copies)
 
 

@@ -27,6 +27,7 @@ WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
 _SCRIPTS = ("outside_job", "stand_in", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
+LEASE_OVERDUE_S = 30  # how long the epilog of a lease waits for its GPU before it also drains the node
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
 
@@ -107,6 +108,7 @@ class Site:
             f"slurm_include={shlex.quote(str(plugin.include_dir(self.slurm_bin)))}",
             f"node_dir={node_dir}",
             f"hook_timeout_s={round(self.config.destroy_timeout_s) + _HOOK_SLACK_S}",
+            f"lease_overdue_s={LEASE_OVERDUE_S}",
             'note() { logger -t slurm-miso -- "${0##*/}${SLURM_JOB_ID:+ of job $SLURM_JOB_ID}: $1" 2>/dev/null; }',
         ]
         return "\n".join(lines) + "\n"

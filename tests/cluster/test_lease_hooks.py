@@ -1,5 +1,6 @@
 """Leases that are submitted by hand to real Slurm, with no daemon."""
 
+import re
 import time
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from slurm_miso.model.actions import Update
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, RETURN_SIGNAL, LeaseState
 from slurm_miso.model.ticket import Assignment, Ticket
-from slurm_miso.node.lost_leases import DRAIN_REASON
+from slurm_miso.node.overdue_leases import DRAIN_REASON
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool
 from tests.helpers import typed_gres, wait_for
@@ -85,3 +86,21 @@ def test_p9_a_whole_gpu_job_gets_a_card_only_once_it_is_restored(start_cluster):
     cluster.run("slurm-miso", "node", "sync")
     assert cluster.run("sinfo", "-ho", "%T").stdout.startswith("idle")
     assert (cluster.emulator.mig_mode("n1", 0), lease_state(cluster, 0)) == ((False, False), None)
+
+
+def test_p9_an_epilog_that_may_not_wait_leaves_the_gpu_to_a_drain(start_cluster):
+    cluster = start_cluster(pool=True, daemon=False, slurm_lines=("PrologFlags=Serial",))
+    with (cluster.layout.directory / "hooks/settings.sh").open("a") as settings:
+        settings.write("lease_overdue_s=0\n")
+    lease, small = borrow(cluster, 0), admit(cluster, "small", 0)
+    whole = cluster.submit(f"head -c 5 {cluster.emulator.directory}/n1/gpu0", gres="gpu:1")
+    cluster.run("scancel", lease)
+    assert cluster.ended(lease) == "CANCELLED"
+    cluster.run("slurm-miso", "node", "sync")
+    assert cluster.run("sinfo", "-ho", "%T %E").stdout.strip() == f"draining {DRAIN_REASON}"
+    cluster.release("small")
+    assert cluster.ended(small) == "COMPLETED"
+    cluster.run("slurm-miso", "node", "sync")
+    assert (cluster.ended(whole), cluster.log(whole)) == ("COMPLETED", "0 0 0")
+    checks = cluster.run("slurm-miso", "doctor", "--no-job", check=False).stdout
+    assert re.search("warning +lease-epilog +with PrologFlags=Serial", checks)

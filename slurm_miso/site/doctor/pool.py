@@ -8,8 +8,10 @@ from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, LeaseState
+from slurm_miso.node.overdue_leases import epilog_timeouts
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
+from slurm_miso.site.files import LEASE_OVERDUE_S
 from slurm_miso.site.gres_layout import GresFiles
 from slurm_miso.site.gres_plan import pool_misdirection
 from slurm_miso.site.inventory import read_inventory
@@ -17,7 +19,6 @@ from slurm_miso.slurm.accounting import enforces_limits
 from slurm_miso.slurm.gres_syntax import counts_of
 from slurm_miso.slurm.leases import lease_user
 
-_NO_TIMEOUT = 65533  # Slurm shows a timeout that is not set as a larger number
 _ASSOCIATION_LIMITS = ("MaxJobs", "MaxSubmit", "GrpJobs", "GrpSubmit", "GrpTRES")
 _QOS_LIMITS = ("MaxJobsPU", "MaxSubmitPU", "MaxTRESPU")
 
@@ -141,18 +142,16 @@ def _limits_of(context: CheckContext, user: str) -> Iterator[tuple[str, int]]:
 
 def lease_epilog(context: CheckContext) -> Findings:
     """the epilog of a cancelled lease may wait for the MIG jobs on its GPU"""
-    flags = context.settings["PrologFlags"].lower()
-    if "serial" in flags:
-        yield failed(
-            "with PrologFlags=Serial, a lease's epilog blocks the epilogs that it is waiting for",
-            "Remove Serial, or dedicate the GPUs.",
+    if "serial" in context.settings["PrologFlags"].lower():
+        yield warning(
+            "with PrologFlags=Serial, the epilog of a cancelled or preempted lease blocks those of its MIG jobs, "
+            "so its node starts no job for up to two minutes",
+            "Remove Serial if the site's hooks do not need it.",
         )
-    keys = ["EpilogTimeout" if "EpilogTimeout" in context.settings else "PrologEpilogTimeout"]
-    for key in keys + ["UnkillableStepTimeout"] * ("runinjob" in flags):
-        seconds = context.settings.get(key, "").partition(" ")[0]
-        if seconds.isdecimal() and 0 < int(seconds) <= _NO_TIMEOUT:
+    for key, seconds in epilog_timeouts(context.settings).items():
+        if seconds < 2 * LEASE_OVERDUE_S:
             yield warning(
-                f"{key} is {seconds} s, so Slurm drains a node if a MIG job runs on that long after its lease is "
-                "cancelled or preempted",
-                f"Raise {key} above the longest MIG job, or resume such a node once `node sync` shows no lease.",
+                f"{key} is {seconds} s, so Slurm may kill the epilog of a cancelled or preempted lease, and leave its "
+                "node drained until you resume it",
+                f"Set {key} to {2 * LEASE_OVERDUE_S} or more.",
             )
