@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
 from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
+from slurm_miso.node.records import RecordFile
 from slurm_miso.spool.layout import Spool
 
 _EDIT_TIMEOUT_S = 5
-_LEFT_TO_SYNC = 3  # the exit status that tells return_gpu to stop waiting
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
@@ -62,15 +63,18 @@ def _return(config: Config, node: str) -> None:
     print(leases.give_back(config, node, os.environ["SLURM_JOB_ID"]))
 
 
-def _return_overdue(config: Config, node: str) -> None:
+def _return_overdue(config: Config, node: str, *job_ids: str) -> None:
     from slurm_miso.node import overdue_leases
     from slurm_miso.slurm.shell import Shell
 
-    obstacles = overdue_leases.give_back(config, node, [os.environ["SLURM_JOB_ID"]])
-    print(*obstacles)
-    overdue_leases.update_drain(config, node, Shell())
-    if obstacles and overdue_leases.must_stop_waiting(Shell()):
-        sys.exit(_LEFT_TO_SYNC)
+    print(*overdue_leases.finish(config, node, job_ids, Shell()), sep="\n")
+
+
+def _epilog(config: Config, node: str) -> None:
+    hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
+    leases = RecordFile(config.node_dir_of(node)).read().leases.values()
+    if overdue := [lease.job_id for lease in leases if lease.is_overdue]:  # this may have been their last slice
+        _return_overdue(config, node, *overdue)
 
 
 def _boot(config: Config, node: str) -> None:
@@ -79,7 +83,14 @@ def _boot(config: Config, node: str) -> None:
     print(*restore_after_reboot(config, node), sep="\n")
 
 
-_LEASE_HOOKS = {"borrow": _borrow, "return": _return, "overdue": _return_overdue, "boot": _boot}
+_HOOKS: dict[str, Callable[..., None]] = {
+    "prolog": _prolog,
+    "epilog": _epilog,
+    "borrow": _borrow,
+    "return": _return,
+    "overdue": _return_overdue,
+    "boot": _boot,
+}
 
 
 def main(hook: str, *arguments: str) -> None:
@@ -87,14 +98,10 @@ def main(hook: str, *arguments: str) -> None:
     try:
         path = Path(os.environ["SLURM_MISO_CONF"])
         config = load_config_or_cached(path, Path(node_dir)) if node_dir else load_config(path)
-        if hook == "prolog":
-            _prolog(config, node, *arguments)
-        elif hook == "epilog":
-            hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
-        elif hook in _LEASE_HOOKS:
-            _LEASE_HOOKS[hook](config, node)
-        else:
+        if hook == "sync":
             _sync(config, path, node)
+        else:
+            _HOOKS[hook](config, node, *arguments)
     except (MisoError, OSError) as error:
         sys.exit(str(error))
 

@@ -10,8 +10,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT
 from slurm_miso.nvidia import driver
-from slurm_miso.slurm.conf_files import ConfFile, entries_of, nodes_of
-from slurm_miso.slurm.gres_syntax import files_of, minor_in
+from slurm_miso.slurm.gres_conf import GresConf
 from slurm_miso.slurm.leases import lease_user
 from slurm_miso.slurm.shell import Shell
 
@@ -28,14 +27,14 @@ def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> li
 
 def gpus_at(config: Config, node: str, positions: str, environment: Mapping[str, str]) -> list[driver.WholeGpu]:
     """`positions` is a list such as "0,2-3"."""
-    gres_conf = Path(environment.get("SLURM_CONF", "/etc/slurm/slurm.conf")).with_name("gres.conf")
+    files = GresConf.read(Path(environment.get("SLURM_CONF", "/etc/slurm/slurm.conf")))
     gpus = _reachable_gpus()
     offered = sorted(gpu.minor for gpu in gpus if (node, gpu.index) not in config.dedicated)
-    minors = minors_in_slurms_order(ConfFile(gres_conf), node) or offered  # AutoDetect names no files
+    minors = files.gpu_minors(node) or list[int | None](offered)
     given = [minor for at, minor in enumerate(minors) if str(at) in hostlist.expand(f"[{positions}]")]
     if found := [gpu for gpu in gpus if gpu.minor in given]:
         return found
-    raise MisoError(f"the driver lists no card that matches Slurm's GPU {positions} in {gres_conf}")
+    raise MisoError(f"the driver lists no card that matches Slurm's GPU {positions} in {files.gres.path}")
 
 
 def _comment_and_gpus(environment: Mapping[str, str]) -> tuple[str, str]:
@@ -55,15 +54,3 @@ def _reachable_gpus() -> list[driver.WholeGpu]:
             with suppress(driver.DriverError):  # a lost GPU must not keep the others from being borrowed
                 gpus.append(driver.whole_gpu(index))
     return gpus
-
-
-def minors_in_slurms_order(gres_conf: ConfFile, node: str) -> list[int | None]:
-    """Slurm sorts a node's GPUs by their own place in Links, which is marked with -1, and then by file."""
-    ranked = []
-    for line in gres_conf.lines:
-        if line.pairs.get("name", "").lower() == "gpu" and node in (nodes_of(line) or [node]):
-            links = entries_of(line.pairs.get("links", ""))
-            place = links.index("-1") if "-1" in links else float("inf")
-            files = files_of(line.pairs.get("file", "")) or files_of(line.pairs.get("multiplefiles", ""))[:1]
-            ranked += [(place, minor_in(file)) for file in files]
-    return [minor for _, minor in sorted(ranked, key=lambda it: (it[0], it[1] or 0))]

@@ -1,26 +1,25 @@
 """Keeps jobs off a GPU whose lease has ended but which is not yet restored, by draining its node until it is.
 
-An epilog alone cannot be trusted to keep the GPU for long: if slurmd restarts meanwhile, Slurm hands the GPU on.
+An epilog must not keep the GPU for long. If slurmd restarts meanwhile, Slurm hands the GPU on, and from `scontrol
+reconfigure` until the epilog ends, a newer slurmd answers nothing.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.node import leases
 from slurm_miso.node.records import RecordFile, boot_id
-from slurm_miso.slurm import listings
 from slurm_miso.slurm.shell import Shell
 
 # It must not begin like the reason of the installer's own drains, which `install` resumes.
 DRAIN_REASON = "a GPU that slurm-miso borrowed is still in MIG mode"
-_LONGEST_TIMEOUT_S = 65533  # Slurm shows a timeout that is not set as a larger number
 
 
 def restore_after_reboot(config: Config, node: str) -> list[str]:
     """Needs no controller, so it can run before slurmd starts. Returns what keeps each GPU that is not restored."""
     known = RecordFile(config.node_dir_of(node)).read().leases.values()
-    return give_back(config, node, [lease.job_id for lease in known if lease.boot_id != boot_id()])
+    return _give_back(config, node, [lease.job_id for lease in known if lease.boot_id != boot_id()])
 
 
 def restore(config: Config, node: str, shell: Shell) -> None:
@@ -32,15 +31,21 @@ def restore(config: Config, node: str, shell: Shell) -> None:
     try:
         live = shell.run("squeue", "--noheader", "--all", f"--nodelist={node}", "--format=%A").split()
         lost = [it.job_id for it in before.leases.values() if it.job_id not in live and it.boot_id == boot_id()]
-        obstacles += give_back(config, node, lost)
-        update_drain(config, node, shell)
+        obstacles += finish(config, node, lost, shell)
     except MisoError as error:
         obstacles.append(f"cannot check the leases with Slurm: {error}")
     for obstacle in obstacles:
         print(obstacle)
 
 
-def give_back(config: Config, node: str, job_ids: Collection[str]) -> list[str]:
+def finish(config: Config, node: str, job_ids: Collection[str], shell: Shell) -> list[str]:
+    """Gives the leases' GPUs back, or else makes sure that the node is drained. Returns what keeps them."""
+    obstacles = _give_back(config, node, job_ids)
+    _update_drain(config, node, shell)
+    return obstacles
+
+
+def _give_back(config: Config, node: str, job_ids: Collection[str]) -> list[str]:
     """Tries once for each lease, and marks it as overdue if that fails."""
     obstacles = {job_id: obstacle for job_id in job_ids if (obstacle := leases.give_back(config, node, job_id))}
     if obstacles:
@@ -50,7 +55,7 @@ def give_back(config: Config, node: str, job_ids: Collection[str]) -> list[str]:
     return [f"lease {job_id} has ended, but {obstacle}" for job_id, obstacle in obstacles.items()]
 
 
-def update_drain(config: Config, node: str, shell: Shell) -> None:
+def _update_drain(config: Config, node: str, shell: Shell) -> None:
     """The node is drained while it has an overdue lease. A drain with another reason is the site's, and stays."""
     records = RecordFile(config.node_dir_of(node))
     known = records.read()
@@ -68,17 +73,3 @@ def update_drain(config: Config, node: str, shell: Shell) -> None:
             shell.run("scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
         with records.editing() as contents:
             contents.has_drained = False
-
-
-def must_stop_waiting(shell: Shell) -> bool:
-    """Whether a long epilog would be killed, or would block the very epilogs that it waits for."""
-    settings = listings.parse_settings(shell.run("scontrol", "show", "config"))
-    return "serial" in settings.get("PrologFlags", "").lower() or bool(epilog_timeouts(settings))
-
-
-def epilog_timeouts(settings: Mapping[str, str]) -> dict[str, int]:
-    """The settings after which Slurm kills our epilog and drains the node, in seconds."""
-    keys = ["EpilogTimeout" if "EpilogTimeout" in settings else "PrologEpilogTimeout"]
-    keys += ["UnkillableStepTimeout"] * ("runinjob" in settings.get("PrologFlags", "").lower())
-    shown = {key: settings.get(key, "").partition(" ")[0] for key in keys}
-    return {key: int(it) for key, it in shown.items() if it.isdecimal() and 0 < int(it) <= _LONGEST_TIMEOUT_S}

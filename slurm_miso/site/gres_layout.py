@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.site.inventory import Inventory
 from slurm_miso.site.undo import TOOK, UNDETECTED
-from slurm_miso.slurm.conf_files import TAKEN, ConfFile, Line, code_for, entries_of, nodes_of, with_value
+from slurm_miso.slurm.conf_files import TAKEN, Line, code_for, entries_of, nodes_of, with_value
+from slurm_miso.slurm.gres_conf import GresConf
 from slurm_miso.slurm.gres_syntax import counts_of, entry_for, file_list, files_of, minor_in, with_counts
 
 
@@ -37,6 +37,10 @@ class MigGres:
         return tuple(gpu for gpu in self.gpus if not gpu.is_pooled)
 
     @property
+    def has_pool(self) -> bool:
+        return any(gpu.is_pooled for gpu in self.gpus)
+
+    @property
     def counts(self) -> dict[str, int]:
         return {mig_type_of(gpu.index): len(gpu.tokens) for gpu in self.gpus} or {"": self.count} if self else {}
 
@@ -44,43 +48,8 @@ class MigGres:
         return bool(self.gpus or self.count)
 
 
-class GresFiles:
-    """slurm.conf and gres.conf, read node by node."""
-
-    def __init__(self, conf: ConfFile, gres: ConfFile) -> None:
-        self.conf, self.gres = conf, gres
-        self.gres_of: dict[str, str] = {}
-        default = ""
-        for line in conf.node_lines():
-            if line.pairs["nodename"].upper() == "DEFAULT":
-                default = line.pairs.get("gres", default)
-            else:
-                self.gres_of |= dict.fromkeys(nodes_of(line), line.pairs.get("gres", default))
-        self._named = [(line, frozenset(nodes_of(line))) for line in gres.lines]
-
-    @classmethod
-    def read(cls, slurm_conf: Path, texts: Mapping[Path, str] | None = None) -> "GresFiles":
-        return cls(ConfFile(slurm_conf, texts), ConfFile(slurm_conf.with_name("gres.conf"), texts))
-
-    def texts(self) -> dict[Path, str]:
-        return self.gres.texts() | self.conf.texts()  # slurm.conf goes last: it refers to the other
-
-    def lines_for(self, node: str, name: str | None = None) -> list[Line]:
-        lines = (line for line, nodes in self._named if not nodes or node in nodes)
-        return [line for line in lines if name in (None, line.pairs.get("name", "").lower())]
-
-    def gpus(self, node: str) -> dict[str, int]:
-        return counts_of(self.gres_of.get(node, ""), "gpu")
-
-    def gpu_files(self, node: str) -> dict[str, Line]:
-        lines = self.lines_for(node, "gpu") if self.gpus(node) else ()
-        return {file: line for line in lines for file in files_of(line.pairs.get("file", ""))}
-
-    def autodetect(self, node: str) -> str:
-        """A node's own setting takes precedence over the global one."""
-        lines = sorted(self.lines_for(node), key=lambda line: "nodename" in line.pairs)
-        found = [line.pairs["autodetect"].lower() for line in lines if "autodetect" in line.pairs]
-        return found[-1] if found else "off"
+class GresFiles(GresConf):
+    """Also reads the `mig` GRES that slurm-miso has written."""
 
     def layout(self, node: str) -> MigGres:
         tokens: dict[tuple[int, str], list[str]] = {}
@@ -149,7 +118,7 @@ def dedicate(files: GresFiles, layouts: Mapping[str, MigGres], inventories: Mapp
         if layout and not files.layout(node).gpus and (layout.gpus or not files.lines_for(node, "mig"))
     }
     removals = {node: removal_for(files, node, it, inventories.get(node, ())) for node, it in layouts.items()}
-    undetected = {node for node, it in layouts.items() if it.gpus and files.autodetect(node) == "nvml"}
+    undetected = {node for node, it in layouts.items() if _must_not_detect(files, node, it, inventories.get(node, ()))}
     positions = {node: _link_positions(files, node, removal) for node, removal in removals.items()}
 
     def node_line(line: Line, node: str) -> tuple[str, str]:
@@ -196,7 +165,9 @@ def dedicate(files: GresFiles, layouts: Mapping[str, MigGres], inventories: Mapp
     for node, layout in layouts.items():
         if node in undetected - own_switch:
             files.gres.add(f"NodeName={node} AutoDetect=off{UNDETECTED}")
-        for kind, run in groupby(sorted(removals[node].others), removals[node].others.get):
+        # A pool's files stay in the order of the bus, which is how AutoDetect numbered them.
+        others = list(removals[node].others) if layout.has_pool else sorted(removals[node].others)
+        for kind, run in groupby(others, removals[node].others.get):
             files.gres.add(f"{_gpu_line(node, kind or '', list(run))}{UNDETECTED}")
         for gpu in layout.gpus:
             for token in gpu.tokens:
@@ -206,6 +177,13 @@ def dedicate(files: GresFiles, layouts: Mapping[str, MigGres], inventories: Mapp
     counted = sorted((it.count, node) for node, it in layouts.items() if it.count)
     for count, alike in groupby(counted, lambda pair: pair[0]):
         files.gres.add(f"NodeName={','.join(node for _, node in alike)} Name=mig Count={count} Flags=CountOnly")
+
+
+def _must_not_detect(files: GresFiles, node: str, layout: MigGres, inventory: Inventory) -> bool:
+    """NVML would count slices as GPUs. Any detection reorders the GPUs, and a lease's prolog must know their order."""
+    minors = [card.minor for card in inventory]
+    is_ambiguous = layout.has_pool and minors != sorted(minors) and files.autodetect(node) != "off"
+    return is_ambiguous or (bool(layout.gpus) and files.autodetect(node) == "nvml")
 
 
 def offer(files: GresFiles, devices_of: Mapping[str, Mapping[str, str]]) -> GresFiles:

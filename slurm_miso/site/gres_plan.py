@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.node.leased_gpu import minors_in_slurms_order
 from slurm_miso.site.changes import FileChange, apply_all
 from slurm_miso.site.gres_layout import GresFiles, MigGres, TypedGpu, dedicate, offer, removal_for
 from slurm_miso.site.inventory import Inventory
 from slurm_miso.site.live_nodes import OUR_REASON, LiveNodes
 from slurm_miso.site.undo import without_our_edits
 from slurm_miso.slurm.conf_files import ConfFile
-from slurm_miso.slurm.gres_syntax import counts_of, minor_in
+from slurm_miso.slurm.gres_syntax import counts_of, file_list, minor_in
 
 _JOBS_NAMED = 10
 
@@ -163,12 +162,12 @@ def misdirection(conf: ConfFile, inventory: Inventory, indexes: list[int]) -> st
 
 def pool_misdirection(files: GresFiles, node: str, inventory: Inventory) -> str:
     """Why a whole-GPU job could be pointed at a card that Slurm has given to a lease, or an empty string."""
-    order = minors_in_slurms_order(files.gres, node) or sorted(card.minor for card in inventory)
+    order = files.gpu_minors(node)  # if there is none, `dedicate` writes the right one
     if not inventory or _constrains_devices(files.conf) or order == [it.minor for it in inventory][: len(order)]:
         return ""
     return (
-        "its device files are not in the order of its GPUs, so Slurm could point a job at a borrowed GPU. "
-        "Turn on task/cgroup and ConstrainDevices=yes, or dedicate the node's last GPUs under [gpus] instead."
+        "gres.conf does not list its GPUs in the order of nvidia-smi, so Slurm could point a job at a borrowed GPU. "
+        f"Turn on task/cgroup and ConstrainDevices=yes, or write File={file_list([it.device for it in inventory])}."
     )
 
 

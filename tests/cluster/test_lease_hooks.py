@@ -13,7 +13,9 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, RETURN_SIGNAL, LeaseState
 from slurm_miso.model.ticket import Assignment, Ticket
 from slurm_miso.node.overdue_leases import DRAIN_REASON
+from slurm_miso.sandbox.layout import program
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.gres_conf import GresConf
 from slurm_miso.spool.layout import Spool
 from tests.helpers import typed_gres, wait_for
 
@@ -25,8 +27,14 @@ def lease_state(cluster, gpu):
     return lease and lease.state
 
 
-def borrow(cluster, gpu):
-    options = f"--job-name={LEASE_NAME}", f"--comment={LEASE_COMMENT} 0a1b", "--gres=gpu:1", "--no-requeue", "--time=10"
+def borrow(cluster, gpu, gres="gpu:1"):
+    options = (
+        f"--job-name={LEASE_NAME}",
+        f"--comment={LEASE_COMMENT} 0a1b",
+        f"--gres={gres}",
+        "--no-requeue",
+        "--time=10",
+    )
     script = assets.HOOKS / "lease", cluster.layout.config().node_dir, 600.0
     job = cluster.run("sbatch", "--parsable", *options, *script).stdout.strip()
     wait_for(lambda: lease_state(cluster, gpu) is LeaseState.READY)
@@ -88,7 +96,7 @@ def test_p9_a_whole_gpu_job_gets_a_card_only_once_it_is_restored(start_cluster):
     assert (cluster.emulator.mig_mode("n1", 0), lease_state(cluster, 0)) == ((False, False), None)
 
 
-def test_p9_an_epilog_that_may_not_wait_leaves_the_gpu_to_a_drain(start_cluster):
+def test_p9_an_epilog_that_has_waited_long_enough_leaves_the_gpu_to_a_drain(start_cluster):
     cluster = start_cluster(pool=True, daemon=False, slurm_lines=("PrologFlags=Serial",))
     with (cluster.layout.directory / "hooks/settings.sh").open("a") as settings:
         settings.write("lease_overdue_s=0\n")
@@ -100,7 +108,23 @@ def test_p9_an_epilog_that_may_not_wait_leaves_the_gpu_to_a_drain(start_cluster)
     assert cluster.run("sinfo", "-ho", "%T %E").stdout.strip() == f"draining {DRAIN_REASON}"
     cluster.release("small")
     assert cluster.ended(small) == "COMPLETED"
-    cluster.run("slurm-miso", "node", "sync")
     assert (cluster.ended(whole), cluster.log(whole)) == ("COMPLETED", "0 0 0")
     checks = cluster.run("slurm-miso", "doctor", "--no-job", check=False).stdout
     assert re.search("warning +lease-epilog +with PrologFlags=Serial", checks)
+
+
+def test_the_borrowed_card_is_the_one_that_slurm_gave_however_gres_conf_is_ordered(start_cluster):
+    cluster = start_cluster(pool=True, gpus=4, daemon=False)
+    conf, files = cluster.layout.slurm_conf, cluster.emulator.directory / "n1/root/dev/nvidia"
+    gres_conf = conf.with_name("gres.conf")
+    lines = [
+        f"Name=gpu Type={kind} File={files}{minors}\n" for kind, minors in (("a", "0"), ("b", "[3,1]"), ("a", "2"))
+    ]
+    gres_conf.write_text("".join(lines) + re.sub(".*Name=gpu .*\n", "", gres_conf.read_text()))
+    conf.write_text(conf.read_text().replace("Gres=gpu:4", "Gres=gpu:b:2,gpu:a:2"))
+    cluster.run("slurm-miso", "sandbox", "restart")
+    listed = cluster.run(program("slurmd"), "-G", "-N", "n1").stderr
+    order = [int(it) for named in re.findall(r"Name=gpu .*dev/nvidia(\S+)", listed) for it in re.findall(r"\d", named)]
+    assert order == GresConf.read(conf).gpu_minors("n1") == [3, 1, 0, 2]
+    job = borrow(cluster, 0, "gpu:a:1")
+    assert "IDX:2" in cluster.run("scontrol", "--details", "show", "job", job).stdout

@@ -8,9 +8,7 @@ import pytest
 
 from slurm_miso import assets, catalogue
 from slurm_miso.model.lease import LEASE_COMMENT, LeaseState
-from slurm_miso.node.leased_gpu import minors_in_slurms_order
 from slurm_miso.node.records import boot_id
-from slurm_miso.slurm.conf_files import ConfFile
 from tests.helpers import wait_for
 from tests.node.test_hooks import MODELS, Node
 
@@ -26,6 +24,7 @@ class PoolNode(Node):
         conf = directory / "conf"
         conf.write_text(conf.read_text().replace("[gpus]", "[pool]"))
         (directory / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{LAST}]\n")
+        (directory / "slurm.conf").write_text(f"NodeName=n Gres=gpu:{LAST + 1}\n")
         self.environment["SLURM_CONF"] = str(directory / "slurm.conf")
         for index in range(LAST + 1):
             self.emulator.set_mig_mode("n", index, current=False, pending=False)
@@ -137,20 +136,6 @@ def test_the_mode_is_restored_after_a_prolog_that_was_killed_as_it_changed_it(no
     assert node.python("-c", die, job="9", SLURM_JOB_COMMENT=LEASE_COMMENT, SLURM_JOB_GPUS=str(LAST)).returncode == 9
     assert node.mode() == ON and "no longer borrowed" in node.prolog("1", "3g.20gb", 4)
     assert node.give_back() and node.mode() == OFF
-
-
-@pytest.mark.parametrize(
-    ("lines", "minors"),
-    [
-        (["Name=gpu File=/dev/nvidia[9-10]", "Name=gpu File=/dev/nvidia2"], [2, 9, 10]),
-        (["NodeName=m Name=gpu File=/dev/nvidia0", "NodeName=n Name=gpu File=/dev/nvidia[1,3]"], [1, 3]),
-        (["Name=gpu File=/dev/nvidia0 Links=0,-1", "Name=gpu File=/dev/nvidia1 Links=-1,0"], [1, 0]),
-        (["Name=mig Type=g0 MultipleFiles=/dev/nvidia0,/token"], []),
-    ],
-)
-def test_slurms_order_of_gpus(tmp_path, lines, minors):
-    path = tmp_path / "gres.conf"
-    assert minors_in_slurms_order(ConfFile(path, {path: "\n".join(lines)}), "n") == minors
 
 
 @pytest.mark.parametrize(("idle_s", "is_recalled"), [("0.5", False), ("600.0", True)])

@@ -80,10 +80,18 @@ def test_a_gpu_moves_between_the_pool_and_the_dedicated_ones(root, node, count):
     assert planned(root, node, every, every) == (count, count)
 
 
+@pytest.mark.parametrize("detector", ["nvml", "nvidia"])
+def test_detected_gpus_are_written_out_in_the_order_of_the_bus(root, detector):
+    (root / "etc/slurm/gres.conf").write_text(GPUS.replace("nvml", detector))
+    for _ in range(2):
+        planned(root, "detected", [2, 3, 0, 1], range(4))
+        assert GresFiles.read(root / "etc/slurm/slurm.conf").gpu_minors("detected") == [2, 3, 0, 1]
+
+
 def test_p9_a_pool_is_refused_where_slurm_would_point_jobs_at_the_wrong_card(root):
     with pytest.raises(MisoError, match="does not offer /dev/nvidia2"):
         planned(root, "a1", [0, 1, 2], [0, 1, 2])
-    with pytest.raises(MisoError, match="not in the order of its GPUs"):
+    with pytest.raises(MisoError, match=r"order of nvidia-smi.*File=/dev/nvidia\[1,0\]"):
         planned(root, "a1", [1, 0], [0, 1])
     (root / "etc/slurm/slurm.conf").write_text(f"{NODES}TaskPlugin=task/cgroup\n")
     (root / "etc/slurm/cgroup.conf").write_text("ConstrainDevices=yes\n")

@@ -8,7 +8,6 @@ from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, LeaseState
-from slurm_miso.node.overdue_leases import epilog_timeouts
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.site.files import LEASE_OVERDUE_S
@@ -145,11 +144,13 @@ def lease_epilog(context: CheckContext) -> Findings:
     if "serial" in context.settings["PrologFlags"].lower():
         yield warning(
             "with PrologFlags=Serial, the epilog of a cancelled or preempted lease blocks those of its MIG jobs, "
-            "so its node starts no job for up to two minutes",
+            f"so its node can run no hook for {LEASE_OVERDUE_S} s",
             "Remove Serial if the site's hooks do not need it.",
         )
-    for key, seconds in epilog_timeouts(context.settings).items():
-        if seconds < 2 * LEASE_OVERDUE_S:
+    keys = ["EpilogTimeout" if "EpilogTimeout" in context.settings else "PrologEpilogTimeout"]
+    for key in keys + ["UnkillableStepTimeout"] * ("runinjob" in context.settings["PrologFlags"].lower()):
+        seconds = context.settings.get(key, "").partition(" ")[0]
+        if seconds.isdecimal() and 0 < int(seconds) < 2 * LEASE_OVERDUE_S:
             yield warning(
                 f"{key} is {seconds} s, so Slurm may kill the epilog of a cancelled or preempted lease, and leave its "
                 "node drained until you resume it",
