@@ -85,6 +85,7 @@ class Job(Struct, frozen=True, cache_hash=True):
     qos_depth: int = 0  # how many of the waiting jobs' QOS may preempt its own; Slurm serves their jobs first
     finish_by_s: float | None = None  # a deadline or a reservation that it could miss if it were sent back to wait
     barred_gpus: frozenset[GpuId] = frozenset()  # borrowed GPUs to which it may not be moved, because of their leases
+    keeps_a_slice: bool = False  # jobs are being packed closer, which is given up if this one is left waiting
 
 
 class Gpu(Struct, frozen=True):

@@ -47,7 +47,9 @@ class Grid:
 
     def table(self, unused: Values | float = 0.0) -> Values:
         """The table for no jobs. `unused` is the score of each set of slots when it is left free."""
-        return np.append(np.broadcast_to(unused, self.all + 1), NEVER)
+        table = np.full(self.all + 2, NEVER)
+        table[:-1] = unused
+        return table
 
     def added(self, table: Values, score: Values, left_out: Values | float) -> Values:
         """The table with one more job, which has a score for each place. A further last axis handles many GPUs."""

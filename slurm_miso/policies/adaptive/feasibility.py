@@ -12,6 +12,8 @@ from slurm_miso.model.snapshot import Job
 from slurm_miso.policies.adaptive import lending
 from slurm_miso.policies.adaptive.job_table import Flags, JobTable
 
+_RESERVED_SHARE = 0.2  # of the GPUs, kept for later jobs before a pinned job may have a whole GPU that it does not need
+
 
 @dataclass(frozen=True)
 class Feasibility:
@@ -36,10 +38,33 @@ def _feasible_sizes(table: JobTable, model: GpuModel) -> Flags:
     feasible = table.speeds[model] > 0
     if not table.rules.pinned_may_grow:  # a pinned job cannot be shrunk later, so it gets only its smallest size
         feasible &= table.resizable[:, None] | (feasible.cumsum(axis=1) == 1)
+    elif (table.waiting & ~table.resizable).any():
+        is_large = np.array([2 * profile.slots > model.whole.slots for profile in model.profiles])
+        is_extra = is_large & (feasible.cumsum(axis=1) > 1)
+        feasible &= ~is_extra | _may_take_a_whole_gpu(table, model, feasible)[:, None]
     if table.snapshot.quotas:
         most_compute = np.array([_most_compute(table, job) for job in table.jobs])
         feasible &= np.array([profile.compute for profile in model.profiles]) <= most_compute[:, None]
     return feasible
+
+
+def _may_take_a_whole_gpu(table: JobTable, model: GpuModel, feasible: Flags) -> Flags:
+    """Pinned jobs may, the shortest first, while there is room to spare after every job's floor and a reserve."""
+    snapshot, allowed = table.snapshot, table.resizable | ~table.waiting
+    if snapshot.pool and snapshot.pool.waiting:
+        return allowed
+    shares = np.array([profile.slots / model.whole.slots for profile in model.profiles])
+    needs = np.where(feasible.any(axis=1), shares[feasible.argmax(axis=1)], 0.0)
+    for row in np.flatnonzero(~table.resizable & ~table.waiting).tolist():
+        place = table.jobs[row].place
+        assert place
+        own = table.model_of[place.gpu_id]
+        needs[row] = place.billed_profile(own).slots / own.whole.slots
+    spare = len(snapshot.gpus) - int(_RESERVED_SHARE * len(snapshot.gpus)) - needs.sum()
+    rows = np.flatnonzero(~allowed)
+    rows = rows[np.argsort(table.pinned_limit_s[rows], kind="stable")]
+    allowed[rows] = (1 - needs[rows]).cumsum() <= spare + 1e-6
+    return allowed
 
 
 def _most_compute(table: JobTable, job: Job) -> float:

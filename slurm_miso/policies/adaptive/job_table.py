@@ -42,7 +42,8 @@ class RowCache:
         left_s = (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else math.nan
         times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s * job.started
         state = job.restarts, job.priority, job.resizable, job.movable, job.place is None
-        return array("d", (*times, *state, left_s, *speeds)).tobytes()
+        limit_s = math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0)
+        return array("d", (*times, *state, left_s, limit_s, job.keeps_a_slice, *speeds)).tobytes()
 
 
 class JobTable:
@@ -61,6 +62,8 @@ class JobTable:
         self.restarts, self.slurm_priority = columns[4:6]
         self.resizable, self.movable, self.waiting = columns[6:9] == 1
         self.known_left_s = columns[9]  # the work left, as time on a whole GPU; NaN if unknown
+        self.pinned_limit_s = columns[10]  # NaN for a resizable job, and for one with no time limit
+        self.keeps_a_slice: Flags = columns[11] == 1
         self.waited_s: Values = snapshot.now_s - self.submitted_s - self.worked_s
         self.overdue: Flags = self.waited_s >= rules.max_wait_s - 1e-6
 

@@ -11,7 +11,7 @@ from slurm_miso.policies.packing import NEVER, Values
 
 _MIN_SCORE = 1e-5  # above the gain that the search ignores, so that no job is left waiting beside free slots
 _EVICTION_RESTARTS = 0.8  # the restarts charged now for a job that is evicted and must resume later
-_FIFO_EVICTION_PENALTY, _PROTECTED_PENALTY = 1e2, 1e4
+_FIFO_EVICTION_PENALTY, _PACKING_PENALTY, _PROTECTED_PENALTY = 1e2, 1e3, 1e4
 _MAX_DEFERRAL_HORIZONS = 0.22  # how soon a slice must become free for a new job to wait for it
 _MAX_DEFERRED = 8
 
@@ -34,6 +34,7 @@ class Scores:
 
         self.unplaced = self._eviction_scores()  # if the plan leaves the job without a slice
         self.deferred: dict[int, str] = {}  # the rows of jobs that wait for a running job to end, with that job's id
+        self.unplaced[table.keeps_a_slice] = np.minimum(self.unplaced[table.keeps_a_slice], -_PACKING_PENALTY)
         self._defer_new_jobs()
         for position, row in enumerate(self.priority.escalated):  # each outweighs all the jobs behind it together
             self.unplaced[row] = -_PROTECTED_PENALTY * 2 ** (MAX_ESCALATED - position)
@@ -54,7 +55,9 @@ class Scores:
     def _defer_new_jobs(self) -> None:
         """A short wait for a slice that is about to become free is better than restarting a neighbour."""
         table = self.table
-        is_new = table.waiting & ~self.priority.protected & (table.waited_s < self.value.horizon_s)
+        is_new = (
+            table.waiting & ~(self.priority.protected | table.keeps_a_slice) & (table.waited_s < self.value.horizon_s)
+        )
         if not is_new.any():
             return
         ending = self._jobs_about_to_end()

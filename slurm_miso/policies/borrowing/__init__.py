@@ -46,11 +46,12 @@ class PoolPlanner:
         )
 
     def _answer(self, holdings: Holdings, memory: Memory) -> Answer:
-        """Packs jobs closer for as many whole-GPU jobs as the policy can make room for: all, the first, or none."""
+        """Packs jobs closer for as many whole-GPU jobs as the policy can make room for."""
         most_packed = len(holdings.pool.waiting)
         while True:
             forecast = Forecast(holdings, most_packed)
             answer = Offer(holdings, forecast).put_to(self.policy, memory)
             if not forecast.packed_for or answer.has_room_for_all():
                 return answer
-            most_packed = 1 if len(forecast.packed_for) > 1 else 0
+            most_packed = len(forecast.packed_for) // 2
+            holdings.failed_packing = [holdings.now_s, forecast.room]

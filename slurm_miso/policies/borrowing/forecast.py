@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool import WholeGpuJob
-from slurm_miso.policies.borrowing.holdings import Holdings, Rank, rank_of, share_taken
+from slurm_miso.policies.borrowing.holdings import LAST, Holdings, Rank, rank_of
 
 _DEPTH = 64  # the waiting jobs that are given a start time; those behind them are assumed to want any GPU at once
+_MORE_ROOM = 0.45  # the GPUs that must come free before packing that has failed is tried again
 
 
 class Claim(NamedTuple):
@@ -22,6 +23,7 @@ class Claim(NamedTuple):
 
 @dataclass(slots=True)
 class _Card:
+    node: str
     gpu_id: GpuId | None  # None while a whole-GPU job holds it
     free_s: float | None  # None for a GPU with slices on it, where the answer depends on who asks
 
@@ -41,12 +43,16 @@ class Forecast:
         self.claims: dict[GpuId, Claim] = {}
         self.emptied: dict[GpuId, WholeGpuJob] = {}  # the GPUs whose jobs move off now, so that this job can start
         self.packed_for: list[WholeGpuJob] = []
+        self.room = 0.0  # the GPUs that the packed jobs' floors leave over
         waiting = holdings.pool.waiting
         if not waiting:
             return
         self._cards = self._cards_by_node()
+        # Both hold an answer, and the rank from which it no longer holds because another MIG job is then ahead.
         self._release_s: dict[GpuId, tuple[Rank, float]] = {}
+        self._node_times_s: dict[str, tuple[Rank, list[float]]] = {}
         unclaimed = sum(card.gpu_id is not None for cards in self._cards.values() for card in cards)
+        unpackable: set[object] = set()  # nothing frees a GPU during a forecast, so what fails once fails again
         for job in waiting[:_DEPTH]:
             if len(self.claims) == unclaimed:
                 return
@@ -57,21 +63,24 @@ class Forecast:
             ]
             if nodes and job.gpus_per_node > 0:
                 # A job that needs more nodes than the pool has gets the rest elsewhere.
-                self._reserve(job, nodes, min(job.node_count, len(nodes)), len(self.packed_for) < most_packed)
+                shape, packed = (job.gpus_per_node, job.node_count, job.nodes), len(self.packed_for)
+                may_pack = packed < most_packed and shape not in unpackable and bool(holdings.can_be_emptied)
+                if self._reserve(job, nodes, min(job.node_count, len(nodes)), may_pack) > holdings.now_s:
+                    unpackable.add(shape)
         self._claim_the_rest(waiting[_DEPTH:])
 
     def _cards_by_node(self) -> dict[str, list[_Card]]:
         holdings, now_s = self._holdings, self._holdings.now_s
         cards = {
             lender.node: [
-                *(_Card(free_gpu_id(lender.node, number), now_s) for number in range(lender.free_gpus)),
-                *(_Card(None, max(until_s, now_s + 1)) for until_s in lender.busy_until_s),
+                *(_Card(lender.node, free_gpu_id(lender.node, number), now_s) for number in range(lender.free_gpus)),
+                *(_Card(lender.node, None, max(until_s, now_s + 1)) for until_s in lender.busy_until_s),
             ]
             for lender in holdings.pool.lenders
         }
         for gpu_id in holdings.leases:
             if gpu_id[0] in cards:
-                cards[gpu_id[0]].append(_Card(gpu_id, None if holdings.residents[gpu_id] else now_s))
+                cards[gpu_id[0]].append(_Card(gpu_id[0], gpu_id, None if holdings.residents[gpu_id] else now_s))
         return cards
 
     def _free_s(self, card: _Card, rank: Rank) -> float:
@@ -82,7 +91,7 @@ class Forecast:
         assert gpu_id
         valid_to, free_s = self._release_s.get(gpu_id, (rank, math.nan))
         if rank >= valid_to:
-            free_s, valid_to = max(holdings.leases[gpu_id].until_s, holdings.now_s), (math.inf, 0, 0)
+            free_s, valid_to = max(holdings.leases[gpu_id].until_s, holdings.now_s), LAST
             for job in holdings.residents[gpu_id]:
                 if holdings.is_pinned(job) or rank_of(job) <= rank:
                     free_s = max(free_s, math.inf if job.ends_by_s is None else job.ends_by_s)
@@ -91,9 +100,20 @@ class Forecast:
             self._release_s[gpu_id] = valid_to, free_s
         return free_s
 
-    def _reserve(self, job: WholeGpuJob, nodes: list[str], count: int, may_pack: bool) -> None:
+    def _times_s(self, node: str, rank: Rank) -> list[float]:
+        """When each of the node's GPUs is free for a job of this rank, soonest first."""
+        valid_to, times_s = self._node_times_s.get(node, (rank, []))
+        if rank >= valid_to:
+            times_s = sorted([self._free_s(card, rank) for card in self._cards[node]])
+            borrowed = (card.gpu_id for card in self._cards[node] if card.gpu_id and card.free_s is None)
+            valid_to = min((self._release_s[gpu_id][0] for gpu_id in borrowed), default=LAST)
+            self._node_times_s[node] = valid_to, times_s
+        return times_s
+
+    def _reserve(self, job: WholeGpuJob, nodes: list[str], count: int, may_pack: bool) -> float:
+        """Returns when the job starts."""
         now_s, rank, size = self._holdings.now_s, rank_of(job), job.gpus_per_node
-        times_s = {node: sorted([self._free_s(card, rank) for card in self._cards[node]]) for node in nodes}
+        times_s = {node: self._times_s(node, rank) for node in nodes}
         # Of nodes that are ready together, Slurm takes the one that leaves the fewest GPUs over.
         chosen = heapq.nsmallest(count, nodes, key=lambda it: (times_s[it][size - 1], times_s[it].count(now_s)))
         at_s = times_s[chosen[-1]][size - 1]
@@ -110,6 +130,8 @@ class Forecast:
             card.free_s = at_s + max(1.0, math.inf if job.limit_s is None else job.limit_s)
             if card.gpu_id:
                 self.claims.setdefault(card.gpu_id, claim)
+            self._node_times_s.pop(card.node, None)
+        return at_s
 
     def _pack_for(self, job: WholeGpuJob, nodes: list[str], count: int) -> list[_Card]:
         """The GPUs on which the job could start now with the fewest moves, if their jobs have room elsewhere."""
@@ -119,7 +141,7 @@ class Forecast:
                 (len(holdings.residents.get(card.gpu_id, ())), card)
                 for card in self._cards[node]
                 if card.gpu_id
-                and (card.free_s == holdings.now_s or (card.free_s is None and holdings.can_be_emptied(card.gpu_id)))
+                and (card.free_s == holdings.now_s or (card.free_s is None and card.gpu_id in holdings.can_be_emptied))
             ]
             if len(ready) >= job.gpus_per_node:
                 options.append(sorted(ready, key=lambda it: it[0])[: job.gpus_per_node])
@@ -128,24 +150,25 @@ class Forecast:
         options.sort(key=lambda ready: sum(moves for moves, _ in ready))
         cards = [card for ready in options[:count] for _, card in ready]
         taken = {card.gpu_id for card in cards if card.gpu_id}
-        if not self._others_have_room(taken, rank_of(job)):
+        room = self._room_without(taken, rank_of(job))
+        if room < (holdings.failed_packing[1] + _MORE_ROOM if holdings.failed_packing else -1e-6):
             return []
         self.emptied |= {gpu_id: job for gpu_id in sorted(taken) if holdings.residents.get(gpu_id)}
         self.packed_for.append(job)
+        self.room = room
         return cards
 
-    def _others_have_room(self, taken: set[GpuId], rank: Rank) -> bool:
-        """A quick test by floors alone, which saves asking the policy about most hopeless cases."""
+    def _room_without(self, taken: set[GpuId], rank: Rank) -> float:
+        """The GPUs left over if every job had its floor. This saves asking the policy about most hopeless cases."""
         holdings = self._holdings
         gone = taken | {gpu_id for gpu_id, claim in self.claims.items() if claim.at_s <= holdings.now_s}
-        room = float(sum(gpu_id not in gone for gpu_id in holdings.gpus))
-        for gpu_id, jobs in holdings.residents.items():
-            for job in jobs:
-                assert job.place
-                model = holdings.gpus[gpu_id].model
-                stays = holdings.is_pinned(job) or not job.movable
-                room -= share_taken(model, job.place.billed_profile(model)) if stays else holdings.least_share(job)
-        return room > -1e-6
+        room = len(holdings.gpus.keys() - gone) - holdings.least_load
+        for job in holdings.queue:
+            if room < -1e-6:
+                break
+            if rank_of(job) <= rank and holdings.nodes_that_help(job) != frozenset():
+                room -= holdings.least_share(job)
+        return room
 
     def _claim_the_rest(self, jobs: tuple[WholeGpuJob, ...]) -> None:
         first_for: dict[frozenset[str] | None, WholeGpuJob] = {}

@@ -11,7 +11,8 @@ from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
 from slurm_miso.policies.time_limits import longest_run_s
 
-MEMORY_KEY = "lease_ends"
+MEMORY_KEY = "borrowing"
+FAR_S = 1e18  # stands for infinity, which JSON cannot hold
 ROUNDING_S = 60.0  # Slurm's time limits are whole minutes
 
 Rank = tuple[float, float, float]  # a place in Slurm's queue; lower goes first
@@ -37,14 +38,21 @@ class Holdings:
         # A stay shorter than this is not worth a start.
         self.least_stay_s = pool.notice_s + min(rules.horizon_s, rules.lease_s / 4)
         self.term_s = max(rules.lease_s, 2 * self.least_stay_s)
-        known = memory.get(MEMORY_KEY, {})
+        remembered = memory.get(MEMORY_KEY, {})
+        known = remembered.get("lease_ends_s", {})
+        # When packing last failed, and the room that the jobs' floors would then have left.
+        self.failed_packing: list[float] = remembered.get("failed_packing", [])
+        if self.failed_packing and not 0 <= self.now_s - self.failed_packing[0] < self.term_s / 4:
+            self.failed_packing = []
         # Slurm has just started these leases, so their time is ours to use whatever our own forecast says.
         self.new_leases = {
             gpu_id
             for gpu_id, lease in self.leases.items()
-            if not self.residents[gpu_id] and lease.until_s > known.get(gpu_key(gpu_id), -math.inf) + ROUNDING_S
+            if not self.residents[gpu_id]
+            and min(lease.until_s, FAR_S) > known.get(gpu_key(gpu_id), -math.inf) + ROUNDING_S
         }
         self._smallest: dict[Floor, list[tuple[GpuModel, Profile]]] = {}
+        self._shares: dict[Floor, float] = {}
         self._helpful: dict[object, frozenset[str] | None] = {}
 
     def memory(self, changes: Iterable[LeaseChange]) -> Memory:
@@ -54,15 +62,21 @@ class Holdings:
             if self.gpus[gpu_id].open or gpu_id not in self.new_leases
         }
         ends_s |= {change.gpu_id: change.until_s for change in changes if change.until_s}
-        return {MEMORY_KEY: {gpu_key(gpu_id): min(end_s, 1e18) for gpu_id, end_s in ends_s.items()}} if ends_s else {}
+        kept = {gpu_key(gpu_id): min(end_s, FAR_S) for gpu_id, end_s in ends_s.items()}
+        return {MEMORY_KEY: {"lease_ends_s": kept, "failed_packing": self.failed_packing}} if kept else {}
 
     def is_pinned(self, job: Job) -> bool:
         """Whether the job will keep the slice that it has, or the one that it gets next, until it ends."""
         return not job.resizable or job.restarts + (job.started and not job.place) >= self.rules.max_restarts
 
-    def can_be_emptied(self, gpu_id: GpuId) -> bool:
-        jobs = self.residents[gpu_id]
-        return not jobs or (self.gpus[gpu_id].open and all(job.movable and not self.is_pinned(job) for job in jobs))
+    @cached_property
+    def can_be_emptied(self) -> set[GpuId]:
+        """The borrowed GPUs whose jobs could all be moved now."""
+        return {
+            gpu_id
+            for gpu_id in self.leases
+            if self.gpus[gpu_id].open and all(job.movable and not self.is_pinned(job) for job in self.residents[gpu_id])
+        }
 
     def smallest(self, job: Job) -> list[tuple[GpuModel, Profile]]:
         """The job's smallest slice on each model that can hold it."""
@@ -72,7 +86,22 @@ class Holdings:
 
     def least_share(self, job: Job) -> float:
         """The fraction of a GPU that the job's smallest slice takes from other jobs."""
-        return min((share_taken(*it) for it in self.smallest(job)), default=1.0)
+        if job.floor not in self._shares:
+            self._shares[job.floor] = min((share_taken(*it) for it in self.smallest(job)), default=1.0)
+        return self._shares[job.floor]
+
+    @cached_property
+    def least_load(self) -> float:
+        """The GPUs that the running jobs would fill, if those that can be moved had their smallest slices."""
+        load = 0.0
+        for gpu_id, jobs in self.residents.items():
+            for job in jobs:
+                assert job.place
+                if job.movable and not self.is_pinned(job):
+                    load += self.least_share(job)
+                else:
+                    load += share_taken(self.gpus[gpu_id].model, job.place.billed_profile(self.gpus[gpu_id].model))
+        return load
 
     def run_s(self, job: Job) -> float:
         """The longest that a lease may have to last for this job, on any size that the job may get."""

@@ -3,7 +3,6 @@
 The policy thus decides how many GPUs are worth having. What it plans on a free GPU becomes a request for a lease.
 """
 
-import math
 from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property
@@ -15,7 +14,7 @@ from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseTerm
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.borrowing.forecast import Claim, Forecast, free_gpu_id, is_free_gpu
-from slurm_miso.policies.borrowing.holdings import LAST, ROUNDING_S, Holdings, Rank, rank_of
+from slurm_miso.policies.borrowing.holdings import FAR_S, LAST, ROUNDING_S, Holdings, Rank, rank_of
 from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.policies.validation import check_targets
 
@@ -46,34 +45,39 @@ class Offer:
         ]
         self._ranks = sorted({rank for _, rank, _ in self._claimed})
         self._ends_s = sorted({until_s for _, _, until_s in self._claimed})
-        self._barred: dict[tuple[int, int, int, bool, bool], frozenset[GpuId]] = {}
+        self._barred: dict[tuple[int, int, bool, bool], frozenset[GpuId]] = {}
         self._first_waiting = min(map(rank_of, holdings.queue), default=LAST) if self._claimed else LAST
 
     def _is_expiring(self, gpu_id: GpuId, claim: Claim) -> bool:
         holdings, jobs = self.holdings, self.holdings.residents.get(gpu_id)
-        if not jobs or not holdings.can_be_emptied(gpu_id) or min(map(rank_of, jobs)) <= claim.rank:
+        if not jobs or (until_s := holdings.leases[gpu_id].until_s) - holdings.pool.notice_s > holdings.now_s + 1e-6:
             return False
-        until_s = holdings.leases[gpu_id].until_s
-        return until_s - holdings.pool.notice_s <= holdings.now_s + 1e-6 and claim.at_s < until_s + 2 * ROUNDING_S
+        can_be_extended = claim.at_s >= until_s + 2 * ROUNDING_S or min(map(rank_of, jobs)) <= claim.rank
+        return not can_be_extended and gpu_id in holdings.can_be_emptied
 
     def _free_gpus(self) -> list[Gpu]:
-        """The fullest nodes come first, so that whole nodes stay free."""
-        holdings, pool = self.holdings, self.holdings.pool
+        """The fullest nodes come first, so that whole nodes stay free.
+
+        A GPU that a whole-GPU job needs soon is left out. A job that finds no other room asks Slurm for it.
+        """
+        holdings, pool, claims = self.holdings, self.holdings.pool, self.forecast.claims
         lenders = sorted((it for it in pool.lenders if it.free_gpus and it.lends_at_once), key=lambda it: it.free_gpus)
         terms = [LeaseTerm(holdings.now_s + holdings.term_s, preemptible) for preemptible in (False, True)]
         gpus = [
             Gpu(*free_gpu_id(it.node, number), it.model, lease=terms[it.node in holdings.preemptible_nodes])
             for it in lenders
             for number in range(it.free_gpus)
+            if not (claim := claims.get(free_gpu_id(it.node, number))) or claim.at_s >= terms[0].until_s
         ]
         if pool.max_leases is None or len(gpus) <= pool.max_leases - len(holdings.leases):
             return gpus
-        gpus.sort(key=lambda gpu: gpu.id in self.forecast.claims)
+        gpus.sort(key=lambda gpu: gpu.id in claims)
         return gpus[: max(0, pool.max_leases - len(holdings.leases))]
 
     def _usable_until_s(self, gpu_id: GpuId, claim: Claim) -> float:
+        """It is finite, so that a pinned job with no time limit never fits."""
         is_new = gpu_id in self.holdings.new_leases
-        return min(max(claim.at_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), 1e18)
+        return min(max(claim.at_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), FAR_S)
 
     def barred_gpus(self, job: Job) -> frozenset[GpuId]:
         """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
@@ -84,38 +88,21 @@ class Offer:
             return self._preemptible if fears_preemption else _NONE
         # A job that has a slice needs no other, so its rank gives it no right to one.
         rank = LAST if job.place else rank_of(job)
-        stay_s = holdings.run_s(job) if is_pinned else holdings.least_stay_s
-        lease_s = holdings.term_s if job.place else max(stay_s, holdings.lease_limit_s(job))
-        if stay_s == math.inf:  # it can be given only a lease that Slurm has just chosen to start
-            stay_s = lease_s = 1e19
-        key = (
-            bisect_left(self._ranks, rank),
-            bisect_left(self._ends_s, holdings.now_s + stay_s),
-            bisect_left(self._ends_s, holdings.now_s + lease_s),
-            fears_preemption,
-            bool(job.place),
-        )
+        stay_until_s = holdings.now_s + (holdings.run_s(job) if is_pinned else holdings.least_stay_s)
+        key = bisect_left(self._ranks, rank), bisect_left(self._ends_s, stay_until_s), is_pinned, fears_preemption
         if key not in self._barred:
             barred = {
                 gpu_id
                 for gpu_id, claimant, until_s in self._claimed
-                if claimant < rank
-                and (
-                    until_s < holdings.now_s + (lease_s if is_free_gpu(gpu_id) else stay_s)
-                    or self._is_for_an_earlier_job(gpu_id, claimant)
-                    or (job.place and self._is_due(gpu_id))
-                )
+                if (is_pinned and is_free_gpu(gpu_id))
+                or (claimant < rank and (until_s < stay_until_s or self._is_for_an_earlier_job(gpu_id, claimant)))
             }
             self._barred[key] = frozenset(barred | self._preemptible if fears_preemption else barred)
         return self._barred[key]
 
     def _is_for_an_earlier_job(self, gpu_id: GpuId, claimant: Rank) -> bool:
         """A lease that went ahead of a whole-GPU job serves the MIG jobs that are ahead of that job too."""
-        is_new = gpu_id in self.holdings.new_leases or is_free_gpu(gpu_id)
-        return is_new and self._first_waiting <= claimant
-
-    def _is_due(self, gpu_id: GpuId) -> bool:
-        return self.forecast.claims[gpu_id].at_s < self.holdings.now_s + self.holdings.least_stay_s
+        return gpu_id in self.holdings.new_leases and self._first_waiting <= claimant
 
     def put_to(self, policy: Policy, memory: Memory) -> "Answer":
         snapshot = self._snapshot()
@@ -130,6 +117,8 @@ class Offer:
             return replace(real, gpus=tuple(self.gpus.values()))
         jobs = []
         for job in real.jobs:
+            if job.place and self.forecast.emptied:
+                job = replace(job, keeps_a_slice=True)
             if job.place and job.place.gpu_id in self.vacated:
                 job = replace(job, place=None, ends_by_s=None)
             barred = self.barred_gpus(job) if job.movable or not job.place else _NONE
