@@ -3,13 +3,19 @@
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing import get_context
+from contextlib import suppress
+from multiprocessing import TimeoutError as PoolTimeout
+from multiprocessing import active_children, get_context
+from multiprocessing.pool import IMapIterator
+from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
+from slurm_miso.errors import MisoError
 from slurm_miso.simulator.experiment import RunSummary, Setup, simulate, summarise
 from slurm_miso.traces.jobs import TraceJob
 
 Case = tuple[Setup, str, Sequence[TraceJob]]
+_WATCH_INTERVAL_S = 0.5
 _Task = TypeVar("_Task")
 _Answer = TypeVar("_Answer")
 
@@ -20,8 +26,22 @@ def on_all_cores(work: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> It
     if min(len(tasks), cores) <= 1:
         yield from map(work, tasks)
         return
+    others = set(active_children())
     with get_context("spawn").Pool(min(len(tasks), cores), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        yield from pool.imap(work, tasks)
+        workers, answers = set(active_children()) - others, pool.imap(work, tasks)
+        for _ in tasks:
+            yield _next_answer(answers, workers, min(len(tasks), cores))
+
+
+def _next_answer(answers: "IMapIterator[_Answer]", workers: set[BaseProcess], count: int) -> _Answer:
+    """A pool replaces a worker that dies, but would wait for that worker's task for ever."""
+    while True:
+        with suppress(PoolTimeout):
+            return answers.next(_WATCH_INTERVAL_S)
+        status = next((it.exitcode for it in workers if it.exitcode is not None), None)
+        if status is not None or len(workers) < count:
+            how = f"was killed by signal {-status}" if status and status < 0 else "ended early"
+            raise MisoError(f"a simulation's process {how}. If memory ran out, replay fewer jobs or on fewer cores.")
 
 
 def summary_of(case: Case) -> RunSummary:
