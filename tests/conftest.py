@@ -35,6 +35,8 @@ def start_cluster(open_directory):
     with ExitStack() as stack:
 
         def start(**shape):
+            # Most tests lay a GPU out with pinned jobs, which must then get just what they ask for.
+            shape["settings"] = {"pinned_may_grow": False, **shape.get("settings", {})}
             cluster = Cluster(stack.enter_context(control.running(Shape(**shape))), open_directory)
             stack.callback(show, cluster)
             return cluster

@@ -107,7 +107,11 @@ setup_options = together(
             show_default=True,
             help="The order in which waiting jobs are served.",
         ),
-        click.option("--pinned-may-grow", is_flag=True, help="Let a pinned job start on a larger slice than it needs."),
+        click.option(
+            "--pinned-may-grow/--no-pinned-may-grow",
+            default=None,
+            help="Whether a pinned job may start on a larger slice than it needs, when there is room.  [default: yes]",
+        ),
         click.option(
             "--keep",
             metavar="3,1",
@@ -131,7 +135,7 @@ def setup_from(
 ) -> Setup:
     model = catalogue.gpu_model(gpu_model)
     names = "horizon_s", "max_wait_s", "max_restarts", "pinned_may_grow", "order", "max_load"
-    keys = {key: rest.pop(key) for key in names}
+    keys = {key: value for key in names if (value := rest.pop(key)) is not None}
     rules = Rules(static_layout=_sizes("--layout", layout), kept_sizes=_sizes("--keep", keep), **keys)
     curves = read_profiles(profiles, model) if profiles else miso_curves()
     return Setup(model, curves=curves, rules=rules, prior=read_profiles(prior, model) if prior else {}, **rest)

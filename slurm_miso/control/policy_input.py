@@ -117,6 +117,7 @@ def _job(
         profiled=known.profiled or bool(predicted),
         sampled=bool(known.samples) and mps_samples.is_sampled(tick, job),
         served_s=record.served_s,
+        names_its_size="g." in job.ticket.request,
         urgent=not job.batch or any(name in tick.config.urgent_partitions for name in job.partitions),
         tier=job.tier,
         preemptible=bool(job.preempt_mode),

@@ -18,7 +18,7 @@ QueueOrder = Literal["worth", "fifo", "shortest", "las", "gittins", "slurm"]
 class Rules:
     max_wait_s: float = 4 * 3600.0  # a job that has waited this long is overdue, and slots are reserved for it
     max_restarts: int = 20  # a job that has been restarted this often is not moved again
-    pinned_may_grow: bool = False  # whether a pinned job may start on more than its floor
+    pinned_may_grow: bool = True  # whether a pinned job may start on more than its floor, when there is room to spare
     horizon_s: float = 300.0  # how long a layout is expected to last; a move must repay its restart within this time
     static_layout: tuple[int, ...] = ()  # compute sizes, for the static policies; empty means 3,2,2 or 2,1,1
     order: QueueOrder = "worth"  # how `adaptive` weights jobs; "slurm" makes every policy keep Slurm's order

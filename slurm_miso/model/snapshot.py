@@ -55,7 +55,7 @@ class Job(Struct, frozen=True, cache_hash=True):
     submitted_s: float  # the first submission, plus the time for which Slurm has held it back since
     floor: Floor = Floor()
     place: Place | None = None
-    resizable: bool = True  # false for a pinned job, which starts on its floor since it cannot be shrunk later
+    resizable: bool = True  # false for a pinned job, which keeps the slice that it starts on
     movable: bool = True  # whether a plan may change its place now; a resizable job that is starting up is not
     started: bool = False  # whether its next start costs a restart
     restarts: int = 0
@@ -86,6 +86,7 @@ class Job(Struct, frozen=True, cache_hash=True):
     finish_by_s: float | None = None  # a deadline or a reservation that it could miss if it were sent back to wait
     barred_gpus: frozenset[GpuId] = frozenset()  # borrowed GPUs to which it may not be moved, because of their leases
     keeps_a_slice: bool = False  # jobs are being packed closer, which is given up if this one is left waiting
+    names_its_size: bool = False  # it asked for a profile by name, and gets no more than that if it is pinned
 
 
 class Gpu(Struct, frozen=True):

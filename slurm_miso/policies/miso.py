@@ -10,6 +10,7 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Memory, Plan, Rules
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.builder import PlanBuilder
+from slurm_miso.policies.growth import keeps_to_its_floor
 from slurm_miso.policies.mps_profiling import Layout, MeasuredProfiling, Profiling, TimedProfiling
 from slurm_miso.policies.packing import NEVER, grid_of
 from slurm_miso.speed.estimator import Speeds
@@ -96,7 +97,7 @@ class Miso:
 
     def _speeds(self, job: Job, model: GpuModel) -> tuple[float, ...]:
         speeds = self.speeds(job, model).speeds
-        if job.resizable or self.rules.pinned_may_grow:
+        if job.resizable or (self.rules.pinned_may_grow and not keeps_to_its_floor(job)):
             return speeds
         floor = next((size for size, speed in enumerate(speeds) if speed), None)
         return tuple(speed * (size == floor) for size, speed in enumerate(speeds))

@@ -1,7 +1,7 @@
 """The scheduling tables of docs/planner.md: `python -m tests.benchmarks.scheduling [--fresh] [TABLE...]`.
 
 It uses the reference traces in ../shared where they exist, and otherwise, or with --fresh, generated ones.
-The tables are main, variations, options and lending.
+The tables are main, pinned, variations, options and lending.
 """
 
 import sys
@@ -31,7 +31,7 @@ VARIATIONS = {
     "no batch totals": {"totals": False},
     "half pinned, stating no size": {"pinned_share": 0.5, "default_memory_share": 0.5},
     "half pinned, asking for the smallest size that fits": {"pinned_share": 0.5},
-    "half pinned, `pinned_may_grow`": {"pinned_share": 0.5, "rules": Rules(pinned_may_grow=True)},
+    "the same, with `pinned_may_grow = false`": {"pinned_share": 0.5, "rules": Rules(pinned_may_grow=False)},
 }
 OPTIONS = {
     "as it is": {},
@@ -101,6 +101,14 @@ def variations_table(traces, _):
         row(title, *(" / ".join(f"{figures[0]:.0f}" for figures in found.values()) for found in results))
 
 
+def pinned_table(traces, _):
+    header("Half pinned, stating their least size", "`static`", "`adaptive`", "Ratio", "Target")
+    for name in SCENARIOS:
+        found = measure(name, traces[name], ("static", "adaptive"), pinned_share=0.5)
+        theirs, ours = found["static"][0], found["adaptive"][0]
+        row(name, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.3f}", "under 1")
+
+
 def options_table(traces, _):
     header("`adaptive`", *SCENARIOS)
     for title, setup in OPTIONS.items():
@@ -127,7 +135,13 @@ def main():
     is_fresh = "--fresh" in sys.argv or not SHARED.is_dir()
     traces = {name: (fresh_traces if is_fresh else shared_traces)(name) for name in SCENARIOS}
     print(f"Mean JCT in seconds, on {'generated' if is_fresh else 'the reference'} traces.")
-    tables = {"main": main_table, "variations": variations_table, "options": options_table, "lending": lending_table}
+    tables = {
+        "main": main_table,
+        "pinned": pinned_table,
+        "variations": variations_table,
+        "options": options_table,
+        "lending": lending_table,
+    }
     for name in [word for word in sys.argv if word in tables] or tables:
         tables[name](traces, is_fresh)
 

@@ -57,7 +57,7 @@ def test_an_ordinary_user_can_run_one(open_directory):
     as_user = {"user": 1, "group": 1, "extra_groups": [], "cwd": open_directory, "env": {"PATH": "/usr/bin:/bin"}}
     if subprocess.run(["sh", "-c", f"{sys.executable} -c 'import slurm_miso'"], **as_user).returncode:
         pytest.skip("other users cannot read this checkout or its Python")
-    done = miso("sandbox", "run", "srun", "--gres=mig:2", "printenv", "SLURM_MISO_PROFILE", **as_user)
+    done = miso("sandbox", "run", "srun", "--gres=mig:2g.10gb", "printenv", "SLURM_MISO_PROFILE", **as_user)
     assert done.stdout == "2g.10gb\n", done.stderr
 
 

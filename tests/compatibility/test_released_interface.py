@@ -67,7 +67,8 @@ def test_every_released_key_is_accepted_and_keeps_its_default(tmp_path):
     keys = released("configuration")
     (tmp_path / "site.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
     assert_holds_all_of(as_json(load_config(tmp_path / "site.toml")), keys)
-    assert_holds_all_of(interface.configuration(), keys)
+    # The one default that has changed: a pinned job now uses idle room, unless the site sets this key to false.
+    assert_holds_all_of(interface.configuration(), keys | {"pinned_may_grow": True})
 
 
 def test_every_released_variable_is_still_used():

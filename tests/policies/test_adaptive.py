@@ -11,6 +11,7 @@ from slurm_miso.model.geometry import Place
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Floor, Gpu, Job, Node, Snapshot
 from slurm_miso.policies import make_policy, validate
+from slurm_miso.policies.adaptive import Adaptive
 from slurm_miso.policies.registry import definition_of
 from slurm_miso.speed.estimator import Prior
 from slurm_miso.traces.profiles import miso_curves
@@ -35,9 +36,12 @@ from tests.policies.scenes import (
     ("jobs", "expected"),
     [
         pytest.param([waiting("a")], {"a": "7g"}, id="a lone job gets the whole GPU"),
-        pytest.param([waiting("a", resizable=False, floor=HALF)], {"a": "3g"}, id="a pinned job gets its floor"),
+        pytest.param([waiting("a", resizable=False)], {"a": "4g"}, id="a pinned job leaves half of the only GPU"),
+        pytest.param([waiting("a", resizable=False, names_its_size=True)], {"a": "1g"}, id="or gets the size it named"),
         pytest.param(
-            [waiting("a", resizable=False, rates=rates(1e-9, 1, 1, 1, 1))], {"a": "1g"}, id="however slow it is there"
+            [waiting("a", resizable=False, names_its_size=True, rates=rates(1e-9, 1, 1, 1, 1))],
+            {"a": "1g"},
+            id="however slow it is there",
         ),
         pytest.param([waiting("a", floor=WHOLE), waiting("b", floor=WHOLE)], {"a": "7g"}, id="the earlier goes first"),
         pytest.param(
@@ -82,7 +86,7 @@ def test_scenes(jobs, expected):
 
 
 def test_a_half_goes_where_it_strands_nothing():
-    assert plan(waiting("a", resizable=False, floor=HALF)).changes[0].place.start == 4
+    assert plan(waiting("a", resizable=False, floor=HALF, names_its_size=True)).changes[0].place.start == 4
 
 
 def test_two_jobs_on_two_gpus_trade_places():
@@ -275,5 +279,5 @@ def test_a_settled_cluster_stays_settled(snapshot):
 def test_otherwise_one_plan_settles_it(snapshot):
     jobs = tuple(replace(job, total=job.total and 10**6) for job in snapshot.jobs)
     snapshot = replace(snapshot, jobs=jobs, nodes=dict.fromkeys(snapshot.nodes, Node(100, 10**6)))
-    policy = make_policy("adaptive", Rules(max_wait_s=1e9), PRIOR)
+    policy = Adaptive(Rules(max_wait_s=1e9), PRIOR)  # alone, since keeping Slurm's order may take a further plan
     assert policy.plan(applied(snapshot, policy.plan(snapshot, {})), {}).changes == ()

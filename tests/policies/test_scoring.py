@@ -30,10 +30,10 @@ def with_work(name, left_s, **facts):
         pytest.param(waiting("a", floor=HALF), {}, [3, 4, 7], id="a floor"),
         pytest.param(waiting("a", floor=Floor(10**6)), {}, [], id="a floor above the GPU"),
         pytest.param(waiting("a", floor=Floor(most_compute=2)), {}, [1, 2], id="a ceiling"),
-        pytest.param(waiting("a", floor=HALF, resizable=False), {}, [3], id="pinned"),
         pytest.param(
-            waiting("a", floor=HALF, resizable=False), {"rules": Rules(pinned_may_grow=True)}, [3, 4, 7], id="may grow"
+            waiting("a", floor=HALF, resizable=False), {"rules": Rules(pinned_may_grow=False)}, [3], id="pinned"
         ),
+        pytest.param(waiting("a", floor=HALF, resizable=False), {}, [3, 4], id="may grow, within the reserve"),
         pytest.param(waiting("a", quotas=("x", "y")), {"quotas": {"x": 5, "y": 2}}, [1, 2], id="the tightest quota"),
         pytest.param(waiting("a"), {"quotas": {"x": 0}}, [1, 2, 3, 4, 7], id="another user's quota"),
         pytest.param(running("a", "2g.10gb", quotas=("x",)), {"quotas": {"x": 1}}, [1, 2, 3], id="quota that it holds"),

@@ -12,10 +12,15 @@ from slurm_miso.traces.generator import generate
 
 SETUPS = {
     "plain": {},
-    "pinned": {"pinned_share": 0.5, "default_memory_share": 0.5},
+    "pinned": {"pinned_share": 0.5, "default_memory_share": 0.5, "rules": Rules(pinned_may_grow=False)},
+    "growing": {"pinned_share": 0.5},
     "capped": {"pinned_share": 0.3, "rules": Rules(pinned_may_grow=True, max_restarts=1, max_load=0.6)},
-    "overdue": {"pinned_share": 0.3, "rules": Rules(order="fifo", max_wait_s=200)},
-    "urgent": {"urgent_share": 0.2, "history": True, "rules": Rules(order="las", kept_sizes=(3,), max_wait_s=600)},
+    "overdue": {"pinned_share": 0.3, "rules": Rules(pinned_may_grow=False, order="fifo", max_wait_s=200)},
+    "urgent": {
+        "urgent_share": 0.2,
+        "history": True,
+        "rules": Rules(pinned_may_grow=False, order="las", kept_sizes=(3,), max_wait_s=600),
+    },
 }
 DIGESTS = {
     ("adaptive", "plain"): "56ec54157caa8147",

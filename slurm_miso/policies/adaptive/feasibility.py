@@ -11,8 +11,12 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Job
 from slurm_miso.policies.adaptive import lending
 from slurm_miso.policies.adaptive.job_table import Flags, JobTable
+from slurm_miso.policies.growth import last_restart
+from slurm_miso.policies.packing import Values
 
-_RESERVED_SHARE = 0.2  # of the GPUs, kept for later jobs before a pinned job may have a whole GPU that it does not need
+RESERVED_SHARE = 0.2  # of the GPUs, kept for later jobs before a pinned job may have more than it needs
+_NEARLY_FULL_SPEED = 0.9
+_LEAST_RESERVE = 0.5  # GPUs, where that share is less than one GPU
 
 
 @dataclass(frozen=True)
@@ -39,32 +43,47 @@ def _feasible_sizes(table: JobTable, model: GpuModel) -> Flags:
     if not table.rules.pinned_may_grow:  # a pinned job cannot be shrunk later, so it gets only its smallest size
         feasible &= table.resizable[:, None] | (feasible.cumsum(axis=1) == 1)
     elif (table.waiting & ~table.resizable).any():
-        is_large = np.array([2 * profile.slots > model.whole.slots for profile in model.profiles])
-        is_extra = is_large & (feasible.cumsum(axis=1) > 1)
-        feasible &= ~is_extra | _may_take_a_whole_gpu(table, model, feasible)[:, None]
+        feasible &= ~table.keeps_to_its_floor[:, None] | (feasible.cumsum(axis=1) == 1)
+        shares = np.array([profile.slots / model.whole.slots for profile in model.profiles])
+        feasible &= shares <= _largest_shares(table, shares, feasible)[:, None] + 1e-6
+    if (is_last := has_one_restart_left(table)).any():
+        speeds = table.speeds[model]
+        feasible &= ~is_last[:, None] | (speeds >= _NEARLY_FULL_SPEED * speeds.max(axis=1, keepdims=True))
     if table.snapshot.quotas:
         most_compute = np.array([_most_compute(table, job) for job in table.jobs])
         feasible &= np.array([profile.compute for profile in model.profiles]) <= most_compute[:, None]
     return feasible
 
 
-def _may_take_a_whole_gpu(table: JobTable, model: GpuModel, feasible: Flags) -> Flags:
-    """Pinned jobs may, the shortest first, while there is room to spare after every job's floor and a reserve."""
-    snapshot, allowed = table.snapshot, table.resizable | ~table.waiting
-    if snapshot.pool and snapshot.pool.waiting:
-        return allowed
-    shares = np.array([profile.slots / model.whole.slots for profile in model.profiles])
+def has_one_restart_left(table: JobTable) -> Flags:
+    rules = table.rules
+    return np.asarray(~table.waiting & (table.restarts >= last_restart(rules)) & (table.restarts < rules.max_restarts))
+
+
+def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
+    """The most of a GPU that each job may start on.
+
+    Waiting pinned jobs share out, the shortest first, what is left after every job's floor and a reserve.
+    """
+    snapshot, is_limited = table.snapshot, table.waiting & ~table.resizable
     needs = np.where(feasible.any(axis=1), shares[feasible.argmax(axis=1)], 0.0)
     for row in np.flatnonzero(~table.resizable & ~table.waiting).tolist():
         place = table.jobs[row].place
         assert place
         own = table.model_of[place.gpu_id]
         needs[row] = place.billed_profile(own).slots / own.whole.slots
-    spare = len(snapshot.gpus) - int(_RESERVED_SHARE * len(snapshot.gpus)) - needs.sum()
-    rows = np.flatnonzero(~allowed)
-    rows = rows[np.argsort(table.pinned_limit_s[rows], kind="stable")]
-    allowed[rows] = (1 - needs[rows]).cumsum() <= spare + 1e-6
-    return allowed
+    reserved_gpus = int(RESERVED_SHARE * len(snapshot.gpus))
+    is_contested = snapshot.pool and snapshot.pool.waiting
+    spare = 0.0 if is_contested else len(snapshot.gpus) - (reserved_gpus or _LEAST_RESERVE) - needs.sum()
+    # Among many GPUs, half of one is too little to hold other jobs up, so the scores alone decide up to that.
+    largest = np.where(is_limited, np.maximum(needs, 0.5 if reserved_gpus and not is_contested else 0.0), 1.0)
+    rows = np.flatnonzero(is_limited & ~table.keeps_to_its_floor)
+    for row in rows[np.argsort(table.pinned_limit_s[rows], kind="stable")].tolist():
+        if spare < shares[0]:
+            break
+        granted = shares[shares <= needs[row] + spare + 1e-6].max() if needs[row] else 0.0
+        largest[row], spare = max(largest[row], granted), spare - (granted - needs[row])
+    return largest
 
 
 def _most_compute(table: JobTable, job: Job) -> float:

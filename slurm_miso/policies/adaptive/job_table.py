@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.growth import keeps_to_its_floor
 from slurm_miso.policies.packing import Values
 from slurm_miso.speed.estimator import Speeds
 
@@ -43,7 +44,8 @@ class RowCache:
         times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s * job.started
         state = job.restarts, job.priority, job.resizable, job.movable, job.place is None
         limit_s = math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0)
-        return array("d", (*times, *state, left_s, limit_s, job.keeps_a_slice, *speeds)).tobytes()
+        flags = job.keeps_a_slice, keeps_to_its_floor(job)
+        return array("d", (*times, *state, left_s, limit_s, *flags, *speeds)).tobytes()
 
 
 class JobTable:
@@ -63,7 +65,7 @@ class JobTable:
         self.resizable, self.movable, self.waiting = columns[6:9] == 1
         self.known_left_s = columns[9]  # the work left, as time on a whole GPU; NaN if unknown
         self.pinned_limit_s = columns[10]  # NaN for a resizable job, and for one with no time limit
-        self.keeps_a_slice: Flags = columns[11] == 1
+        self.keeps_a_slice, self.keeps_to_its_floor = columns[11:13] == 1
         self.waited_s: Values = snapshot.now_s - self.submitted_s - self.worked_s
         self.overdue: Flags = self.waited_s >= rules.max_wait_s - 1e-6
 

@@ -32,8 +32,12 @@ def _why_started(scores: Scores, job: Job, place: Place) -> str:
         return "the site keeps slices for interactive and inference jobs"
     if row in scores.priority.escalated:
         return "the job has waited as long as the site allows, so it goes before other jobs"
+    if not job.resizable and job.names_its_size and model.profile(place.profile) == job.floor.smallest(model):
+        return "the job asked for this size by name"
     if not job.resizable and scores.feasibility.sizes[model][row].sum() == 1:
         return "this is the smallest slice that meets the request; the job gets no more, as it cannot be shrunk later"
+    if not job.resizable and model.profile(place.profile) != job.floor.smallest(model):
+        return "the job gets more than it needs, because the cluster has room for that"
     if place.is_whole_gpu(model):
         return "the job gets the whole GPU, because no other job would gain more from a part of it"
     source = ", judging by its owner's similar jobs" if job.like_rates and not job.rates else ""

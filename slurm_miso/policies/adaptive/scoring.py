@@ -3,7 +3,7 @@
 import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.policies.adaptive.feasibility import feasibility_of
+from slurm_miso.policies.adaptive.feasibility import feasibility_of, has_one_restart_left
 from slurm_miso.policies.adaptive.job_table import JobTable
 from slurm_miso.policies.adaptive.priority import MAX_ESCALATED, priority_of
 from slurm_miso.policies.adaptive.value import value_of
@@ -11,7 +11,7 @@ from slurm_miso.policies.packing import NEVER, Values
 
 _MIN_SCORE = 1e-5  # above the gain that the search ignores, so that no job is left waiting beside free slots
 _EVICTION_RESTARTS = 0.8  # the restarts charged now for a job that is evicted and must resume later
-_FIFO_EVICTION_PENALTY, _PACKING_PENALTY, _PROTECTED_PENALTY = 1e2, 1e3, 1e4
+_FIFO_EVICTION_PENALTY, _KEPT_PENALTY, _PROTECTED_PENALTY = 1e2, 1e3, 1e4
 _MAX_DEFERRAL_HORIZONS = 0.22  # how soon a slice must become free for a new job to wait for it
 _MAX_DEFERRED = 8
 
@@ -34,7 +34,8 @@ class Scores:
 
         self.unplaced = self._eviction_scores()  # if the plan leaves the job without a slice
         self.deferred: dict[int, str] = {}  # the rows of jobs that wait for a running job to end, with that job's id
-        self.unplaced[table.keeps_a_slice] = np.minimum(self.unplaced[table.keeps_a_slice], -_PACKING_PENALTY)
+        is_kept = table.keeps_a_slice | has_one_restart_left(table)
+        self.unplaced[is_kept] = np.minimum(self.unplaced[is_kept], -_KEPT_PENALTY)
         self._defer_new_jobs()
         for position, row in enumerate(self.priority.escalated):  # each outweighs all the jobs behind it together
             self.unplaced[row] = -_PROTECTED_PENALTY * 2 ** (MAX_ESCALATED - position)

@@ -250,6 +250,7 @@ class Search:
 
     def _apply(self, steps: Sequence[Step]) -> None:
         touched = {it.gpu_id for job, place in steps for it in (place, self._builder.place_of(job)) if it}
+        before = self._current.copy()
         for job, place in steps:
             row = self._rows[job.id]
             self._builder.assign(job, place, "")
@@ -259,3 +260,7 @@ class Search:
         for group in self._groups:
             if columns := [n for owner, n in map(self._columns.__getitem__, sorted(touched)) if owner is group]:
                 self._tabulate(group, columns)
+        if any(job.nodes is not None and place for job, place in steps) and (self._current < before).any():
+            # A job that gave way to one with no other choice may now gain from a GPU that was of no use before.
+            for group in self._groups:
+                group.exhausted[:] = False

@@ -64,7 +64,7 @@ class Forecast:
             if nodes and job.gpus_per_node > 0:
                 # A job that needs more nodes than the pool has gets the rest elsewhere.
                 shape, packed = (job.gpus_per_node, job.node_count, job.nodes), len(self.packed_for)
-                may_pack = packed < most_packed and shape not in unpackable and bool(holdings.can_be_emptied)
+                may_pack = packed < most_packed and shape not in unpackable and bool(holdings.can_be_packed)
                 if self._reserve(job, nodes, min(job.node_count, len(nodes)), may_pack) > holdings.now_s:
                     unpackable.add(shape)
         self._claim_the_rest(waiting[_DEPTH:])
@@ -141,7 +141,7 @@ class Forecast:
                 (len(holdings.residents.get(card.gpu_id, ())), card)
                 for card in self._cards[node]
                 if card.gpu_id
-                and (card.free_s == holdings.now_s or (card.free_s is None and card.gpu_id in holdings.can_be_emptied))
+                and (card.free_s == holdings.now_s or (card.free_s is None and card.gpu_id in holdings.can_be_packed))
             ]
             if len(ready) >= job.gpus_per_node:
                 options.append(sorted(ready, key=lambda it: it[0])[: job.gpus_per_node])

@@ -9,6 +9,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Profile, gpu_key
 from slurm_miso.model.plan import Memory, Rules
 from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.growth import last_restart
 from slurm_miso.policies.time_limits import longest_run_s
 
 MEMORY_KEY = "borrowing"
@@ -78,6 +79,12 @@ class Holdings:
             if self.gpus[gpu_id].open and all(job.movable and not self.is_pinned(job) for job in self.residents[gpu_id])
         }
 
+    @cached_property
+    def can_be_packed(self) -> set[GpuId]:
+        """Of those, the GPUs on which no job would spend its last restart."""
+        last = last_restart(self.rules)
+        return {it for it in self.can_be_emptied if all(job.restarts < last for job in self.residents[it])}
+
     def smallest(self, job: Job) -> list[tuple[GpuModel, Profile]]:
         """The job's smallest slice on each model that can hold it."""
         if job.floor not in self._smallest:
@@ -93,11 +100,11 @@ class Holdings:
     @cached_property
     def least_load(self) -> float:
         """The GPUs that the running jobs would fill, if those that can be moved had their smallest slices."""
-        load = 0.0
+        load, last = 0.0, last_restart(self.rules)
         for gpu_id, jobs in self.residents.items():
             for job in jobs:
                 assert job.place
-                if job.movable and not self.is_pinned(job):
+                if job.movable and job.resizable and job.restarts < last:
                     load += self.least_share(job)
                 else:
                     load += share_taken(self.gpus[gpu_id].model, job.place.billed_profile(self.gpus[gpu_id].model))
