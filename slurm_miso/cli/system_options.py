@@ -69,7 +69,7 @@ system_options = together(
             default=4,
             show_default=True,
             metavar="N",
-            help="The GPUs in each node, for Tiresias, Blox and DeepBoot.",
+            help="The GPUs in each node, for a whole site and for Tiresias, Blox and DeepBoot.",
         ),
     ),
     option_group(

@@ -25,8 +25,7 @@ def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outco
     of_job: defaultdict[str, list[Segment]] = defaultdict(list)
     for segment in outcome.segments:
         of_job[segment.job_id].append(segment)
-    with (directory / "segments.csv").open("w", newline="", encoding="utf-8") as file:
-        write_rows(file, _SEGMENT_COLUMNS, map(_segment_row, sorted(outcome.segments, key=lambda it: it.start_s)))
+    write_segments(directory / "segments.csv", outcome.segments)
     with (directory / "jobs.csv").open("w", newline="", encoding="utf-8") as file:
         write_rows(file, _JOB_COLUMNS, (_job_row(job, of_job[job.id], outcome.restarts[job.id]) for job in jobs))
     files = (
@@ -34,6 +33,11 @@ def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outco
     )
     for name, value in files.items():
         (directory / f"{name}.json").write_bytes(msgspec.json.encode(value) + b"\n")
+
+
+def write_segments(path: Path, segments: Sequence[Segment]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        write_rows(file, _SEGMENT_COLUMNS, map(_segment_row, sorted(segments, key=lambda it: it.start_s)))
 
 
 def _segment_row(it: Segment) -> tuple[object, ...]:

@@ -13,12 +13,12 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.simulator.assumptions import Assumptions, assume, whole_gpu_reason
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.blox_stream import Stream
-from slurm_miso.traces.formats import OWN, read_history
+from slurm_miso.traces.formats import OWN, SITE, read_history
 from slurm_miso.traces.generator import generate
 from slurm_miso.traces.jobs import TraceJob, with_named_workloads
 from slurm_miso.traces.records import History, TraceRecord
 
-_ASSUMED_CURVES = (
+ASSUMED_CURVES = (
     "The trace has no speeds on slices, so each job is assigned a random curve from the profiles. "
     "A job with no recorded memory is assumed to need as much as that curve's workload."
 )
@@ -37,17 +37,27 @@ class Workload:
     def for_slices(self, model: GpuModel, tracked: range | None = None) -> "Workload":
         """Keeps the jobs that a MIG policy can run. An endless stream is cut off some way past the tracked jobs."""
         if self.names_curves:
-            return self
+            return self._with_curves_only()
         if isinstance(self.records, Stream):
             singles: Iterable[TraceRecord] = (job for job in self.records if job.gpus == 1)
             count = round((tracked or range(1)).stop * _STREAM_OVERRUN)
-            return replace(self, records=list(islice(singles, count)), notes=(_ASSUMED_CURVES,))
+            return replace(self, records=list(islice(singles, count)), notes=(ASSUMED_CURVES,))
         reasons = Counter(whole_gpu_reason(job, model) for job in self.records)
         left_out = ", ".join(f"{count:,} that {reason}" for reason, count in reasons.items() if reason)
         if not reasons[""]:
             raise MisoError(f"{self.path} has no job that could use a slice: {left_out}. Try --policy tiresias:fjf.")
-        notes = *self.notes, _ASSUMED_CURVES, *([f"Jobs left out: {left_out}."] if left_out else [])
+        notes = *self.notes, ASSUMED_CURVES, *([f"Jobs left out: {left_out}."] if left_out else [])
         return replace(self, records=[job for job in self.records if not whole_gpu_reason(job, model)], notes=notes)
+
+    def _with_curves_only(self) -> "Workload":
+        records = list(self.records)
+        kept = [job for job in records if job.gpus == 1 and job.workload]
+        if not kept:
+            raise MisoError(f"{self.path} has no job that could use a slice. Try --policy backfill.")
+        if len(kept) == len(records):
+            return self
+        note = f"Jobs left out: {len(records) - len(kept):,} that take whole GPUs. `simulate --pool` replays them too."
+        return replace(self, records=kept, notes=(*self.notes, note))
 
     def with_curves(self, setup: Setup) -> tuple[Setup, list[TraceJob]]:
         if self.names_curves:
@@ -90,7 +100,7 @@ def in_order(history: History) -> list[TraceRecord]:
 
 def read_workload(path: Path) -> Workload:
     history = read_history(path)
-    return Workload(path, in_order(history), history.format == OWN, tuple(history.remarks()))
+    return Workload(path, in_order(history), history.format in (OWN, SITE), tuple(history.remarks()))
 
 
 def miso_workload(count: int, jobs_per_hour: float, seed: int) -> Workload:

@@ -14,7 +14,7 @@ from slurm_miso.traces.records import History, TraceRecord
 from slurm_miso.traces.sacct.json_export import read_json
 from slurm_miso.traces.sacct.text_export import is_header, read_text
 
-OWN = "slurm-miso"
+OWN, SITE = "slurm-miso", "site"
 _MAX_JSON_BYTES = 1 << 30
 
 
@@ -29,6 +29,7 @@ _SENSETIME = ("job_id", "gpu_num", "submit_time", "start_time", "end_time")
 _POLLUX = ("name", "time", "application", "num_replicas")
 _TABLES = (
     _Format(OWN, jobs.COLUMNS, jobs.own_records),
+    _Format(SITE, jobs.SITE_COLUMNS, jobs.site_records),
     _Format("tiresias", ("job_id", "num_gpu", "submit_time", "duration"), published.tiresias),
     _Format("philly", ("timestamp", "duration", "num_gpus"), published.philly, is_dated=True),
     _Format("helios", (*_SENSETIME, "vc"), published.helios_or_acme, is_dated=True),

@@ -10,9 +10,10 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.speed.curve import Curve
 from slurm_miso.tables.rows import Row, read_rows, write_rows
-from slurm_miso.traces.records import History, TraceRecord
+from slurm_miso.traces.records import MAX_GPUS, History, TraceRecord
 
 COLUMNS = ("job_id", "submit_s", "duration_s", "workload")
+SITE_COLUMNS = (*COLUMNS, "gpus")  # and optionally `limit_s`
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,24 @@ def own_records(rows: Iterable[Row], _: History) -> Iterator[TraceRecord]:
             gpu_seconds=duration_s,
             workload=row.text("workload"),
             line=row.line,
+        )
+
+
+def site_records(rows: Iterable[Row], _: History) -> Iterator[TraceRecord]:
+    """A job with no workload takes whole GPUs, as every job of several GPUs does."""
+    for row in with_unique_ids(rows):
+        duration_s, gpus = row.number("duration_s", positive=True), row.whole("gpus", positive=True)
+        if gpus > MAX_GPUS:
+            raise row.problem(f"gpus is {gpus:,}, but can be at most {MAX_GPUS:,}.")
+        yield TraceRecord(
+            row.text("job_id"),
+            row.number("submit_s"),
+            duration_s,
+            gpus,
+            gpus * duration_s,
+            workload=row.cells.get("workload", ""),
+            line=row.line,
+            limit_s=row.number("limit_s", positive=True) if row.cells.get("limit_s") else None,
         )
 
 

@@ -39,6 +39,7 @@ class TraceRecord(Struct, gc=False):
     utilisation: float | None = None  # of the GPU, from 0 to 1
     model_scale: int = 1
     line: int = 0
+    limit_s: float | None = None  # its --time, where the trace has it
 
     @property
     def is_inference(self) -> bool:

@@ -5,5 +5,7 @@
 
 from slurm_miso.simulator.whole_site.description import Site, SiteFigures, SiteJob
 from slurm_miso.simulator.whole_site.engine import SiteSchedule, simulate_site
+from slurm_miso.simulator.whole_site.estimate import estimate_site
+from slurm_miso.simulator.whole_site.inputs import site_jobs
 
-__all__ = ["Site", "SiteFigures", "SiteJob", "SiteSchedule", "simulate_site"]
+__all__ = ["Site", "SiteFigures", "SiteJob", "SiteSchedule", "estimate_site", "simulate_site", "site_jobs"]

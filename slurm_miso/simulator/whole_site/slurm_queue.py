@@ -9,6 +9,7 @@ from itertools import islice
 from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
 _BACKFILL_DEPTH = 500  # Slurm's default `bf_max_job_test`, which also keeps an overloaded run linear
 _FREE, _FAR_S = -math.inf, 1e18
@@ -48,7 +49,6 @@ class SlurmQueue:
         self.free_count = gpus
         self.waiting: OrderedDict[Queued, None] = OrderedDict()
         self.leases: list[Queued] = []  # those that wait, by rank
-        self.shadow: Shadow | None = None  # as of the last pass that left a GPU free and a job waiting
         self._ends_s = np.full((len(self.free), per_node), math.inf)
         self._ends_s.flat[:gpus] = _FREE
         self._nodes_by_free: list[dict[int, None]] = [{} for _ in range(per_node + 1)]
@@ -76,13 +76,22 @@ class SlurmQueue:
             self.set_end(gpu, _FREE)
             self.free_count += 1
 
-    def whole_nodes_free(self, per_node: int) -> int:
-        """The nodes that have at least so many free GPUs."""
-        return sum(map(len, self._nodes_by_free[per_node:]))
+    def free_by_node(self) -> NDArray[np.int_]:
+        return np.asarray((self._ends_s == _FREE).sum(axis=1))
+
+    def take_one(self, now_s: float) -> int:
+        """A free GPU, for a lease that no waiting job competes with. The caller sets its end."""
+        lease = Queued(now_s, 1, 1, math.inf, None)
+        return self._take(lease, self._find(lease, lambda _: True), now_s)[0]
+
+    def first_nodes_for(self, job: Queued) -> tuple[set[int], float]:
+        """The nodes that can hold the job soonest, and when all of them can."""
+        nodes_s = np.sort(self._ends_s, axis=1)[:, job.per_node - 1]
+        nodes = np.argpartition(nodes_s, job.node_count - 1)[: job.node_count]
+        return set(nodes.tolist()), float(nodes_s[nodes].max())
 
     def start_what_fits(self, now_s: float) -> Started:
         started: Started = []
-        self.shadow = None
         if not (self.free_count and (self.waiting or self.leases)):
             return started
         queue: Iterable[Queued] = self.waiting
@@ -104,8 +113,8 @@ class SlurmQueue:
         return started
 
     def _backfill(self, first: Queued, behind: Iterable[Queued], now_s: float, started: Started) -> None:
-        shadow = self.shadow = self.reservation(first)
-        window_s = shadow.at_s - now_s if shadow.at_s < _FAR_S else _FAR_S
+        shadow = self._reservation(first)
+        window_s = min(shadow.at_s - now_s, _FAR_S)  # a job with no limit never ends in time
         hopeless: set[tuple[int, int, bool]] = set()
         for job in behind:
             if job.per_node * job.node_count > self.free_count:
@@ -121,7 +130,7 @@ class SlurmQueue:
             elif job.nodes is None:
                 hopeless.add((job.per_node, job.node_count, is_short))
 
-    def reservation(self, job: Queued) -> Shadow:
+    def _reservation(self, job: Queued) -> Shadow:
         ends_s = self._ends_s
         if job.nodes is not None:
             ends_s = np.where(np.isin(np.arange(len(ends_s)), list(job.nodes))[:, None], ends_s, math.inf)
