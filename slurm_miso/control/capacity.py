@@ -3,11 +3,12 @@
 Slots count as free only once the node's report says so.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cached_property
 
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.geometry import GpuId, GpuModel, Place
 
 
 class Capacity:
@@ -23,12 +24,16 @@ class Capacity:
         self.clearing: set[GpuId] = set()  # the GPUs on which an epilog is removing a slice
         self.admitted: dict[str, Place] = {}  # the jobs admitted in this tick
         self.holders: defaultdict[GpuId, list[tuple[Place, int]]] = defaultdict(list)  # each held place, and its user
+        self.doubled: set[GpuId] = set()  # the GPUs on which a claim has started in the place of an admitted job
+        self.claims: defaultdict[GpuId, dict[str, Place]] = defaultdict(dict)  # by job id
 
         for job in tick.jobs.values():
             if place := job.place:
                 self._hold(job, place)
                 if job.state is State.PENDING:
                     self.charge(job, place.node)
+            elif place := job.claim:
+                self.claims[place.gpu_id][job.id] = place
             elif job.state is State.COMPLETING and job.ticket.assignment:
                 place = job.ticket.assignment.place
                 self.clearing.add(place.gpu_id)
@@ -43,12 +48,37 @@ class Capacity:
                     self.blocked[gpu_id] |= found.mask
 
     def _hold(self, job: SlurmJob, place: Place) -> None:
-        self.held[place.gpu_id] |= self._tick.slots(place)
+        slots = self._tick.slots(place)
+        if slots & self.held[place.gpu_id] and not place.shared:
+            self.doubled.add(place.gpu_id)
+        self.held[place.gpu_id] |= slots
         self.holders[place.gpu_id].append((place, job.uid))
 
     def cpus(self, job: SlurmJob) -> int:
         """The CPUs that the job will be allocated. Slurm allocates whole cores."""
         return self._whole_node if job.exclusive else -(-job.cpus // self._threads) * self._threads
+
+    def has_free_slot(self, gpu_id: GpuId, model: GpuModel) -> bool:
+        smallest, taken = model.profiles[0], self.held[gpu_id] | self.blocked[gpu_id]
+        return any(not smallest.mask(start) & taken for start in smallest.starts)
+
+    def are_exclusive(self, place: Place, other: Place) -> bool:
+        """Whether Slurm never runs jobs in two places of one GPU at once, as their `mig` counts exceed the GPU's."""
+        model, node = self._tick.model_of(place), self._tick.input.cluster.nodes.get(place.node)
+        if not (model and node and self._tick.model_of(other)):
+            return False
+        has_own_count = bool(node.mig_type(place.gpu)) or self._gpus_on[place.node] == 1
+        counts = place.billed_profile(model).compute + other.billed_profile(model).compute
+        return has_own_count and counts > model.whole.compute
+
+    def clashing_claims(self, place: Place) -> list[str]:
+        """The jobs that Slurm could start in these slots while another job has them."""
+        slots, claims = self._tick.slots(place), self.claims[place.gpu_id].items()
+        return [job_id for job_id, it in claims if self._tick.slots(it) & slots and not self.are_exclusive(place, it)]
+
+    @cached_property
+    def _gpus_on(self) -> Counter[str]:
+        return Counter(node for node, _ in self._tick.config.managed)
 
     def charge(self, job: SlurmJob, node: str) -> None:
         self.free_cpus[node] -= self.cpus(job)
@@ -60,7 +90,7 @@ class Capacity:
         joins = any(other.can_share_with(place) and uid == job.uid for other, uid in self.holders[place.gpu_id])
         taken = (0 if joins else self.held[place.gpu_id]) | self.blocked[place.gpu_id]
         fits = self.cpus(job) <= self.free_cpus[place.node] and job.ram_mib <= self.free_ram_mib[place.node]
-        if not slots or slots & taken or not fits:
+        if not slots or slots & taken or not fits or job.claim or self.clashing_claims(place):
             return False
         self._hold(job, place)
         self.charge(job, place.node)

@@ -24,6 +24,8 @@ def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     controls = tick.input.controls
     if why := tick.pool.why_lease_ends(place.gpu_id):
         return why
+    if job.id in tick.immovable:
+        return ""
     if not definition_of(tick.config.policy).supports(place):
         return "the site's policy no longer shares slices under MPS"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:

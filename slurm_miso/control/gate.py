@@ -1,11 +1,12 @@
 """Admits jobs by removing the gate's licence, and restores the licence once they run."""
 
+import math
 from dataclasses import replace
 
-from slurm_miso.control import budget, limits, refused_edits, requirements
+from slurm_miso.control import limits, refused_edits, timing
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
-from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.cluster import SlurmJob, SlurmNode, State
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import Verb
 from slurm_miso.model.ticket import Assignment, Budget, as_note
@@ -15,6 +16,9 @@ _REQUEUE_DELAY_SLACK_S = 5
 _AHEAD_OF_SIBLINGS = 100
 _MIN_NICE = -2_147_483_645
 _NOTES_PER_TICK = 5
+_START_S = 3  # an admitted job that nothing holds up starts within this time
+# Slurm's reasons when a job waits only for its turn, or for the CPUs and RAM of other jobs.
+_BEHIND_OTHERS = ("Priority", "Resources", "Nodes required", "ReqNodeNotAvail, May be reserved for other job")
 
 
 def stopped_by(tick: Tick, job: SlurmJob) -> str:
@@ -39,30 +43,21 @@ def may_start(tick: Tick, job: SlurmJob) -> bool:
     return job.run == 0 or int(tick.now_s) > job.submitted_s
 
 
-def budget_in(tick: Tick, job: SlurmJob, place: Place) -> Budget | None:
-    """The time limit that the job gets if its next run is in this place. None if it has no limit."""
-    model, left_s = tick.model_of(place), requirements.time_left_s(tick, job)
-    if not model or left_s is None:
-        return None
-    speed = budget.relative_speed(job, tick.record(job).knowledge, model, place)
-    restart_s = requirements.restart_s(tick, job) if job.run or job.state is not State.PENDING else 0.0
-    return budget.for_run(left_s, speed, restart_s, budget.max_time_s(job, tick.input.cluster.max_time_s))
-
-
-def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
+def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: str = "") -> None:
+    """With `waits_because`, the admission is a claim: the job cannot start yet."""
     model = tick.model_of(place)
     if not model:
         return
     if routed := tick.routed_sizes.get(job.id):
         reason = f"the job asked for one GPU; {routed.reason}"
-    allowed = budget_in(tick, job, place)
+    allowed = timing.budget_in(tick, job, place)
     own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
-    assignment = Assignment(job.run, place)
+    ticket = replace(job.ticket, assignment=Assignment(job.run, place), budget=allowed, own_nice=own_nice)
     update = Update(
         job,
-        f"admit to {place}",
-        reason,
-        ticket=replace(job.ticket, assignment=assignment, budget=allowed, own_nice=own_nice, note=place.profile),
+        f"{'queue for' if waits_because else 'admit to'} {place}",
+        waits_because or reason,
+        ticket=replace(ticket, note=waits_because or place.profile, claims=bool(waits_because)),
         gated=False,
         node=place.node,
         compute=place.billed_profile(model).compute,
@@ -70,7 +65,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str) -> None:
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
         nice=_ahead_of_siblings(tick, job),
         start_now=_delayed_by_requeue(tick, job),
-        in_comment=_keeps_ticket_in_comment(tick, job, place),
+        in_comment=bool(waits_because) or _keeps_ticket_in_comment(tick, job, place),
     )
     tick.actions.append(update)
     tick.amend(job, admitted_s=tick.now_s, why=reason)
@@ -99,7 +94,7 @@ def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
     return max(job.nice - behind - _AHEAD_OF_SIBLINGS, _MIN_NICE)
 
 
-def _regate(job: SlurmJob, what: str, why: str) -> Update:
+def regate(job: SlurmJob, what: str, why: str) -> Update:
     own_nice = job.ticket.own_nice
     ticket = None if own_nice is None else replace(job.ticket, own_nice=None)
     return Update(job, what, why, ticket=ticket, gated=True, nice=own_nice, in_comment=job.ticket_in_comment)
@@ -110,15 +105,29 @@ def keep_closed(tick: Tick) -> None:
     if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
         tick.actions.append(ShutGate("the reservation is missing" if until_s is None else "the reservation ends soon"))
     for job in tick.jobs.values():
-        if job.gated or job.state is State.COMPLETING:
+        if job.deadline_s and job.waiting and job.gated:
+            _unstretch(tick, job)
+        if job.gated or job.claim or job.state is State.COMPLETING:
             continue
         if job.state is not State.PENDING:
-            tick.actions.append(_regate(job, "gate", "so that the job waits for a new slice if it is requeued"))
+            tick.actions.append(regate(job, "gate", "so that the job waits for a new slice if it is requeued"))
             tick.actions.extend(limits.rebilling(tick, job))
         elif not job.place:
-            tick.actions.append(_regate(job, "gate", "the job was requeued before its licence was restored"))
+            tick.actions.append(regate(job, "gate", "the job was requeued before its licence was restored"))
         else:
             _watch_admission(tick, job, job.place)
+
+
+def _unstretch(tick: Tick, job: SlurmJob) -> None:
+    """Slurm ends a pending job whose limit passes its deadline, so a limit for a small slice is taken back."""
+    allowed = job.ticket.budget
+    if not (allowed and job.limit_s and allowed.limit_s > 60 * math.ceil(allowed.left_s / 60) > 0):
+        return
+    surplus_s = allowed.limit_s - 60 * math.ceil(allowed.left_s / 60)
+    if job.limit_s > surplus_s and not refused_edits.why_set_aside(tick, job):
+        ticket = replace(job.ticket, budget=Budget(allowed.left_s, allowed.relative_speed, allowed.limit_s - surplus_s))
+        why = "so that the job does not miss its deadline while it waits"
+        tick.actions.append(Update(job, "shorten", why, ticket=ticket, limit_s=job.limit_s - surplus_s))
 
 
 def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
@@ -126,22 +135,34 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
     record = tick.record(job)
     node, gpu = tick.input.cluster.nodes.get(place.node), tick.gpus.get(place.gpu_id)
     if gpu and gpu.fault:
-        tick.actions.append(_regate(job, "withdraw its admission", f"GPU {place.gpu} of {place.node} has failed"))
+        tick.actions.append(regate(job, "withdraw its admission", f"GPU {place.gpu} of {place.node} has failed"))
         return
     if place.gpu_id in tick.pool.gpus and not tick.pool.is_borrowed(place.gpu_id):
-        tick.actions.append(_regate(job, "withdraw its admission", "the lease of its GPU has ended"))
+        tick.actions.append(regate(job, "withdraw its admission", "the lease of its GPU has ended"))
         return
     if record.admitted_s is None or (node and node.booting and node.usable):  # ResumeTimeout limits a boot
         tick.amend(job, admitted_s=tick.now_s)
         return
+    if tick.now_s > record.admitted_s + _START_S and node and _waits_its_turn(tick, job, node):
+        why = f"Slurm has other jobs to serve first on {place.node}"
+        tick.actions.append(Update(job, "queue", why, ticket=replace(job.ticket, claims=True, note=why)))
+        return
     late = tick.now_s > record.admitted_s + tick.config.start_timeout_s
     if late or stopped_by(tick, job):
         why = f"Slurm did not start the job on {place.node} ({job.reason})"
-        tick.actions.append(_regate(job, "withdraw its admission", why))
+        tick.actions.append(regate(job, "withdraw its admission", why))
         tick.log_event(job, f"The job's admission was withdrawn: {why}")
         if late:
             avoid = {name: until_s for name, until_s in record.avoided_nodes.items() if until_s > tick.now_s}
             tick.amend(job, avoided_nodes=avoid | {place.node: tick.now_s + tick.config.retry_s})
+
+
+def _waits_its_turn(tick: Tick, job: SlurmJob, node: SlurmNode) -> bool:
+    """Whether other jobs in Slurm's queue explain why an admitted job has not started."""
+    if not job.reason.startswith(_BEHIND_OTHERS) or "completing" in node.state.lower() or stopped_by(tick, job):
+        return False
+    claims = (other.claim for other in tick.jobs.values())
+    return tick.config.order == "slurm" or bool(tick.input.cluster.cpu_requests) or any(claims)
 
 
 def tidy_comments(tick: Tick) -> None:
@@ -167,7 +188,8 @@ def post_notes(tick: Tick) -> None:
     Array tasks that have never run are skipped, because an update would split them from the array's record.
     """
     edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
-    waiting = (job for job in tick.jobs.values() if job.waiting and job.id not in edited and (job.run or not job.array))
+    gated = (job for job in tick.jobs.values() if job.waiting and job.gated)
+    waiting = (job for job in gated if job.id not in edited and (job.run or not job.array))
     notes = ((job, as_note(tick.reasons[job.id])) for job in waiting if job.id in tick.reasons)
     stale = (
         (job, note) for job, note in notes if note != job.ticket.note and not refused_edits.why_set_aside(tick, job)

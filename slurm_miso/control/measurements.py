@@ -52,7 +52,7 @@ def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
     if record.run != job.run:
         tick.log_event(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
         record = replace(record, run=job.run, elapsed_s=0, earlier_s=record.earlier_s + record.elapsed_s)
-        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_logged=0)
+        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_logged=0, preempted_s=None)
     elapsed_s = job.used_s if not report or report.phase in (Phase.RUNNING, Phase.ENDED) else record.elapsed_s
     known, share = record.knowledge, 0.0
     if model:

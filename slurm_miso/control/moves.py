@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from slurm_miso.control import budget, gate, refused_edits, requirements
+from slurm_miso.control import budget, gate, refused_edits, requirements, timing
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.measurements import LONGEST_RESTART_S
 from slurm_miso.control.tick import Tick
@@ -20,8 +20,7 @@ _MIN_REFUND_S = 10.0  # each refund costs a Slurm update, so smaller ones wait u
 
 
 def begin(tick: Tick, changes: Sequence[Change], capacity: Capacity) -> None:
-    legs = [Leg(c.job_id, tick.jobs[c.job_id].run, tick.jobs[c.job_id].place, c.place, c.reason) for c in changes]
-    for group in _by_shared_gpu(legs):
+    for group in by_shared_gpu(legs_of(tick, changes)):
         move = Move(tick.new_move_id(), tick.now_s, group)
         for job, leg in _running(tick, move):
             # The wrapper's timeout is longer than the daemon's, so that it is the daemon that cancels a move.
@@ -39,11 +38,15 @@ def advance(tick: Tick, capacity: Capacity) -> None:
             _refund_stall(tick, job)
 
 
+def legs_of(tick: Tick, changes: Sequence[Change]) -> list[Leg]:
+    return [Leg(c.job_id, tick.jobs[c.job_id].run, tick.jobs[c.job_id].place, c.place, c.reason) for c in changes]
+
+
 def gpus_of(legs: Sequence[Leg]) -> set[GpuId]:
     return {place.gpu_id for leg in legs for place in (leg.source, leg.target) if place}
 
 
-def _by_shared_gpu(legs: Sequence[Leg]) -> list[tuple[Leg, ...]]:
+def by_shared_gpu(legs: Sequence[Leg]) -> list[tuple[Leg, ...]]:
     groups: list[tuple[set[GpuId], tuple[Leg, ...]]] = []
     for leg in legs:
         gpus = gpus_of([leg])
@@ -110,6 +113,8 @@ def _obstacle(tick: Tick, move: Move) -> str:
             return f"job {job.id} did not save within {tick.config.save_timeout_s:g} s"
         if leg.target and not tick.is_in_service(leg.target.gpu_id):
             return f"GPU {leg.target.gpu} of {leg.target.node} is out of service"
+        if leg.target and not timing.finishes_in_time(tick, job, leg.target):
+            return f"on its new slice, job {job.id} could not finish before its deadline or a reservation"
     return ""
 
 
@@ -140,6 +145,8 @@ def _refund_stall(tick: Tick, job: SlurmJob) -> None:
 
 def _refund(tick: Tick, job: SlurmJob, lost_s: float) -> None:
     refunded_s, cap_s = tick.record(job).refunded_s, budget.max_time_s(job, tick.input.cluster.max_time_s)
+    if job.place and (closes_s := timing.closes_s(tick, job, job.place.node)) < math.inf:
+        cap_s = min(cap_s or 2**31, max(60, 60 * int((closes_s - tick.now_s + job.used_s) // 60)))
     allowed = budget.extended(job, lost_s, cap_s, refunded_s)
     if allowed and job.ticket.budget and job.limit_s:
         tick.amend(job, refunded_s=refunded_s + lost_s)
@@ -175,7 +182,7 @@ def _after_go(tick: Tick, move: Move, going_s: float, capacity: Capacity) -> Mov
         if job.id in leaving or job.state is State.COMPLETING:
             legs.append(leg)
         elif leg.target and job.waiting and job.run <= leg.run + bool(leg.source) and not gate.stopped_by(tick, job):
-            if _is_refused(tick, job, going_s):
+            if _is_refused(tick, job, going_s) or not timing.finishes_in_time(tick, job, leg.target):
                 continue
             if gate.may_start(tick, job) and capacity.claim(job, leg.target):
                 gate.admit(tick, job, leg.target, leg.reason)

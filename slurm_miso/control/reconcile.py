@@ -22,6 +22,7 @@ from slurm_miso.control import (
     stopped_jobs,
 )
 from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.claims import Claims
 from slurm_miso.control.pool_steps import PoolSteps
 from slurm_miso.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SubmitLease
@@ -66,9 +67,11 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     snapshot = pool.with_pool(policy_input.snapshot(tick, capacity))
     # A policy cannot be expected to understand the memory of the one before it.
     memory = ledger.memory if ledger.policy in ("", config.policy) else {}
-    plan, refusal = _checked_plan(config, policy, snapshot, memory)
+    claims = Claims(tick, capacity, snapshot)
+    plan, refusal = _checked_plan(config, policy, claims.for_policy(), memory)
     _give_reasons(tick, snapshot, plan)
-    moves.begin(tick, [*plan.changes, *evictions.forced(tick, snapshot, plan.changes)], capacity)
+    moves.begin(tick, claims.make_way([*plan.changes, *evictions.forced(tick, snapshot, plan.changes)]), capacity)
+    claims.update()
     pool.follow(snapshot, plan)
 
     orders.send(tick)
@@ -81,6 +84,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
         leases=tick.pool.records,
         lease_setbacks=tick.pool.setbacks,
         lease_scopes=tick.pool.scopes,
+        last_end_s=tick.last_end_s,
     )
     problems, leases = (*_problems(tick, refusal), *pool.problems(snapshot)), tuple(lease_status.describe(tick))
     told = tuple(tick.events), tick.reasons, _is_busy(tick, capacity), refusal, problems, leases
@@ -137,6 +141,8 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
             tick.reasons[job.id] = tick.record(job).why
         elif pinned := requirements.pinned_because(tick, job) or requirements.why_out_of_restarts(tick, job):
             tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; pinned, since {pinned}"
+        elif seen.id in tick.immovable:
+            tick.reasons[job.id] = f"{tick.record(job).why or 'admitted'}; not resized, since {tick.immovable[job.id]}"
         else:
             tick.reasons[job.id] = tick.record(job).why
 

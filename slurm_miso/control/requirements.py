@@ -154,7 +154,7 @@ def why_out_of_restarts(tick: Tick, job: SlurmJob) -> str:
 
 
 class Eligibility:
-    """The nodes that Slurm would let a job use. Most jobs have the same constraints, so answers are cached."""
+    """The nodes that Slurm would let a job use, but for reservations. Most jobs are alike, so answers are cached."""
 
     def __init__(self, tick: Tick) -> None:
         self._tick = tick
@@ -166,15 +166,7 @@ class Eligibility:
         avoided = tuple(
             name for name, until_s in self._tick.record(job).avoided_nodes.items() if until_s > self._tick.now_s
         )
-        key = (
-            job.partitions,
-            job.excluded,
-            job.constraint,
-            job.reservation,
-            job.ticket.nodelist,
-            job.ticket.card,
-            avoided,
-        )
+        key = job.partitions, job.excluded, job.constraint, job.ticket.nodelist, job.ticket.card, avoided
         if key not in self._cache:
             names = frozenset(node.name for node in self._nodes if _allows(job, node) and node.name not in avoided)
             self._cache[key] = None if len(names) == len(self._tick.models_on) else names
@@ -187,7 +179,6 @@ def _allows(job: SlurmJob, node: SlurmNode) -> bool:
         and node.name not in job.excluded
         and job.ticket.nodelist in ("", node.name)
         and (not job.ticket.card or job.ticket.card in map(str.lower, node.gpu_types))
-        and (job.reservation in node.reservations if job.reservation else not node.reservations)
         and satisfies(node.features, job.constraint)
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
+from slurm_miso.control.calendar import Calendar
 from slurm_miso.control.pool_facts import PoolFacts
 from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
@@ -17,7 +18,7 @@ from slurm_miso.model.history import Forgotten
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
 from slurm_miso.model.pool_listing import PoolListing
-from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor
+from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Job
 from slurm_miso.model.watched import WatchedRun
 
 
@@ -66,6 +67,11 @@ class Tick:
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
         self.routed_sizes: dict[str, RoutedSize] = {}  # for each waiting job whose `gpu:1` was routed
+        self.calendar = Calendar(observed.cluster)
+        self.immovable: dict[str, str] = {}  # running jobs that could save, and why no plan may move them
+        self.releasable: list[Job] = []  # in exact order: jobs that Slurm holds back, and may release at any moment
+        has_ended = any(it.run is not None for job_id, it in ledger.jobs.items() if job_id not in self.records)
+        self.last_end_s = self.now_s if has_ended else ledger.last_end_s
 
     def record(self, job: SlurmJob) -> JobRecord:
         return self.records.get(job.id) or JobRecord(job.ticket.since)

@@ -214,6 +214,8 @@ class Daemon:
                 self._slurm.requeue(action.job)
             case SendOrder():
                 self._spool.write_order(action.job.id, action.order)
+            case Preempt(only_warns=True):
+                self._slurm.warn(action.job)
             case Preempt():
                 self._slurm.preempt(action.job)
             case _:

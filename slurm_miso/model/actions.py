@@ -63,9 +63,10 @@ class Preempt:
 
     job: SlurmJob
     reason: str
+    only_warns: bool = False  # begins its grace time, with the signal that Slurm would send
 
     def __str__(self) -> str:
-        return f"job {self.job.id}: preempt: {self.reason}"
+        return f"job {self.job.id}: {'warn' if self.only_warns else 'preempt'}: {self.reason}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import Ticket
 
 LICENCE = "mig_slice"
@@ -64,6 +65,8 @@ class SlurmJob:
     tier: int = 0  # the PriorityTier of its partition; the highest, if it names several
     preempt_mode: str = ""  # "requeue", "cancel" or "suspend" if the site lets other jobs preempt it
     gpu_quotas: tuple[str, ...] = ()  # the keys of `Cluster.gpu_quotas` that bind the job
+    deadline_s: int | None = None
+    least_s: int = 0  # its --time-min
 
     @property
     def array(self) -> str | None:
@@ -72,7 +75,13 @@ class SlurmJob:
 
     @property
     def waiting(self) -> bool:
-        return self.state is State.PENDING and self.gated
+        return self.state is State.PENDING and (self.gated or self.claim is not None)
+
+    @property
+    def claim(self) -> Place | None:
+        """The place for which the job waits in Slurm's own queue. See `control/claims.py`."""
+        is_claiming = self.ticket.claims and self.state is State.PENDING and not self.gated
+        return self.ticket.place_in(self.run) if is_claiming else None
 
     @property
     def place(self) -> Place | None:
@@ -124,6 +133,15 @@ class GpuQuota:
 
 
 @dataclass(frozen=True, slots=True)
+class CpuRequest:
+    """What an eligible pending job with no slice and no GPU needs on each of its nodes."""
+
+    partitions: frozenset[str]
+    cpus: int
+    ram_mib: int
+
+
+@dataclass(frozen=True, slots=True)
 class Cluster:
     now_s: float  # the controller's clock, read before Slurm was asked
     jobs: tuple[SlurmJob, ...]
@@ -138,3 +156,6 @@ class Cluster:
     precedence: Precedence = field(default_factory=Precedence)  # each partition's tier, and who may preempt whom
     gpu_quotas: Mapping[str, GpuQuota] = field(default_factory=dict)
     gpu_defaults: Mapping[str, PerGpu] = field(default_factory=dict)  # by partition
+    reservations: tuple[Reservation, ...] = ()
+    cpu_requests: frozenset[CpuRequest] = frozenset()
+    free_licences: Mapping[str, int] = field(default_factory=dict)  # read only while a waiting job asks for one

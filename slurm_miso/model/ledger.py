@@ -73,6 +73,9 @@ class JobRecord(Struct, frozen=True):
     edit_retry_s: float = 0.0  # after a refusal, the job is not admitted before this time
     order_sent_s: float = 0.0
     explained_run: int | None = None  # the latest run whose end is in the job's event log, or needs no entry there
+    held_s: float = 0.0  # for how long a hold, a dependency or a limit has kept it pending, before `held_since_s`
+    held_since_s: float | None = None
+    preempted_s: float | None = None  # when the daemon began this run's grace time
 
 
 class GpuFailures(Struct, frozen=True):
@@ -141,3 +144,4 @@ class Ledger:
     lease_setbacks: Mapping[str, Setback] = field(default_factory=dict)
     # The nodes on which the leases that were last wanted may start, by the digest of their scope.
     lease_scopes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    last_end_s: float = 0.0  # when a MIG job was last seen to end

@@ -2,19 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
+
+
+class RankedJob(Protocol):
+    @property
+    def partitions(self) -> tuple[str, ...]: ...
+    @property
+    def qos(self) -> str: ...
+    @property
+    def used_s(self) -> int: ...
 
 
 @dataclass(frozen=True, slots=True)
 class PartitionRank:
     tier: int = 1
     preempt_mode: str = ""  # "requeue", "cancel" or "suspend" if a partition of a higher tier may preempt its jobs
+    grace_s: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class QosRank:
     preempts: frozenset[str] = frozenset()
     preempt_mode: str = ""  # as for a partition; empty unless another QOS names this one in its Preempt list
+    priority: int = 0
+    grace_s: int = 0
+    exempt_s: int | None = None  # its PreemptExemptTime, which overrides the cluster's
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class Precedence:
     preempts_by: Literal["", "partition", "qos"] = ""
     partitions: Mapping[str, PartitionRank] = field(default_factory=dict)
     qos: Mapping[str, QosRank] = field(default_factory=dict)  # read only under preempt/qos
+    exempt_s: int = 0  # how long a job runs before it may be preempted
 
     def tier(self, partitions: tuple[str, ...]) -> int:
         return max((self.partitions[name].tier for name in partitions if name in self.partitions), default=0)
@@ -31,3 +45,29 @@ class Precedence:
         if self.preempts_by == "qos":
             return self.qos.get(qos, QosRank()).preempt_mode
         return max((self.partitions[name].preempt_mode for name in partitions if name in self.partitions), default="")
+
+    def preempts_any(self, job: RankedJob) -> bool:
+        if self.preempts_by == "qos":
+            return bool(self._qos_of(job).preempts)
+        tier = self.tier(job.partitions)
+        return any(it.preempt_mode and it.tier < tier for it in self.partitions.values())
+
+    def may_preempt(self, partitions: tuple[str, ...], qos: str, victim: RankedJob) -> bool:
+        own_exempt_s = self._qos_of(victim).exempt_s
+        if victim.used_s < (self.exempt_s if own_exempt_s is None else own_exempt_s):
+            return False
+        if self.preempts_by == "qos":
+            return victim.qos in self.qos.get(qos, QosRank()).preempts
+        return self.preempts_by == "partition" and self.tier(partitions) > self.tier(victim.partitions)
+
+    def worth(self, job: RankedJob) -> int:
+        """Slurm preempts the jobs of least worth first."""
+        return self._qos_of(job).priority if self.preempts_by == "qos" else self.tier(job.partitions)
+
+    def grace_s(self, job: RankedJob) -> int:
+        if self.preempts_by == "qos":
+            return self._qos_of(job).grace_s
+        return max((self.partitions[name].grace_s for name in job.partitions if name in self.partitions), default=0)
+
+    def _qos_of(self, job: RankedJob) -> QosRank:
+        return self.qos.get(job.qos, QosRank())

@@ -49,6 +49,7 @@ class Ticket:
     own_nice: int | None = None  # the job's original nice value, while the daemon has replaced it
     note: str = ""  # for people who read squeue
     rebuilt: bool = False  # the first ticket was lost, and this one was made from the job's `mig` count
+    claims: bool = False  # the job was admitted to wait in Slurm's queue, and its place may not be free yet
     routed: str = ""  # for a job that asked for `gpu`: the type that it named, or "gpu" if it named none
     card: str = ""  # the type of `gpu` that the job's node must have
 
@@ -93,6 +94,7 @@ def read_ticket(comment: str) -> Ticket | None:
             rebuilt="rebuilt" in fields,
             routed=fields.get("routed", ""),
             card=fields.get("card", ""),
+            claims="claims" in fields,
         )
     except (KeyError, ValueError):
         return None
@@ -113,6 +115,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "rebuilt": int(ticket.rebuilt),
         "routed": ticket.routed,
         "card": ticket.card,
+        "claims": int(ticket.claims),
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:

@@ -19,7 +19,7 @@ class Proposal(Struct, frozen=True):
 
     def has_landed(self, job: SlurmJob, run: int) -> bool:
         if self.admits:
-            return not job.waiting or job.run > run
+            return not job.waiting or not job.gated or job.run > run
         return (job.limit_s, job.nice) != (self.limit_s, self.nice)
 
 

@@ -30,6 +30,9 @@ class Slurm(Protocol):
     def endings(self, job_ids: Collection[str]) -> Mapping[str, Ending]:
         """Of those jobs that have ended, and that slurmctld still remembers."""
 
+    def warn(self, job: SlurmJob) -> None:
+        """Sends SIGTERM to the job's steps, as Slurm does when a grace time begins."""
+
     def pool(self, config: Config) -> PoolListing: ...
 
     def change_lease(self, action: LeaseAction, config: Config) -> None: ...

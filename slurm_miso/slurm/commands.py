@@ -15,6 +15,7 @@ from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
 from slurm_miso.model.endings import Ending
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
@@ -52,7 +53,8 @@ class SlurmCommands:
 
     def cluster(self, restore: Restore = tuple) -> Cluster:
         now_s, settings = time.time(), self.settings()
-        precedence, listed_jobs = self._ranked_jobs(settings)
+        rows, limits = self._rows_to_plan(with_holders=enforces_limits(settings))
+        precedence, listed_jobs = self._ranked_jobs(settings, rows, limits)
         jobs = restore(listed_jobs)
         reservations = self._reservations()
         listed = self._run("sinfo", "--noheader", "--all", "--Node", "-O", listings.format_of(listings.NODE_FIELDS))
@@ -64,6 +66,8 @@ class SlurmCommands:
         cluster = Cluster(now_s, aged, nodes, max_time_s, _gate_until_s(reservations), appends)
         delay_s, may_rebill = listings.requeue_delay_s(settings), not listings.forbids_shrinking(settings)
         cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill, precedence=precedence)
+        cluster = replace(cluster, reservations=tuple(reservations), free_licences=self._free_licences(jobs))
+        cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(rows))
         cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
         return self._accounting.with_limits(cluster, settings)
 
@@ -128,6 +132,9 @@ class SlurmCommands:
     def endings(self, job_ids: Collection[str]) -> Mapping[str, Ending]:
         return recent_endings(self.shell, job_ids)
 
+    def warn(self, job: SlurmJob) -> None:
+        self._run("scancel", "--quiet", "--signal=TERM", job.id)
+
     def pool(self, config: Config) -> PoolListing:
         return self._leases.read(config, listings.exclusivity_field(self.settings()))
 
@@ -159,22 +166,32 @@ class SlurmCommands:
     def reconfigure(self) -> None:
         self._run("scontrol", "reconfigure")
 
-    def _ranked_jobs(self, settings: Mapping[str, str]) -> tuple[Precedence, list[SlurmJob]]:
+    def _ranked_jobs(
+        self, settings: Mapping[str, str], rows: Sequence[listings.Row], limits: Sequence[Sequence[str]]
+    ) -> tuple[Precedence, list[SlurmJob]]:
         """The partitions are read only now and then, and again as soon as a job names a new one."""
-        for anew in (False, True):
-            precedence = self._precedence.read(settings, anew=anew)
-            jobs = self._jobs_to_plan(with_holders=enforces_limits(settings), precedence=precedence)
-            if precedence.partitions.keys() >= {name for job in jobs for name in job.partitions}:
-                break
-        return precedence, jobs
+        precedence = self._precedence.read(settings)
+        if not precedence.partitions.keys() >= {
+            it for names in {row["Partition"] for row in rows} for it in names.split(",")
+        }:
+            precedence = self._precedence.read(settings, anew=True)
+        return precedence, listings.jobs_of(rows, limits, precedence)
 
-    def _jobs_to_plan(self, *, with_holders: bool, precedence: Precedence | None = None) -> list[SlurmJob]:
-        """Includes the fields that only the planner needs: exclusivity, excluded nodes, array limits and holders."""
+    def _rows_to_plan(self, *, with_holders: bool) -> tuple[list[listings.Row], list[list[str]]]:
+        """Includes the fields that only the planner needs: exclusivity, deadlines, holders, and a second listing
+        of excluded nodes and array limits.
+        """
         limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
         extra = listings.exclusivity_field(self.settings()), *listings.HOLDER_FIELDS * with_holders
         extra += ("QOS",) * (preempts_by_qos(self.settings()) and not with_holders)
-        rows = self._squeue(fields=extra + listings.JOB_FIELDS)
-        return listings.jobs_of(rows, (line.split(listings.SEPARATOR) for line in limits.splitlines()), precedence)
+        rows = self._squeue(fields=extra + listings.TIME_FIELDS + listings.JOB_FIELDS)
+        return list(rows), [line.split(listings.SEPARATOR) for line in limits.splitlines()]
+
+    def _free_licences(self, jobs: Iterable[SlurmJob]) -> Mapping[str, int]:
+        is_needed = any(job.own_licences and job.waiting for job in jobs)
+        return (
+            listings.parse_free_licences(self._run("scontrol", "--oneliner", "show", "licenses")) if is_needed else {}
+        )
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         self._run("scontrol", "update", f"JobId={job.id}", *(f"{name}={value}" for name, value in edits.items()))
@@ -190,7 +207,7 @@ class SlurmCommands:
             self._edit(job, {"Gres": ",".join([_mig_gres(job.mig_type, job.compute), *job.other_gres])})
             raise
 
-    def _reservations(self) -> list[listings.Reservation]:
+    def _reservations(self) -> list[Reservation]:
         return listings.parse_reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
     def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
@@ -221,5 +238,5 @@ def _mig_gres(mig_type: str, count: int) -> str:
     return f"mig:{mig_type}:{count}" if mig_type else f"mig:{count}"
 
 
-def _gate_until_s(reservations: Iterable[listings.Reservation]) -> int | None:
+def _gate_until_s(reservations: Iterable[Reservation]) -> int | None:
     return next((it.end_s for it in reservations if it.name == GATE and it.active and it.holds_licence), None)

@@ -12,7 +12,6 @@ from typing import Any
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import LICENCE, SlurmJob
-from slurm_miso.model.precedence import Precedence
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.shell import TIMEOUT_S
@@ -69,7 +68,7 @@ class SlurmLibrary(SlurmCommands):
         return str(self._worker.call("version"))
 
     def _listed_jobs(self) -> list[SlurmJob]:
-        return self._jobs_to_plan(with_holders=False)
+        return listings.jobs_of(*self._rows_to_plan(with_holders=False))
 
     def requeue(self, job: SlurmJob) -> None:
         if job.array:
@@ -77,10 +76,10 @@ class SlurmLibrary(SlurmCommands):
         else:
             self._worker.call("requeue", int(job.id), job.run, LICENCE)
 
-    def _jobs_to_plan(self, *, with_holders: bool, precedence: Precedence | None = None) -> list[SlurmJob]:
+    def _rows_to_plan(self, *, with_holders: bool) -> tuple[list[listings.Row], list[list[str]]]:
         if (listed := self._worker.call("jobs")) is None:
-            return super()._jobs_to_plan(with_holders=with_holders, precedence=precedence)
-        return listings.jobs_of(listed["rows"], listed["limits"], precedence)
+            return super()._rows_to_plan(with_holders=with_holders)
+        return listed["rows"], listed["limits"]
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         is_typed = edits.get("Gres", "").count(":") > 1

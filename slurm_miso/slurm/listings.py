@@ -4,14 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
-from slurm_miso.model.cluster import LICENCE, SlurmJob, SlurmNode, State
+from slurm_miso.model.cluster import LICENCE, CpuRequest, SlurmJob, SlurmNode, State
 from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import read_ticket, rebuilt_ticket
+from slurm_miso.slurm.reservations import reservation_of
 
 SEPARATOR = "\x1f"
 # No field here holds text that an owner chooses freely, so no owner can forge a row.
@@ -22,6 +24,7 @@ JOB_FIELDS = (
 )
 # An account name is free text unless slurmdbd validates it, so these fields are requested only when it does.
 HOLDER_FIELDS = ("UserName", "Account", "QOS")
+TIME_FIELDS = ("Deadline", "MinTime")
 NODE_FIELDS = (
     *("NodeList", "PartitionName", "StateComplete", "CPUsState", "Memory", "AllocMem", "Threads", "Time"),
     *("Available", "features_act", "Gres", "GresUsed"),
@@ -48,15 +51,6 @@ _MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
 
 
 Row = Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class Reservation:
-    name: str
-    active: bool
-    end_s: int
-    nodes: tuple[str, ...]
-    holds_licence: bool
 
 
 @contextmanager
@@ -161,6 +155,8 @@ def jobs_of(
             user=row.get("UserName", ""),
             account=row.get("Account", ""),
             qos=row.get("QOS", ""),
+            deadline_s=int(deadline) if (deadline := row.get("Deadline", "")).isdecimal() else None,
+            least_s=parse_duration(row.get("MinTime", "")) or 0,
             tier=tier_of(partitions),
             preempt_mode=preempt_mode_of(partitions, row.get("QOS", "")),
         )
@@ -168,11 +164,28 @@ def jobs_of(
     return jobs
 
 
+@printed_by("squeue")
+def cpu_requests_of(rows: Iterable[Row]) -> frozenset[CpuRequest]:
+    """What the pending jobs with no slice and no GPU ask for, if only resources or other jobs hold them up."""
+    kinds = {
+        (row["Partition"], row["NumCPUs"], row["tres-alloc"])
+        for row in rows
+        if row["State"] == "PENDING" and not re.search("mig|gpu", row["tres-per-node"] + row["tres-alloc"])
+        if not is_a_stop(row["Reason"])
+    }
+    requests = set()
+    for partitions, cpus, tres in kinds:
+        nodes = int(found[1]) if (found := re.search(r"\bnode=([1-9]\d*)", tres)) else 1
+        requests.add(CpuRequest(frozenset(partitions.split(",")), -(-int(cpus) // nodes), _ram_mib(tres) // nodes))
+    return frozenset(requests)
+
+
 def _ram_mib(tres: str) -> int:
     memory = re.search(r"(?:^|,)mem=([\d.]+)([KMGTP]?)", tres)
     return round(float(memory[1]) * _MIB[memory[2] or "M"]) if memory else 0
 
 
+@lru_cache(maxsize=1 << 12)
 def parse_duration(text: str) -> int | None:
     """None for UNLIMITED and the like."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
@@ -222,19 +235,11 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
 
 @printed_by("scontrol")
 def parse_reservations(listing: str) -> list[Reservation]:
-    found = []
-    for line in listing.splitlines():
-        fields = dict(re.findall(r"(\w+)=(\S*)", line))
-        if "ReservationName" in fields:
-            reservation = Reservation(
-                name=fields["ReservationName"],
-                active=fields["State"] == "ACTIVE",
-                end_s=int(fields["EndTime"]),
-                nodes=hostlist.expand(fields["Nodes"].replace("(null)", "")),
-                holds_licence=LICENCE in re.split(r"[,;:]", fields["Licenses"]),
-            )
-            found.append(reservation)
-    return found
+    return [reservation_of(line) for line in listing.splitlines() if "ReservationName=" in line]
+
+
+def parse_free_licences(listing: str) -> dict[str, int]:
+    return {name: int(free) for name, free in re.findall(r"LicenseName=(\S+)\s.*?\bFree=(\d+)", listing)}
 
 
 def requeue_delay_s(settings: Mapping[str, str]) -> int:

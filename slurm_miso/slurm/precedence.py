@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from slurm_miso.errors import MisoError
 from slurm_miso.model.precedence import PartitionRank, Precedence, QosRank
 from slurm_miso.slurm.accounting import read_partitions
+from slurm_miso.slurm.listings import parse_duration
 from slurm_miso.slurm.shell import Shell
 
+_QOS_FIELDS = ("Name", "Preempt", "PreemptMode", "Priority", "GraceTime", "PreemptExemptTime")
 _KEPT_S = 10
 _DATABASE_TIMEOUT_S = 10
 _REFRESH_INTERVAL_FACTOR = 30  # so that a hung database takes only a small part of the daemon's time
@@ -27,18 +29,27 @@ def parse_precedence(
     top_tier = max((int(it["PriorityTier"]) for it in partitions), default=0)
     ranks = {}
     for it in partitions:
-        tier = int(it["PriorityTier"])
-        ranks[it["PartitionName"]] = PartitionRank(
-            tier, _mode(it["PreemptMode"]) if by_partition and tier < top_tier else ""
-        )
+        mode = _mode(it["PreemptMode"]) if by_partition and int(it["PriorityTier"]) < top_tier else ""
+        ranks[it["PartitionName"]] = PartitionRank(int(it["PriorityTier"]), mode, int(it["GraceTime"]))
+    exempt_s = parse_duration(settings.get("PreemptExemptTime", "")) or 0
     if not preempts_by_qos(settings):
-        return Precedence("partition" if by_partition else "", ranks)
-    rows = [row for line in qos_listing.splitlines() if len(row := line.split("|")) == 3]
-    preempts = {name: frozenset(filter(None, victims.split(","))) for name, victims, _ in rows}
-    named = frozenset().union(*preempts.values())
-    modes = {name: settings.get("PreemptMode", "") if mode in ("", "cluster") else mode for name, _, mode in rows}
-    qos = {name: QosRank(preempts[name], _mode(mode) if name in named else "") for name, mode in modes.items()}
-    return Precedence("qos", ranks, qos)
+        return Precedence("partition" if by_partition else "", ranks, exempt_s=exempt_s)
+    return Precedence("qos", ranks, _qos_ranks(qos_listing, settings.get("PreemptMode", "")), exempt_s)
+
+
+def _qos_ranks(listing: str, cluster_mode: str) -> dict[str, QosRank]:
+    rows = [row for line in listing.splitlines() if len(row := line.split("|")) == len(_QOS_FIELDS)]
+    named = {victim for row in rows for victim in row[1].split(",")}
+    return {
+        name: QosRank(
+            frozenset(filter(None, victims.split(","))),
+            _mode(cluster_mode if mode in ("", "cluster") else mode) if name in named else "",
+            int(priority or 0),
+            parse_duration(grace) or 0,
+            parse_duration(exempt),
+        )
+        for name, victims, mode, priority, grace, exempt in rows
+    }
 
 
 def _mode(text: str) -> str:
@@ -59,7 +70,7 @@ class PrecedenceReader:
     def _refresh(self, settings: Mapping[str, str]) -> None:
         began_s, partitions = time.monotonic(), read_partitions(self._shell)
         if preempts_by_qos(settings):
-            show = "sacctmgr", "--noheader", "--parsable2", "show", "qos", "format=Name,Preempt,PreemptMode"
+            show = "sacctmgr", "--noheader", "--parsable2", "show", "qos", f"format={','.join(_QOS_FIELDS)}"
             try:
                 self._qos_listing = self._shell.run(*show, timeout_s=_DATABASE_TIMEOUT_S)
             except MisoError as error:

@@ -28,15 +28,13 @@ def jobs() -> dict[str, list[Any]] | None:
 
     None means that the caller must use squeue.
     """
-    mig_jobs = [
-        job
-        for job in pyslurm.Jobs.load().values()
-        if job.state in _LISTED + _ALSO_LISTED and not job.heterogeneous_id and _may_be_mig_job(job)
-    ]
+    live = [job for job in pyslurm.Jobs.load().values() if job.state in _LISTED + _ALSO_LISTED]
+    mig_jobs = [job for job in live if not job.heterogeneous_id and _may_be_mig_job(job)]
     try:
         if any(len(job.gres_per_node) > 1 for job in mig_jobs):
             return None  # admission writes a job's other GRES back, and pyslurm does not keep their spelling
         rows = [row | {"JobArrayID": name} for job in mig_jobs for row in [_row(job)] for name in _names(job)]
+        rows += [_plain_row(job) for job in live if job.state == "PENDING" and not _may_be_mig_job(job)]
     except Exception:  # pyslurm parses what users typed, and one odd job must not hide all the others
         return None
     limits = [
@@ -83,6 +81,8 @@ def _row(job: Any) -> dict[str, str]:
         "TimeUsed": f"0:{job.run_time or 0}",
         "SubmitTime": job.submit_time,
         "EligibleTime": job.eligible_time,
+        "Deadline": job.deadline,
+        "MinTime": job.time_limit_min and f"{job.time_limit_min}:00",
         "NumCPUs": job.cpus,
         "tres-alloc": f"mem={job.memory or _whole_memory_mib(job)}",
         "Feature": ",".join(job.constraints),
@@ -95,6 +95,19 @@ def _row(job: Any) -> dict[str, str]:
         "admin_comment": job.admin_comment,
     }
     return {name: "" if value is None else str(value) for name, value in values.items()}
+
+
+def _plain_row(job: Any) -> dict[str, str]:
+    """Of a pending job with no slice, only what it waits for matters."""
+    return {
+        "State": job.state,
+        "Reason": job.state_reason or "",
+        "Partition": job.partition or "",
+        "NumCPUs": str(job.cpus or 1),
+        "tres-alloc": f"mem={job.memory or 0},node={job.num_nodes or 1}",
+        "tres-per-node": ",".join(job.gres_per_node),
+        "admin_comment": "",
+    }
 
 
 def _whole_memory_mib(job: Any) -> int:

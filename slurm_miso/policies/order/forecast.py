@@ -23,7 +23,7 @@ class _Tenant(NamedTuple):
 
 def request_of(job: Job) -> tuple[object, ...]:
     """Jobs with the same request fit in the same places."""
-    return job.floor, job.nodes, job.cpus, job.ram_mib, job.quotas
+    return job.floor, job.nodes, job.barred_gpus, job.cpus, job.ram_mib, job.quotas
 
 
 class Forecast:
@@ -75,6 +75,8 @@ class Forecast:
             cpus, ram_mib = self._free.get(gpu.node, (math.inf, math.inf))
             if not profile or job.cpus > cpus or job.ram_mib > ram_mib or not _may_use(job, gpu.node):
                 continue
+            if gpu.id in job.barred_gpus:
+                continue
             if slots := next((it for it in map(profile.mask, profile.starts) if not it & self._taken[gpu.id]), 0):
                 self._add(job, gpu.id, slots, self.ends_by_s(job))
                 if gpu.node in self._free:
@@ -88,15 +90,15 @@ class Forecast:
     def later_starts(self, job: Job) -> Iterator[tuple[float, str]]:
         """For each node that MIG jobs keep from the job: when their limits free it, which may be infinity."""
         for node in (node for node in self.open_gpus if _may_use(job, node)):
-            slots_s = self._slots_free_s(job.floor, node)
+            slots_s = self._slots_free_s(job.floor, job.barred_gpus, node)
             if slots_s is not None and (others_s := self._when_cpus_and_ram_are_free_s(job, node)) is not None:
                 yield max(slots_s, others_s), node
 
-    def _when_slots_are_free_s(self, floor: Floor, node: str) -> float | None:
+    def _when_slots_are_free_s(self, floor: Floor, barred: frozenset[GpuId], node: str) -> float | None:
         times_s = (
             max((it.ends_by_s for it in self._tenants[gpu.id] if it.slots & slots), default=self._now_s)
             for gpu in self.open_gpus[node]
-            if (profile := self.smallest(floor, gpu.model))
+            if gpu.id not in barred and (profile := self.smallest(floor, gpu.model))
             for slots in map(profile.mask, profile.starts)
             if not slots & gpu.blocked
         )
