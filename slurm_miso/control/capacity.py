@@ -69,7 +69,7 @@ class Capacity:
             return False
         has_own_count = bool(node.mig_type(place.gpu)) or self._gpus_on[place.node] == 1
         counts = place.billed_profile(model).compute + other.billed_profile(model).compute
-        return has_own_count and counts > model.whole.compute
+        return has_own_count and counts > model.whole.compute + node.has_spare_tokens
 
     def clashing_claims(self, place: Place) -> list[str]:
         """The jobs that Slurm could start in these slots while another job has them."""

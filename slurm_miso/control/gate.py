@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from slurm_miso.control import limits, refused_edits, timing
+from slurm_miso.control import head_start, limits, refused_edits, timing
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, SlurmNode, State
@@ -13,8 +13,6 @@ from slurm_miso.model.ticket import Assignment, Budget, as_note
 
 _RENEW_BEFORE_S = 30 * 86400
 _REQUEUE_DELAY_SLACK_S = 5
-_AHEAD_OF_SIBLINGS = 100
-_MIN_NICE = -2_147_483_645
 _NOTES_PER_TICK = 5
 _START_S = 3  # an admitted job that nothing holds up starts within this time
 # Slurm's reasons when a job waits only for its turn, or for the CPUs and RAM of other jobs.
@@ -51,7 +49,8 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
     if routed := tick.routed_sizes.get(job.id):
         reason = f"the job asked for one GPU; {routed.reason}"
     allowed = timing.budget_in(tick, job, place)
-    own_nice = job.nice if job.array and job.ticket.own_nice is None else job.ticket.own_nice
+    nice = head_start.nice_for(tick, job, place, is_claim=bool(waits_because))
+    own_nice = job.ticket.own_nice if nice is None else _own_nice(job)
     ticket = replace(job.ticket, assignment=Assignment(job.run, place), budget=allowed, own_nice=own_nice)
     update = Update(
         job,
@@ -63,12 +62,16 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
         compute=place.billed_profile(model).compute,
         mig_type=tick.input.cluster.nodes[place.node].mig_type(place.gpu),
         limit_s=allowed.limit_s if allowed and allowed.limit_s != job.limit_s else None,
-        nice=_ahead_of_siblings(tick, job),
+        nice=nice,
         start_now=_delayed_by_requeue(tick, job),
         in_comment=bool(waits_because) or _keeps_ticket_in_comment(tick, job, place),
     )
     tick.actions.append(update)
     tick.amend(job, admitted_s=tick.now_s, why=reason)
+
+
+def _own_nice(job: SlurmJob) -> int:
+    return job.nice if job.ticket.own_nice is None else job.ticket.own_nice
 
 
 def _keeps_ticket_in_comment(tick: Tick, job: SlurmJob, place: Place) -> bool:
@@ -81,17 +84,6 @@ def _keeps_ticket_in_comment(tick: Tick, job: SlurmJob, place: Place) -> bool:
     was_moved = order is not None and (order.run, order.verb) == (job.run - 1, Verb.GO)
     may_rely_on_spool = job.batch and job.requeue and (job.run == 0 or was_moved)
     return tick.needs_ticket_in_comment(place.node) or not may_rely_on_spool
-
-
-def _ahead_of_siblings(tick: Tick, job: SlurmJob) -> int | None:
-    """A nice value that puts the task first in its array.
-
-    Slurm skips a task while a gated task of the same array outranks it.
-    """
-    if not job.array:
-        return None
-    behind = max(0, tick.top_gated_priority_by_array.get(job.array, 0) - job.priority)
-    return max(job.nice - behind - _AHEAD_OF_SIBLINGS, _MIN_NICE)
 
 
 def regate(job: SlurmJob, what: str, why: str) -> Update:
@@ -142,6 +134,11 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> None:
         return
     if record.admitted_s is None or (node and node.booting and node.usable):  # ResumeTimeout limits a boot
         tick.amend(job, admitted_s=tick.now_s)
+        return
+    if tick.now_s <= record.admitted_s + _START_S and node and head_start.past_gpu_queue(tick, job, place):
+        why, ticket = "a job that waits for a GPU has come before it", replace(job.ticket, own_nice=_own_nice(job))
+        nice = head_start.nice_for(tick, job, place)
+        tick.actions.append(Update(job, "advance", why, ticket=ticket, nice=nice, in_comment=job.ticket_in_comment))
         return
     if tick.now_s > record.admitted_s + _START_S and node and _waits_its_turn(tick, job, node):
         why = f"Slurm has other jobs to serve first on {place.node}"

@@ -108,6 +108,9 @@ def _set_end(tick: Tick, lease: Lease, change: LeaseChange | None, jobs: list[Jo
     if change:
         _amend(tick, lease, reason=change.reason)
         until_s, why = lease.until_s if change.until_s is None else change.until_s, change.reason
+    if jobs and until_s > lease.until_s:  # Slurm lets root extend a job into a reservation
+        closes_s = tick.calendar.window(tick.jobs[jobs[0].id], lease.node).closes_s
+        until_s = min(until_s, max(closes_s - 60, lease.until_s))
     pinned = (job for job in jobs if not job.resizable and job.ends_by_s and job.ends_by_s > until_s)
     if last := max(pinned, key=lambda job: job.ends_by_s or 0.0, default=None):
         until_s, why = last.ends_by_s or until_s, f"to cover job {last.id}, which cannot be moved"

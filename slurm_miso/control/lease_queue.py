@@ -22,6 +22,7 @@ from slurm_miso.model.pool_listing import Lease, LeaseScope, LeaseStage
 
 EDITS = "edits of leases"  # the key of `TickInput.lease_refusals` for calls other than a submission
 _SUBMISSIONS_PER_TICK = 8
+_START_S = 10
 _LOWEST_PRIORITY, _HIGHEST_PRIORITY = 1, 2**32 - 3
 
 
@@ -103,7 +104,14 @@ def _wanted(tick: Tick, requests: Sequence[LeaseRequest], stocks: Mapping[str, S
         wins_ties = job.priority not in oldest or _age(job.id, job.ticket.since) < oldest[job.priority]
         priority = _LOWEST_PRIORITY if request.is_spare else min(job.priority + wins_ties, _HIGHEST_PRIORITY)
         limit_s = min([request.limit_s, *filter(None, map(cluster.max_time_s.get, scope.partitions))])
+        limit_s = min(limit_s, _open_for_s(tick, job, nodes))
         yield _Wanted(request, scope, priority, limit_s, min(limit_s, _least_s(tick, job)))
+
+
+def _open_for_s(tick: Tick, job: SlurmJob, nodes: tuple[str, ...]) -> float:
+    """Slurm does not start a lease that would run into a reservation."""
+    closes_s = max(window.closes_s for window in tick.calendar.windows(job, frozenset(nodes)))
+    return math.inf if math.isinf(closes_s) else max(60, (closes_s - tick.now_s - _START_S) // 60 * 60)
 
 
 def _age(job_id: str, submitted_s: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Joins what Slurm, the nodes and the ledger say about each lease, and holds what a tick decides about them."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.lease import LeaseState
@@ -21,6 +22,14 @@ class PoolFacts:
         self.records = {lease_id: it for lease_id, it in ledger.leases.items() if lease_id in self.leases}
         self.setbacks = dict(ledger.lease_setbacks)
         self.scopes = dict(ledger.lease_scopes)
+
+    @cached_property
+    def top_waiting_priorities(self) -> list[tuple[int, tuple[str, ...]]]:
+        """The highest priority among the waiting whole-GPU jobs, for each list of partitions that they name."""
+        top: dict[tuple[str, ...], int] = {}
+        for job in (job for job in self.gpu_jobs if not job.is_running):
+            top[job.partitions] = max(job.priority, top.get(job.partitions, 0))
+        return [(priority, partitions) for partitions, priority in top.items()]
 
     def lease_on(self, gpu_id: GpuId) -> Lease | None:
         report = self.reports.get(gpu_id)

@@ -67,6 +67,7 @@ class SlurmJob:
     gpu_quotas: tuple[str, ...] = ()  # the keys of `Cluster.gpu_quotas` that bind the job
     deadline_s: int | None = None
     least_s: int = 0  # its --time-min
+    restored_age: int = 0  # the part of `priority` that Slurm does not count, since it resets the age at a requeue
 
     @property
     def array(self) -> str | None:

@@ -15,6 +15,7 @@ def with_restored_age(jobs: Iterable[SlurmJob], settings: Mapping[str, str], now
         if not (weight and max_age_s and job.run and job.priority):
             return job
         lost_s = min(now_s - job.ticket.since, max_age_s) - min(now_s - job.submitted_s, max_age_s)
-        return replace(job, priority=job.priority + round(weight * max(0, lost_s) / max_age_s))
+        restored = round(weight * max(0, lost_s) / max_age_s)
+        return replace(job, priority=job.priority + restored, restored_age=restored)
 
     return tuple(map(aged, jobs))

@@ -23,6 +23,7 @@ from slurm_miso.slurm.age import with_restored_age
 from slurm_miso.slurm.endings import recent_endings
 from slurm_miso.slurm.gpu_defaults import GpuDefaults
 from slurm_miso.slurm.leases import LeaseCommands
+from slurm_miso.slurm.node_notes import read_node_notes
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
 from slurm_miso.slurm.shell import Shell
 
@@ -134,6 +135,9 @@ class SlurmCommands:
 
     def warn(self, job: SlurmJob) -> None:
         self._run("scancel", "--quiet", "--signal=TERM", job.id)
+
+    def node_notes(self) -> Mapping[str, tuple[str, ...]]:
+        return read_node_notes(self.shell, self._reservations())
 
     def pool(self, config: Config) -> PoolListing:
         return self._leases.read(config, listings.exclusivity_field(self.settings()))

@@ -11,6 +11,7 @@ from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.pool import LeaseChange, WholeGpuJob
 from slurm_miso.model.pool_listing import GpuJob, LeaseStage
+from slurm_miso.model.reservation import Reservation
 from tests.control.pool_scene import SCOPE, PoolScene
 from tests.control.scene import LEFT
 
@@ -251,3 +252,28 @@ def test_the_planner_sees_the_whole_gpu_jobs_that_could_use_the_pool(scene):
     scene.tick()
     assert scene.snapshot.pool.waiting == (WholeGpuJob("3", 5, 2, 2, priority=9), WholeGpuJob("2", 5, 2, priority=3))
     assert scene.snapshot.pool.lenders[0].busy_until_s == (2000,)
+
+
+def test_an_admitted_job_is_put_ahead_of_the_jobs_that_wait_for_a_gpu_until_it_starts(scene):
+    scene.add("1", priority=50, nice=5)
+    scene.lease("7", gpu=0)
+    scene.gpu_jobs = (GpuJob("2", 2, priority=80, partitions=("p",)), GpuJob("3", 2, priority=99, partitions=("q",)))
+    (admission,) = scene.tick(("1", LEFT))
+    assert (admission.nice, admission.ticket.own_nice) == (-26, 5)
+    scene.edit("1", ticket=admission.ticket, gated=False, nice=-26, priority=81)
+    assert scene.tick() == []
+    scene.gpu_jobs = (GpuJob("4", 2, priority=90, partitions=("p",)),)
+    assert [it.nice for it in scene.tick()] == [-36]
+    scene.edit("1", state=State.RUNNING)
+    assert [it.nice for it in scene.tick()] == [5]
+
+
+def test_a_lease_ends_before_a_maintenance(asking):
+    asking.edit("1", limit_s=300)
+    asking.cluster_facts = {"reservations": (Reservation("maint", False, 9000, ("n",), False, start_s=2000),)}
+    assert [(it.limit_s, it.least_s) for it in asking.tick()] == [(960, 720)]
+    asking.want_leases()
+    asking.add("1", LEFT, limit_s=300)
+    asking.lease("7", gpu=0, limit_s=600)
+    asking.lease_changes = (LeaseChange(("n", 0), 5000, "its jobs are still running"),)
+    assert [it.limit_s for it in asking.tick()] == [940]

@@ -20,11 +20,11 @@ _PIPED_COLUMNS = 200
 @json_option
 @click.option("--watch", is_flag=True, help="Refresh the display until you press Ctrl-C.")
 def command(config_path: Path, as_json: bool, watch: bool) -> None:
-    """Show each GPU's slices, and each MIG job with the reason for its state."""
+    """Show each GPU's slices and lease, what Slurm has drained or reserved, and why each MIG job is in its state."""
     if as_json and watch:
         raise click.UsageError("--json prints one value, so it cannot be used with --watch.")
     config, slurm = load_config(config_path), SlurmCommands()
-    status = gather(config, slurm.jobs())
+    status = gather(config, slurm.jobs(), slurm.node_notes())
     console = Console() if Console().is_terminal else Console(width=_PIPED_COLUMNS)
     if as_json:
         echo_json(status)
@@ -32,6 +32,6 @@ def command(config_path: Path, as_json: bool, watch: bool) -> None:
         with Live(render(status), console=console, auto_refresh=False) as live:
             while True:
                 time.sleep(_WATCH_S)
-                live.update(render(gather(config, slurm.jobs())), refresh=True)
+                live.update(render(gather(config, slurm.jobs(), slurm.node_notes())), refresh=True)
     else:
         console.print(render(status))
