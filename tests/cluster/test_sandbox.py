@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from slurm_miso.errors import MisoError
-from slurm_miso.sandbox import layout
-from tests.helpers import MISO, miso, wait_for
+from slurm_miso.sandbox import control, layout
+from tests.helpers import MISO, Cluster, miso, wait_for
 
 pytestmark = pytest.mark.slurm
 RUN_A_JOB = "sbatch --gres=mig --wrap 'touch began; sleep 600' >&2; until [ -e began ]; do sleep 0.1; done"
@@ -71,3 +71,13 @@ def test_a_bad_setting_is_named():
     done = miso("sandbox", "run", "--set", "max_restart=3", "true")
     assert done.returncode == 1
     assert "Did you mean 'max_restarts'" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_daemon_that_was_started_by_hand_ends_with_its_sandbox(open_directory):
+    with control.running(layout.Shape(daemon=False)) as sandbox:
+        daemon = Cluster(sandbox, open_directory).spawn("slurm-miso", "daemon")
+        wait_for((sandbox.directory / "spool/board.json").exists)
+    try:
+        assert daemon.wait(10) == -signal.SIGKILL
+    finally:
+        daemon.kill()

@@ -12,6 +12,7 @@ from slurm_miso.site.gres_layout import GresFiles
 from slurm_miso.site.gres_plan import GresPlanner
 from slurm_miso.site.inventory import Card
 from tests.cluster.test_lease_hooks import borrow
+from tests.helpers import wait_for
 from tests.site.test_dedicated_gpus import Site
 from tests.site.test_install import run
 
@@ -144,3 +145,26 @@ def test_in_and_out_while_a_whole_gpu_job_runs(start_cluster):
     assert "is uninstalled" in site.miso("uninstall")
     assert (site.node(), site.files()) == ((False, "gpu:2"), before)
     site.finish("whole", whole)
+
+
+@pytest.mark.slurm
+@pytest.mark.accounting
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can submit as another user")
+def test_doctor_says_what_the_lease_user_lacks(start_cluster):
+    cluster = start_cluster(pool=True, gpus=2, accounting=True, daemon=False, settings={"lease_user": "nobody"})
+    site = PoolSite(cluster)
+    assert re.search("not accept a lease of nobody.*account", site.complaints()["lease-jobs"])
+    cluster.run("sacctmgr", "--immediate", "add", "user", "nobody", "account=main", "MaxJobs=1")
+    wait_for(lambda: "MaxJobs of the association of nobody allows only 1 of the 2" in site.complaints()["lease-jobs"])
+
+
+@pytest.mark.slurm
+def test_doctor_tries_a_job_on_a_pool_and_tests_its_hardware_on_a_drained_node(start_cluster):
+    cluster = start_cluster(pool=True, models=("A30",))
+    site = PoolSite(cluster)
+    assert re.search(r"ok +test-job", site.miso("doctor"))
+    wait_for(lambda: not cluster.run("squeue", "--noheader").stdout)
+    assert "only with --gpu 0, on a drained node" in site.miso("doctor", "--hardware", status=1)
+    cluster.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
+    assert re.search(r"ok +4g.24gb at slot 0", site.miso("doctor", "--hardware", "--gpu=0"))
+    assert cluster.emulator.mig_mode("n1", 0) == (False, False)

@@ -142,9 +142,9 @@ class VirtualCluster:
         wait_for(lambda: self.field(job, "State") == "RUNNING")
         return self.machine(self.field(job, "NodeList"))
 
-    def train(self, name, options="--gres=mig:7"):
+    def train(self, name, options="--gres=mig:7", *, is_flat=True):
         self.head.write("stepper.py", STEPPER.read_bytes(), user="alice")
-        job = self.submit(f"slurm-miso run -- python3 stepper.py {name} --flat --step-s 0.5", options)
+        job = self.submit(f"slurm-miso run -- python3 stepper.py {name} {'--flat ' * is_flat}--step-s 0.5", options)
         return Training(self, job, name)
 
 

@@ -1,0 +1,93 @@
+"""A site that keeps all its GPUs: slices spread over two nodes, make room for a whole-node job, and spread again."""
+
+import json
+
+import pytest
+
+from tests.vm.cluster import CONFIG, on_each
+from tests.vm.image import EMULATED_GPUS, GPUS
+from tests.vm.machine import wait_for
+
+pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
+SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
+MODES = f"cut -d' ' -f2,3 {EMULATED_GPUS}/default/gpu[0-9] | grep -x '[01] [01]' | xargs"  # current and pending
+ALL_OFF = "0 0 0 0 0 0"
+GPU_COUNT = sum(map(len, GPUS.values()))
+
+
+def nodes_of_gpus_with_slices(site):
+    return [gpu["node"] for gpu in json.loads(site.head.run("slurm-miso status --json"))["gpus"] if gpu["slices"]]
+
+
+def test_installing_takes_no_gpu_away_and_waits_for_no_job(site):
+    site.head.run(f"({SLURM_FILES}) > files-before")
+    whole = site.submit("until [ -e /tmp/installed ]; do sleep 1; done", "-w gpu1 --gres=gpu:3 --no-requeue", "bob")
+    site.running_on(whole)
+    site.install_package(site.ours)
+    install = "/opt/slurm-miso/bin/slurm-miso install"
+    site.head.run(f"{install} --role controller --spool /shared/slurm-miso --spool-owner slurm")
+    for node in site.gpu_nodes:
+        site.head.copy_to(node, CONFIG)
+    on_each(site.gpu_nodes, lambda node: node.run(f"{install} --role node"))
+    assert "left as it is" not in site.head.run("slurm-miso install --edit-slurm")
+    site.restart_slurm()
+    site.head.run("slurm-miso install --edit-slurm && systemctl enable --now slurm-miso")
+
+    assert all(gres.startswith("gpu:3") for gres in site.head.run("sinfo -hN -n gpu[1-2] -o %G").split())
+    site.gpu1.run("touch /tmp/installed")
+    assert site.ended(whole) == "COMPLETED"
+    wait_for(lambda: site.head.attempt("test -e /shared/slurm-miso/board.json").status == 0)
+    assert site.doctor(site.head) == set()
+
+
+@pytest.fixture(scope="module")
+def trainings(booted_site):
+    return [booted_site.train(f"small{number}", "--gres=mig:1", is_flat=False) for number in range(GPU_COUNT)]
+
+
+def test_resizable_jobs_fill_both_nodes(site, trainings):
+    wait_for(lambda: len(nodes_of_gpus_with_slices(site)) == GPU_COUNT)
+    for training in trainings:
+        training.wait_for_progress()
+
+
+def test_a_whole_node_job_gets_gpus_that_are_out_of_mig_mode_and_its_own(site, trainings):
+    script = f"echo $(gpus-that-open)/$({MODES}) > /tmp/whole; until [ -e /tmp/whole.stop ]; do sleep 1; done"
+    whole = site.submit(script, "--gres=gpu:3 --time=60 --no-requeue", "bob")
+    node = site.running_on(whole)
+    assert wait_for(lambda: node.attempt("cat /tmp/whole 2>/dev/null").output) == f"012/{ALL_OFF}"
+    assert site.head.run(f"srun --quiet -w {node.name} gpus-that-open", user="alice") == ""
+    assert node.name not in nodes_of_gpus_with_slices(site)
+    assert all(training.wait_for_progress() is not node for training in trainings)
+    node.run("touch /tmp/whole.stop")
+    assert site.ended(whole) == "COMPLETED"
+
+
+def test_the_small_jobs_spread_again_and_have_lost_no_step(site, trainings):
+    wait_for(lambda: set(nodes_of_gpus_with_slices(site)) == set(GPUS))
+    for training in trainings:
+        training.wait_for_progress()
+        training.finish()
+    wait_for(lambda: not site.head.run("squeue -h"))
+    assert [node.run(MODES) for node in site.gpu_nodes] == [ALL_OFF] * 2
+    site.assert_no_node_is_out_of_service()
+
+
+def test_an_a100_that_was_borrowed_at_a_power_cut_boots_out_of_mig_mode(site):
+    job = site.submit("sleep 3600", "-w gpu1 --gres=mig:1 --no-requeue")
+    site.running_on(job)
+    wait_for(lambda: site.gpu1.run(MODES) != ALL_OFF)
+    site.gpu1.cut_the_power()
+    site.gpu1.wait_until_booted()
+    site.ended(job)
+    assert site.head.run(f'srun --quiet -w gpu1 --gres=gpu:3 sh -c "{MODES}"', user="bob") == ALL_OFF
+
+
+def test_uninstalling_leaves_every_gpu_and_file_as_it_was(site):
+    site.head.run("slurm-miso pause && slurm-miso uninstall --wait")
+    site.restart_slurm()
+    site.head.run("slurm-miso uninstall")
+    on_each(site.gpu_nodes, lambda node: node.run("slurm-miso uninstall"))
+    assert site.head.run(SLURM_FILES) == site.head.run("cat files-before")
+    assert [node.run(MODES) for node in site.gpu_nodes] == [ALL_OFF] * 2
+    site.assert_no_node_is_out_of_service()
