@@ -123,7 +123,9 @@ def test_in_and_out_while_a_whole_gpu_job_runs(start_cluster):
     said = site.install()
     assert "have an association" in said and "enable-mig" not in said
     site.restart()
-    assert "Resumed n1" in site.install() and site.node() == (False, "gpu:2,mig:g0:4,mig:g1:4")
+    assert "Resumed n1" in site.install()
+    is_drained, gres = site.node()
+    assert not is_drained and re.fullmatch("gpu:2,mig:g0:[45],mig:g1:[45]", gres)  # Slurm 22.05 gets a spare
     assert site.complaints().keys() == {"daemon"}
     assert "is in the pool" in site.miso("node", "enable-mig", "--gpu=1", status=1)
     assert "to a job during the test" in site.miso("doctor", "--hardware", "--gpu=1", status=1)
