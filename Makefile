@@ -25,7 +25,7 @@ endef
 .PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser soak lint manual benchmark setup packages
 
 demo: setup
-	$(BIN)/slurm-miso sandbox run -- python wrappers/demo.py
+	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
 
 # The tests mostly wait for Slurm, so several share a core.
 test: .venv/dev

@@ -1,4 +1,7 @@
-"""Shows a job being resized. `make demo` runs `slurm-miso sandbox run -- python wrappers/demo.py`."""
+"""Shows a job being resized, and its GPU going to a whole-GPU job and back.
+
+`make demo` runs `slurm-miso sandbox run --pool -- python wrappers/demo.py`.
+"""
 
 import os
 import subprocess
@@ -23,11 +26,14 @@ console = Console() if sys.stdout.isatty() else Console(width=160)
 config, slurm = load_config(Path(os.environ["SLURM_MISO_CONF"])), SlurmCommands()
 
 
-def submit(name, steps):
-    script = f"slurm-miso run -- python train.py --steps {steps} --out {name}.npy"
-    console.print(f"[bold]$ sbatch --gres=mig --wrap '{script}'", highlight=False)
-    command = ["sbatch", "--parsable", "--gres=mig", "--wrap", script]
+def sbatch(gres, script):
+    console.print(f"[bold]$ sbatch --gres={gres} --wrap '{script}'", highlight=False)
+    command = ["sbatch", "--parsable", f"--gres={gres}", "--wrap", script]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+
+def submit(name, steps):
+    return sbatch("mig", f"slurm-miso run -- python train.py --steps {steps} --out {name}.npy")
 
 
 def watch(caption, until):
@@ -39,8 +45,8 @@ def watch(caption, until):
             status = gather(config, slurm.jobs())
             if console.is_terminal:
                 live.update(Group(render(status), ""), refresh=True)
-            elif status.gpus != shown and all(job.state == "RUNNING" for job in status.jobs):
-                shown = status.gpus
+            elif layout_of(status) != shown and all(job.state == "RUNNING" for job in status.jobs):
+                shown = layout_of(status)
                 console.print(render(status), "")
             if until({job.job_id: job for job in status.jobs}):
                 return
@@ -48,21 +54,42 @@ def watch(caption, until):
     sys.exit(f"the demo waited {LIMIT_S} s in vain")
 
 
+def layout_of(status):
+    return [(gpu.slices, gpu.lease and gpu.lease.state) for gpu in status.gpus]
+
+
 def is_measured(jobs, job_id):
     job = jobs.get(job_id)
     return job and job.state == "RUNNING" and job.batches_per_s and job.batches >= 50
 
 
+def lend_to_a_whole_gpu_job():
+    sbatch("gpu:1", "touch began; until [ -e done ]; do sleep 0.2; done")
+    watch("The GPU has left MIG mode, and goes to an ordinary whole-GPU job.", lambda _: Path("began").exists())
+    subprocess.run(["squeue", "--Format=JobID:8,Name:18,State:10,tres-per-node"], check=True)
+    last = submit("last", 140)
+    watch("A small job comes, and its lease waits in Slurm's queue.", lambda _: gather(config, []).leases)
+    console.print(render(gather(config, slurm.jobs())), "")
+    Path("done").touch()
+    watch("The whole-GPU job ends, and the GPU is borrowed again.", lambda jobs: is_measured(jobs, last))
+    watch("With no slice wanted, it is Slurm's.", lambda jobs: not jobs and not gather(config, []).leases)
+
+
 def main():
     Path("train.py").symlink_to(TRAIN)
     console.print("Slurm, the daemon, the hooks and the training are real. The A100 is emulated.\n")
+    console.print(render(gather(config, slurm.jobs())), "")
     first = submit("resized", STEPS)
-    watch("The first job has the GPU to itself.", lambda jobs: is_measured(jobs, first))
+    watch(
+        "A lease borrows the GPU from Slurm, and the first job has it to itself.", lambda jobs: is_measured(jobs, first)
+    )
     second = submit("second", 260)
     watch("Another comes. The first saves, is requeued, and resumes on less.", lambda jobs: is_measured(jobs, second))
     submit("third", 140)
     watch("A third comes, and the slices are cut again.", lambda jobs: jobs.keys() <= {first})
     watch("They have ended, and the first grows back.", lambda jobs: not jobs)
+    if config.pool:
+        lend_to_a_whole_gpu_job()
 
     console.print(f"[bold]$ slurm-miso explain {first}", highlight=False)
     subprocess.run(["slurm-miso", "explain", first], check=True)

@@ -45,7 +45,7 @@ def follow(tick: Tick, snapshot: Snapshot, plan: Plan, stocks: Mapping[str, Stoc
         if not gpu_id:
             _await_report(tick, lease, stock)
         elif gpu_id in occupied:
-            _amend(tick, lease, was_used=True)
+            _amend(tick, lease, was_used=True, reason="its last job has just left")
             _set_end(tick, lease, changes.get(gpu_id), jobs_on[gpu_id])
         elif tick.pool.is_returned(lease):
             _give_back(tick, lease, _record(tick, lease).reason)
@@ -106,7 +106,6 @@ def _set_end(tick: Tick, lease: Lease, change: LeaseChange | None, jobs: list[Jo
     """A lease never runs out under its jobs. Its node would hold the GPU anyway, and start no other job meanwhile."""
     until_s, why = lease.until_s, ""
     if change:
-        _amend(tick, lease, reason=change.reason)
         until_s, why = lease.until_s if change.until_s is None else change.until_s, change.reason
     if jobs and until_s > lease.until_s:  # Slurm lets root extend a job into a reservation
         closes_s = tick.calendar.window(tick.jobs[jobs[0].id], lease.node).closes_s

@@ -1,6 +1,7 @@
 """Describes each lease for `status`, `explain` and the metrics."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from slurm_miso.control.tick import Tick
@@ -12,6 +13,10 @@ _STARTING_S = 5
 
 
 def describe(tick: Tick) -> Iterator[LeaseStatus]:
+    tenants = defaultdict(list)
+    for job in tick.jobs.values() if tick.pool.leases else ():
+        if place := job.place:
+            tenants[place.gpu_id].append(job.id)
     for lease in tick.pool.leases.values():
         record, gpu_id = tick.pool.records.get(lease.id) or LeaseEntry(), tick.pool.leased_gpus.get(lease.id)
         is_waiting = lease.stage is LeaseStage.WAITING
@@ -23,9 +28,18 @@ def describe(tick: Tick) -> Iterator[LeaseStatus]:
             gpu=gpu_id[1] if gpu_id else None,
             start_s=lease.start_s,
             until_s=None if is_waiting or math.isinf(lease.until_s) else lease.until_s,
-            reason=why_it_ends or record.reason or "MIG jobs wanted slices",
+            reason=why_it_ends
+            or _in_use_by(tenants[gpu_id] if gpu_id else [])
+            or record.reason
+            or "MIG jobs wanted slices",
             for_job=record.job_id if is_waiting else "",
         )
+
+
+def _in_use_by(job_ids: list[str]) -> str:
+    if len(job_ids) < 2:
+        return "".join(f"job {it} has a slice on it" for it in job_ids)
+    return f"jobs {', '.join(job_ids)} have slices on it"
 
 
 def _state(tick: Tick, lease: Lease) -> str:

@@ -85,7 +85,7 @@ class GpuFailures(Struct, frozen=True):
 
 
 class LeaseEntry(Struct, frozen=True):
-    reason: str = ""  # why it was taken, or last changed
+    reason: str = ""  # why it was asked for, or is being given back
     job_id: str = ""  # the MIG job in whose place it waited
     priority: int = 0  # this field and the next two are what was last asked of Slurm while the lease waited
     minutes: int = 0
