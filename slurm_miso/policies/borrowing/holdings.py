@@ -67,8 +67,12 @@ class Holdings:
         return {MEMORY_KEY: {"lease_ends_s": kept, "failed_packing": self.failed_packing}} if kept else {}
 
     def is_pinned(self, job: Job) -> bool:
-        """Whether the job will keep the slice that it has, or the one that it gets next, until it ends."""
-        return not job.resizable or job.restarts + (job.started and not job.place) >= self.rules.max_restarts
+        """Whether the job must be left on its slice until it ends. One with a deadline cannot be sent back to wait."""
+        return not job.resizable or job.restarts >= self.rules.max_restarts or job.finish_by_s is not None
+
+    def would_be_pinned(self, job: Job) -> bool:
+        """The same, for the slice that the job gets next."""
+        return self.is_pinned(job) or job.restarts + job.started >= self.rules.max_restarts
 
     @cached_property
     def can_be_emptied(self) -> set[GpuId]:
@@ -118,7 +122,7 @@ class Holdings:
     def lease_limit_s(self, job: Job) -> float:
         """The limit of a new lease for a waiting job. A short job gets a short lease, which Slurm can backfill."""
         run_s = self.run_s(job) + ROUNDING_S
-        if run_s == math.inf or (run_s > self.term_s and not self.is_pinned(job)):
+        if run_s == math.inf or (run_s > self.term_s and not self.would_be_pinned(job)):
             return self.term_s
         return max(run_s, self.least_stay_s + ROUNDING_S)
 

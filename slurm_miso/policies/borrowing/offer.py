@@ -43,10 +43,10 @@ class Offer:
             for gpu_id, claim in forecast.claims.items()
             if gpu_id in self.gpus
         ]
-        self._ranks = sorted({rank for _, rank, _ in self._claimed})
+        self._claimants = sorted({claim.rank for claim in forecast.claims.values()})
         self._ends_s = sorted({until_s for _, _, until_s in self._claimed})
+        self._unclaimed: dict[object, frozenset[str] | None] = {}
         self._barred: dict[tuple[int, int, bool, bool], frozenset[GpuId]] = {}
-        self._first_waiting = min(map(rank_of, holdings.queue), default=LAST) if self._claimed else LAST
 
     def _is_expiring(self, gpu_id: GpuId, claim: Claim) -> bool:
         holdings, jobs = self.holdings, self.holdings.residents.get(gpu_id)
@@ -82,14 +82,14 @@ class Offer:
     def barred_gpus(self, job: Job) -> frozenset[GpuId]:
         """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
         holdings = self.holdings
-        is_pinned = holdings.is_pinned(job)
+        is_pinned = holdings.would_be_pinned(job)
         fears_preemption = not job.resizable and not job.preemptible
         if not self._claimed:
             return self._preemptible if fears_preemption else _NONE
         # A job that has a slice needs no other, so its rank gives it no right to one.
         rank = LAST if job.place else rank_of(job)
         stay_until_s = holdings.now_s + (holdings.run_s(job) if is_pinned else holdings.least_stay_s)
-        key = bisect_left(self._ranks, rank), bisect_left(self._ends_s, stay_until_s), is_pinned, fears_preemption
+        key = bisect_left(self._claimants, rank), bisect_left(self._ends_s, stay_until_s), is_pinned, fears_preemption
         if key not in self._barred:
             barred = {
                 gpu_id
@@ -102,7 +102,27 @@ class Offer:
 
     def _is_for_an_earlier_job(self, gpu_id: GpuId, claimant: Rank) -> bool:
         """A lease that went ahead of a whole-GPU job serves the MIG jobs that are ahead of that job too."""
-        return gpu_id in self.holdings.new_leases and self._first_waiting <= claimant
+        return gpu_id in self.holdings.new_leases and any(
+            rank <= claimant and (nodes is None or gpu_id[0] in nodes) for nodes, rank in self._first_waiting.items()
+        )
+
+    @cached_property
+    def _first_waiting(self) -> dict[frozenset[str] | None, Rank]:
+        """The best rank of the waiting MIG jobs, by the nodes on which they could use a GPU."""
+        queue = sorted(self.holdings.queue, key=rank_of, reverse=True)
+        return {self.holdings.nodes_that_help(job): rank_of(job) for job in queue}
+
+    def nodes_to_ask_for(self, job: Job) -> frozenset[str] | None:
+        """A lease cannot promise Slurm an end for a pinned job with no limit, so it must not be backfilled."""
+        holdings, nodes = self.holdings, self.holdings.nodes_that_help(job)
+        if job.limit_s is not None or not self.forecast.claims or not holdings.would_be_pinned(job):
+            return nodes
+        key = nodes, bisect_left(self._claimants, rank_of(job))
+        if key not in self._unclaimed:
+            claimed = {node for (node, _), claim in self.forecast.claims.items() if claim.rank < rank_of(job)}
+            every = frozenset(it.node for it in holdings.pool.lenders) if nodes is None else nodes
+            self._unclaimed[key] = every - claimed if claimed else nodes
+        return self._unclaimed[key]
 
     def put_to(self, policy: Policy, memory: Memory) -> "Answer":
         snapshot = self._snapshot()

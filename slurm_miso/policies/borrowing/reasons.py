@@ -41,6 +41,10 @@ class PoolWaitReasons(Mapping[str, str]):
             return ""
         if pool.max_leases is not None and len(holdings.leases) >= pool.max_leases:
             return f"no slice is free for this job, and the site allows only {pool.max_leases} borrowed GPUs"
+        if answer.offer.nodes_to_ask_for(job) == frozenset():
+            return (
+                "the job has no time limit and cannot be moved, so it could delay whole-GPU jobs that are ahead of it"
+            )
         ahead = pool.waiting[0] if pool.waiting and rank_of(pool.waiting[0]) < rank_of(job) else None
         behind = f" behind whole-GPU job {ahead.id}" if ahead else ""
         if job.id in self._requested:

@@ -8,24 +8,25 @@ from slurm_miso.policies.borrowing.holdings import Holdings, rank_of
 from slurm_miso.policies.borrowing.offer import Answer
 
 MAX_QUEUED = 32  # leases that wait for a GPU to become free; each that starts makes room for the next
+_FULL = 0.1  # of a GPU: less than any slice
 
 
 def wanted(answer: Answer) -> tuple[LeaseRequest, ...]:
     holdings, at_once = answer.holdings, []
     for jobs in answer.on_free_gpus.values():
         best = min(jobs, key=lambda job: (bool(job.place), rank_of(job)))
-        at_once.append(_spare(holdings, best) if best.place else _needed(holdings, best))
+        at_once.append(_spare(holdings, best) if best.place else _needed(answer, best))
     requests = [*at_once, *_queued(answer), *_queued_spares(answer)]
-    requests = [it for it in requests if it.nodes is None or it.nodes]
+    requests = [it for it in requests if it.nodes != frozenset()]
     if holdings.pool.max_leases is None:
         return tuple(requests)
     requests.sort(key=lambda it: it.is_spare)
     return tuple(requests[: max(0, holdings.pool.max_leases - len(holdings.leases))])
 
 
-def _needed(holdings: Holdings, job: Job) -> LeaseRequest:
+def _needed(answer: Answer, job: Job) -> LeaseRequest:
     reason = f"MIG job {job.id} is waiting for a slice"
-    return LeaseRequest(job.id, holdings.lease_limit_s(job), reason, holdings.nodes_that_help(job))
+    return LeaseRequest(job.id, answer.holdings.lease_limit_s(job), reason, answer.offer.nodes_to_ask_for(job))
 
 
 def _spare(holdings: Holdings, job: Job) -> LeaseRequest:
@@ -40,7 +41,7 @@ def _queued(answer: Answer) -> list[LeaseRequest]:
     room: dict[frozenset[str] | None, list[float]] = {}
     declined: dict[object, bool] = {}
     for job in answer.unserved:
-        nodes, share = holdings.nodes_that_help(job), holdings.least_share(job)
+        nodes, share = answer.offer.nodes_to_ask_for(job), holdings.least_share(job)
         if nodes is not None and not nodes:
             continue
         if answer.unused and (shown := answer.shown.get(job.id)):
@@ -54,11 +55,13 @@ def _queued(answer: Answer) -> list[LeaseRequest]:
         lease = next((number for number, free in enumerate(left) if free > share - 1e-6), None)
         if lease is not None:
             left[lease] -= share
+            if left[lease] < _FULL:
+                del left[lease]
         elif len(requests) == MAX_QUEUED:
             break
         else:
             left.append(1 - share)
-            requests.append(_needed(holdings, replace(job, place=None)))
+            requests.append(_needed(answer, replace(job, place=None)))
     return requests
 
 

@@ -43,11 +43,7 @@ def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | No
     holdings, claim = answer.holdings, answer.offer.forecast.claims.get(gpu_id)
     now_s, notice_s, until_s = holdings.now_s, holdings.pool.notice_s, holdings.leases[gpu_id].until_s
     term_end_s, is_due = now_s + holdings.term_s, until_s - notice_s < now_s + (holdings.term_s - notice_s) / 2
-    ends_s = {
-        job.id: _end_s(answer, job) + notice_s
-        for job in jobs
-        if holdings.is_pinned(job) or _becomes_pinned(answer, job)
-    }
+    ends_s = {job.id: _end_s(answer, job) + notice_s for job in jobs if _is_pinned(answer, job)}
     known_s = {job_id: end_s for job_id, end_s in ends_s.items() if end_s < math.inf}
     last = max(known_s, key=known_s.__getitem__, default="")
     needed_s = known_s.get(last, now_s)
@@ -71,8 +67,8 @@ def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | No
     return None
 
 
-def _becomes_pinned(answer: Answer, job: Job) -> bool:
-    return job.id in answer.targets and job.restarts + job.started >= answer.holdings.rules.max_restarts
+def _is_pinned(answer: Answer, job: Job) -> bool:
+    return answer.holdings.would_be_pinned(job) if job.id in answer.targets else answer.holdings.is_pinned(job)
 
 
 def _end_s(answer: Answer, job: Job) -> float:

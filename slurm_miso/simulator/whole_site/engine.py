@@ -21,7 +21,7 @@ from slurm_miso.traces.jobs import TraceJob
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
 _SLICE_JOBS_SHOWN, _WHOLE_JOBS_SHOWN = 256, 100
-_MAX_ROUNDS = 1000  # of planning and borrowing at one instant
+_MAX_RETURNS = 8  # the plans that give GPUs back at one instant
 _MAX_IDLE_PLANS = 100_000
 
 
@@ -119,13 +119,16 @@ class _SiteEngine(Engine):
         self._show_more_jobs()
         self._run_slurm()
         self._wake_at_s = None
-        for _ in range(_MAX_ROUNDS):
-            if not (self._active or self._borrowed):
-                return
-            self._carry_out(self._checked_plan(self._snapshot(), self._memory))
+        returns = 0
+        while self._active or self._borrowed:
+            plan = self._checked_plan(self._snapshot(), self._memory)
+            self._carry_out(plan)
+            returns += any(it.until_s is None for it in plan.lease_changes)
+            if returns > _MAX_RETURNS:
+                # The policy has no use for the GPUs that it is lent. The daemon then pauses its leases too.
+                self._slurm.leases = []
             if not (self._show_more_jobs() | self._run_slurm()):
                 return
-        raise PlanRefused(f"at {self._now_s:,.0f} s: it borrows GPUs and gives them back without end.")
 
     def _show_more_jobs(self) -> bool:
         if not self._backlog:
