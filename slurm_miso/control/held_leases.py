@@ -47,6 +47,9 @@ def follow(tick: Tick, snapshot: Snapshot, plan: Plan, stocks: Mapping[str, Stoc
         elif gpu_id in occupied:
             _amend(tick, lease, was_used=True, reason="its last job has just left")
             _set_end(tick, lease, changes.get(gpu_id), jobs_on[gpu_id])
+        elif tick.pool.why_lease_ends(gpu_id):  # its node is restoring the GPU, and would be drained if it timed out
+            if lease.until_s < tick.now_s + _LAST_MINUTE_S:
+                _edit_end(tick, lease, tick.now_s + _LAST_MINUTE_S, "its GPU has not been restored yet")
         elif tick.pool.is_returned(lease):
             _give_back(tick, lease, _record(tick, lease).reason)
         elif not tick.is_in_service(gpu_id):
@@ -116,8 +119,12 @@ def _set_end(tick: Tick, lease: Lease, change: LeaseChange | None, jobs: list[Jo
     if jobs and until_s < tick.now_s + _LAST_MINUTE_S:
         until_s, why = tick.now_s + _LAST_MINUTE_S, "its jobs have not left yet"
     if until_s > lease.until_s or lease.until_s - until_s >= 60:  # Slurm's limits are whole minutes
-        # First, so that no job is admitted to a lease that is too short for it.
-        tick.actions.insert(0, EditLease(lease.id, why, limit_s=until_s - (lease.start_s or tick.now_s)))
+        _edit_end(tick, lease, until_s, why)
+
+
+def _edit_end(tick: Tick, lease: Lease, until_s: float, why: str) -> None:
+    """It comes first, so that no job is admitted to a lease that is too short for it."""
+    tick.actions.insert(0, EditLease(lease.id, why, limit_s=until_s - (lease.start_s or tick.now_s)))
 
 
 def preempt_stayers(tick: Tick, snapshot: Snapshot) -> None:

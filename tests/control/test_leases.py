@@ -277,3 +277,9 @@ def test_a_lease_ends_before_a_maintenance(asking):
     asking.lease("7", gpu=0, limit_s=600)
     asking.lease_changes = (LeaseChange(("n", 0), 5000, "its jobs are still running"),)
     assert [it.limit_s for it in asking.tick()] == [940]
+
+
+def test_a_lease_whose_gpu_cannot_be_restored_is_kept_alive(scene):
+    scene.lease("7", gpu=0, state=LeaseState.STUCK, note="in use", limit_s=120)
+    assert scene.tick() == [] and "cannot be given back to Slurm: in use" in scene.problems
+    assert scene.kinds(after_s=70) == ["EditLease"]
