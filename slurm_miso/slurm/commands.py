@@ -5,12 +5,12 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import EditRefused, MisoError
-from slurm_miso.model.actions import LeaseAction, Update
+from slurm_miso.model.actions import EditLease, LeaseAction, SubmitLease, Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
 from slurm_miso.model.endings import Ending
 from slurm_miso.model.pool_listing import PoolListing
@@ -143,7 +143,8 @@ class SlurmCommands:
         return self._leases.read(config, listings.exclusivity_field(self.settings()))
 
     def change_lease(self, action: LeaseAction, config: Config) -> None:
-        with _noting_refusal():
+        # scancel fails without a word if the lease has just ended.
+        with _noting_refusal() if isinstance(action, SubmitLease | EditLease) else nullcontext():
             self._leases.apply(action, config)
 
     def hold(self, job_ids: Iterable[str]) -> None:

@@ -1,9 +1,11 @@
 """What slurm-miso adds to a job's start and restart, on real Slurm: `python -m tests.benchmarks.latency`."""
 
 import os
+import random
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from slurm_miso.sandbox import control
@@ -11,6 +13,7 @@ from slurm_miso.sandbox.layout import Shape
 from tests.helpers import Cluster, stepper, text_of, wait_for
 
 ROUNDS = 10
+IDLE_S = 3  # Slurm runs its scheduler at most once in this time, so only after it is the cluster truly idle
 SITE_TIMERS = {"tick_s": 1.0, "poll_s": 1.0}
 
 
@@ -44,6 +47,8 @@ def hooks(cluster):
 
 
 def start_s(cluster, gres):
+    wait_for(lambda: not cluster.run("squeue", "--noheader").stdout)
+    time.sleep(IDLE_S + random.random())
     began_s = time.time()
     job = cluster.submit("date +%s.%N", gres=gres)
     cluster.ended(job)
@@ -71,6 +76,9 @@ def main():
         show("submission to first line, plain", [start_s(cluster, None) for _ in range(ROUNDS)])
         show("submission to first line, MIG", [start_s(cluster, "mig") for _ in range(ROUNDS)])
         show("saved to first line of the next run", resumes_s(cluster))
+    with tempfile.TemporaryDirectory() as name, control.running(replace(shape, pool=True)) as layout:
+        cluster = Cluster(layout, Path(name))
+        show("submission to first line, MIG on an idle pool", [start_s(cluster, "mig") for _ in range(ROUNDS)])
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class Scene:
         )
         decision = reconcile(world, self.ledger, self.config, self)
         self.ledger, self.actions, done = decision.ledger, decision.actions, []
+        self.events = [text for _, text in decision.events]
         for action in decision.actions:
             match action:
                 case SendOrder():
