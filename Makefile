@@ -22,7 +22,7 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser soak lint manual benchmark setup packages
+.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
@@ -55,6 +55,10 @@ test-cluster: .venv/dev build/vm/ready
 test-browser: .venv/dev
 	$(call need,chromium)
 	$(BIN)/pytest -q -m browser
+
+oracle: .venv/dev
+	$(call need,$(ACCOUNTING_PACKAGES))
+	$(BIN)/python -m tests.oracle
 
 soak: .venv/dev
 	$(BIN)/python -m tests.protocol.soak

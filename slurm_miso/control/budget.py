@@ -43,6 +43,8 @@ def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
 
 def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
     """The longest time limit that the job's partitions, QOS and association all allow."""
+    if not limits:
+        return job.max_wall_s or None
     return min(filter(None, (job.max_wall_s, *map(limits.get, job.partitions))), default=None)
 
 

@@ -9,11 +9,12 @@ from slurm_miso.control.shared_nodes import SharedNodes
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.precedence import RankedJob
 from slurm_miso.model.snapshot import Job, Snapshot
 from slurm_miso.policies.order.forecast import request_of
 from slurm_miso.policies.order.ranking import Ranking
 
-_MAX_ON_A_GPU = 8
+_MAX_ON_A_GPU = 16
 _MAX_STEPS = 10_000  # nodes and places looked at in a tick; after that, jobs only keep the claims that they have
 
 
@@ -87,6 +88,8 @@ class ClaimQueue:
         """The openings that can stand beside those of the better jobs."""
         for opening in self._openings_of(job, seen):
             place, slots = opening.place, self._tick.slots(opening.place)
+            if opening.prospect is Prospect.TENANTS and self._could_preempt_on(job, place.node):
+                continue
             before = self._chosen[place.gpu_id]
             overlapping = [it for it in before if self._tick.slots(it.place) & slots]
             if len(before) < _MAX_ON_A_GPU and all(self._capacity.are_exclusive(place, it.place) for it in overlapping):
@@ -112,6 +115,21 @@ class ClaimQueue:
         is_allowed = place and (seen.nodes is None or place.node in seen.nodes)
         if place and model and is_allowed and seen.floor.admits(model, place.billed_profile(model)):
             yield from filter(None, [self.places.at(place, job, seen)])
+
+    def _could_preempt_on(self, job: SlurmJob, node: str) -> bool:
+        """Slurm preempts needlessly for a job that requires a node on which an epilog runs, as the tenant's will."""
+        if not self._precedence.preempts_any(job):
+            return False
+        cluster, others = self._tick.input.cluster, list[RankedJob](self.places.tenants_on(node))
+        if node in self._shared.names:
+            others += (
+                it for it in cluster.plain_running if not cluster.nodes[node].partitions.isdisjoint(it.partitions)
+            )
+        return any(
+            self._precedence.preempt_mode(it.partitions, it.qos)
+            and self._precedence.may_preempt(job.partitions, job.qos, it)
+            for it in others
+        )
 
     def _is_needed(self, job: SlurmJob, seen: Job, opening: Opening) -> bool:
         place, is_guarded = opening.place, self.places.is_guarded(opening.place)

@@ -5,6 +5,7 @@ claim is withdrawn when a plan has a better use for the job or the place. Slurm 
 claim may overlap another job's place only if their `mig` counts together exceed the GPU's.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -107,7 +108,7 @@ class Claims:
         """Comes after the plan's moves have begun. Its edits go first, so that Slurm sees the better jobs first."""
         tick, earlier = self._tick, len(self._tick.actions)
         has_victims = any(job.preemptible and job.place for job in self._snapshot.jobs)
-        if not (self._standing or has_victims or self._ranking.is_exact or self._shared.names):
+        if not (self._standing or has_victims or self._ranking.is_exact or self._may_lack_cpus_or_ram()):
             return
         queue = ClaimQueue(tick, self._capacity, self._snapshot, self._ranking, self._shared)
         legs = [*(leg for move in tick.moves for leg in move.legs), *moves.legs_of(tick, self._postponed)]
@@ -117,11 +118,18 @@ class Claims:
         self._withdrawn |= {change.job_id for change in self._postponed}  # `make_way` has dealt with these
         for job_id, place in self._standing.items():
             if job_id not in wanted or wanted[job_id].place != place:
-                self._withdraw(job_id, "the job no longer waits for that place")
+                self._withdraw(job_id, f"the job no longer waits for that place ({tick.jobs[job_id].reason})")
         for job_id, opening in wanted.items():
             is_settled, is_guarded = opening.place.gpu_id not in unsettled, queue.places.is_guarded(opening.place)
             self._pursue(tick.jobs[job_id], opening, is_settled=is_settled, is_guarded=is_guarded)
         tick.actions[:] = [*tick.actions[earlier:], *tick.actions[:earlier]]
+
+    def _may_lack_cpus_or_ram(self) -> bool:
+        """Whether any waiting job needs more than a shared node has free."""
+        names, capacity = self._shared.names, self._capacity
+        cpus = min((capacity.free_cpus[name] for name in names), default=math.inf)
+        ram_mib = min((capacity.free_ram_mib[name] for name in names), default=math.inf)
+        return any((job.cpus > cpus or job.ram_mib > ram_mib) and not job.place for job in self._snapshot.jobs)
 
     def _pursue(self, job: SlurmJob, opening: Opening, *, is_settled: bool, is_guarded: bool) -> None:
         tick, place = self._tick, opening.place

@@ -56,6 +56,9 @@ class Openings:
     def nodes(self) -> list[str]:
         return list(self._on_node)
 
+    def tenants_on(self, node: str) -> list[SlurmJob]:
+        return [job for gpu in self._on_node[node] for job, _, _ in self._tenants[gpu.id]]
+
     def on(self, node: str, job: SlurmJob, seen: Job) -> Iterator[Opening]:
         """One for each position of the job's smallest size."""
         whole = self._tick.input.cluster.nodes[node]

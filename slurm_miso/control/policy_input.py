@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from slurm_miso.control import budget, gate, history, limits, mps_samples, refused_edits, requirements, timing
 from slurm_miso.control.capacity import Capacity
+from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
@@ -19,7 +20,7 @@ from slurm_miso.policies.order.turns import MAX_BLOCKED
 from slurm_miso.policies.registry import definition_of
 from slurm_miso.speed import similar_jobs
 
-_ENDS_WITH_A_JOB = re.compile(r"Dependency$|Assoc|QOS|Max[A-Z]")  # reasons that another job's end can lift
+_ENDS_WITH_A_JOB = re.compile(r"Dependency$|Account|Assoc|QOS|Max[A-Z]")  # reasons that another job's end can lift
 _ELIGIBLE_LAG_S = 5
 
 
@@ -143,7 +144,8 @@ def _job(
     record = tick.record(job)
     known, resizable = record.knowledge, not requirements.pinned_because(tick, job)
     earlier = history.of(tick, job)
-    if earlier and not similar_jobs.agree(known.rates, earlier.rates):
+    restart_s = restart_cost_s(known, (earlier and earlier.restart_s) or tick.config.restart_cost_s)
+    if earlier and known.rates and not similar_jobs.agree(known.rates, earlier.rates):
         earlier = None
     usual_total = similar_jobs.usual_total(earlier.totals) if earlier else None
     predicted = known.predicted or (earlier.predicted if earlier else ())
@@ -157,7 +159,7 @@ def _job(
         or (resizable and not in_move and not requirements.why_out_of_restarts(tick, job) and _can_save_now(tick, job)),
         started=record.could_save,
         restarts=tick.restarts(job),
-        restart_cost_s=requirements.restart_s(tick, job),
+        restart_cost_s=restart_s,
         worked_s=record.earlier_s + record.elapsed_s,
         batches=known.batches,
         total=known.total or usual_total,
@@ -174,10 +176,10 @@ def _job(
         sampled=bool(known.samples) and mps_samples.is_sampled(tick, job),
         served_s=record.served_s,
         names_its_size="g." in job.ticket.request,
-        urgent=not job.batch or any(name in tick.config.urgent_partitions for name in job.partitions),
+        urgent=not job.batch or any(map(tick.config.urgent_partitions.__contains__, job.partitions)),
         tier=job.tier,
         preemptible=bool(job.preempt_mode),
-        limit_s=requirements.time_left_s(tick, job),
+        limit_s=budget.left_s(job, record, restart_s),
         limit_stretches=budget.stretches(job),
         ends_by_s=_ends_by_s(tick, job, place) if place else None,
     )

@@ -163,9 +163,8 @@ class Eligibility:
 
     def nodes(self, job: SlurmJob) -> frozenset[str] | None:
         """Returns None if the job may use every node."""
-        avoided = tuple(
-            name for name, until_s in self._tick.record(job).avoided_nodes.items() if until_s > self._tick.now_s
-        )
+        until_s = self._tick.record(job).avoided_nodes
+        avoided = tuple(name for name in until_s if until_s[name] > self._tick.now_s) if until_s else ()
         key = job.partitions, job.excluded, job.constraint, job.ticket.nodelist, job.ticket.card, avoided
         if key not in self._cache:
             names = frozenset(node.name for node in self._nodes if _allows(job, node) and node.name not in avoided)

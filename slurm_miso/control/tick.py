@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, R
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Job
 from slurm_miso.model.watched import WatchedRun
+
+_blank_record = lru_cache(maxsize=1 << 15)(JobRecord)  # most waiting jobs have no record of their own
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Tick:
         self.last_end_s = self.now_s if has_ended else ledger.last_end_s
 
     def record(self, job: SlurmJob) -> JobRecord:
-        return self.records.get(job.id) or JobRecord(job.ticket.since)
+        return self.records.get(job.id) or _blank_record(job.ticket.since)
 
     def amend(self, job: SlurmJob, **changes: Any) -> None:
         self.records[job.id] = replace(self.record(job), **changes)

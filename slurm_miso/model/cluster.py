@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.precedence import JobClass, Precedence
 from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import Ticket
 
@@ -160,3 +160,4 @@ class Cluster:
     reservations: tuple[Reservation, ...] = ()
     cpu_requests: frozenset[CpuRequest] = frozenset()
     free_licences: Mapping[str, int] = field(default_factory=dict)  # read only while a waiting job asks for one
+    plain_running: frozenset[JobClass] = frozenset()  # of the running jobs without slices, where the site preempts

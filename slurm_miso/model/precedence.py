@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 
 class RankedJob(Protocol):
@@ -12,6 +12,14 @@ class RankedJob(Protocol):
     def qos(self) -> str: ...
     @property
     def used_s(self) -> int: ...
+
+
+class JobClass(NamedTuple):
+    """Stands for all running jobs of a partition and a QOS, however long they have run."""
+
+    partitions: tuple[str, ...]
+    qos: str
+    used_s: int = 2**31
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,7 +68,8 @@ class SlurmCommands:
         delay_s, may_rebill = listings.requeue_delay_s(settings), not listings.forbids_shrinking(settings)
         cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill, precedence=precedence)
         cluster = replace(cluster, reservations=tuple(reservations), free_licences=self._free_licences(jobs))
-        cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(rows))
+        plain_running = listings.plain_running_of(rows if precedence.preempts_by else ())
+        cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(rows), plain_running=plain_running)
         cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
         return self._accounting.with_limits(cluster, settings)
 

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from slurm_miso.errors import MisoError
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import LICENCE, CpuRequest, SlurmJob, SlurmNode, State
-from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.precedence import JobClass, Precedence
 from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import read_ticket, rebuilt_ticket
 from slurm_miso.slurm.reservations import reservation_of
@@ -178,6 +178,11 @@ def cpu_requests_of(rows: Iterable[Row]) -> frozenset[CpuRequest]:
         nodes = int(found[1]) if (found := re.search(r"\bnode=([1-9]\d*)", tres)) else 1
         requests.add(CpuRequest(frozenset(partitions.split(",")), -(-int(cpus) // nodes), _ram_mib(tres) // nodes))
     return frozenset(requests)
+
+
+def plain_running_of(rows: Iterable[Row]) -> frozenset[JobClass]:
+    running = (row for row in rows if row["State"] == "RUNNING" and not _ASKS_FOR_MIG.search(row["tres-per-node"]))
+    return frozenset(JobClass((row["Partition"],), row.get("QOS", "")) for row in running)
 
 
 def _ram_mib(tres: str) -> int:

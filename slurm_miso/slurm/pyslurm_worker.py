@@ -34,7 +34,7 @@ def jobs() -> dict[str, list[Any]] | None:
         if any(len(job.gres_per_node) > 1 for job in mig_jobs):
             return None  # admission writes a job's other GRES back, and pyslurm does not keep their spelling
         rows = [row | {"JobArrayID": name} for job in mig_jobs for row in [_row(job)] for name in _names(job)]
-        rows += [_plain_row(job) for job in live if job.state == "PENDING" and not _may_be_mig_job(job)]
+        rows += [_plain_row(job) for job in live if job.state in ("PENDING", "RUNNING") and not _may_be_mig_job(job)]
     except Exception:  # pyslurm parses what users typed, and one odd job must not hide all the others
         return None
     limits = [
@@ -98,11 +98,12 @@ def _row(job: Any) -> dict[str, str]:
 
 
 def _plain_row(job: Any) -> dict[str, str]:
-    """Of a pending job with no slice, only what it waits for matters."""
+    """Of a job with no slice, only its rank and what it waits for matter."""
     return {
         "State": job.state,
         "Reason": job.state_reason or "",
         "Partition": job.partition or "",
+        "QOS": job.qos or "",
         "NumCPUs": str(job.cpus or 1),
         "tres-alloc": f"mem={job.memory or 0},node={job.num_nodes or 1}",
         "tres-per-node": ",".join(job.gres_per_node),

@@ -67,8 +67,11 @@ class Listed:
             del self.jobs[job.id]
             self.submit()
 
-    def cluster(self):
+    def cluster(self, restore=tuple):
         return Cluster(self.now_s, tuple(self.jobs.values()), self.nodes, {}, 10**10)
+
+    def endings(self, job_ids):
+        return {}
 
     def update(self, update):
         job = self.jobs[update.job.id]

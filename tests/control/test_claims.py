@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from slurm_miso.model.actions import Preempt, Update
 from slurm_miso.model.cluster import CpuRequest, State
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.precedence import PartitionRank, Precedence
+from slurm_miso.model.precedence import JobClass, PartitionRank, Precedence
 from slurm_miso.slurm.precedence import parse_precedence
 from tests.control.scene import A100, LEFT, NODE, RIGHT, WHOLE, Scene
 
@@ -132,6 +132,15 @@ def test_nothing_is_preempted_while_a_slice_is_free():
     add_pinned(scene, "1", LEFT, **SCAVENGER)
     scene.add("2", ask="3", **OWNER)
     assert tick(scene) == []
+
+
+@pytest.mark.parametrize("has_bystander", [False, True])
+def test_no_claim_waits_behind_a_job_whose_epilog_would_make_slurm_preempt_a_bystander(has_bystander):
+    scene = scene_with(order="slurm")
+    scene.cluster_facts["plain_running"] = frozenset([JobClass(("p",), "")] * has_bystander)
+    add_pinned(scene, "1", WHOLE, **OWNER)
+    scene.add("2", ask="7", **OWNER)
+    assert tick(scene) == ["queue 2"] * (not has_bystander)
 
 
 def test_a_move_waits_until_the_claims_on_its_gpu_have_gone():
