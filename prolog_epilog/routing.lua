@@ -45,7 +45,8 @@ end
 
 local function is_in_scope(job, partitions, rules)
     local function names(kind, name) return rules[kind]["*"] or rules[kind][(name or ""):lower()] end
-    local by_holder = names("qos", job.qos or job.default_qos) or names("account", job.account or job.default_account)
+    local qos = job.qos or job.default_qos or "normal" -- Slurm's choice for an association that has no DefaultQOS
+    local by_holder = names("qos", qos) or names("account", job.account or job.default_account)
     -- Where some GPUs are not managed, such a job may be meant for one of those.
     local is_choosy = (job.features or job.req_nodes or job.exc_nodes or job.reservation or "") ~= ""
     for name in pairs(partitions) do
