@@ -206,10 +206,12 @@ end
 
 -- Slurm would predict that a job at the gate starts when the licence's reservation ends, so a test gets no licence.
 -- A real job that claims to be a test gains nothing: the daemon gates it, and the prolog cuts only admitted slices.
-local function leave_ungated_for_test(job)
-    job.begin_time = math.max(job.begin_time or 0, os.time() + TEST_DELAY_S)
-    slurm.log_user("%s", "slurm-miso: this is the earliest start. The job may also wait for a GPU to be borrowed, or "
-        .. "behind other jobs that wait for a slice. Once it is submitted, `slurm-miso explain` gives an estimate.")
+local function leave_ungated_for_test(job, size)
+    local file = io.open(state_dir .. "/next_starts") -- from the daemon, while some size is not free
+    local estimate_s = file and tonumber(("\n" .. file:read("*a")):match("\n" .. size .. " (%d+)") or "") or 0
+    if file then file:close() end
+    job.begin_time = math.max(job.begin_time or 0, os.time() + TEST_DELAY_S, estimate_s)
+    slurm.log_user("%s", "slurm-miso: this estimate puts the job behind all others that wait for a slice, on any node.")
 end
 
 local function is_test(job)
@@ -248,7 +250,7 @@ function gate.submit(job, part_list, may_route)
     job.max_nodes = 1
     per_gpu.convert(job, partitions, state_dir .. "/gpu_defaults")
     if is_test(job) then
-        leave_ungated_for_test(job)
+        leave_ungated_for_test(job, ask == "any" and ask or compute)
     else
         job.licenses = with_gate(job.licenses)
     end

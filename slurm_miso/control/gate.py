@@ -48,6 +48,8 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
         return
     if routed := tick.routed_sizes.get(job.id):
         reason = f"the job asked for one GPU; {routed.reason}"
+    elif job.ticket.routed:
+        reason = "the job named this size of static MIG"
     allowed = timing.budget_in(tick, job, place)
     nice = head_start.nice_for(tick, job, place, is_claim=bool(waits_because))
     own_nice = job.ticket.own_nice if nice is None else _own_nice(job)

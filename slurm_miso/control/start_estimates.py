@@ -5,7 +5,7 @@ Resizing and jobs that end early can only bring a start forward, and later jobs 
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from slurm_miso.model.daemon_status import LeaseStatus
 from slurm_miso.model.geometry import GpuModel, Profile
@@ -28,7 +28,21 @@ class _Card:
 
 def estimate(snapshot: Snapshot, leases: Iterable[LeaseStatus]) -> dict[str, float]:
     """By job id. A job is left out if it is far back in the queue, or behind jobs that have no time limit."""
-    cards = list(_cards(snapshot, leases))
+    return _serve_queue(snapshot, list(_cards(snapshot, leases)))
+
+
+def for_new_jobs(snapshot: Snapshot, floors: Mapping[str, Floor]) -> dict[str, float]:
+    """When a job with each floor would start if it joined the end of the queue. The pool's GPUs count once free."""
+    cards = list(_cards(snapshot, ()))
+    for lender in snapshot.pool.lenders if snapshot.pool else ():
+        free_s = *[snapshot.now_s] * lender.free_gpus, *lender.busy_until_s
+        cards += (_Card(lender.node, lender.model, at_s) for at_s in free_s)
+    _serve_queue(snapshot, cards)
+    probes = {name: Job(name, snapshot.now_s, floor) for name, floor in floors.items()}
+    return {name: min((it[0] for it in _options(job, cards)), default=math.inf) for name, job in probes.items()}
+
+
+def _serve_queue(snapshot: Snapshot, cards: list[_Card]) -> dict[str, float]:
     heaps: dict[tuple[Floor, frozenset[str] | None], list[tuple[float, int, Profile]]] = {}
     found = {}
     waiting = (job for job in snapshot.jobs if not job.place)

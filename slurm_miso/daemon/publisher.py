@@ -10,7 +10,7 @@ from slurm_miso.config import Config
 from slurm_miso.control import start_estimates
 from slurm_miso.control.reconcile import Decision
 from slurm_miso.control.tick import TickInput
-from slurm_miso.daemon.submit_rules import RoutingRules, publish_gpu_defaults
+from slurm_miso.daemon.submit_rules import RoutingRules, publish_gpu_defaults, publish_next_starts
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
 from slurm_miso.model.messages import MISSING_HOOKS, HookState, NodeReport, SliceState
@@ -72,6 +72,7 @@ class Publisher:
         if not decision.snapshot or began_s < self._estimates_stale_s:
             return self._status.start_estimates_s
         found = start_estimates.estimate(decision.snapshot, decision.leases)
+        publish_next_starts(self._config, decision.snapshot)
         self._estimates_stale_s = began_s + _ESTIMATE_INTERVAL_FACTOR * (time.monotonic() - began_s)
         return found
 

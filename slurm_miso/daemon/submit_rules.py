@@ -1,19 +1,38 @@
 """Writes the site's rules into the files that the Lua plugins read at each submission."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from slurm_miso.config import Config
+from slurm_miso.control import start_estimates
 from slurm_miso.model.cluster import Cluster, PerGpu
+from slurm_miso.model.sizes import floor_of
+from slurm_miso.model.snapshot import Snapshot
 from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.layout import Spool
 
 _ROUTES_FOR_MINUTES = 5
+_DAY_S = 86400
 
 
 def publish_gpu_defaults(config: Config, defaults: Mapping[str, PerGpu]) -> None:
     lines = (f"{partition} {it.cpus} {it.ram_mib}\n" for partition, it in sorted(defaults.items()))
     _keep(Path(config.state_dir) / "gpu_defaults", "".join(lines))
+
+
+def publish_next_starts(config: Config, snapshot: Snapshot) -> None:
+    """For --test-only: when a new job would start, by its `mig` count. Sizes that are free now are left out."""
+    lenders = snapshot.pool.lenders if snapshot.pool else ()
+    models = frozenset({gpu.model for gpu in snapshot.gpus} | {lender.model for lender in lenders})
+    requests = {str(it.compute): str(it.compute) for model in models for it in model.profiles}
+    floors = {name: floor_of(it, models) for name, it in (requests | {"any": config.default_memory.lower()}).items()}
+    never_s = (snapshot.now_s // _DAY_S + 365) * _DAY_S  # Slurm also takes a job with no limit to last a year
+    starts_s = start_estimates.for_new_jobs(snapshot, floors) if models else {}
+    later = ((name, min(at_s, never_s)) for name, at_s in sorted(starts_s.items()) if at_s > snapshot.now_s)
+    _keep(
+        Path(config.state_dir) / "next_starts", "".join(f"{name} {60 * math.ceil(at_s / 60)}\n" for name, at_s in later)
+    )
 
 
 class RoutingRules:

@@ -8,8 +8,9 @@ import os
 import pwd
 import re
 import stat
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -23,17 +24,34 @@ _LOG_NAME = re.compile(r"[^.]*|.*\.(log|out|err|txt|stdout|stderr)(\.\d+)?")
 _SLURMS_NAME = re.compile(r"slurm-[\d_]+\.out")
 
 
-def lacked_memory(logs: dict[Path, int], work_dir: Path, began_s: float, *, has_failed: bool) -> bool:
-    """`logs` has the size that each of the job's logs had when the run began.
+def lacked_memory(
+    logs: dict[Path, int], work_dir: Path, began_s: float, *, has_failed: bool, is_named: Callable[[Path], bool]
+) -> bool:
+    """`logs` has the size that each of Slurm's logs of the job had when the run began.
 
-    A script can go on after its program has died, so a job that has succeeded is checked too. For one that has failed,
-    so are the logs that it may have redirected its output to.
+    The script may have redirected its program's output, so other new logs are read too. It can also go on after its
+    program has died, so a job that has succeeded is checked as well, but not by logs that may be another job's.
     """
-    own = (_tail(path, start, _LOG_BYTES) for path, start in logs.items())
-    if not has_failed:
-        return any(map(ran_out_of_memory, own))
-    others = (_tail(path, 0, _OTHER_FILE_BYTES) for path in _logs_written(work_dir, began_s) if path not in logs)
-    return any(map(mentions_lack_of_memory, chain(own, others)))
+    shows_it = mentions_lack_of_memory if has_failed else ran_out_of_memory
+    if any(shows_it(_tail(path, start, _LOG_BYTES)) for path, start in logs.items()):
+        return True
+    others = (path for path in _logs_written(work_dir, began_s) if path not in logs)
+    return any(
+        shows_it(_tail(it, 0, _OTHER_FILE_BYTES)) and (has_failed or is_named(it.relative_to(work_dir)))
+        for it in others
+    )
+
+
+def is_named_by(job_ids: Iterable[str], script: str, log: Path) -> bool:
+    """Whether the log's path has one of the job's numbers, or the script redirects output to exactly that path."""
+    numbers = {name.rpartition("_")[2] for name in job_ids}
+    target = rf"(>|tee( -a)?) *[\"']?(\./)?{re.escape(str(log))}(?![\w./-])"
+    return not numbers.isdisjoint(re.findall(r"\d+", str(log))) or bool(re.search(target, script))
+
+
+def _batch_script(slurm_id: str) -> str:
+    command = "scontrol", "write", "batch_script", slurm_id, "-"
+    return subprocess.run(command, capture_output=True, errors="replace", cwd="/").stdout
 
 
 def _tail(path: Path, start: int, most_bytes: int) -> str:
@@ -82,7 +100,12 @@ def main(env_file: str, end: str, may_requeue: str) -> None:
     listing = notes / f"logs-{variables['RUN']}"  # from `routed_start`; the error output is last
     words = os.fsdecode(listing.read_bytes()).split("\0")[:-1]
     logs = {Path(path): int(size) for path, size in zip(words[1::3], words[2::3], strict=True)}
-    ran_out = lacked_memory(logs, Path(words[0]), listing.stat().st_mtime, has_failed=end == "failed")
+    slurm_id = os.environ["SLURM_JOB_ID"]
+    ran_out = lacked_memory(
+        *(logs, Path(words[0]), listing.stat().st_mtime),
+        has_failed=end == "failed",
+        is_named=lambda log: is_named_by((slurm_id, variables["JOB"]), _batch_script(slurm_id), log),
+    )
     if ran_out or end == "failed":
         message = _message(variables["PROFILE"], ran_out=ran_out, may_requeue=may_requeue == "1")
         for path in [Path(words[-2]), *[notes / "rerun.txt"] * ran_out]:

@@ -34,8 +34,14 @@ def test_options_for_each_gpu_work_or_are_refused_with_the_right_spelling(start_
         refused = cluster.run(program, "--gres=mig", *options, "true", check=False)
         assert refused.returncode and spelling in refused.stderr, refused.stderr
 
-    for command in (("sbatch", "--wrap"), ("srun",)):
-        said = cluster.run(command[0], "--test-only", "--gres=mig:1", *command[1:], "true").stderr
-        start = datetime.fromisoformat(re.search(r"to start at (\S+)", said)[1])
-        assert "earliest start" in said and start.timestamp() < time.time() + 60
+    def predicted_wait_s(program, *options):
+        said = cluster.run(program, "--test-only", "--gres=mig", *options, "true").stderr
+        return datetime.fromisoformat(re.search(r"to start at (\S+)", said)[1]).timestamp() - time.time()
+
+    wait_for(lambda: max(predicted_wait_s("sbatch", "--wrap"), predicted_wait_s("srun")) < 60)
     assert cluster.run("srun", "--immediate", "--gres=mig:1", "echo", "ran").stdout == "ran\n"
+    cluster.occupy("whole", "--time=60", gres="gpu:1")
+    wait_for(lambda: cluster.has_begun("whole"))
+    for name in "ab":
+        cluster.occupy(name, "--time=10", gres="mig:7")
+    wait_for(lambda: 19 * 60 < predicted_wait_s("sbatch", "--wrap") < 23 * 60)

@@ -1,6 +1,7 @@
 """How routed jobs are sized by the evidence of similar ones."""
 
 from dataclasses import replace as with_facts
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from slurm_miso.model.history import Evidence
 from slurm_miso.model.messages import HookState
 from slurm_miso.model.ticket import Ticket, read_ticket, write_ticket
 from slurm_miso.model.watched import RunEnd, WatchedRun
-from slurm_miso.runner.shrunk_run import lacked_memory
+from slurm_miso.runner.shrunk_run import is_named_by, lacked_memory
 from tests.control.scene import A100, Scene
 
 ON_WHOLE = WatchedRun(
@@ -136,6 +137,8 @@ def test_the_ticket_keeps_what_was_routed():
         pytest.param({"own": "ValueError\n"}, True, False, id="another failure"),
         pytest.param({"logs/train.log": OOM}, True, True, id="redirected"),
         pytest.param({"logs/train.log": OOM}, False, False, id="perhaps another job's"),
+        pytest.param({"logs/task-4.log": OOM}, False, True, id="named after the task"),
+        pytest.param({"all.log": OOM}, False, True, id="named by the script"),
         pytest.param({"slurm-8.out": OOM, "train.py": OOM}, True, False, id="no log of this job"),
     ],
 )
@@ -145,4 +148,5 @@ def test_signs_of_a_lack_of_memory(tmp_path, files, has_failed, ran_out):
     for name, text in files.items():
         with (tmp_path / name).open("a") as file:
             file.write(text)
-    assert lacked_memory({tmp_path / "own": len(OOM)}, tmp_path, 0, has_failed=has_failed) == ran_out
+    is_named = partial(is_named_by, ("31", "30_4"), "python train.py &> all.log; cat logs/train.log")
+    assert lacked_memory({tmp_path / "own": len(OOM)}, tmp_path, 0, has_failed=has_failed, is_named=is_named) == ran_out

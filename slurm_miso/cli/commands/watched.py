@@ -19,6 +19,7 @@ from slurm_miso.spool.watched import WatchedRuns
 from slurm_miso.watch.report import WatchedGroup, grouped, summed
 
 _DEFAULT_PERIOD_S = 30 * 86400
+_FIRST_DAY, _LAST_DAY = datetime(1970, 1, 2), datetime(9999, 1, 1)  # `timestamp` fails near the ends of its range
 
 
 @click.command("watched")
@@ -47,7 +48,7 @@ def command(
     """
     config = load_config(config_path)
     store, uid = WatchedRuns(Spool(Path(config.spool))), _uid_of(user) if user else None
-    since_s = (since - datetime.fromtimestamp(0)).total_seconds() if since else time.time() - _DEFAULT_PERIOD_S
+    since_s = min(max(since, _FIRST_DAY), _LAST_DAY).timestamp() if since else time.time() - _DEFAULT_PERIOD_S
     if store.may_read_all():
         runs = [run for run in store.read_all(since_s) if uid in (None, run.uid)]
     elif uid in (None, os.getuid()):

@@ -33,7 +33,8 @@ class PoolWaitReasons(Mapping[str, str]):
             if not (job.resizable or job.preemptible or has_dedicated) and holdings.are_all_leases_preemptible:
                 return "the job cannot save, and the site lets other jobs preempt the leases on borrowed GPUs"
             if holdings.is_over_quota(job):
-                return "a limit on gres/mig has been reached"
+                tightest = min(job.quotas, key=lambda name: holdings.snapshot.quotas.get(name, float("inf")))
+                return f"a limit on {tightest if tightest.startswith('gres/') else 'gres/mig'} has been reached"
             if job.id in answer.shown and answer.offer.gpus:
                 return ""
             return "no node that could lend a GPU suits this job and has its CPUs and RAM free"
