@@ -15,6 +15,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place, slot_mask
 
 Values = NDArray[np.float64]
 NEVER = -np.inf  # the score of something that is not allowed
+_MANY_GPUS = 10  # from here on, one step for each place is quicker than one large step
 
 
 class Grid:
@@ -33,6 +34,8 @@ class Grid:
         self.fits = self.sets & masks == masks
         # A place that does not fit leads to an extra last entry of the table, which is NEVER.
         self._rest = np.where(self.fits, self.sets & ~masks, self.all + 1)
+        runs = [(mask & -mask, 1 << mask.bit_count()) for mask in self.masks]
+        self._shapes = [((self.all + 1) // (below * within), within, below) for below, within in runs]
 
     def compressed(self, slots: int) -> int:
         groups = range(-(-self.model.whole.slots // self._unit))
@@ -53,7 +56,13 @@ class Grid:
 
     def added(self, table: Values, score: Values, left_out: Values | float) -> Values:
         """The table with one more job, which has a score for each place. A further last axis handles many GPUs."""
-        result = table + left_out
+        result = np.add(table, left_out, order="C")
+        if table.ndim > 1 and table.shape[1] >= _MANY_GPUS:
+            # A place is a run of bits, so the sets with all of it and with none of it are two views of the table.
+            for place, shape in enumerate(self._shapes):
+                with_it = result[:-1].reshape(*shape, -1)[:, -1]
+                np.maximum(with_it, table[:-1].reshape(*shape, -1)[:, 0] + score[place], out=with_it)
+            return result
         options = table[self._rest]
         options += score[:, None]
         np.maximum(result[:-1], options.max(axis=0), out=result[:-1])

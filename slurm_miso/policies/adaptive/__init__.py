@@ -28,6 +28,8 @@ class Adaptive:
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         if not snapshot.jobs or not snapshot.gpus:
             return Plan()
+        if _all_have_their_best(snapshot):
+            return Plan()
         scores, builder = Scores(JobTable(snapshot, self.rules, self._rows)), PlanBuilder(snapshot)
         has_converged = Search(builder, scores, {}).improve()
         reserved_slots, reserved_gpus = reserve(builder, scores)
@@ -37,3 +39,13 @@ class Adaptive:
         changes = (Change(job.id, place, why_changed(builder, scores, job, place)) for job, place, _ in builder.moved())
         wake_at_s = scores.priority.next_overdue_s if has_converged else snapshot.now_s + 1
         return Plan(tuple(changes), WaitReasons(builder, scores, reserved_gpus), wake_at_s)
+
+
+def _all_have_their_best(snapshot: Snapshot) -> bool:
+    """On a quiet cluster no job waits, and each that could be moved has a whole GPU of the only model."""
+    model = snapshot.gpus[0].model
+    whole = model.whole.name
+    return all(
+        job.place and (not job.movable or (job.place.profile == whole and job.floor.admits(model, model.whole)))
+        for job in snapshot.jobs
+    ) and all(gpu.model == model for gpu in snapshot.gpus)

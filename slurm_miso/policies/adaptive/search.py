@@ -148,7 +148,7 @@ class Search:
         gains = group.entering[among].T - self._current[among]
         chosen: set[int] = set()
         for of_size, profile in zip(gains, group.model.profiles, strict=True):
-            gaining = np.flatnonzero(of_size > _MIN_GAIN)
+            gaining = (of_size > _MIN_GAIN).nonzero()[0]
             if len(gaining) > profile.max_count:
                 gaining = gaining[np.argpartition(-of_size[gaining], profile.max_count)[: profile.max_count]]
             chosen.update(gaining.tolist())

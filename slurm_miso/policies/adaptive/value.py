@@ -5,6 +5,7 @@ The constants were chosen on generated traces, and the mean completion time chan
 """
 
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -48,7 +49,7 @@ def _work_left_s(table: JobTable) -> Values:
     typical_s, known_s = _UNKNOWN_WORK_HORIZONS * table.rules.horizon_s, table.known_left_s[~is_unknown]
     if len(known_s):
         # Where jobs run for hours, a new job that was assumed to be short would evict a neighbour for no gain.
-        typical_s = max(typical_s, float(typical_s**0.25 * np.median(known_s) ** 0.75))
+        typical_s = max(typical_s, float(typical_s**0.25 * median(known_s.tolist()) ** 0.75))
     assumed_s, has_limit = typical_s + table.worked_s, ~np.isnan(table.pinned_limit_s)
     if has_limit.any():
         # A pinned job reports no progress. Its limit is a loose bound, so it only tells longer jobs from shorter ones.
