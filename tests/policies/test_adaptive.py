@@ -85,6 +85,36 @@ def test_scenes(jobs, expected):
     assert sizes(plan(*jobs)) == expected
 
 
+@pytest.mark.parametrize(("gpus", "jobs", "whole"), [(10, 1, 1), (10, 8, 8), (10, 12, 4), (10, 16, 0), (2, 2, 1)])
+def test_pinned_jobs_get_whole_gpus_only_from_what_is_spare(gpus, jobs, whole):
+    pinned = [waiting(str(number), resizable=False, floor=HALF, rates=STEEP) for number in range(jobs)]
+    made = sizes(plan(*pinned, gpus=[Gpu("n", index, A100) for index in range(gpus)]))
+    assert len(made) == jobs and list(made.values()).count("7g") == whole
+
+
+@pytest.mark.parametrize(
+    ("job", "facts"),
+    [
+        pytest.param({}, {"rules": Rules(pinned_may_grow=False)}, id="by the site's choice"),
+        pytest.param({"quotas": ("lab",)}, {"quotas": {"lab": 7}}, id="under a limit on gres/mig"),
+    ],
+)
+def test_a_pinned_job_keeps_to_its_floor(job, facts):
+    assert sizes(plan(waiting("a", resizable=False, **job), **facts)) == {"a": "1g"}
+
+
+def test_of_two_pinned_jobs_the_one_with_the_shorter_limit_goes_first():
+    jobs = (waiting(name, resizable=False, floor=WHOLE, limit_s=it) for name, it in (("long", 9000), ("short", 600)))
+    assert list(sizes(plan(*jobs))) == ["short"]
+
+
+@pytest.mark.parametrize(("restarts", "grows"), [(18, True), (19, False)])
+def test_a_jobs_last_restart_is_kept_for_a_large_slice(restarts, grows):
+    job = running("a", "1g.5gb", rates=STEEP, restarts=restarts, restart_cost_s=1.0)
+    assert bool(plan(job, running("b", "3g.20gb", 4, movable=False)).changes) == grows
+    assert sizes(plan(job)) == {"a": "7g"}
+
+
 def test_a_half_goes_where_it_strands_nothing():
     assert plan(waiting("a", resizable=False, floor=HALF, names_its_size=True)).changes[0].place.start == 4
 

@@ -211,3 +211,9 @@ def test_a_job_id_stays_text_in_a_spreadsheet(tmp_path):
     (tmp_path / "trace.csv").write_text(HEADER + "=1+1,0,5,bert_8\n")
     miso("simulate", "--trace", "trace.csv", "--gpus", 1, "--out", ".", cwd=tmp_path)
     assert (tmp_path / "jobs.csv").read_text().splitlines()[1].startswith("'=1+1,")
+
+
+@pytest.mark.parametrize("gap_s", [120, 60, 30])
+def test_with_half_the_jobs_pinned_adaptive_still_beats_static(gap_s):
+    traces = [generate(100, gap_s, seed) for seed in (1, 2)]
+    assert mean_jct("adaptive", traces, pinned_share=0.5) < mean_jct("static", traces, pinned_share=0.5)

@@ -15,7 +15,10 @@ from slurm_miso.policies.growth import last_restart
 from slurm_miso.policies.packing import Values
 
 RESERVED_SHARE = 0.2  # of the GPUs, kept for later jobs before a pinned job may have more than it needs
-_NEARLY_FULL_SPEED = 0.9
+_LAST_SPEED, _LAST_SPEED_FROM_QUEUE = (
+    0.9,
+    0.6,
+)  # the least part of its best speed for which a job spends its last restart
 _LEAST_RESERVE = 0.5  # GPUs, where that share is less than one GPU
 
 
@@ -47,8 +50,8 @@ def _feasible_sizes(table: JobTable, model: GpuModel) -> Flags:
         shares = np.array([profile.slots / model.whole.slots for profile in model.profiles])
         feasible &= shares <= _largest_shares(table, shares, feasible)[:, None] + 1e-6
     if (is_last := has_one_restart_left(table)).any():
-        speeds = table.speeds[model]
-        feasible &= ~is_last[:, None] | (speeds >= _NEARLY_FULL_SPEED * speeds.max(axis=1, keepdims=True))
+        speeds, least = table.speeds[model], np.where(table.waiting, _LAST_SPEED_FROM_QUEUE, _LAST_SPEED)
+        feasible &= speeds >= (is_last * least * speeds.max(axis=1))[:, None]
     if table.snapshot.quotas:
         most_compute = np.array([_most_compute(table, job) for job in table.jobs])
         feasible &= np.array([profile.compute for profile in model.profiles]) <= most_compute[:, None]
@@ -57,7 +60,7 @@ def _feasible_sizes(table: JobTable, model: GpuModel) -> Flags:
 
 def has_one_restart_left(table: JobTable) -> Flags:
     rules = table.rules
-    return np.asarray(~table.waiting & (table.restarts >= last_restart(rules)) & (table.restarts < rules.max_restarts))
+    return np.asarray(table.resizable & (table.restarts >= last_restart(rules)) & (table.restarts < rules.max_restarts))
 
 
 def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:

@@ -34,7 +34,7 @@ class Scores:
 
         self.unplaced = self._eviction_scores()  # if the plan leaves the job without a slice
         self.deferred: dict[int, str] = {}  # the rows of jobs that wait for a running job to end, with that job's id
-        is_kept = table.keeps_a_slice | has_one_restart_left(table)
+        is_kept = table.keeps_a_slice | (has_one_restart_left(table) & ~table.waiting)
         self.unplaced[is_kept] = np.minimum(self.unplaced[is_kept], -_KEPT_PENALTY)
         self._defer_new_jobs()
         for position, row in enumerate(self.priority.escalated):  # each outweighs all the jobs behind it together
