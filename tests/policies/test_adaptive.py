@@ -110,8 +110,8 @@ def test_of_two_pinned_jobs_the_one_with_the_shorter_limit_goes_first():
 
 @pytest.mark.parametrize(("restarts", "grows"), [(18, True), (19, False)])
 def test_a_jobs_last_restart_is_kept_for_a_large_slice(restarts, grows):
-    job = running("a", "1g.5gb", rates=STEEP, restarts=restarts, restart_cost_s=1.0)
-    assert bool(plan(job, running("b", "3g.20gb", 4, movable=False)).changes) == grows
+    job = running("a", "1g.5gb", rates=STEEP, restarts=restarts, restart_cost_s=1.0, submitted_s=NOW_S - 9000)
+    assert bool(plan(job, running("b", "3g.20gb", 4, movable=False, submitted_s=NOW_S - 9000)).changes) == grows
     assert sizes(plan(job)) == {"a": "7g"}
 
 

@@ -81,11 +81,11 @@ def test_value_of_a_new_slice(left_s, facts, discount):
     assert value_of(table_of(with_work("a", left_s, **facts))).discounts[A100][0] == pytest.approx([discount] * 5)
 
 
-@pytest.mark.parametrize(("jobs", "discount"), [(1, 0.9), (2, 0.6), (9, 0.6)])
+@pytest.mark.parametrize(("jobs", "discount"), [(1, 0.8125), (2, 0.25), (9, 0.25)])
 def test_value_of_a_whole_gpu_for_a_pinned_job_falls_with_the_load(jobs, discount):
-    pinned = (waiting(str(number), resizable=False) for number in range(jobs))
+    pinned = (waiting(str(number), resizable=False, rates=FLAT) for number in range(jobs))
     found = value_of(table_of(*pinned, rules=Rules(pinned_may_grow=True))).discounts[A100][0]
-    assert found[-1] == pytest.approx(discount) and found[0] > 0.99
+    assert found[-1] == pytest.approx(discount, rel=0.02) and found[0] == 1
 
 
 @pytest.mark.parametrize(

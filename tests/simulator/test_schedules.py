@@ -1,4 +1,4 @@
-"""Every policy's schedule is the one that release 0.1.0 gave. Replace a digest only to change a policy."""
+"""Each schedule but `growing` is the one that release 0.1.0 gave. Replace a digest only to change a policy."""
 
 import hashlib
 
@@ -38,6 +38,7 @@ DIGESTS = {
     ("whole", "plain"): "ad89d04286b019f2",
     ("whole", "pinned"): "ad89d04286b019f2",
     ("adaptive", "capped"): "d2b67b53927bc0c8",
+    ("adaptive", "growing"): "de22804f1fe66715",
     ("adaptive", "overdue"): "5f0a00aad1664fdc",
     ("adaptive", "urgent"): "4c91f4ab00507776",
     ("miso", "capped"): "b46da5899f213855",

@@ -17,7 +17,8 @@ _UNKNOWN_WORK_HORIZONS = 2.7  # the least work that a job of unknown length is a
 _LIMIT_EXPONENT = 0.5  # a pinned job's assumed work grows with this power of its time limit
 _RESTART_FACTOR = 1.6  # one move tends to cause another, so a restart is counted this many times
 _PENALTY_PER_RESTART = 0.18  # added for each earlier restart, which keeps jobs away from `max_restarts`
-_PINNED_DISCOUNT = 0.4  # for giving a pinned job a whole GPU, which can never be taken back
+_LEAST_SPEED = 0.1  # bounds what a larger slice can add to a pinned job's score
+_PINNED_DISCOUNT = 0.75  # for giving a pinned job a whole GPU, which can never be taken back
 _CROWDED_JOBS_PER_GPU = 0.75  # the load at which that discount begins to apply
 
 
@@ -31,8 +32,8 @@ class Value:
 def value_of(table: JobTable) -> Value:
     horizon_s, left_s = _horizon_s(table), _work_left_s(table)
     discounts = {model: _restart_discount(table, speeds, left_s, horizon_s) for model, speeds in table.speeds.items()}
-    for model in discounts if table.rules.pinned_may_grow else ():
-        discounts[model] *= _pinned_discount(table, model)
+    for model in discounts if table.rules.pinned_may_grow and not table.resizable.all() else ():
+        discounts[model] *= _pinned_factor(table, model)
     return Value(horizon_s, left_s, discounts)
 
 
@@ -69,8 +70,14 @@ def _restart_discount(table: JobTable, speeds: Values, left_s: Values, horizon_s
     return np.asarray(run_s / (run_s + _RESTART_FACTOR * restart_s[:, None]) * after_penalty)
 
 
-def _pinned_discount(table: JobTable, model: GpuModel) -> Values:
-    """The fuller the cluster, the less readily a pinned job gets a large slice."""
+def _pinned_factor(table: JobTable, model: GpuModel) -> Values:
+    """A pinned job keeps its size for life, so its speed counts twice, and so does the room that it takes from others.
+
+    The factor is 1 on the job's floor.
+    """
     crowding = np.clip(len(table.jobs) / len(table.snapshot.gpus) - _CROWDED_JOBS_PER_GPU, 0, 1)
-    squared_shares = [model.share(profile) ** 2 for profile in model.profiles]
-    return np.asarray(1 - _PINNED_DISCOUNT * crowding * np.outer(~table.resizable, squared_shares))
+    squared_shares = np.array([model.share(profile) ** 2 for profile in model.profiles])
+    speeds = table.speeds[model]
+    factors = (1 - _PINNED_DISCOUNT * crowding * squared_shares) * np.maximum(speeds, _LEAST_SPEED)
+    on_floor = factors[np.arange(len(factors)), (speeds > 0).argmax(axis=1)]
+    return np.asarray(np.where(table.resizable[:, None], 1.0, factors / on_floor[:, None]))
