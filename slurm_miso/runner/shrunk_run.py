@@ -22,6 +22,17 @@ _OTHER_FILE_BYTES = 1 << 16
 _FILES_SEEN = 2000
 _LOG_NAME = re.compile(r"[^.]*|.*\.(log|out|err|txt|stdout|stderr)(\.\d+)?")
 _SLURMS_NAME = re.compile(r"slurm-[\d_]+\.out")
+# A wrong guess only runs a failed job once more, so this is wider than what the wrapper accepts.
+_ANY_LACK_OF_MEMORY = re.compile(
+    r"out[ _-]?of[ _-]?(\w+ )?memory|\bOOM\b|(not enough|insufficient|no available) (\w+ ){0,2}memory"
+    r"|cudaMalloc.{0,40}fail|free memory on device",
+    re.IGNORECASE,
+)
+_NOT_THE_PROGRAMS = re.compile(r"(?m)^(slurm-miso:|srun: |.*slurmstepd|.*oom.kill).*$")  # Slurm's are about RAM
+
+
+def _may_be_the_cause(text: str) -> bool:
+    return mentions_lack_of_memory(text) or bool(_ANY_LACK_OF_MEMORY.search(_NOT_THE_PROGRAMS.sub("", text)))
 
 
 def lacked_memory(
@@ -32,7 +43,7 @@ def lacked_memory(
     The script may have redirected its program's output, so other new logs are read too. It can also go on after its
     program has died, so a job that has succeeded is checked as well, but not by logs that may be another job's.
     """
-    shows_it = mentions_lack_of_memory if has_failed else ran_out_of_memory
+    shows_it = _may_be_the_cause if has_failed else ran_out_of_memory
     if any(shows_it(_tail(path, start, _LOG_BYTES)) for path, start in logs.items()):
         return True
     others = (path for path in _logs_written(work_dir, began_s) if path not in logs)

@@ -40,7 +40,7 @@ def _is_watcher(process):
 
 
 if __name__ == "__main__":
-    length_s = int(sys.argv[1]) if sys.argv[1:] else 300
+    length_s = int(sys.argv[1]) if sys.argv[1:] else 100
     shares = {name: share_of_a_core(*case, length_s) for name, case in CASES.items()}
     for name, share in shares.items():
         print(f"{name}, of {length_s} s each: {share:.2%} of a core (target: {TARGET:.0%})")

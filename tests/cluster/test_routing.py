@@ -77,6 +77,8 @@ def test_which_requests_are_routed_and_that_their_steps_and_options_still_work(s
     script = f'{steps}; echo "$SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE"'
     expected = {
         "--gpus=1 --cpus-per-gpu=3 --mem-per-gpu=500": "7g.40gb 1\n3 500\n",
+        "--gres=gpu:1 --ntasks-per-gpu=2 --mem=50": "7g.40gb 1\n7g.40gb 1\n2 50\n",
+        "--gpus-per-task=1 --ntasks=1 --mem=50": "7g.40gb 1\n1 50\n",
         "--gres=gpu:1g.5gb:1 --mem=50": "1g.5gb 1\n1 50\n",
         "--gpus=nvidia_a100-sxm4-40gb_2g.10gb:1 --mem=50": "2g.10gb 1\n1 50\n",
         "--gres=gpu:1g.10gb:1 --mem=50 --no-requeue": "2g.10gb 1\n1 50\n",
