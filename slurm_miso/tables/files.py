@@ -33,7 +33,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
             with io.TextIOWrapper(content, encoding="utf-8-sig", errors="replace") as text:
                 yield text
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise MisoError(f"{path} is a damaged or cut-off gzip file: {error}.") from error
+            cause = "If it was made with ssh -t, which alters binary data, leave out -t."
+            raise MisoError(f"{path} is a damaged or cut-off gzip file: {error}. {cause}") from error
 
 
 def read_rest(path: Path, file: TextIO, limit_bytes: int) -> str:

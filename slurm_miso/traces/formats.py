@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from slurm_miso.errors import MisoError
 from slurm_miso.tables.files import MAX_LINE, open_text, read_rest, stream_lines
@@ -12,10 +12,13 @@ from slurm_miso.traces import jobs, published
 from slurm_miso.traces.philly_log import read_philly_log
 from slurm_miso.traces.records import History, TraceRecord
 from slurm_miso.traces.sacct.json_export import read_json
-from slurm_miso.traces.sacct.text_export import is_header, read_text
+from slurm_miso.traces.sacct.terminal import why_no_export, without_controls
+from slurm_miso.traces.sacct.text_export import header_line_in, read_text
 
 OWN, SITE = "slurm-miso", "site"
 _MAX_JSON_BYTES = 1 << 30
+_BANNER_LINES, _BANNER_BYTES = 500, 1 << 21
+_SACCT_JSON = re.compile(r'^\{\s*"(?:jobs|meta|errors|warnings)"', re.MULTILINE)
 
 
 class _Format(NamedTuple):
@@ -41,16 +44,18 @@ _TABLES = (
 
 def read_history(path: Path) -> History:
     with open_text(path) as file:
-        head = [line for _ in range(HEADER_WITHIN) if (line := file.readline(MAX_LINE))]
+        head = _head_of(file)
         start = "".join(head)
         if not start.strip():
             raise MisoError(f"{path} is empty.")
         if re.match(r'\s*\{\s*["}]', start):
-            return read_json(path, start + read_rest(path, file, _MAX_JSON_BYTES))
+            return read_json(path, _without_logout(start + read_rest(path, file, _MAX_JSON_BYTES)))
         if re.match(r"\s*\[\s*[{\]]", start):
             return read_philly_log(path, start + read_rest(path, file, _MAX_JSON_BYTES))
-        if any(map(is_header, head)):
-            return read_text(path, stream_lines(path, head, file))
+        if found := _SACCT_JSON.search(plain := without_controls(start)):
+            return read_json(path, _without_logout(plain[found.start() :] + read_rest(path, file, _MAX_JSON_BYTES)))
+        if header_line := header_line_in(head):
+            return read_text(path, stream_lines(path, head, file), header_line)
         table = _nearest_table(path, head)
         rows = rows_of(path, start + read_rest(path, file, MAX_BYTES), table.columns)
     history = History(path, table.name, table.is_dated)
@@ -58,9 +63,24 @@ def read_history(path: Path) -> History:
     return history
 
 
+def _head_of(file: TextIO) -> list[str]:
+    """Enough lines to get past a login banner."""
+    head, size = list[str](), 0
+    while len(head) < _BANNER_LINES and size < _BANNER_BYTES and (line := file.readline(MAX_LINE)):
+        head.append(line)
+        size += len(line)
+    return head
+
+
+def _without_logout(text: str) -> str:
+    """sacct ends its JSON with a brace at the start of a line."""
+    end = text.rfind("\n}") + 2
+    return text[:end] if end > 1 and not re.search(r'[{}"]', text[end:]) else text
+
+
 def _nearest_table(path: Path, head: Sequence[str]) -> _Format:
     """The format that best matches the header. A partial match counts, so that its reader can name a missing column."""
-    headers = [set(column_names(line[:10_000], delimiter)) for line in head for delimiter in DELIMITERS]
+    headers = [set(column_names(line[:10_000], delimiter)) for line in head[:HEADER_WITHIN] for delimiter in DELIMITERS]
 
     def match(table: _Format) -> tuple[float, int]:
         found = max(len(header.intersection(table.columns)) for header in headers)
@@ -69,6 +89,8 @@ def _nearest_table(path: Path, head: Sequence[str]) -> _Format:
     best = max(_TABLES, key=match)
     if match(best)[0] >= 0.5:
         return best
+    if cause := why_no_export(head):
+        raise MisoError(f"{path} {cause}.")
     if "\ufffd" in head[0] or "\0" in head[0]:
         raise MisoError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
     raise MisoError(

@@ -21,6 +21,7 @@ class Overview:
     span_s: float
     gpu_types: dict[str, int]
     notes: list[str]
+    jobs_with_mean_use: int = 0
 
 
 def overview(history: History) -> Overview:
@@ -39,4 +40,5 @@ def overview(history: History) -> Overview:
         span_s=max((job.submit_s for job in jobs), default=0) - min((job.submit_s for job in jobs), default=0),
         gpu_types=dict(Counter(job.gpu_type for job in jobs if job.gpu_type)),
         notes=history.notes,
+        jobs_with_mean_use=sum(job.mean_use is not None for job in jobs),
     )

@@ -10,6 +10,7 @@ from msgspec import Struct
 from slurm_miso.errors import MisoError
 
 NO_GPU, NEVER_RAN, NOT_ENDED, UNREADABLE = "used no GPU", "never ran", "not ended", "unreadable row"
+LEASE = "slurm-miso's lease"
 MAX_GPUS = 1_000_000  # of one job
 _LINES_KEPT = 20
 
@@ -36,10 +37,12 @@ class TraceRecord(Struct, gc=False):
     gpu_type: str = ""
     partition: str = ""
     memory_mib: float | None = None  # the peak of GPU memory
-    utilisation: float | None = None  # of the GPU, from 0 to 1
+    utilisation: float | None = None  # the peak, from 0 to 1, which is what Slurm's `gpuutil` records
     model_scale: int = 1
     line: int = 0
     limit_s: float | None = None  # its --time, where the trace has it
+    mean_use: float | None = None  # the average utilisation, from jobstats or `slurm-miso watch`
+    nodes: int = 0  # 0 where the trace does not say
 
     @property
     def is_inference(self) -> bool:

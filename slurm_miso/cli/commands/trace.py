@@ -28,6 +28,7 @@ def info(trace: Path, as_json: bool) -> None:
         click.echo(f"    on one GPU or slice  {facts.single_gpu_jobs:12,}")
         click.echo(f"    on MIG slices        {facts.slice_jobs:12,}")
         click.echo(f"    with GPU memory use  {facts.jobs_with_usage:12,}")
+        click.echo(f"    with average use     {facts.jobs_with_mean_use:12,}")
         click.echo(f"  GPUs of the largest    {facts.largest_job_gpus:12,}")
         click.echo(f"  GPU-hours              {facts.gpu_seconds / 3600:14,.1f}")
         click.echo(f"  days of submissions    {facts.span_s / 86400:14,.1f}")

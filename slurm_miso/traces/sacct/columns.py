@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,9 @@ _STATE = re.compile(r"([A-Za-z_]*)\+?(?: by \d+)?", re.IGNORECASE)
 _ELAPSED = re.compile(r"(?:(\d{1,5})-)?(?:(\d{1,5}):)?(\d\d?):(\d\d)")
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")  # sacct writes whole seconds, so 3.600 is not 3.6
 _NO_TIME = {"unknown", "none", "", "n/a"}
+_SHORTEST_TIME = len("20241113T0830")
 _USAGE = ("tresusageinmax", "tresusageinave", "tresusageintot")
-_FORMAT = "JobID,Submit,Start,End,ElapsedRaw,State,Partition,AllocTRES,TRESUsageInMax"
+_FORMAT = "JobID,Submit,Start,End,ElapsedRaw,TimelimitRaw,State,Partition,AllocTRES,TRESUsageInMax,AdminComment,JobName"
 _NEEDED = (("JobID", "JobIDRaw"), ("Start",), ("End", "ElapsedRaw", "Elapsed"), ("AllocTRES", "AllocGRES"))
 
 
@@ -37,6 +39,8 @@ class Columns:
         if missing := [choices[0] for choices in _NEEDED if position(*choices) < 0]:
             raise MisoError(f"{path}, line {line}: no column {missing[0]}. Give sacct --format={_FORMAT}.")
         self.has_submit = position("Submit") >= 0
+        self.has_name = position("JobName") >= 0
+        self._limit, self._comment = position("TimelimitRaw", "Timelimit"), position("AdminComment")
         self._has_end = position("End") >= 0
         self._id, self._cluster = position("JobID", "JobIDRaw"), position("Cluster")
         self._usage = [number for number, name in enumerate(names) if name in _USAGE]
@@ -74,11 +78,23 @@ class Columns:
         elif (elapsed_s := end_s - start_s) < 0:
             raise ValueError("it ends before it starts")
         given = allocation_in(tres if "gres/" in tres else gres)
-        return SacctRun(job_id, submit_s, start_s, elapsed_s, known_state[1].upper(), given, name, partition)
+        state, limit_s, comment = known_state[1].upper(), _limit_s(cells[self._limit].strip()), cells[self._comment]
+        return SacctRun(job_id, submit_s, start_s, elapsed_s, state, given, name, partition, limit_s, comment)
+
+
+@lru_cache(maxsize=4096)
+def _limit_s(typed: str) -> float | None:
+    """TimelimitRaw is in minutes. None for words such as UNLIMITED."""
+    try:
+        return _elapsed_s(typed) * (1 if ":" in typed else 60) or None
+    except ValueError:
+        return None
 
 
 def _instant_s(typed: str) -> float | None:
     try:
+        if len(typed) < _SHORTEST_TIME and not (typed.isdigit() and len(typed) > len("20241113")):
+            raise ValueError("a date alone would be read as midnight")
         return epoch_s(typed)
     except ValueError:
         if typed.lower() in _NO_TIME:

@@ -28,6 +28,7 @@ class _Time(Struct):
     start: _Number = None
     end: _Number = None
     elapsed: _Number = None
+    limit: _Number = None  # minutes
 
 
 class _Tres(Struct):
@@ -57,6 +58,10 @@ class _State(Struct):
     current: str | list[str]
 
 
+class _Comments(Struct):
+    administrator: str | None = None
+
+
 class _Job(Struct):
     job_id: int
     time: _Time
@@ -66,6 +71,7 @@ class _Job(Struct):
     cluster: str | None = None
     partition: str | None = None
     steps: list[_Step] | None = None
+    comment: _Comments | None = None
 
 
 class _Export(Struct):
@@ -100,6 +106,8 @@ def _run(job_id: str, job: _Job) -> SacctRun:
         allocation_in(",".join(f"{it.type}/{it.name}={it.count}" for it in job.tres.allocated or ())),
         job.name or "",
         job.partition or "",
+        60 * _value(job.time.limit) or None,
+        (job.comment and job.comment.administrator) or "",
     )
 
 

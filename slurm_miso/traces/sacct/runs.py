@@ -3,7 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from slurm_miso.traces.records import NEVER_RAN, NO_GPU, NOT_ENDED, History, TraceRecord
+from slurm_miso.model.lease import LEASE_NAME
+from slurm_miso.model.words import counted
+from slurm_miso.traces.records import LEASE, NEVER_RAN, NO_GPU, NOT_ENDED, History, TraceRecord
+from slurm_miso.traces.sacct.jobstats import use_in
 from slurm_miso.traces.sacct.tres import Allocation
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
@@ -29,6 +32,8 @@ class SacctRun(NamedTuple):
     allocation: Allocation
     name: str
     partition: str
+    limit_s: float | None = None
+    admin_comment: str = ""
 
 
 class RunMerger:
@@ -38,6 +43,8 @@ class RunMerger:
         self._left_out: dict[str, str] = {}
         self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
         self._has_gpu_tres = False
+        self._measured_s: dict[str, float] = {}  # for how long `mean_use` was measured
+        self._empty_summaries = 0
 
     def add(self, run: SacctRun) -> None:
         job_id, given = run.job_id, run.allocation
@@ -46,7 +53,9 @@ class RunMerger:
         if job and run.submit_s > job.submit_s + (job.wait_s or 0) + job.duration_s + _MAX_REQUEUE_GAP_S:
             self._history.records.append(self._jobs.pop(job_id))  # Slurm's ids have wrapped round
             job = None
-        if run.start_s is None or run.state == "PENDING":
+        if run.name == LEASE_NAME:
+            self._left_out[job_id] = LEASE
+        elif run.start_s is None or run.state == "PENDING":
             self._left_out[job_id] = NOT_ENDED if job and run.state == "PENDING" else NEVER_RAN
         elif not given.gpus:
             self._left_out[job_id] = NO_GPU
@@ -57,7 +66,20 @@ class RunMerger:
             pass  # exports of two periods overlap
         else:
             self._left_out.pop(job_id, None)
-            self._jobs[job_id] = self._joined(job, run, run.start_s, run.elapsed_s)
+            job = self._jobs[job_id] = self._joined(job, run, run.start_s, run.elapsed_s)
+            if run.admin_comment and given.gpus == 1:
+                self._add_jobstats(job, run.admin_comment, run.elapsed_s)
+
+    def _add_jobstats(self, job: TraceRecord, comment: str, elapsed_s: float) -> None:
+        if not (used := use_in(comment)):
+            return
+        self._empty_summaries += used == (None, None)
+        if used.memory_mib:
+            job.memory_mib = max(job.memory_mib or 0.0, used.memory_mib)
+        if used.mean_use is not None and elapsed_s:
+            before_s = 0.0 if job.mean_use is None else self._measured_s[job.id]
+            job.mean_use = ((job.mean_use or 0.0) * before_s + used.mean_use * elapsed_s) / (before_s + elapsed_s)
+            self._measured_s[job.id] = before_s + elapsed_s
 
     def add_usage(self, job_id: str, memory_mib: float, utilisation: float) -> None:
         """Slurm records 0 when it could not measure, so a step with no memory use is ignored."""
@@ -74,6 +96,9 @@ class RunMerger:
         history.records.extend(self._jobs.values())
         if history.jobs and not self._has_gpu_tres:
             history.notes.append(_NO_GPU_TRES)
+        if self._empty_summaries:
+            runs = counted(self._empty_summaries, "run")
+            history.notes.append(f"The jobstats summary of {runs} is cut off, damaged or without GPU figures.")
         return history
 
     def _has_run(self, job: TraceRecord, start_s: float) -> bool:
@@ -93,12 +118,14 @@ class RunMerger:
                 slice=given.slice,
                 gpu_type=given.gpu_type,
                 partition=_deduplicated(run.partition),
+                limit_s=run.limit_s,
+                nodes=given.nodes,
             )
         self._starts[job.id].add(start_s)
         job.submit_s = min(job.submit_s, submit_s)
         job.wait_s = min(self._starts[job.id]) - job.submit_s
         if elapsed_s > job.duration_s:  # a replay uses the allocation that the job had for most of its time
-            job.gpus, job.slice, job.gpu_type = given.gpus, given.slice, given.gpu_type
+            job.gpus, job.slice, job.gpu_type, job.nodes = given.gpus, given.slice, given.gpu_type, given.nodes
         job.duration_s += elapsed_s
         job.gpu_seconds += elapsed_s * given.share
         return job

@@ -9,6 +9,7 @@ from slurm_miso.traces.records import Slice
 # `gres/gpu:TYPE=2`, or the older `gpu:TYPE:2(S:0)`. The count is a field of its own, never digits of the type.
 _GPU = re.compile(r"(?:gres[/:])?gpu(?::([^:=(]+))?[:=](\d{1,6})(?:\(.*)?")
 _OUR_SLICE = re.compile(r"gres/mig=([1-8])")
+_NODES = re.compile(r"(?:^|,)node=(\d{1,6})(?:,|$)")
 _PROFILE = re.compile(r"(?<![a-z0-9])([1-8])g[._](\d+)gb")
 _FOUR_SLICES = re.compile(r"a30(?!\d)|rtx.?pro|^(1g.6gb|2g.12gb|4g.24gb)")
 _MEMORY = re.compile(r"gres/gpumem=(\d+(?:\.\d+)?)([KMGT]?)")
@@ -21,6 +22,7 @@ class Allocation(NamedTuple):
     gpu_type: str = ""
     slice: Slice | None = None
     share: float = 0.0  # in whole GPUs
+    nodes: int = 0
 
 
 @lru_cache(maxsize=1 << 14)
@@ -38,7 +40,8 @@ def allocation_in(tres: str) -> Allocation:
     gpus = sum(typed.values()) if untyped is None else untyped  # the untyped count is the total of the typed ones
     slices = {name: it for name in typed if (it := _slice_named(name))}
     share = max(0.0, gpus - sum(typed[name] * (1 - it.share) for name, it in slices.items()))
-    return Allocation(gpus, next(iter(typed), ""), max(slices.values(), default=None), share)
+    nodes = int(found[1]) if (found := _NODES.search(tres)) else 0
+    return Allocation(gpus, next(iter(typed), ""), max(slices.values(), default=None), share, nodes)
 
 
 def _slice_named(gpu_type: str) -> Slice | None:
