@@ -76,7 +76,7 @@ manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md
 
 benchmark: setup
-	for name in scheduling site speed latency fidelity scale replay routing watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+	for name in scheduling site speed latency fidelity scale replay advise routing watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
 setup: .venv/ready
 

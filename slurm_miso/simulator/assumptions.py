@@ -1,13 +1,16 @@
 """Assigns a speed curve and a memory need to trace jobs that were never measured on a slice."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.speed.curve import Curve
+from slurm_miso.speed.fit import worst_slowdown
 from slurm_miso.traces.jobs import TraceJob
 from slurm_miso.traces.records import TraceRecord
 
@@ -30,7 +33,7 @@ def whole_gpu_reason(job: TraceRecord, model: GpuModel) -> str:
         return MULTI_GPU
     if _smallest_slice(job, model) == model.whole:
         return FILLS_MEMORY
-    return KEEPS_BUSY if not job.slice and (job.utilisation or 0) >= _BUSY_UTILISATION else ""
+    return KEEPS_BUSY if not job.slice and (job.mean_use or 0) >= _BUSY_UTILISATION else ""
 
 
 def slice_of(job: TraceRecord, model: GpuModel) -> Profile:
@@ -47,6 +50,14 @@ def _smallest_slice(job: TraceRecord, model: GpuModel) -> Profile | None:
     return next((it for it in model.profiles if it.memory_mib >= job.memory_mib * _MEMORY_MARGIN), model.whole)
 
 
+def use_at_most(job: TraceRecord) -> float | None:
+    """A bound on the job's average utilisation, rounded up to a tenth. A peak is one, unless it is nearly full."""
+    use = job.utilisation if job.mean_use is None else job.mean_use
+    if job.slice or use is None or use > _BUSY_UTILISATION:
+        return None
+    return max(1, math.ceil(use * 10 - 1e-9)) / 10
+
+
 def assume(
     records: Sequence[TraceRecord], known: Mapping[str, Curve], model: GpuModel, assumptions: Assumptions, seed: int
 ) -> tuple[list[TraceJob], dict[str, Curve]]:
@@ -56,28 +67,44 @@ def assume(
     """
     fitting = [name for name, curve in known.items() if curve.floor.admits(model, model.whole)] or list(known)
     speeds = {name: float(known[name].at(_HALF_GPU_SHARE)) for name in fitting}
-    draw, jobs, curves = random.Random(seed), [], {}
-    for record in records:
-        names = _candidates(speeds, record, assumptions)
-        name = names[int(draw.random() * len(names))]
+    draw, jobs, curves = random.Random(seed), [], dict[str, Curve]()
+    candidates = cache(lambda use: _candidates(speeds, use, assumptions))
+
+    @cache
+    def adapted(name: str, least: Profile | None, use: float | None) -> str:
         curve = known[name]
-        if least := _smallest_slice(record, model):
+        if least:
             name, curve = f"{name} from {least.name}", replace(curve, floor=Floor(least.memory_mib, least.compute))
         elif assumptions.memory == "half":
             name, curve = f"{name} from half", replace(curve, floor=Floor(memory_share=0.5))
+        if use:
+            name, curve = f"{name} at {use:.0%}", _no_slower_than(curve, use, model)
         curves[name] = curve
-        # A job that ran on a slice would have been quicker on a whole GPU.
-        work_s = record.duration_s * float(curve.at(model.share(slice_of(record, model))))
+        return name
+
+    for record in records:
+        use = use_at_most(record)
+        names = candidates(None if record.mean_use is None else use)
+        name = adapted(names[int(draw.random() * len(names))], _smallest_slice(record, model), use)
+        work_s = record.duration_s
+        if record.slice:  # it would have been quicker on a whole GPU
+            work_s *= float(curves[name].at(model.share(slice_of(record, model))))
         jobs.append(TraceJob(record.id, record.submit_s, work_s, name))
     return jobs, curves
 
 
-def _candidates(speeds: Mapping[str, float], job: TraceRecord, assumptions: Assumptions) -> list[str]:
+def _no_slower_than(curve: Curve, use: float, model: GpuModel) -> Curve:
+    """The time in which the GPU was idle does not grow on a slice."""
+    shares = sorted({model.share(it) for it in model.profiles})
+    speeds = (max(float(curve.at(share)), 1 / worst_slowdown(use, share)) for share in shares)
+    return replace(curve, shares=tuple(shares), speeds=tuple(speeds))
+
+
+def _candidates(speeds: Mapping[str, float], mean_use: float | None, assumptions: Assumptions) -> list[str]:
     names = list(speeds)
-    if job.utilisation and not job.slice:
-        implied = min(
-            1.0, _HALF_GPU_SHARE / job.utilisation
-        )  # a job that keeps 43% of a GPU busy should run at full speed on 43% of it
+    if mean_use:
+        # A job that keeps 43% of a GPU busy should run at full speed on 43% of it.
+        implied = min(1.0, _HALF_GPU_SHARE / mean_use)
         names = _first_third(sorted(names, key=lambda name: abs(speeds[name] - implied)))
     names.sort(key=speeds.__getitem__, reverse=assumptions.curves == "flat")
     return names if assumptions.curves == "mixed" else _first_third(names)

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from slurm_miso.simulator.engine import SimulationResult
+from slurm_miso.simulator.engine import Segment, SimulationResult
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.systems.loop import ANYWHERE, Log
+from slurm_miso.simulator.whole_site.description import Site, SiteJob
 from slurm_miso.speed.curve import Vector
 from slurm_miso.traces.clusters import ClusterSpec
 from slurm_miso.traces.jobs import TraceJob
 
 _POINTS, _MAX_BARS = 400, 1500
-_MIG_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 32
+_MIG_GPUS_SHOWN, _SITE_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 16, 32
 _WIDTHS = ((1, "1 GPU"), (2, "2 GPUs"), (4, "3-4 GPUs"), (8, "5-8 GPUs"), (np.inf, "9+ GPUs"))
 RESTART = "restart"
 
@@ -87,6 +88,32 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Simulati
     return Schedule(setup.gpus, job_times, held, bars)
 
 
+def schedule_of_site(site: Site, jobs: Sequence[SiteJob], segments: Sequence[Segment]) -> Schedule:
+    """The timeline shows the first GPUs, or under a fixed split the first that are dedicated."""
+    model, by_id = site.setup.model, {job.id: job for job in jobs}
+    first_gpu = site.setup.gpus - site.dedicated if site.setup.gpus > _SITE_GPUS_SHOWN and site.dedicated else 0
+    held, bars, starts_s, ends_s = [], list[Bar](), dict[str, float](), dict[str, float]()
+    gpu_seconds = defaultdict[str, float](float)
+    for it in sorted(segments, key=lambda it: it.start_s):
+        profile, job = model.profile(it.place.profile) or model.whole, by_id[it.job_id]
+        share = profile.compute / model.whole.compute
+        held.append((it.start_s, it.end_s, share))
+        starts_s.setdefault(job.id, it.start_s)
+        ends_s[job.id] = it.end_s
+        gpu_seconds[job.id] += share * (it.end_s - it.start_s)
+        if 0 <= it.place.gpu - first_gpu < _SITE_GPUS_SHOWN and len(bars) < _MAX_BARS:
+            kind = f"{profile.compute}g" if site.uses_slices(job) else _width_of(job.gpus)
+            bottom = it.place.gpu - first_gpu + it.place.start / model.whole.slots
+            height = profile.slots / model.whole.slots
+            bars.append(Bar(it.start_s, it.end_s, bottom, height, RESTART if it.is_restart else kind))
+    times = [JobTimes(it.id, it.submit_s, starts_s[it.id], ends_s[it.id], it.gpus, gpu_seconds[it.id]) for it in jobs]
+    return Schedule(site.setup.gpus, times, held, bars)
+
+
+def _width_of(gpus: int) -> str:
+    return next(name for most, name in _WIDTHS if gpus <= most)
+
+
 def schedule_on_whole_gpus(log: Log, cluster: ClusterSpec, units_per_gpu: int = 1) -> Schedule:
     """If `units_per_gpu` is above 1, the replay counted fractions of GPUs, and the schedule has no timeline."""
     job_times = [
@@ -104,7 +131,7 @@ def _lanes(log: Log, cluster: ClusterSpec) -> list[Bar]:
         if len(bars) >= _MAX_BARS:
             break
         gpus = len(it.placement.workers)
-        kind = "inference" if it.job.record.is_inference else next(name for most, name in _WIDTHS if gpus <= most)
+        kind = "inference" if it.job.record.is_inference else _width_of(gpus)
         for node in it.placement.workers:
             lanes = range(len(free_at_s))[0 if node == ANYWHERE else node * cluster.gpus_per_node :]
             lanes = lanes if node == ANYWHERE else lanes[: cluster.gpus_per_node]

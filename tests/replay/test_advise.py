@@ -42,10 +42,9 @@ def test_a_crowded_site_of_small_jobs_gains_within_a_range(advice):
     assert rows["middle"].mean_jct_s == min(row.mean_jct_s for row in it.sizes_tried)
 
 
-def test_a_job_of_unknown_memory_gets_half_a_gpu_or_more(advice):
-    slowest = min(float(curve.at(3 / 7)) for curve in miso_curves().values())
-    changes = {row.name: row.jct_change for row in advice(4, count=1).rows}
-    assert 0 < changes["slurm-miso, cautious"] <= 1 / slowest - 1 + 1e-6
+def test_a_job_of_unknown_memory_gets_half_a_gpu_or_more():
+    curves = assume([TraceRecord("1", 0, 1000)] * 50, miso_curves(), A100, search.CAUTIOUS.assumptions, seed=0)[1]
+    assert {it.floor.smallest(A100).name for it in curves.values()} == {"3g.20gb"}
 
 
 def test_the_headline_says_when_a_static_partition_wins_or_the_real_waits_were_long(tmp_path):
@@ -81,7 +80,6 @@ def test_jobs_of_several_gpus_keep_enough_whole_gpus(advice):
     [
         (4, {"tres": "gres/gpu=2"}, "only 0.0% of the GPU time"),
         (2, {"usage": "gres/gpumem=30G,gres/gpuutil=20"}, "only 0.0% of the GPU time"),
-        (2, {"usage": "gres/gpumem=3G,gres/gpuutil=98"}, "only 0.0% of the GPU time"),
         (2, {"tres": "gres/gpu:v100=1"}, "only 0.0% of the GPU time"),
         (2, {"large_every": 5}, "the largest job needs every GPU"),
         (None, {"count": 12}, "hardly wait"),

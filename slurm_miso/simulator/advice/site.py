@@ -4,8 +4,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from pathlib import Path
 
 from msgspec import structs
 
@@ -15,7 +16,8 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.assumptions import whole_gpu_reason
 from slurm_miso.simulator.workload import in_order
-from slurm_miso.traces.records import History, TraceRecord
+from slurm_miso.traces.formats import OWN, SITE
+from slurm_miso.traces.records import MAX_GPUS, History, TraceRecord
 
 _MODEL_OF_TYPE = (
     (r"a100.*80|a100l|80.*a100", "A100-80GB"),
@@ -31,6 +33,7 @@ _WITHOUT_MIG = re.compile(
     r"v100|p100|k[248]0|gtx|titan|rtx.?a?\d|(?<![a-z])(t4|l4|l40s?|a10g?|a16|a40|a[456]000|mi\d+x?)(?!\d)"
 )
 _NO_MIG = "ran on GPUs without MIG"
+_USUAL_GPUS_PER_NODE = 4
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,30 @@ class SiteWorkload:
     replayed: Sequence[TraceRecord]  # the jobs that were running when the window began, then the window's jobs
     scored: frozenset[str]  # the ids of the window's own jobs
     notes: tuple[str, ...]
+    gpus_per_node: int = 1
+    names_curves: bool = False  # whether each job's workload is one of the profiles
+    path: Path = Path("the history")
 
     def whole_gpu_reason(self, job: TraceRecord) -> str:
         return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else whole_gpu_reason(job, self.model)
+
+    def stretch(self, sample: ReplayWindow) -> "SiteWorkload":
+        """A part of the jobs that are replayed."""
+        already_running, window = _select_window(list(self.replayed), sample)
+        return replace(self, replayed=[*already_running, *window], scored=frozenset(job.id for job in window))
 
     def shares(self) -> dict[str, float]:
         """The share of all GPU time for each reason to need whole GPUs. The key "" holds the share that has none."""
         seconds: dict[str, float] = {"": 0.0}
         for job in self.history:
-            seconds[self.whole_gpu_reason(job)] = seconds.get(self.whole_gpu_reason(job), 0.0) + gpu_seconds(job)
+            reason = self.whole_gpu_reason(job)
+            seconds[reason] = seconds.get(reason, 0.0) + gpu_seconds(job)
         return {reason: it / sum(seconds.values()) for reason, it in seconds.items()}
+
+    def confirmed_share(self) -> float:
+        """The share of all GPU time that a recorded slice, or recorded memory, shows to fit a slice."""
+        fitting = (job for job in self.history if (job.slice or job.memory_mib) and not self.whole_gpu_reason(job))
+        return sum(map(gpu_seconds, fitting)) / sum(map(gpu_seconds, self.history))
 
 
 def gpus_held(job: TraceRecord) -> float:
@@ -70,30 +87,49 @@ def gpu_seconds(job: TraceRecord) -> float:
 
 
 def site_of(
-    history: History, gpus: int | None, model_name: str | None, partitions: Sequence[str], sample: ReplayWindow
+    history: History,
+    gpus: int | None,
+    model_name: str | None,
+    partitions: Sequence[str],
+    sample: ReplayWindow | None,
+    gpus_per_node: int | None = 1,
 ) -> SiteWorkload:
+    """With no `sample`, all of the history is replayed. What else is None is inferred, and a note says so."""
     jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
     model = catalogue.gpu_model(model_name or _usual_model(jobs))
     if not model_name:
         notes.append(f"The GPUs are assumed to be {model.name}; --gpu-model changes that.")
+    per_node = min(gpus_per_node or _largest_node(jobs), gpus or MAX_GPUS)
     if not gpus:
-        gpus = max(_peak_gpus(jobs), *(job.gpus for job in jobs))
+        gpus = max(_peak_gpus(jobs), *(gpus_taken(job.gpus, per_node) for job in jobs))
         notes.append(f"The cluster is assumed to have {counted(gpus, 'GPU')}, its peak use; --gpus sets it.")
-    fitting = [job for job in jobs if job.gpus <= gpus]
+    if not gpus_per_node and any(job.gpus > 1 for job in jobs):
+        notes.append(f"Each node is assumed to have {counted(per_node, 'GPU')}; --gpus-per-node changes that.")
+    fitting = [job for job in jobs if gpus_taken(job.gpus, per_node) <= gpus]
     if not fitting:
         raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
     if len(fitting) < len(jobs):
         notes.append(f"The replay leaves out {counted(len(jobs) - len(fitting), 'job')} larger than the cluster.")
-    already_running, window = _select_window(fitting, sample)
-    if len(window) < len(fitting):
+    already_running, window = _select_window(fitting, sample) if sample else ([], fitting)
+    if sample and len(window) < len(fitting):
         notes.append(
             f"The replay covers {len(window):,} consecutive jobs of {len(fitting):,}, plus the "
             f"{len(already_running):,} that were already running. This period is busier than {sample.busyness:.0%} "
             "of such periods, and others will give other results: see --jobs and --busyness."
         )
-    return SiteWorkload(
-        gpus, model, jobs, [*already_running, *window], frozenset(job.id for job in window), tuple(notes)
-    )
+    replayed, scored = [*already_running, *window], frozenset(job.id for job in window)
+    names_curves = history.format in (OWN, SITE)
+    return SiteWorkload(gpus, model, jobs, replayed, scored, tuple(notes), per_node, names_curves, history.path)
+
+
+def gpus_taken(gpus: int, per_node: int) -> int:
+    """A job too large for one node takes whole nodes."""
+    return gpus if gpus <= per_node else math.ceil(gpus / per_node) * per_node
+
+
+def _largest_node(jobs: Sequence[TraceRecord]) -> int:
+    on_one_node = (math.ceil(job.gpus / job.nodes) for job in jobs if job.nodes and job.gpus > 1 and not job.slice)
+    return max(on_one_node, default=_USUAL_GPUS_PER_NODE)
 
 
 def _in_partitions(jobs: list[TraceRecord], partitions: Sequence[str]) -> list[TraceRecord]:

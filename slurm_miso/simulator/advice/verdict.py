@@ -1,15 +1,15 @@
 """Turns the results of the replays into a recommendation, with its figures and warnings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean
 
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice.search import Evaluated, SearchResults
-from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
+from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, ReplayResult
 
-_WORTHWHILE = 0.05  # the smallest fall in mean JCT that counts as a gain
-_SMALL_SHARE = 0.05  # the least share of GPU time on slices that is worth a recommendation
+WORTHWHILE = 0.05  # the smallest fall in mean JCT that counts as a gain
+SMALL_SHARE = 0.05  # the least share of GPU time on slices that is worth a recommendation
 _OVERLOADED = 0.75  # the share of JCT spent waiting above which the cluster counts as overloaded
 _FEW_JOBS = 100
 
@@ -24,6 +24,13 @@ class AdviceRow:
     gpu_hours: float
     gpu_hours_freed: float
     jct_change: float  # against today; below 0 is better
+    # The rest is None under --static.
+    sharing: str | None = None  # "today", "split" or "pool"
+    resizable: str | None = None  # "none", "half" or "all" of the one-GPU jobs
+    method: str | None = None  # "replay" or "estimate"
+    one_gpu_jct_s: float | None = None
+    multi_gpu_wait_s: float | None = None
+    restarts_per_job: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,11 @@ class Advice:
     sizes_tried: list[AdviceRow]
     assumptions: list[str]
     notes: list[str]
+    recommendation: str | None = None  # "pool", "split" or "none"
+    method: str = "replay"  # "estimate" if any of `rows` is one
+    gpus_per_node: int | None = None
+    other_assumptions: list[AdviceRow] = field(default_factory=list)
+    jobs_with_mean_use: int = 0
 
 
 def name_of(evaluated: Evaluated) -> str:
@@ -57,7 +69,6 @@ def name_of(evaluated: Evaluated) -> str:
 def advise(site: SiteWorkload, found: SearchResults) -> Advice:
     shares, today = site.shares(), found.today[1]
     share = shares.pop("")
-    recorded = [job for job in site.history if (job.slice or job.memory_mib) and not site.whole_gpu_reason(job)]
     waits_s = [job.wait_s for job in site.replayed if job.id in site.scored and job.wait_s is not None]
     obstacle = _why_little_gain(site, found, share, mean(waits_s or [0.0]))
     verdict = f"There is little to gain from slurm-miso: {obstacle}." if obstacle else _recommendation(site, found)
@@ -71,13 +82,13 @@ def advise(site: SiteWorkload, found: SearchResults) -> Advice:
         jobs=len(site.history),
         replayed_jobs=len(site.scored),
         sliceable_share=share,
-        sliceable_share_recorded=sum(map(gpu_seconds, recorded)) / sum(map(gpu_seconds, site.history)),
+        sliceable_share_recorded=site.confirmed_share(),
         whole_gpu_shares=shares,
         recorded_mean_wait_s=mean(waits_s) if waits_s else None,
         rows=[_row(it, today) for it in shown],
         sizes_tried=[_row(it, today) for it in found.sizes],
         assumptions=[_describe_scenario(it) for it in found.scenarios],
-        notes=[*site.notes, *_warnings(site, today, waits_s)],
+        notes=[*site.notes, *warnings_for(site, today.mean_wait_s, today.mean_jct_s, waits_s)],
     )
 
 
@@ -89,20 +100,20 @@ def _row(evaluated: Evaluated, today: ReplayResult) -> AdviceRow:
 
 def _why_little_gain(site: SiteWorkload, found: SearchResults, share: float, recorded_wait_s: float) -> str:
     today = found.today[1]
-    if share < _SMALL_SHARE:
+    if share < SMALL_SHARE:
         return f"only {share:.1%} of the GPU time could use a slice"
     if not found.middle or not found.split_only:
         if all(map(site.whole_gpu_reason, site.replayed)):
             return "no job in the replayed period could use a slice"
         return "the largest job needs every GPU, so none can be given to slurm-miso"
-    if today.mean_wait_s < _WORTHWHILE * today.mean_jct_s:
+    if today.mean_wait_s < WORTHWHILE * today.mean_jct_s:
         no_queue = f"on {counted(site.gpus, 'GPU')} these jobs hardly wait, and a slice is no faster than a whole GPU"
-        if recorded_wait_s < _WORTHWHILE * today.mean_jct_s:
+        if recorded_wait_s < WORTHWHILE * today.mean_jct_s:
             return no_queue
         return f"{no_queue}. However, the history shows a mean wait of {recorded_wait_s:,.0f} s, so check --gpus"
-    if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * today.mean_jct_s:
+    if found.middle[1].mean_jct_s > (1 - WORTHWHILE) * today.mean_jct_s:
         return f"at best, mean completion time {_describe_change(found.middle[1], today)} under the middle assumptions"
-    if found.middle[1].mean_jct_s > (1 - _WORTHWHILE) * found.split_only[1].mean_jct_s:
+    if found.middle[1].mean_jct_s > (1 - WORTHWHILE) * found.split_only[1].mean_jct_s:
         return "reserving some whole GPUs for single-GPU jobs would do about as well"
     return ""
 
@@ -139,25 +150,26 @@ def _static_recommendation(found: SearchResults) -> list[str]:
     if not found.static or not found.middle:
         return []
     best_other_s = min(found.today[1].mean_jct_s, found.middle[1].mean_jct_s)
-    is_best = found.static[1].mean_jct_s < (1 - _WORTHWHILE) * best_other_s
+    is_best = found.static[1].mean_jct_s < (1 - WORTHWHILE) * best_other_s
     case, result = found.static
     partition = f"A static partition of {counted(case.mig_gpus, 'GPU')}, cut {'+'.join(map(str, case.layout))},"
     return [f"{partition} does better here: mean completion time {_describe_change(result, found.today[1])}."] * is_best
 
 
-def _warnings(site: SiteWorkload, today: ReplayResult, waits_s: list[float]) -> list[str]:
+def warnings_for(site: SiteWorkload, wait_s: float, jct_s: float, waits_s: list[float]) -> list[str]:
+    """From the means of the replay of today, and the waits that the history records."""
     warnings = []
     if len(site.scored) < _FEW_JOBS:
         warnings.append(f"The replay has only {counted(len(site.scored), 'job')}. Export a few weeks of history.")
-    if today.mean_wait_s > _OVERLOADED * today.mean_jct_s:
+    if wait_s > _OVERLOADED * jct_s:
         warnings.append(
-            f"In the replay of today, jobs spend {today.mean_wait_s / today.mean_jct_s:.0%} of their time waiting. "
+            f"In the replay of today, jobs spend {wait_s / jct_s:.0%} of their time waiting. "
             "On such an overloaded cluster, a little more capacity shortens waits greatly. Real users would respond "
             "by submitting more jobs, so expect a smaller gain."
         )
-    if waits_s and abs(mean(waits_s) - today.mean_wait_s) > max(60.0, min(mean(waits_s), today.mean_wait_s)):
+    if waits_s and abs(mean(waits_s) - wait_s) > max(60.0, min(mean(waits_s), wait_s)):
         warnings.append(
-            f"The mean wait of these jobs is {mean(waits_s):,.0f} s in the history, but {today.mean_wait_s:,.0f} s in "
+            f"The mean wait of these jobs is {mean(waits_s):,.0f} s in the history, but {wait_s:,.0f} s in "
             "the replay of today. The replay ignores limits, dependencies, priorities and CPUs, so its relative "
             "changes are more reliable than its absolute times. Also check --gpus."
         )

@@ -41,6 +41,7 @@ class SlicedCards:
         self._with_resizable: list[dict[SlicedCard, None]] = [{} for _ in counts]
         self.by_number: dict[int, SlicedCard] = {}
         self._used_slots = 0
+        self._too_large: set[int] = set()  # the sizes that no card has held since room was last made
 
     @property
     def spare_gpus(self) -> float:
@@ -49,6 +50,7 @@ class SlicedCards:
 
     def add(self, card: SlicedCard) -> None:
         self.by_number[card.number] = card
+        self._too_large.clear()
         self._file(card)
 
     def remove(self, card: SlicedCard) -> None:
@@ -67,6 +69,7 @@ class SlicedCards:
         self._unfile(card)
         card.runs.remove(run)
         self._count(run, card, -1)
+        self._too_large = {size for size in self._too_large if not self.holds(card, size)}
         return card
 
     def _count(self, run: SliceRun, card: SlicedCard, sign: int) -> None:
@@ -91,7 +94,13 @@ class SlicedCards:
         return has_slots and card.compute + self._compute[size] <= self._compute[-1]
 
     def emptiest(self, size: int, accepts: Callable[[SlicedCard], bool]) -> SlicedCard | None:
-        return next((it for cards in self.with_room for it in cards if self.holds(it, size) and accepts(it)), None)
+        if size in self._too_large:
+            return None
+        slots, compute = self._slots[-1] - self._slots[size], self._compute[-1] - self._compute[size]
+        fitting = (it for cards in self.with_room for it in cards if it.slots <= slots and it.compute <= compute)
+        if not (first := next(fitting, None)):
+            self._too_large.add(size)
+        return first if not first or accepts(first) else next(filter(accepts, fitting), None)
 
     def crowded_run(self, least_jobs: int) -> SliceRun | None:
         """The slowest resizable job of the fullest card, if that has at least so many jobs."""

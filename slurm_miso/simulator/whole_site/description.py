@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.snapshot import Floor
 from slurm_miso.simulator.experiment import Setup
 
 Resizable = Literal["none", "half", "all"]
@@ -23,6 +25,7 @@ class SiteJob:
     gpus: int = 1
     limit_s: float | None = None
     workload: str = ""  # the key of its speed curve; a job that has none always takes whole GPUs
+    is_scored: bool = True  # the figures leave out a job that only sets the scene
 
     @property
     def planned_s(self) -> float:
@@ -38,6 +41,12 @@ class Site:
     dedicated: int = 0  # the last GPUs. In a pool, the rest are borrowed as needed
     gpus_per_node: int = 4
     policy: str = "adaptive"
+    pinned_floors: Mapping[str, Floor] = field(default_factory=dict)  # by workload, where records show the need
+
+    def pinned_floor(self, workload: str) -> Floor:
+        floor = self.setup.curves[workload].floor
+        by_default = replace(floor, memory_share=max(floor.memory_share, PINNED_SHARE_OF_GPU))
+        return self.pinned_floors.get(workload, by_default)
 
     def uses_slices(self, job: SiteJob) -> bool:
         return self.sharing != "backfill" and job.gpus == 1 and bool(job.workload)
@@ -93,6 +102,7 @@ def figures_of(
     gpu_seconds: float,
     plan_s: Sequence[float] = (),
 ) -> SiteFigures:
+    jobs = [job for job in jobs if job.is_scored]
     submits_s, is_large = np.array([job.submit_s for job in jobs]), np.array([job.gpus > 1 for job in jobs])
     jct_s = np.array([ends_s[job.id] for job in jobs]) - submits_s
     waits_s = np.array([starts_s[job.id] for job in jobs]) - submits_s

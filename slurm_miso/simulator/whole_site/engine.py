@@ -136,7 +136,10 @@ class _SiteEngine(Engine):
         room = _SLICE_JOBS_SHOWN - sum(not run.place for run in self._active.values())
         for _ in range(min(room, len(self._backlog))):
             job = self._backlog.popleft()
-            self._arrive(self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload)))
+            run = self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload))
+            if job.id in self._settings.pinned:
+                run.floor = self._site.pinned_floors.get(job.workload, run.floor)
+            self._arrive(run)
         return room > _SLICE_JOBS_SHOWN // 2  # otherwise the policy had plenty to choose from
 
     def _run_slurm(self) -> bool:

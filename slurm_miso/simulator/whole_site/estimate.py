@@ -12,7 +12,6 @@ from functools import cache
 from itertools import count
 
 import numpy as np
-from msgspec.structs import replace
 
 from slurm_miso.errors import MisoError
 from slurm_miso.policies.adaptive.feasibility import RESERVED_SHARE
@@ -49,9 +48,7 @@ class _Estimate:
 
     def _speeds_and_floor(self, workload: str, is_resizable: bool) -> tuple[list[float], int]:
         curve = self._site.setup.curves[workload]
-        floor = curve.floor
-        if not is_resizable:
-            floor = replace(floor, memory_share=max(floor.memory_share, PINNED_SHARE_OF_GPU))
+        floor = curve.floor if is_resizable else self._site.pinned_floor(workload)
         if not (smallest := floor.smallest(self._model)):
             raise MisoError(f"the workload {workload} fits no slice of the {self._model.name}.")
         return curve.at(self._shares).tolist(), self._model.profiles.index(smallest)
