@@ -16,7 +16,7 @@ from slurm_miso.speed import fit
 _RUNS_KEPT = 8  # on each size
 _MIN_SAMPLES = 2
 _RUNS_AFTER_A_FAILURE = 5
-_TIMING_NOISE_S = 2.0
+_TIMING_NOISE_S = 4.0  # jobs that start together on a node delay one another
 _SHARE_STEP = 0.001  # shares are rounded to four places
 _NAME_CHARACTERS = 24
 

@@ -20,7 +20,7 @@ def test_a_sweep_is_shrunk_and_a_large_job_of_its_kind_is_run_again(start_cluste
     cluster = start_cluster(pool=True, route=True)
 
     def submit(mib, *options, then="exit $(($? + 0))"):
-        script = f"echo >> runs-$SLURM_JOB_ID; {gpu_user(mib, 5, 1)}; {then}"
+        script = f"echo >> runs-$SLURM_JOB_ID; {gpu_user(mib, 5, 2)}; {then}"
         return cluster.submit(script, "--job-name=sweep", "--time=10", *options, gres="gpu:1")
 
     sweep = submit(2000, "--array=1-8")
