@@ -11,6 +11,7 @@ from slurm_miso.control import budget, gate, history, limits, mps_samples, refus
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.moves import gpus_of
+from slurm_miso.control.queue_window import FAR_BEHIND, QueueWindow
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
@@ -29,7 +30,7 @@ def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
     legs = {leg.job_id: leg for move in tick.moves for leg in move.legs}
     eligibility, closed = requirements.Eligibility(tick), gpus_of(list(legs.values())) | capacity.clearing
     closed |= capacity.doubled
-    in_time = timing.Timing(tick, capacity)
+    in_time, window = timing.Timing(tick, capacity), QueueWindow(tick, capacity)
     policy = definition_of(tick.config.policy)
     closed |= {
         place.gpu_id for holders in capacity.holders.values() for place, _ in holders if not policy.supports(place)
@@ -54,6 +55,9 @@ def snapshot(tick: Tick, capacity: Capacity) -> Snapshot:
             _note_hold(tick, job)
             if _has_room_for_releasable(tick, job) and _ENDS_WITH_A_JOB.match(gate.stopped_by(tick, job)):
                 tick.releasable.append(_job(tick, capacity, job, None, eligibility, in_move=False))
+        elif not window.shows(job):
+            _note_release(tick, job)
+            tick.reasons[job.id] = FAR_BEHIND
         else:
             _note_release(tick, job)
             seen = _job(tick, capacity, job, None, eligibility, in_move=False)

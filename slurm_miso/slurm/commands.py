@@ -22,6 +22,7 @@ from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
 from slurm_miso.slurm.endings import recent_endings
 from slurm_miso.slurm.gpu_defaults import GpuDefaults
+from slurm_miso.slurm.job_memo import JobMemo
 from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.node_notes import read_node_notes
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
@@ -45,6 +46,7 @@ class SlurmCommands:
         self._accounting = Accounting(self.shell)
         self._gpu_defaults = GpuDefaults(self.shell)
         self._precedence = PrecedenceReader(self.shell)
+        self._memo = JobMemo()
         self._leases = LeaseCommands(self.shell)
         self._settings: Mapping[str, str] = {}
         self._settings_read_s = float("-inf")
@@ -181,7 +183,7 @@ class SlurmCommands:
             it for names in {row["Partition"] for row in rows} for it in names.split(",")
         }:
             precedence = self._precedence.read(settings, anew=True)
-        return precedence, listings.jobs_of(rows, limits, precedence)
+        return precedence, self._memo.jobs_of(rows, limits, precedence)
 
     def _rows_to_plan(self, *, with_holders: bool) -> tuple[list[listings.Row], list[list[str]]]:
         """Includes the fields that only the planner needs: exclusivity, deadlines, holders, and a second listing
@@ -190,8 +192,10 @@ class SlurmCommands:
         limits = self._run("squeue", "--noheader", "--all", "--states=pending", f"--format={listings.LIMIT_FORMAT}")
         extra = listings.exclusivity_field(self.settings()), *listings.HOLDER_FIELDS * with_holders
         extra += ("QOS",) * (preempts_by_qos(self.settings()) and not with_holders)
-        rows = self._squeue(fields=extra + listings.TIME_FIELDS + listings.JOB_FIELDS)
-        return list(rows), [line.split(listings.SEPARATOR) for line in limits.splitlines()]
+        fields = extra + listings.TIME_FIELDS + listings.JOB_FIELDS
+        return self._memo.rows_of(self._listing(fields), fields), [
+            line.split(listings.SEPARATOR) for line in limits.splitlines()
+        ]
 
     def _free_licences(self, jobs: Iterable[SlurmJob]) -> Mapping[str, int]:
         is_needed = any(job.own_licences and job.waiting for job in jobs)
@@ -216,9 +220,12 @@ class SlurmCommands:
     def _reservations(self) -> list[Reservation]:
         return listings.parse_reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
-    def _squeue(self, *filters: str, fields: tuple[str, ...] = listings.JOB_FIELDS) -> Iterable[listings.Row]:
+    def _squeue(self, *filters: str) -> Iterable[listings.Row]:
+        return listings.rows_of(self._listing(listings.JOB_FIELDS, *filters), listings.JOB_FIELDS)
+
+    def _listing(self, fields: Sequence[str], *filters: str) -> str:
         options = "--noheader", "--all", "--array", "--noconvert", f"--Format={listings.format_of(fields)}"
-        return listings.rows_of(self._run("squeue", *options, *filters), fields)
+        return self._run("squeue", *options, *filters)
 
 
 @contextmanager

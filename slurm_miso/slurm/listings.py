@@ -46,6 +46,7 @@ _STOPS = re.compile(
 _UNUSABLE = re.compile(r"\bdown|powering_down|drain|fail|future|inval|reboot|unknown")
 _ASKS_FOR_MIG = re.compile(r"(?:^|,)(?:gres[:/])?mig(?:[:=,]|$)")
 _WHOLE_GPUS = re.compile(r"(?:^|,)gpu:(?:([^:,]+):)?(\d+)(?=[(,]|$)")
+_BLANKS = {"(null)": "", "N/A": ""}
 _DEFAULT_CRED_EXPIRE_S = 120
 _MIB = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
 
@@ -78,11 +79,12 @@ def format_of(fields: Sequence[str]) -> str:
 
 
 def rows_of(listing: str, fields: Sequence[str]) -> Iterator[Row]:
-    for line in listing.split(f"{SEPARATOR}\n"):
-        values = ("" if value in ("(null)", "N/A") else value for value in line.split(SEPARATOR, len(fields) - 1))
-        row = dict(zip(fields, values, strict=False))
-        if len(row) == len(fields):
-            yield row
+    return filter(None, (row_of(line, fields) for line in listing.split(f"{SEPARATOR}\n")))
+
+
+def row_of(line: str, fields: Sequence[str]) -> Row | None:
+    values = line.split(SEPARATOR, len(fields) - 1)
+    return dict(zip(fields, map(_BLANKS.get, values, values), strict=True)) if len(values) == len(fields) else None
 
 
 @printed_by("squeue")

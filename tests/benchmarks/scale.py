@@ -28,6 +28,7 @@ from slurm_miso.model.ticket import Assignment, Ticket
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.job_memo import JobMemo
 from slurm_miso.spool.files import write_message
 from slurm_miso.spool.layout import REPORT_NAME, Spool
 from tests import helpers
@@ -122,6 +123,12 @@ def growth():
             print(f"{submitted:,} jobs: {megabytes:.0f} MB, a ledger of {ledger_kb:.0f} kB, {files} files", flush=True)
 
 
+def forget(reader):
+    """A running job's line changes every second, and is parsed again."""
+    reader._memo = JobMemo()
+    return reader
+
+
 def slurm():
     def timed(call):
         began_s = time.monotonic()
@@ -139,8 +146,13 @@ def slurm():
                 cluster.submit("true", f"--array=1-{wanted - gated}")
             gated = wanted
             plain_s = statistics.mean(timed(lambda: cluster.run("srun", "true")) for _ in range(10))
-            read_s = statistics.median(timed(reader.cluster) for _ in range(5))
-            print(f"{gated:,} gated: `srun true` takes {plain_s:.2f} s, and reading Slurm {read_s:.2f} s", flush=True)
+            same_s = statistics.median(timed(reader.cluster) for _ in range(5))
+            changed_s = statistics.median(timed(lambda: forget(reader).cluster()) for _ in range(5))
+            print(
+                f"{gated:,} gated: `srun true` takes {plain_s:.2f} s. Reading Slurm takes {same_s:.2f} s if no line "
+                f"has changed and {changed_s:.2f} s if all have, so {(2 * same_s + changed_s) / 3:.2f} s if 1/3 run",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -281,3 +281,13 @@ def test_an_answer_is_written_again_while_its_wrapper_still_waits(scene):
     scene.says("1", Phase.SAVED)
     assert scene.tick() == ["go 1"]
     assert scene.tick(after_s=6) == ["go 1 again"]
+
+
+def test_the_policy_is_not_shown_jobs_that_are_far_behind_others_like_them(scene):
+    for number in range(1, 301):
+        scene.add(str(number), priority=5)
+    scene.add("301", priority=6)
+    scene.add("302", priority=5, ask="1")
+    scene.add("303", priority=5, uid=7)
+    scene.tick()
+    assert scene.seen.keys() == {*map(str, range(1, 209)), "301", "302", "303"}  # 200 more than the 8 free slots

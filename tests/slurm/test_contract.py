@@ -199,3 +199,19 @@ def test_an_unusable_pyslurm_is_passed_over_or_named(tmp_path, monkeypatch, capl
     assert type(backend.connect(Config("/"), environment)) is SlurmCommands and why in caplog.text
     with pytest.raises(MisoError, match=f'slurm_backend is "pyslurm", but .*{why}'):
         backend.connect(Config("/", slurm_backend="pyslurm"), environment)
+
+
+def test_a_reader_that_has_seen_the_queue_before_agrees_with_a_new_one(start_cluster):
+    cluster = start_cluster(nodes=2, daemon=False)
+    reader, single, array = SlurmCommands(cluster.environment), cluster.submit("true"), cluster.submit("true", "-a1-4")
+    edits = (
+        (single, "ExcNodeList=n1"),
+        (array, "ArrayTaskThrottle=2"),
+        (f"{array}_2", "Nice=9"),
+        (single, "TimeLimit=7"),
+    )
+    for job, edit in edits:
+        before = reader.cluster().jobs
+        cluster.run("scontrol", "update", f"JobId={job}", edit)
+        wait_for(lambda: reader.cluster().jobs == SlurmCommands(cluster.environment).cluster().jobs)
+        assert reader.cluster().jobs != before
