@@ -73,7 +73,7 @@ class ClaimQueue:
         usable = (
             it._replace(prospect=Prospect.TENANTS)
             for it in self._candidates(job, seen)
-            if not (gpu := self.places.gpus[it.place.gpu_id]).lease
+            if not (gpu := self.places.gpus[it.place.gpu_id]).lease and not self._could_preempt_on(job, gpu.node)
             if it.in_the_way or it.place == job.claim or it.place.is_whole_gpu(gpu.model)
             if self.places.is_guarded(it.place) and not self._would_pass(seen, it.place)
             if self._not_yet_eligible[it.place.gpu_id] < _MAX_ON_A_GPU // 2

@@ -8,6 +8,7 @@ claim may overlap another job's place only if their `mig` counts together exceed
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -120,9 +121,22 @@ class Claims:
             if job_id not in wanted or wanted[job_id].place != place:
                 self._withdraw(job_id, f"the job no longer waits for that place ({tick.jobs[job_id].reason})")
         for job_id, opening in wanted.items():
-            is_settled, is_guarded = opening.place.gpu_id not in unsettled, queue.places.is_guarded(opening.place)
+            is_settled = opening.place.gpu_id not in unsettled and not self._would_race(job_id, opening.place)
+            is_guarded = queue.places.is_guarded(opening.place)
             self._pursue(tick.jobs[job_id], opening, is_settled=is_settled, is_guarded=is_guarded)
         tick.actions[:] = [*tick.actions[earlier:], *tick.actions[:earlier]]
+
+    def _would_race(self, job_id: str, place: Place) -> bool:
+        """Whether Slurm would see the claim before the admission, in this tick, of a job that it does not outrank."""
+        rivals = [other for other, theirs in self._capacity.admitted.items() if theirs.gpu_id == place.gpu_id]
+        if not rivals:
+            return False
+        seen = self._seen
+        return not all(other in seen and self._ranking.outranks(seen[job_id], seen[other]) for other in rivals)
+
+    @cached_property
+    def _seen(self) -> dict[str, Job]:
+        return {job.id: job for job in (*self._snapshot.jobs, *self._tick.releasable)}
 
     def _may_lack_cpus_or_ram(self) -> bool:
         """Whether any waiting job needs more than a shared node has free."""

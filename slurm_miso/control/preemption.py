@@ -37,7 +37,7 @@ def _can_save(tick: Tick, job: SlurmJob) -> bool:
 
 def _stop(tick: Tick, job: SlurmJob, why: str) -> None:
     grace_s, since_s = tick.input.cluster.precedence.grace_s(job), tick.record(job).preempted_s
-    if since_s is None:
+    if since_s is None or tick.now_s > since_s + grace_s + tick.config.retry_s:  # an earlier preemptor went away
         tick.amend(job, preempted_s=(since_s := tick.now_s))
         tick.log_event(job, f"Preempted: {why}")
         if grace_s and not tick.report(job):  # a wrapper would take the signal for `scancel`

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
 from slurm_miso.config import Config
 from slurm_miso.control import (
@@ -30,7 +31,7 @@ from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.daemon_status import LeaseStatus, Problem
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.plan import Memory, Plan, Policy
-from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.model.snapshot import Floor, Snapshot
 from slurm_miso.policies.registry import definition_of
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 
@@ -129,10 +130,11 @@ def _checked_plan(config: Config, policy: Policy, snapshot: Snapshot, memory: Me
 
 def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
     serving = {gpu_id[0] for gpu_id in tick.gpus if tick.is_in_order(gpu_id)}
+    why_unplaceable = cache(partial(_why_unplaceable, tick, serving))
     for seen in snapshot.jobs:
         job = tick.jobs[seen.id]
         if not seen.place:
-            tick.reasons[job.id] = _why_unplaceable(tick, seen, serving) or plan.waiting.get(
+            tick.reasons[job.id] = why_unplaceable(seen.floor, seen.nodes) or plan.waiting.get(
                 job.id, "no slice is free for this job"
             )
             if routed := tick.routed_sizes.get(job.id):
@@ -147,16 +149,16 @@ def _give_reasons(tick: Tick, snapshot: Snapshot, plan: Plan) -> None:
             tick.reasons[job.id] = tick.record(job).why
 
 
-def _why_unplaceable(tick: Tick, job: Job, serving: set[str]) -> str:
+def _why_unplaceable(tick: Tick, serving: set[str], floor: Floor, nodes: frozenset[str] | None) -> str:
     if not tick.models:
         return "no node has reported a usable GPU"
-    if job.nodes is not None and not job.nodes:
+    if nodes is not None and not nodes:
         return (
             "no node with managed GPUs suits this job now: check its partition, --nodelist, --exclude and --constraint"
         )
-    if not serving or (job.nodes and job.nodes.isdisjoint(serving)):
+    if not serving or (nodes and nodes.isdisjoint(serving)):
         return "the GPUs that this job may use are drained or out of service"
-    if not any(job.floor.smallest(model) for model in tick.models):
+    if not any(floor.smallest(model) for model in tick.models):
         return "no GPU in service has a slice that is large enough for this job"
     return ""
 

@@ -143,6 +143,22 @@ def test_no_claim_waits_behind_a_job_whose_epilog_would_make_slurm_preempt_a_bys
     assert tick(scene) == ["queue 2"] * (not has_bystander)
 
 
+def test_a_claim_is_not_sent_ahead_of_a_better_jobs_admission():
+    scene = scene_with(order="slurm")
+    scene.add("1", ask="7")
+    scene.add("2", ask="7")
+    assert tick(scene, ("1", WHOLE)) == ["admit 1"]
+    assert tick(scene) == ["queue 2"]
+
+
+@pytest.mark.parametrize(("tenant", "claims"), [(OWNER, True), (SCAVENGER, False)])
+def test_a_dependent_job_queues_ahead_only_where_its_release_preempts_nothing(tenant, claims):
+    scene = scene_with(order="slurm")
+    add_pinned(scene, "1", WHOLE, **tenant)
+    scene.add("2", ask="7", stopped_by="Dependency", **OWNER)
+    assert tick(scene) == ["queue 2"] * claims
+
+
 def test_a_move_waits_until_the_claims_on_its_gpu_have_gone():
     scene = scene_with(order="slurm")
     scene.add("1", WHOLE, compute=7)

@@ -35,7 +35,8 @@ def _why_started(scores: Scores, job: Job, place: Place) -> str:
     if not job.resizable and job.names_its_size and model.profile(place.profile) == job.floor.smallest(model):
         return "the job asked for this size by name"
     if not job.resizable and scores.feasibility.sizes[model][row].sum() == 1:
-        return "this is the smallest slice that meets the request; the job gets no more, as it cannot be shrunk later"
+        meets = "meets the request" + " in the time that the job is allowed" * bool(job.floor.sm_share)
+        return f"this is the smallest slice that {meets}; the job gets no more, as it cannot be shrunk later"
     if not job.resizable and model.profile(place.profile) != job.floor.smallest(model):
         return "the job gets more than it needs, because the cluster has room for that"
     if place.is_whole_gpu(model):
