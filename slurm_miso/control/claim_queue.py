@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from itertools import chain
 
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.openings import Opening, Openings, Prospect
@@ -33,6 +34,7 @@ class ClaimQueue:
         self._not_yet_eligible = Counter[GpuId]()
         # The first job that waits for each set of nodes, by the GPU of its claim.
         self._ahead: dict[tuple[frozenset[str] | None, GpuId | None], Job] = {}
+        self._maybe_ahead = dict(self._ahead)  # the same, among the jobs that Slurm holds back
 
     def openings(self, but_for: Collection[str]) -> Iterator[tuple[str, Opening]]:
         tick, fruitless = self._tick, set[object]()
@@ -67,22 +69,32 @@ class ClaimQueue:
         return opening
 
     def _behind_a_job(self, job: SlurmJob, seen: Job) -> Opening | None:
-        """Slurm may release the job at any moment, and it must not then find its turn taken by another claim."""
-        if job.gpu_quotas:  # Slurm does not count slices against those
-            return None
-        usable = (
-            it._replace(prospect=Prospect.TENANTS)
-            for it in self._candidates(job, seen)
-            if not (gpu := self.places.gpus[it.place.gpu_id]).lease and not self._could_preempt_on(job, gpu.node)
-            if it.in_the_way or it.place == job.claim or it.place.is_whole_gpu(gpu.model)
-            if self.places.is_guarded(it.place) and not self._would_pass(seen, it.place)
-            if self._not_yet_eligible[it.place.gpu_id] < _MAX_ON_A_GPU // 2
-        )
-        opening = min(usable, key=lambda it: (it.place != job.claim, it.place), default=None)
+        """Slurm may release the job at any moment, and it must not then find its turn taken by another claim.
+
+        A job under a limit on gres/gpu gets no such claim, as Slurm does not count slices against that.
+        """
+        has_choice = sum(seen.nodes is None or node in seen.nodes for node, _ in self.places.gpus) > 1
+        self._steps += len(self.places.gpus) // 10
+        opening = None if job.gpu_quotas else self._best_for_later(job, seen, has_choice=has_choice)
         if opening:
             self._not_yet_eligible[opening.place.gpu_id] += 1
             self._chosen[opening.place.gpu_id].append(opening)
+        if has_choice or job.gpu_quotas:
+            self._maybe_ahead.setdefault((seen.nodes, opening.place.gpu_id if opening else None), seen)
         return opening
+
+    def _best_for_later(self, job: SlurmJob, seen: Job, *, has_choice: bool) -> Opening | None:
+        """The job must not preempt on its release, if another GPU may be free by then."""
+        usable = (
+            it._replace(prospect=Prospect.TENANTS)
+            for it in self._candidates(job, seen)
+            if not (gpu := self.places.gpus[it.place.gpu_id]).lease
+            if not (has_choice and self._could_preempt_on(job, gpu.node))
+            if it.in_the_way or it.place == job.claim or it.place.is_whole_gpu(gpu.model)
+            if self.places.is_guarded(it.place) and not self._would_pass(seen, it.place, is_ahead_of_time=True)
+            if self._not_yet_eligible[it.place.gpu_id] < _MAX_ON_A_GPU // 2
+        )
+        return min(usable, key=lambda it: (it.place != job.claim, it.place), default=None)
 
     def _candidates(self, job: SlurmJob, seen: Job) -> Iterator[Opening]:
         """The openings that can stand beside those of the better jobs."""
@@ -135,7 +147,7 @@ class ClaimQueue:
         place, is_guarded = opening.place, self.places.is_guarded(opening.place)
         if opening.preempts:
             return is_guarded or place != job.claim
-        if not is_guarded or self._would_pass(seen, place):
+        if not is_guarded or self._would_pass(seen, place, is_ahead_of_time=opening.prospect is Prospect.TENANTS):
             return False
         if self._ranking.is_exact or not opening.prospect or (place == job.claim and not opening.in_the_way):
             return True
@@ -159,9 +171,11 @@ class ClaimQueue:
         slots = self._tick.slots(place)
         return any(self._tick.slots(it) & slots for it in self._capacity.claims[place.gpu_id].values())
 
-    def _would_pass(self, seen: Job, place: Place) -> bool:
+    def _would_pass(self, seen: Job, place: Place, *, is_ahead_of_time: bool) -> bool:
         """Slurm keeps the order only among the claims on one GPU. It does not know that a job could use another."""
         return any(
             gpu_id != place.gpu_id and (nodes is None or place.node in nodes) and self._ranking.outranks(other, seen)
-            for (nodes, gpu_id), other in self._ahead.items()
+            for (nodes, gpu_id), other in chain(
+                self._ahead.items(), self._maybe_ahead.items() if is_ahead_of_time else ()
+            )
         )

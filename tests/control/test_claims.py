@@ -151,10 +151,10 @@ def test_a_claim_is_not_sent_ahead_of_a_better_jobs_admission():
     assert tick(scene) == ["queue 2"]
 
 
-@pytest.mark.parametrize(("tenant", "claims"), [(OWNER, True), (SCAVENGER, False)])
-def test_a_dependent_job_queues_ahead_only_where_its_release_preempts_nothing(tenant, claims):
-    scene = scene_with(order="slurm")
-    add_pinned(scene, "1", WHOLE, **tenant)
+@pytest.mark.parametrize(("order", "claims"), [("slurm", True), ("worth", False)])
+def test_in_exact_order_a_dependent_job_queues_before_its_release(order, claims):
+    scene = scene_with(order=order)
+    add_pinned(scene, "1", WHOLE, **OWNER)
     scene.add("2", ask="7", stopped_by="Dependency", **OWNER)
     assert tick(scene) == ["queue 2"] * claims
 

@@ -145,7 +145,7 @@ class _Player:
         lines = [line for line in log if re.search(rf"job ({'|'.join(ids)}):|Traceback|Error|refused", line)]
         log = text_of(self._cluster.layout.logs / "slurmctld.log").splitlines()
         slurms = [line for line in log if re.search(rf"JobId=({'|'.join(ids)})\b", line)]
-        return "\n".join([queue, *lines[-12:], *slurms[-12:]])
+        return "\n".join([queue, *lines[-12:], *(line for line in slurms if "preempt" in line)])
 
 
 def play(seeds, side, length, reference=None):
