@@ -15,6 +15,7 @@ from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
+from slurm_miso.model.words import counted
 from slurm_miso.site import inventory, lease_ending, plugin
 from slurm_miso.site.changes import File, FileChange, apply_all, changes_to, read_file
 from slurm_miso.site.daemon_process import stop_daemon
@@ -162,6 +163,7 @@ class Removal:
         if not self._returns_gpus:
             self._require_tokens_unused()
         if self._handles_jobs:
+            self._require_no_routed_job_waits()
             apply_all(changes_to({uninstall_marker(self._config_path): File("")}))
         self._stop_services()
         if (self._handles_jobs and not self._drain_jobs(wait)) or (self._in_use and not self._restore_slurm()):
@@ -189,6 +191,16 @@ class Removal:
             self._slurm.jobs()
         except MisoError as error:
             raise MisoError(f"nothing was changed, since {error}. If Slurm will not start, add --offline.") from error
+
+    def _require_no_routed_job_waits(self) -> None:
+        """Their owners asked for `gpu`, so these jobs must not be held as MIG jobs are."""
+        waiting = [job.id for job in self._slurm.jobs(self._with_tickets) if job.waiting and job.ticket.routed]
+        if waiting and not uninstall_marker(self._config_path).exists():
+            raise MisoError(
+                f"nothing was changed, since {counted(len(waiting), 'routed job')}, such as {waiting[0]}, cannot start "
+                f"without the daemon. Remove the route_ keys from {self._config_path}, run `slurm-miso reload`, and "
+                "run this again when no routed job is pending."
+            )
 
     def _stop_services(self) -> None:
         services = *UNIT_OF.values(), WATCH_UNIT, plugin.SYNC_TIMER

@@ -34,6 +34,7 @@ def test_a_sweep_is_shrunk_and_a_large_job_of_its_kind_is_run_again(start_cluste
     once, fill = submit(2000, "--no-requeue"), submit(2000, "--array=1-5")
     after = cluster.submit("true", f"--dependency=afterok:{large}", "--kill-on-invalid-dep=yes", gres=None)
     assert memory_of(cluster, once) == WHOLE_MIB
+    assert "nothing was changed, since 7 routed jobs" in cluster.run("slurm-miso", "uninstall", check=False).stderr
     cluster.run("slurm-miso", "undrain", "n1")
     assert (memory_of(cluster, large), cluster.ended(after)) == (WHOLE_MIB, "COMPLETED")
     assert cluster.field(large, "RestartCnt") == "1" and cluster.field(large, "TimeLimit") == "11:00"
