@@ -15,6 +15,7 @@ from slurm_miso.traces.jobs import TraceJob
 from slurm_miso.traces.records import TraceRecord
 
 MULTI_GPU, FILLS_MEMORY, KEEPS_BUSY = "use several GPUs", "need a whole GPU's memory", "keep a whole GPU busy"
+HAD_LARGEST_SLICE = "had the largest slice"
 _MEMORY_MARGIN, _BUSY_UTILISATION = 1.1, 0.9
 _HALF_GPU_SHARE = 3 / 7
 
@@ -32,7 +33,7 @@ def whole_gpu_reason(job: TraceRecord, model: GpuModel) -> str:
     if job.gpus > 1:
         return MULTI_GPU
     if _smallest_slice(job, model) == model.whole:
-        return FILLS_MEMORY
+        return HAD_LARGEST_SLICE if job.slice and not job.slice.memory_gb else FILLS_MEMORY
     return KEEPS_BUSY if not job.slice and (job.mean_use or 0) >= _BUSY_UTILISATION else ""
 
 

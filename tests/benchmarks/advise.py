@@ -5,7 +5,6 @@
 """
 
 import json
-import math
 import os
 import random
 import subprocess
@@ -18,7 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from slurm_miso.simulator.advice.arrangements import as_pool, as_today, run_arrangement
-from slurm_miso.simulator.advice.site import gpus_taken, site_of
+from slurm_miso.simulator.advice.site import site_of
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.traces.formats import read_history
@@ -26,7 +25,7 @@ from tests.benchmarks.scheduling import header, row
 from tests.helpers import MISO, SHARED
 
 PHILLY, PHILLY_GPUS = SHARED / "data/traces/philly/philly.csv.gz", 640
-STRETCH_JOBS, STRETCH_STARTS, STRETCH_LARGEST = 600, (5_000, 25_000, 45_000, 65_000), 16
+STRETCH_JOBS, STRETCH_STARTS, STRETCH_LARGEST = 800, (5_000, 20_000, 35_000, 50_000, 65_000), 16
 
 
 def megabytes_of_tree(pid):
@@ -86,15 +85,16 @@ def growth(count=2500, gpus=32):
 
 
 def stretch_cases(history, first):
-    """Today, a split and three pools. The cluster is sized to be busy: an empty one is trivial to estimate."""
+    """Today, a split and three pools, on the most GPUs on which jobs wait half their time. No queue is too easy."""
     jobs = [it for it in history.records[first:] if it.gpus <= STRETCH_LARGEST][:STRETCH_JOBS]
-    end_s = jobs[-1].submit_s
-    work = [it.gpus * min(it.duration_s, end_s - it.submit_s) for it in jobs]
-    gpus = max(gpus_taken(math.ceil(sum(work) / (end_s - jobs[0].submit_s) / 0.9), 4), 2 * STRETCH_LARGEST)
-    site = site_of(replace(history, records=jobs), gpus, None, [], None, 4)
-    pool = as_pool(site, Setup(site.model, gpus))
-    small_share = sum(it for it, job in zip(work, jobs, strict=True) if job.gpus == 1) / sum(work)
-    split = pool.split(min(max(4, round(gpus * small_share)), gpus - STRETCH_LARGEST), "half")
+    for gpus in range(160, STRETCH_LARGEST, -4):
+        site = site_of(replace(history, records=jobs), gpus, None, [], None, 4)
+        pool = as_pool(site, Setup(site.model, gpus))
+        today = run_arrangement(as_today(site, pool)).figures
+        if today.mean_wait_s >= today.mean_jct_s / 2:
+            break
+    splits = (pool.split(size, "half") for size in range(4, gpus - STRETCH_LARGEST + 1, 4))
+    split = min(splits, key=lambda it: run_arrangement(it).figures.mean_jct_s)
     return [as_today(site, pool), split, *map(pool.with_resizable, ("none", "half", "all"))]
 
 

@@ -62,6 +62,7 @@ def test_what_a_login_adds_changes_nothing(read, session, export):
         (EXPORT.encode("utf-16"), "PowerShell"),
         ("Welcome\nbash: sacct: command not found\n", "command not found"),
         (f"{HEADER}\nsacct: error: Problem talking to the database\n", "Problem talking to the database"),
+        (f"{HEADER}\n{row(name='a|b', submit='Ystday 08:10')}", "SLURM_TIME_FORMAT"),
         (EXPORT.partition("\n")[2], "--noheader"),
         (f"{HEADER}\n{row(submit='2025-03-01', start='2025-03-01', end='2025-03-01')}", "SLURM_TIME_FORMAT"),
     ],
@@ -83,6 +84,11 @@ def test_leases_are_not_users_work(read):
     assert ([it.id for it in history.records], history.skipped) == (["2"], {"slurm-miso's lease": 1})
     assert not history.notes and "Add JobName" in read(f"{HEADER.replace('JobName', 'User')}\n{slices}\n").notes[0]
     assert not read(json.dumps({"jobs": [JOB | {"name": "slurm-miso-lease"}]})).records
+
+
+def test_slices_beside_gpus_that_slurm_does_not_record_name_the_setting(read):
+    history = read(f"{HEADER}\n{row('1', tres='cpu=1')}\n{row('2', tres='gres/mig=3')}\n")
+    assert "AccountingStorageTRES" in history.notes[0]
 
 
 def test_jobstats_gives_the_peak_memory_and_the_average_use_of_all_runs(read):

@@ -60,12 +60,12 @@ def quickest_sound_method(site: SiteWorkload) -> Method:
 def compare_with_pool(site: SiteWorkload, setup: Setup, method: Method, track: TrackRuns) -> PoolComparison:
     """The search for the best split always uses estimates. `method` is for the runs that are reported."""
     pool = as_pool(site, setup)
-    cases = [as_today(site, pool)]
+    cases = [replace(as_today(site, pool), method=method)]
+    verb = {"replay": "Replaying", "estimate": "Estimating"}[method]
     if not any(job.workload for job in pool.jobs):
-        return PoolComparison(_run(cases, track, "Replaying today")[0])
+        return PoolComparison(_run(cases, track, f"{verb} today")[0])
     others = {} if site.names_curves else {name: as_pool(site, setup, it) for name, it in OTHER_ASSUMPTIONS.items()}
     cases += [*map(pool.with_resizable, RESIZABLE), *others.values()]
-    verb = {"replay": "Replaying", "estimate": "Estimating"}[method]
     today, *runs = _run([replace(it, method=method) for it in cases], track, f"{verb} today and one pool")
     tried = _search_splits(pool, track)
     best = [_best(tried, it) for it in RESIZABLE if tried]

@@ -14,6 +14,10 @@ _NO_GPU_TRES = (
     "No job has a GPU in its AllocTRES. If the site has GPUs, Slurm is not recording them: "
     "add gres/gpu to AccountingStorageTRES in slurm.conf."
 )
+_ONLY_SLICES = (
+    "The export shows slurm-miso's slices but no gres/gpu, so any job on whole GPUs is missing. "
+    "Add gres/gpu to AccountingStorageTRES in slurm.conf."
+)
 _MAX_REQUEUE_GAP_S = 30 * 86400.0
 
 
@@ -42,13 +46,14 @@ class RunMerger:
         self._jobs: dict[str, TraceRecord] = {}
         self._left_out: dict[str, str] = {}
         self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
-        self._has_gpu_tres = False
+        self._has_gpu_tres = self._has_whole_gpus = False
         self._measured_s: dict[str, float] = {}  # for how long `mean_use` was measured
         self._empty_summaries = 0
 
     def add(self, run: SacctRun) -> None:
         job_id, given = run.job_id, run.allocation
         self._has_gpu_tres |= given.gpus > 0
+        self._has_whole_gpus |= given.gpus > 0 and not given.is_our_slice
         job = self._jobs.get(job_id)
         if job and run.submit_s > job.submit_s + (job.wait_s or 0) + job.duration_s + _MAX_REQUEUE_GAP_S:
             self._history.records.append(self._jobs.pop(job_id))  # Slurm's ids have wrapped round
@@ -96,6 +101,8 @@ class RunMerger:
         history.records.extend(self._jobs.values())
         if history.jobs and not self._has_gpu_tres:
             history.notes.append(_NO_GPU_TRES)
+        elif not self._has_whole_gpus and (history.skipped[NO_GPU] or history.skipped[LEASE]):
+            history.notes.append(_ONLY_SLICES)
         if self._empty_summaries:
             runs = counted(self._empty_summaries, "run")
             history.notes.append(f"The jobstats summary of {runs} is cut off, damaged or without GPU figures.")

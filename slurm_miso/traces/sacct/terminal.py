@@ -39,5 +39,5 @@ def why_no_export(head: Sequence[str]) -> str:
     if failure := next(filter(reports_failure, head), ""):
         return f"holds an error message and no export: {failure.strip()[:200]!r}"
     if any(map(_ROW.match, head)):
-        return "has rows but no header. Export without --noheader"
+        return "has rows, but no header with sacct's own names, such as JobID. Export without --noheader"
     return ""

@@ -138,11 +138,13 @@ class _Rows:
         if not surplus:
             return self._columns.read(cells)
         # Try each free-text column as the one that contains the delimiter. All readings that parse must agree.
-        readings = []
+        readings, problems = [], []
         for at in self._free if surplus > 0 else ():
             joined = self._delimiter.join(cells[at : at + surplus + 1])
-            with suppress(ValueError):
+            try:
                 readings.append(self._columns.read([*cells[:at], joined, *cells[at + surplus + 1 :]]))
+            except ValueError as error:
+                problems.append(f", and {error}")
         if (
             len(
                 {
@@ -152,5 +154,6 @@ class _Rows:
             )
             != 1
         ):
-            raise ValueError(f"it has {len(cells)} values, but the header has {self._width}")
+            cause = problems[0] if problems and not readings else ""
+            raise ValueError(f"it has {len(cells)} values, but the header has {self._width}{cause}")
         return readings[0]

@@ -24,6 +24,10 @@ class Allocation(NamedTuple):
     share: float = 0.0  # in whole GPUs
     nodes: int = 0
 
+    @property
+    def is_our_slice(self) -> bool:
+        return bool(self.slice) and not self.gpu_type
+
 
 @lru_cache(maxsize=1 << 14)
 def allocation_in(tres: str) -> Allocation:
