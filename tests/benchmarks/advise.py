@@ -38,12 +38,12 @@ def megabytes_of_tree(pid):
     return total
 
 
-def advise(path, gpus):
-    """The advice, wall and CPU seconds, and peak megabytes, on at most two cores."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+def advise(path, gpus, cores=2):
+    """The advice, wall and CPU seconds, and peak megabytes."""
+    command = "taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores])), *MISO, "advise", path
     with tempfile.TemporaryFile() as out:
         began_s, before, megabytes = time.monotonic(), os.times(), 0
-        run = subprocess.Popen([*MISO, "advise", path, f"--gpus={gpus}", "--json"], stdout=out, stderr=subprocess.PIPE)
+        run = subprocess.Popen([*command, f"--gpus={gpus}", "--json"], stdout=out, stderr=subprocess.PIPE)
         while run.poll() is None:
             megabytes = max(megabytes, megabytes_of_tree(run.pid))
             time.sleep(0.1)
@@ -71,14 +71,15 @@ def write_history(path, count, gpus, load):
     path.write_text("\n".join(lines))
 
 
-def growth(count=2500, gpus=32):
+def growth(count=2000, gpus=32):
+    """On one core, so that the fixed cost of starting workers is in neither time."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "history.csv"
         for load in (0.8, 3):
             seconds = []
             for jobs in (count, 10 * count):
                 write_history(path, jobs, gpus, load)
-                seconds.append(advise(path, gpus)[2])
+                seconds.append(advise(path, gpus, cores=1)[2])
             few_s, many_s = seconds
             print(f"load {load}: {count:,} jobs in {few_s:.1f} s of CPU, ten times as many in {many_s:.1f} s", end="")
             print(f", which is {many_s / few_s:.1f} times as long")

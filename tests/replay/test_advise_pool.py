@@ -132,6 +132,13 @@ def test_a_stretch_is_scored_without_the_jobs_that_were_running(site):
     assert len(stretch.replayed) > 10 and advice(stretch).rows[0].mean_jct_s == pytest.approx(mean(own_s))
 
 
+@pytest.mark.parametrize(("workload", "other_rows"), [("bert_8", 0), ("my_model", 2)])
+def test_a_trace_uses_the_curves_that_it_names_if_they_are_known(tmp_path, workload, other_rows):
+    (tmp_path / "t.csv").write_text(f"job_id,submit_s,duration_s,workload\n1,0,100,{workload}\n")
+    it = advice(site_of(read_history(tmp_path / "t.csv"), 1, None, [], None))
+    assert len(it.other_assumptions) == other_rows
+
+
 def test_the_size_of_a_node_comes_from_the_jobs(site):
     assert site(None, tres="gres/gpu=16,node=2").gpus_per_node == 8
     odd = site(None, count=1, tres="gres/gpu=6")

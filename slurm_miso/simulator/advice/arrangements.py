@@ -62,7 +62,7 @@ def run_arrangement(case: Arrangement) -> ArrangementResult:
 def as_pool(workload: SiteWorkload, setup: Setup, assumptions: Assumptions | None = None) -> Arrangement:
     """One pool, in which half of the one-GPU jobs can be resized."""
     records = workload.replayed
-    setup, jobs = site_jobs(Workload(workload.path, records, workload.names_curves), setup, assumptions)
+    setup, jobs = site_jobs(Workload(workload.path, records, workload.has_curves_in(setup.curves)), setup, assumptions)
     floors: dict[str, Floor] = {}
     for position, (record, job) in enumerate(zip(records, jobs, strict=True)):
         if job.workload and workload.whole_gpu_reason(record):

@@ -64,7 +64,8 @@ def compare_with_pool(site: SiteWorkload, setup: Setup, method: Method, track: T
     verb = {"replay": "Replaying", "estimate": "Estimating"}[method]
     if not any(job.workload for job in pool.jobs):
         return PoolComparison(_run(cases, track, f"{verb} today")[0])
-    others = {} if site.names_curves else {name: as_pool(site, setup, it) for name, it in OTHER_ASSUMPTIONS.items()}
+    varied = {} if site.has_curves_in(setup.curves) else OTHER_ASSUMPTIONS
+    others = {name: as_pool(site, setup, it) for name, it in varied.items()}
     cases += [*map(pool.with_resizable, RESIZABLE), *others.values()]
     today, *runs = _run([replace(it, method=method) for it in cases], track, f"{verb} today and one pool")
     tried = _search_splits(pool, track)

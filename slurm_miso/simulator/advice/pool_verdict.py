@@ -141,6 +141,9 @@ def _recommendation(site: SiteWorkload, found: PoolComparison, choice: str, how:
         f"{how} over {counted(len(site.scored), 'job')}, the mean job completion time {none} if no one-GPU job "
         f"can be resized, {half} if half can, and {every} if all can."
     )
+    if _gains(runs["none"], runs["all"]):
+        restart_s = runs["all"].case.site.setup.restart_cost_s
+        figures += f" Resizing does not pay here, with restarts of {restart_s:g} s (--restart-cost)."
     if choice == "split":
         return (
             f"Dedicate {runs['half'].case.site.dedicated:,} of {counted(site.gpus, 'GPU')} to slices. {figures} "

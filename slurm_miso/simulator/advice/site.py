@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -53,11 +53,14 @@ class SiteWorkload:
     scored: frozenset[str]  # the ids of the window's own jobs
     notes: tuple[str, ...]
     gpus_per_node: int = 1
-    names_curves: bool = False  # whether each job's workload is one of the profiles
+    names_curves: bool = False  # whether the format gives each job the name of a profile
     path: Path = Path("the history")
 
     def whole_gpu_reason(self, job: TraceRecord) -> str:
         return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else whole_gpu_reason(job, self.model)
+
+    def has_curves_in(self, profiles: Container[str]) -> bool:
+        return self.names_curves and all(job.workload in profiles for job in self.history if job.workload)
 
     def stretch(self, sample: ReplayWindow) -> "SiteWorkload":
         """A part of the jobs that are replayed."""
@@ -113,7 +116,7 @@ def site_of(
     already_running, window = _select_window(fitting, sample) if sample else ([], fitting)
     if sample and len(window) < len(fitting):
         notes.append(
-            f"The replay covers {len(window):,} consecutive jobs of {len(fitting):,}, plus the "
+            f"The figures cover {len(window):,} consecutive jobs of {len(fitting):,}, plus the "
             f"{len(already_running):,} that were already running. This period is busier than {sample.busyness:.0%} "
             "of such periods, and others will give other results: see --jobs and --busyness."
         )
