@@ -1,4 +1,4 @@
-"""Each schedule but `growing` is the one that release 0.1.0 gave. Replace a digest only to change a policy."""
+"""Schedules are those of release 0.1.0, but where pinned jobs may grow. Replace a digest only to change a policy."""
 
 import hashlib
 
@@ -37,8 +37,8 @@ DIGESTS = {
     ("static-up", "pinned"): "f027824c3af7c14a",
     ("whole", "plain"): "ad89d04286b019f2",
     ("whole", "pinned"): "ad89d04286b019f2",
-    ("adaptive", "capped"): "d2b67b53927bc0c8",
-    ("adaptive", "growing"): "de22804f1fe66715",
+    ("adaptive", "capped"): "127d85b7d68e470c",
+    ("adaptive", "growing"): "0dd78ab02373b235",
     ("adaptive", "overdue"): "5f0a00aad1664fdc",
     ("adaptive", "urgent"): "4c91f4ab00507776",
     ("miso", "capped"): "b46da5899f213855",

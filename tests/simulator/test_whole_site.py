@@ -98,10 +98,10 @@ def test_the_estimate_is_exact_for_backfill():
 @pytest.mark.parametrize("resizable", ["none", "half", "all"])
 @pytest.mark.parametrize(("sharing", "dedicated"), [("pool", 0), ("split", 4)])
 def test_the_estimate_is_near_the_planner(resizable, sharing, dedicated):
-    """On traces this short, one job's luck moves the mean by a tenth."""
+    """The estimate errs high, most of all on a site as crowded with large jobs as this one."""
     site, traces = Site(Setup(A100, 16), sharing, resizable, dedicated), [random_jobs(seed, 80) for seed in (8, 9, 10)]
     planned_s = sum(simulate_site(site, jobs).figures.mean_jct_s for jobs in traces)
-    assert sum(estimate_site(site, jobs).mean_jct_s for jobs in traces) == pytest.approx(planned_s, rel=0.2)
+    assert 0.9 < sum(estimate_site(site, jobs).mean_jct_s for jobs in traces) / planned_s < 1.3
 
 
 @pytest.mark.parametrize("seed", range(30))

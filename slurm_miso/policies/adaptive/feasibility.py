@@ -19,6 +19,7 @@ _LAST_SPEED, _LAST_SPEED_FROM_QUEUE = (
     0.9,
     0.6,
 )  # the least part of its best speed for which a job spends its last restart
+_GPUS_PER_ARRIVAL = 1.0  # the reserve is larger while jobs keep arriving
 _LEAST_RESERVE = 0.5  # GPUs, where that share is less than one GPU
 
 
@@ -77,7 +78,8 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
         needs[row] = place.billed_profile(own).slots / own.whole.slots
     reserved_gpus = int(RESERVED_SHARE * len(snapshot.gpus))
     is_contested = snapshot.pool and snapshot.pool.waiting
-    spare = 0.0 if is_contested else len(snapshot.gpus) - (reserved_gpus or _LEAST_RESERVE) - needs.sum()
+    reserve = max(reserved_gpus or _LEAST_RESERVE, _GPUS_PER_ARRIVAL * _recent_arrivals(table))
+    spare = 0.0 if is_contested else len(snapshot.gpus) - reserve - needs.sum()
     # Among many GPUs, half of one is too little to hold other jobs up, so the scores alone decide up to that.
     largest = np.where(is_limited, np.maximum(needs, 0.5 if reserved_gpus and not is_contested else 0.0), 1.0)
     rows = np.flatnonzero(is_limited & ~table.keeps_to_its_floor)
@@ -87,6 +89,12 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
         granted = shares[shares <= needs[row] + spare + 1e-6].max() if needs[row] else 0.0
         largest[row], spare = max(largest[row], granted), spare - (granted - needs[row])
     return largest
+
+
+def _recent_arrivals(table: JobTable) -> float:
+    """How often jobs have come lately, before those that are being placed. Jobs that came together count once."""
+    ages_s = table.snapshot.now_s - np.unique(table.submitted_s[~table.waiting])
+    return float(np.exp(-np.maximum(ages_s, 0) / (2 * table.rules.horizon_s)).sum())
 
 
 def _most_compute(table: JobTable, job: Job) -> float:

@@ -20,7 +20,7 @@ from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 from slurm_miso.traces.jobs import TraceJob
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
-_SLICE_JOBS_SHOWN, _WHOLE_JOBS_SHOWN = 256, 100
+_SLICE_JOBS_SHOWN, _SHOWN_PER_GPU, _WHOLE_JOBS_SHOWN = 256, 8, 100
 _MAX_RETURNS = 8  # the plans that give GPUs back at one instant
 _MAX_IDLE_PLANS = 100_000
 
@@ -106,7 +106,7 @@ class _SiteEngine(Engine):
             return
         shape = self._site.shape(job.gpus)
         queued = Queued(job.submit_s, *shape, job.planned_s, job)
-        self._slurm.waiting[queued] = None
+        self._slurm.submit(queued)
         self._whole_views[queued] = WholeGpuJob(job.id, job.submit_s, *shape, job.limit_s and job.planned_s)
 
     def _end_whole_job(self, gpus: list[int]) -> None:
@@ -133,14 +133,15 @@ class _SiteEngine(Engine):
     def _show_more_jobs(self) -> bool:
         if not self._backlog:
             return False
-        room = _SLICE_JOBS_SHOWN - sum(not run.place for run in self._active.values())
+        shown = min(_SLICE_JOBS_SHOWN, _SHOWN_PER_GPU * self._settings.gpus)
+        room = shown - sum(not run.place for run in self._active.values())
         for _ in range(min(room, len(self._backlog))):
             job = self._backlog.popleft()
             run = self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload))
             if job.id in self._settings.pinned:
                 run.floor = self._site.pinned_floors.get(job.workload, run.floor)
             self._arrive(run)
-        return room > _SLICE_JOBS_SHOWN // 2  # otherwise the policy had plenty to choose from
+        return room > shown // 2  # otherwise the policy had plenty to choose from
 
     def _run_slurm(self) -> bool:
         """Returns whether the planner has news."""

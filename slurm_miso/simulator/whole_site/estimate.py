@@ -15,6 +15,7 @@ import numpy as np
 
 from slurm_miso.errors import MisoError
 from slurm_miso.policies.adaptive.feasibility import RESERVED_SHARE
+from slurm_miso.policies.borrowing.requests import MAX_QUEUED
 from slurm_miso.simulator.whole_site.cards import SlicedCard, SlicedCards, SliceRun
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
@@ -81,7 +82,7 @@ class _Estimate:
             is_resizable = self._site.is_resizable(job, position)
             self._queue.append(SliceRun(job, *self._curve_of(job.workload, is_resizable), is_resizable, job.duration_s))
         else:
-            self._slurm.waiting[Queued(job.submit_s, *self._site.shape(job.gpus), job.planned_s, job)] = None
+            self._slurm.submit(Queued(job.submit_s, *self._site.shape(job.gpus), job.planned_s, job))
 
     def _settle(self) -> None:
         slurm, is_pool = self._slurm, self._site.sharing == "pool"
@@ -92,10 +93,22 @@ class _Estimate:
             if not self._queue:
                 self._even_out()
             self._apply_changes()
-            first = self._queue[0] if is_pool and self._queue else None
-            slurm.leases = [Queued(first.job.submit_s, 1, 1, self._run_s(first), first)] if first else []
+            slurm.leases = self._leases() if is_pool and self._queue else []
             if not (self._run_slurm() or (is_pool and self._pack())):
                 return
+
+    def _leases(self) -> list[Queued]:
+        """One for each GPU that the waiting jobs would fill at their floors, and no more than could start now."""
+        leases: list[Queued] = []
+        profiles, free_slots = self._model.profiles, 0
+        for run in self._queue:
+            if profiles[run.floor].slots > free_slots:
+                if len(leases) == min(self._slurm.free_count, MAX_QUEUED):
+                    break
+                leases.append(Queued(run.job.submit_s, 1, 1, self._run_s(run), run))
+                free_slots = self._model.whole.slots
+            free_slots -= profiles[run.floor].slots
+        return leases
 
     def _run_slurm(self) -> bool:
         """Returns whether a GPU was borrowed."""
@@ -105,7 +118,9 @@ class _Estimate:
                 self._starts_s[job.id], self._ends_s[job.id] = self._now_s, self._now_s + job.duration_s
                 heapq.heappush(self._ends, (self._ends_s[job.id], next(self._sequence), gpus, 0))
             else:
-                self._start(self._queue.popleft(), self._hold(gpus[0]))
+                assert isinstance(job, SliceRun)
+                self._queue.remove(job)
+                self._start(job, self._hold(gpus[0]))
                 has_borrowed = True
         return has_borrowed
 
@@ -176,11 +191,11 @@ class _Estimate:
         run.size = -1
 
     def _even_out(self) -> None:
-        """A GPU that has lost a job takes one from a GPU that has two more. An empty one may be wanted by Slurm."""
+        """A GPU that has lost a job takes one from a GPU that has two more, unless Slurm may want it back."""
         for card in list(self._changed):
-            if card.runs or card.is_dedicated or not self._slurm.waiting:
+            if card.is_dedicated or not self._slurm.waiting:
                 run = self._cards.crowded_run(len(card.runs) + 2)
-                if run and self._cards.holds(card, run.floor) and (card.is_dedicated or not self._slurm.waiting):
+                if run and self._cards.holds(card, run.floor):
                     self._move(run, card)
 
     def _pack(self) -> bool:

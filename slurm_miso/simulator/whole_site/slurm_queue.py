@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -54,8 +54,13 @@ class SlurmQueue:
         self._nodes_by_free: list[dict[int, None]] = [{} for _ in range(per_node + 1)]
         for node, free in enumerate(self.free):
             self._nodes_by_free[len(free)][node] = None
+        self._shapes: Counter[tuple[int, int]] = Counter()  # of the jobs in `waiting`
         self._held_s = self._counted_to_s = 0.0
         self._gpus = gpus
+
+    def submit(self, job: Queued) -> None:
+        self.waiting[job] = None
+        self._shapes[job.per_node, job.node_count] += 1
 
     def gpu_seconds(self, now_s: float) -> float:
         """For how long GPUs have been held so far."""
@@ -102,17 +107,28 @@ class SlurmQueue:
             if not self.free_count:
                 break
             if not (nodes := self._find(job, lambda _: True)):
-                self._backfill(job, islice(queue, _BACKFILL_DEPTH), now_s, started)
+                behind: Iterable[Queued] = islice(queue, _BACKFILL_DEPTH)
+                if not self._has_room_for_a_waiting_job():  # which spares an overloaded run most walks of the queue
+                    tried = {job, *(it for it, _ in started)}
+                    behind = [lease for lease in self.leases if lease not in tried]
+                self._backfill(job, behind, now_s, started)
                 break
             started.append((job, self._take(job, nodes, now_s)))
         for job, _ in started:
             if job in self.waiting:
                 del self.waiting[job]
+                self._shapes[job.per_node, job.node_count] -= 1
             else:
                 self.leases.remove(job)
         return started
 
+    def _has_room_for_a_waiting_job(self) -> bool:
+        shapes = (shape for shape, count in self._shapes.items() if count)
+        return any(sum(map(len, self._nodes_by_free[per_node:])) >= nodes for per_node, nodes in shapes)
+
     def _backfill(self, first: Queued, behind: Iterable[Queued], now_s: float, started: Started) -> None:
+        if not behind:
+            return
         shadow = self._reservation(first)
         window_s = min(shadow.at_s - now_s, _FAR_S)  # a job with no limit never ends in time
         hopeless: set[tuple[int, int, bool]] = set()
