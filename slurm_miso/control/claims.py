@@ -20,7 +20,7 @@ from slurm_miso.control.shared_nodes import SharedNodes
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuId, Place
-from slurm_miso.model.plan import Change
+from slurm_miso.model.plan import Change, Plan
 from slurm_miso.model.snapshot import Job, Snapshot
 from slurm_miso.policies.order.ranking import Ranking
 
@@ -42,6 +42,7 @@ class Claims:
         self._releasable = {job.id for job in tick.releasable}
         self._shared = SharedNodes(tick, capacity)
         self._shared.keep_jobs_in_place()
+        self._claimed_gpus = {place.gpu_id for place in self._standing.values()}
         self._withdrawn: set[str] = set()
         self._postponed: list[Change] = []
 
@@ -126,6 +127,11 @@ class Claims:
             self._pursue(tick.jobs[job_id], opening, is_settled=is_settled, is_guarded=is_guarded)
         tick.actions[:] = [*tick.actions[earlier:], *tick.actions[:earlier]]
 
+    def keeping_leases(self, plan: Plan) -> Plan:
+        """A GPU with a claim looks idle to the plan, but Slurm may start the job on it at any moment."""
+        kept = (it for it in plan.lease_changes if it.until_s is not None or it.gpu_id not in self._claimed_gpus)
+        return replace(plan, lease_changes=tuple(kept))
+
     def _would_race(self, job_id: str, place: Place) -> bool:
         """Whether Slurm would see the claim before the admission, in this tick, of a job that it does not outrank."""
         rivals = [other for other, theirs in self._capacity.admitted.items() if theirs.gpu_id == place.gpu_id]
@@ -160,6 +166,7 @@ class Claims:
             preemption.carry_out(tick, self._capacity, job, opening.in_the_way)
         elif not self._capacity.clashing_claims(place):
             tick.reasons[job.id] = why
+            self._claimed_gpus.add(place.gpu_id)
             gate.admit(tick, job, place, "its turn came in Slurm's queue", waits_because=why)
 
     def _withdraw(self, job_id: str, why: str) -> None:

@@ -73,7 +73,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     _give_reasons(tick, snapshot, plan)
     moves.begin(tick, claims.make_way([*plan.changes, *evictions.forced(tick, snapshot, plan.changes)]), capacity)
     claims.update()
-    pool.follow(snapshot, plan)
+    pool.follow(snapshot, claims.keeping_leases(plan))
 
     orders.send(tick)
     _describe_moves(tick)

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from slurm_miso.model.actions import Preempt, Update
 from slurm_miso.model.cluster import CpuRequest, State
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.pool import LeaseChange
 from slurm_miso.model.precedence import JobClass, PartitionRank, Precedence
 from slurm_miso.slurm.precedence import parse_precedence
+from tests.control.pool_scene import PoolScene
 from tests.control.scene import A100, LEFT, NODE, RIGHT, WHOLE, Scene
 
 OWNER = {"partitions": ("owner",), "tier": 9}
@@ -157,6 +159,17 @@ def test_in_exact_order_a_dependent_job_queues_before_its_release(order, claims)
     add_pinned(scene, "1", WHOLE, **OWNER)
     scene.add("2", ask="7", stopped_by="Dependency", **OWNER)
     assert tick(scene) == ["queue 2"] * claims
+
+
+def test_a_borrowed_gpu_is_not_given_back_under_a_claim():
+    scene = PoolScene()
+    scene.cluster_facts = WAITING_FOR_CPUS
+    scene.lease("7", gpu=0)
+    scene.add("1", ask="7", cpus=40, limit_s=600)
+    scene.lease_changes = (LeaseChange(("n", 0), None, "no job needs it"),)
+    assert scene.kinds() == ["Update"]
+    del scene.jobs["1"]
+    assert "ReturnLease" in scene.kinds()
 
 
 def test_a_move_waits_until_the_claims_on_its_gpu_have_gone():
