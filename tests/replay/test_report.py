@@ -30,6 +30,17 @@ def test_the_page_needs_no_other_file_and_keeps_names_as_text(folder):
     assert re.findall(r'(?:src|href)="([^;"]*)', page) == ["data:image/svg+xml"] * 4
 
 
+def test_the_page_tells_the_pools_answer(folder):
+    page = (folder / "advice.html").read_text()
+    assert "Run the 2 GPUs as one pool" in page and page.count(">best fixed split<") == page.count(">one pool<") == 3
+
+
+def test_the_plots_of_an_estimated_history_say_that_they_show_a_stretch(tmp_path):
+    miso("advise", history(tmp_path / "history", 60), "--gpus", 2000, "--report", tmp_path / "advice.html")
+    page = (tmp_path / "advice.html").read_text()
+    assert ">estimate<" in page and "over time: a replay of 50 jobs of a busy period" in page
+
+
 def test_the_plots_are_saved_as_png_or_pdf(folder):
     miso(
         "compare",

@@ -8,8 +8,10 @@ from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.advice.verdict import SMALL_SHARE, WORTHWHILE, Advice, AdviceRow, warnings_for
 from slurm_miso.simulator.whole_site.inputs import ASSUMED_LIMITS
 
+# `python -m tests.benchmarks.advise error` measures the error.
 ESTIMATED = (
     "Rows marked 'estimate' come from a quick model of the planner, not from the planner itself. "
+    "On stretches of Philly's log, its mean JCT was from 5% below to 26% above the planner's. "
     "--replay runs the planner, which can take hours; --jobs N limits it to a stretch."
 )
 _RESIZABLE = (
