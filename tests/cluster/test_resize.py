@@ -249,3 +249,9 @@ def test_p5_a_saved_job_resumes_in_place_when_the_daemon_is_gone(start_cluster):
     assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "0")
     assert_each_step_ran_once(cluster.directory, "a")
     assert cluster.field(other, "State") == "PENDING"
+
+
+def test_a_pinned_job_starts_on_more_unless_it_names_its_size(start_cluster):
+    cluster = start_cluster(settings={"pinned_may_grow": True})
+    for request, profile in (("mig:1", "4g.20gb"), ("mig:1g.5gb", "1g.5gb")):
+        assert cluster.run("srun", f"--gres={request}", "printenv", "SLURM_MISO_PROFILE").stdout.strip() == profile
