@@ -1,6 +1,6 @@
 """The schedule of a replay in a form that both event loops share, and its reduction to data for plots."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -89,9 +89,10 @@ def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: Simulati
 
 
 def schedule_of_site(site: Site, jobs: Sequence[SiteJob], segments: Sequence[Segment]) -> Schedule:
-    """The timeline shows the first GPUs, or under a fixed split the first that are dedicated."""
+    """The timeline shows the GPUs with the most changes. On a large site, the first ones hold only long jobs."""
     model, by_id = site.setup.model, {job.id: job for job in jobs}
-    first_gpu = site.setup.gpus - site.dedicated if site.setup.gpus > _SITE_GPUS_SHOWN and site.dedicated else 0
+    busiest = Counter(it.place.gpu for it in segments).most_common(_SITE_GPUS_SHOWN)
+    lanes = {gpu: lane for lane, (gpu, _) in enumerate(sorted(busiest))}
     held, bars, starts_s, ends_s = [], list[Bar](), dict[str, float](), dict[str, float]()
     gpu_seconds = defaultdict[str, float](float)
     for it in sorted(segments, key=lambda it: it.start_s):
@@ -101,9 +102,9 @@ def schedule_of_site(site: Site, jobs: Sequence[SiteJob], segments: Sequence[Seg
         starts_s.setdefault(job.id, it.start_s)
         ends_s[job.id] = it.end_s
         gpu_seconds[job.id] += share * (it.end_s - it.start_s)
-        if 0 <= it.place.gpu - first_gpu < _SITE_GPUS_SHOWN and len(bars) < _MAX_BARS:
+        if it.place.gpu in lanes and len(bars) < _MAX_BARS:
             kind = f"{profile.compute}g" if site.uses_slices(job) else _width_of(job.gpus)
-            bottom = it.place.gpu - first_gpu + it.place.start / model.whole.slots
+            bottom = lanes[it.place.gpu] + it.place.start / model.whole.slots
             height = profile.slots / model.whole.slots
             bars.append(Bar(it.start_s, it.end_s, bottom, height, RESTART if it.is_restart else kind))
     times = [JobTimes(it.id, it.submit_s, starts_s[it.id], ends_s[it.id], it.gpus, gpu_seconds[it.id]) for it in jobs]
