@@ -9,7 +9,7 @@ from tests.oracle.scenario import SITES, site_of
 
 _STORIES_AT_ONCE = 13
 # Stories that meet a difference which docs/slurm-rules.md lists. They are still played, counted and shown.
-_KNOWN = {46: "a job that may preempt a bystander has no claim, so a later job without a slice goes first"}
+_KNOWN = {46: "a MIG job waits on a node where it may preempt a bystander"}
 
 
 def main():
