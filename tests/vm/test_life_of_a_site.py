@@ -3,10 +3,11 @@
 import json
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.vm.cluster import CONFIG, OrdinaryJobs, on_each
+from tests.vm.cluster import ADDRESSES, CONFIG, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
@@ -91,6 +92,16 @@ def test_another_user_on_the_same_gpu_cannot_open_a_slice(site):
     alices = set(site.gpu1.run("cat /tmp/alice; touch /tmp/done").split())
     assert len(alices) == len(bobs) == 2 and alices.isdisjoint(bobs)
     assert site.ended(first) == "COMPLETED"
+
+
+def test_an_order_that_nfs_hides_is_seen_once_it_is_written_again(site):
+    site.head.write("first_order.py", Path(__file__).with_name("first_order.py").read_bytes(), user="alice")
+    program = f"/opt/slurm-miso/bin/python ~/first_order.py {{}} {ADDRESSES['head']}"
+    site.head.run(f"setsid {program.format('write')} >/dev/null 2>&1 &", user="alice")
+    wait_for(lambda: ":1E83 " in site.head.run("cat /proc/net/tcp"))  # it listens on port 7811
+    hidden, still_hidden = map(int, site.gpu1.run(program.format("read"), user="alice").split())
+    print(f"NFS hid {hidden} first orders")
+    assert still_hidden == 0
 
 
 @pytest.fixture(scope="module")
