@@ -48,10 +48,14 @@ class LeaseCommands:
         match action:
             case SubmitLease():
                 self._edit(self._submit_deferred(action, config), _standing(action.priority))
+            case EditLease() if action.least_s is not None and action.limit_s is not None:
+                # Slurm checks each of the two limits against the other's old value.
+                self._edit(action.lease_id, {"TimeMin": 1})
+                self._edit(action.lease_id, {"TimeLimit": _minutes(action.limit_s)})
+                self._edit(action.lease_id, {"TimeMin": _minutes(action.least_s), **_standing(action.priority)})
             case EditLease():
                 limit = None if action.limit_s is None else _minutes(action.limit_s)
-                least = None if action.least_s is None else _minutes(action.least_s)
-                self._edit(action.lease_id, {"TimeLimit": limit, "TimeMin": least, **_standing(action.priority)})
+                self._edit(action.lease_id, {"TimeLimit": limit, **_standing(action.priority)})
             case CancelLease():
                 self._shell.run("scancel", "--quiet", *["--state=PENDING"] * action.only_if_waiting, action.lease_id)
             case ReturnLease():

@@ -44,6 +44,7 @@ def test_leases_and_whole_gpu_jobs_are_read_as_they_were_asked_for(start_cluster
     node = slurm.cluster().nodes["n1"]
     assert (node.gpus, node.used_gpus) == (2, 2)
 
+    slurm.change_lease(EditLease(lease.id, "", None, 9000, 8000), config)
     slurm.change_lease(EditLease(lease.id, "", 78, 300, 120), config)
     assert replace(listed().leases[0], reason="", start_s=None) == replace(
         lease, priority=78, limit_s=300, reason="", start_s=None

@@ -13,12 +13,13 @@ _DEPTH = 64  # the waiting jobs that are given a start time; those behind them a
 _MORE_ROOM = 0.45  # the GPUs that must come free before packing that has failed is tried again
 
 
-class Claim(NamedTuple):
+class GpuClaim(NamedTuple):
     """The first waiting job that needs a GPU. Work that ranks behind that job must be off the GPU by `at_s`."""
 
     job: WholeGpuJob
     rank: Rank
     at_s: float
+    soonest_s: float  # when it could start if only pinned jobs and the jobs ahead of it were in its way
 
 
 @dataclass(slots=True)
@@ -40,7 +41,7 @@ def is_free_gpu(gpu_id: GpuId) -> bool:
 class Forecast:
     def __init__(self, holdings: Holdings, most_packed: int) -> None:
         self._holdings = holdings
-        self.claims: dict[GpuId, Claim] = {}
+        self.claims: dict[GpuId, GpuClaim] = {}
         self.emptied: dict[GpuId, WholeGpuJob] = {}  # the GPUs whose jobs move off now, so that this job can start
         self.packed_for: list[WholeGpuJob] = []
         self.room = 0.0  # the GPUs that the packed jobs' floors leave over
@@ -100,6 +101,14 @@ class Forecast:
             self._release_s[gpu_id] = valid_to, free_s
         return free_s
 
+    def _soonest_s(self, card: _Card, rank: Rank) -> float:
+        """Unlike `_free_s`, this leaves out the lease's term, which later jobs could otherwise fill to its end."""
+        if card.free_s is not None or not card.gpu_id:
+            return self._free_s(card, rank)
+        holdings = self._holdings
+        staying = (job for job in holdings.residents[card.gpu_id] if holdings.is_pinned(job) or rank_of(job) <= rank)
+        return max((math.inf if job.ends_by_s is None else job.ends_by_s for job in staying), default=holdings.now_s)
+
     def _times_s(self, node: str, rank: Rank) -> list[float]:
         """When each of the node's GPUs is free for a job of this rank, soonest first."""
         valid_to, times_s = self._node_times_s.get(node, (rank, []))
@@ -125,7 +134,7 @@ class Forecast:
                 for node in chosen
                 for card in sorted(self._cards[node], key=lambda it: self._free_s(it, rank))[:size]
             ]
-        claim = Claim(job, rank, at_s)
+        claim = GpuClaim(job, rank, at_s, min(at_s, max(self._soonest_s(card, rank) for card in cards)))
         for card in cards:
             card.free_s = at_s + max(1.0, math.inf if job.limit_s is None else job.limit_s)
             if card.gpu_id:
@@ -176,7 +185,10 @@ class Forecast:
             first_for.setdefault(job.nodes, job)
         left = dict(self._cards)
         for nodes, job in first_for.items():
+            rank = rank_of(job)
             for node in [node for node in left if nodes is None or node in nodes]:
                 for card in left.pop(node):
                     if card.gpu_id and card.gpu_id not in self.claims:
-                        self.claims[card.gpu_id] = Claim(job, rank_of(job), self._free_s(card, rank_of(job)))
+                        self.claims[card.gpu_id] = GpuClaim(
+                            job, rank, self._free_s(card, rank), self._soonest_s(card, rank)
+                        )

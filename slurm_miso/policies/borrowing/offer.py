@@ -13,7 +13,7 @@ from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseTerm
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.borrowing.forecast import Claim, Forecast, free_gpu_id, is_free_gpu
+from slurm_miso.policies.borrowing.forecast import Forecast, GpuClaim, free_gpu_id, is_free_gpu
 from slurm_miso.policies.borrowing.holdings import FAR_S, LAST, ROUNDING_S, Holdings, Rank, rank_of
 from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.policies.validation import check_targets
@@ -48,7 +48,7 @@ class Offer:
         self._unclaimed: dict[object, frozenset[str] | None] = {}
         self._barred: dict[tuple[int, int, bool, bool], frozenset[GpuId]] = {}
 
-    def _is_expiring(self, gpu_id: GpuId, claim: Claim) -> bool:
+    def _is_expiring(self, gpu_id: GpuId, claim: GpuClaim) -> bool:
         holdings, jobs = self.holdings, self.holdings.residents.get(gpu_id)
         if not jobs or (until_s := holdings.leases[gpu_id].until_s) - holdings.pool.notice_s > holdings.now_s + 1e-6:
             return False
@@ -74,10 +74,10 @@ class Offer:
         gpus.sort(key=lambda gpu: gpu.id in claims)
         return gpus[: max(0, pool.max_leases - len(holdings.leases))]
 
-    def _usable_until_s(self, gpu_id: GpuId, claim: Claim) -> float:
+    def _usable_until_s(self, gpu_id: GpuId, claim: GpuClaim) -> float:
         """It is finite, so that a pinned job with no time limit never fits."""
         is_new = gpu_id in self.holdings.new_leases
-        return min(max(claim.at_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), FAR_S)
+        return min(max(claim.soonest_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), FAR_S)
 
     def barred_gpus(self, job: Job) -> frozenset[GpuId]:
         """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
