@@ -8,6 +8,7 @@ nothing.
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from slurm_miso.policies.packing import NEVER, Values, grid_of
 
 _MIN_GAIN = 1e-6
 _FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
+_SINGLE_DROPS = 4  # after this many, a long queue of similar candidates is dropped together
 _MAX_STEPS = 100  # limits the length of a tick when a large cluster starts empty; the next tick continues
 
 _Whereabouts = tuple[frozenset[str] | None, frozenset[GpuId]]  # a job's `nodes` and `barred_gpus`
@@ -180,7 +182,7 @@ class Search:
         rows, _, origins = np.array(residents.positions, int).reshape(-1, 3).T
         allowed = self._may_leave & self._jobs_that_fit_on(gpu.id)
         allowed[rows] = False
-        while True:
+        for attempt in count():
             candidates, gains = self._candidates(group, allowed)
             if kept := self._kept_slots.get(gpu.id):
                 barred = np.array([row in self._cannot_borrow for row in candidates], bool)
@@ -202,7 +204,22 @@ class Search:
                 return steps
             if not arriving:
                 return []
-            allowed[min((group.entering[row].max() - self._current[row], row) for row, _ in arriving)[1]] = False
+            ranked = [
+                row for _, row in sorted((group.entering[it].max() - self._current[it], it) for it, _ in arriving)
+            ]
+            if attempt >= _SINGLE_DROPS:
+                allowed &= ~self._needs_as_much_as(ranked[0])
+                allowed[ranked[1:]] = True
+            allowed[ranked[0]] = False
+        return []
+
+    def _needs_as_much_as(self, row: int) -> Flags:
+        """The jobs that would exceed the same limit in this one's place."""
+        cpus, ram_mib, _, _ = self._needs
+        quotas = self._jobs[row].quotas
+        under_the_same = np.array([job.quotas == quotas for job in self._jobs]) if quotas else True
+        found: Flags = (cpus >= cpus[row]) & (ram_mib >= ram_mib[row]) & under_the_same
+        return found
 
     @cached_property
     def _needs(self) -> tuple[Values, Values, list[_Whereabouts], list[int]]:
