@@ -15,7 +15,7 @@ local function read_rules(path)
     if not file then return nil end
     local rules = { partition = {}, qos = {}, account = {}, served = {}, all_managed = {}, type = {}, offered = {} }
     for kind, name in file:read("*a"):gmatch("(%S+) ([^\n]*)\n") do
-        if rules[kind] then rules[kind][name] = true elseif kind == "until" then rules.until_s = tonumber(name) end
+        if rules[kind] then rules[kind][name] = true else rules[kind] = tonumber(name) end
     end
     file:close()
     return rules
@@ -81,6 +81,13 @@ local function needs_real_gpu(job)
         or uses_per_gpu_in_steps(job)
 end
 
+-- The lease of a borrowed GPU takes a core and a little memory of its node.
+local function leaves_no_room_for_a_lease(job, rules)
+    local cpus = job.min_cpus ~= UNSET_32 and job.min_cpus or 1
+    local ram_mib = job.min_mem_per_node or (job.min_mem_per_cpu and job.min_mem_per_cpu * cpus)
+    return rules.most_cpus and (cpus > rules.most_cpus or ram_mib == 0 or (ram_mib or 0) > rules.most_ram_mib)
+end
+
 -- Gives a request that cli_filter.lua has rewritten its first form again, before the site's own plugin sees it.
 function routing.restore(job)
     local gpu_type = (job.comment or ""):match(FROM_SRUN)
@@ -103,9 +110,10 @@ function routing.route(job, partitions, rules_path, has_size)
         end
     else
         card = gpu.type
-        local is_daemon_away = os.time() > (rules.until_s or 0)
+        local is_daemon_away = os.time() > (rules["until"] or 0)
         local is_test = (job.comment or ""):find("[slurm-miso test-only]", 1, true) -- Slurm can answer that itself
-        if is_daemon_away or is_test or needs_real_gpu(job) or (card ~= "" and not rules.type[card]) then return nil end
+        if is_daemon_away or is_test or leaves_no_room_for_a_lease(job, rules) then return nil end
+        if needs_real_gpu(job) or (card ~= "" and not rules.type[card]) then return nil end
     end
     others.tres_per_node = others.tres_per_node or { job.tres_per_node }
     table.insert(others.tres_per_node, 1, gpu.prefix .. "mig")

@@ -208,8 +208,11 @@ end
 -- A real job that claims to be a test gains nothing: the daemon gates it, and the prolog cuts only admitted slices.
 local function leave_ungated_for_test(job, size)
     local file = io.open(state_dir .. "/next_starts") -- from the daemon, while some size is not free
-    local estimate_s = file and tonumber(("\n" .. file:read("*a")):match("\n" .. size .. " (%d+)") or "") or 0
+    local starts = "\n" .. (file and file:read("*a") or "")
     if file then file:close() end
+    local never_s = (job.shared == 0 or job.min_mem_per_node == 0) and starts:match("\nnode (%d+)")
+    if never_s then slurm.log_user("%s", "slurm-miso: a job with a slice cannot have a whole node here.") end
+    local estimate_s = tonumber(never_s or starts:match("\n" .. size .. " (%d+)") or 0)
     job.begin_time = math.max(job.begin_time or 0, os.time() + TEST_DELAY_S, estimate_s)
     slurm.log_user("%s", "slurm-miso: this estimate puts the job behind all others that wait for a slice, on any node.")
 end

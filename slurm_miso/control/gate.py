@@ -189,6 +189,8 @@ def post_notes(tick: Tick) -> None:
     edited = {action.job.id for action in tick.actions if isinstance(action, Update)}
     gated = (job for job in tick.jobs.values() if job.waiting and job.gated)
     waiting = (job for job in gated if job.id not in edited and (job.run or not job.array))
+    # An edit clears Slurm's reason until its next pass, so a note on the reason that we infer would never settle.
+    waiting = (job for job in waiting if not (job.stopped_by and job.reason == "None"))
     notes = ((job, as_note(tick.reasons[job.id])) for job in waiting if job.id in tick.reasons)
     stale = (
         (job, note) for job, note in notes if note != job.ticket.note and not refused_edits.why_set_aside(tick, job)

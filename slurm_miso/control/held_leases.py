@@ -38,6 +38,9 @@ def follow(tick: Tick, snapshot: Snapshot, plan: Plan, stocks: Mapping[str, Stoc
     for job in snapshot.jobs if tick.pool.gpus else ():
         if job.place:
             jobs_on[job.place.gpu_id].append(job)
+    tenants = {it.place.gpu_id: it.job_id for it in plan.changes if it.place}
+    tenants |= {gpu_id: jobs[0].id for gpu_id, jobs in jobs_on.items()}
+    changes = {gpu_id: _clear_of_reservations(tick, it, tenants.get(gpu_id)) for gpu_id, it in changes.items()}
     wanted_on = {node for nodes in tick.pool.scopes.values() for node in nodes}
     useless = Counter(gpu_id[0] for gpu_id in tick.pool.leased_gpus.values() if not tick.is_in_service(gpu_id))
     for lease in (it for it in tick.pool.leases.values() if it.stage is LeaseStage.RUNNING):
@@ -60,6 +63,15 @@ def follow(tick: Tick, snapshot: Snapshot, plan: Plan, stocks: Mapping[str, Stoc
             _give_back_unused(tick, lease, change.reason, stock, _is_still_wanted(tick, lease, plan, wanted_on))
         elif change:
             _set_end(tick, lease, change, [])
+
+
+def _clear_of_reservations(tick: Tick, change: LeaseChange, job_id: str | None) -> LeaseChange:
+    """Slurm lets root extend a job into a reservation, so the daemon has to stop short of one itself."""
+    lease = tick.pool.lease_on(change.gpu_id)
+    if not (lease and job_id and change.until_s):
+        return change
+    closes_s = tick.calendar.window(tick.jobs[job_id], lease.node).closes_s
+    return replace(change, until_s=min(change.until_s, max(closes_s - 60, lease.until_s)))
 
 
 def _record(tick: Tick, lease: Lease) -> LeaseEntry:
@@ -110,9 +122,6 @@ def _set_end(tick: Tick, lease: Lease, change: LeaseChange | None, jobs: list[Jo
     until_s, why = lease.until_s, ""
     if change:
         until_s, why = lease.until_s if change.until_s is None else change.until_s, change.reason
-    if jobs and until_s > lease.until_s:  # Slurm lets root extend a job into a reservation
-        closes_s = tick.calendar.window(tick.jobs[jobs[0].id], lease.node).closes_s
-        until_s = min(until_s, max(closes_s - 60, lease.until_s))
     pinned = (job for job in jobs if not job.resizable and job.ends_by_s and job.ends_by_s > until_s)
     if last := max(pinned, key=lambda job: job.ends_by_s or 0.0, default=None):
         until_s, why = last.ends_by_s or until_s, f"to cover job {last.id}, which cannot be moved"

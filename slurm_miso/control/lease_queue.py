@@ -153,7 +153,8 @@ def _minutes(seconds: float) -> int:
 
 def _submit(tick: Tick, wanted: _Wanted) -> Iterator[SubmitLease]:
     if setback := tick.pool.setback(wanted.scope.digest):
-        _add_to_reason(tick, tick.jobs[wanted.request.job_id], f"{setback.text}; tell an administrator")
+        if tick.jobs[wanted.request.job_id].waiting:
+            tick.reasons[wanted.request.job_id] = f"no GPU can be borrowed: {setback.text}; tell an administrator"
     else:
         yield SubmitLease(wanted.scope, wanted.request.reason, wanted.priority, wanted.limit_s, wanted.least_s)
 

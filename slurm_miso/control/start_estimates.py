@@ -27,8 +27,12 @@ class _Card:
 
 
 def estimate(snapshot: Snapshot, leases: Iterable[LeaseStatus]) -> dict[str, float]:
-    """By job id. A job is left out if it is far back in the queue, or behind jobs that have no time limit."""
-    return _serve_queue(snapshot, list(_cards(snapshot, leases)))
+    """By job id. A job is left out if it is far back in the queue, or behind jobs that have no time limit.
+
+    So is one that has a free place and still waits, since something that is not modelled here holds it back.
+    """
+    found = _serve_queue(snapshot, list(_cards(snapshot, leases)))
+    return {job_id: 60 * math.ceil(at_s / 60) for job_id, at_s in found.items() if snapshot.now_s < at_s < math.inf}
 
 
 def for_new_jobs(snapshot: Snapshot, floors: Mapping[str, Floor]) -> dict[str, float]:
@@ -58,7 +62,7 @@ def _serve_queue(snapshot: Snapshot, cards: list[_Card]) -> dict[str, float]:
                 found[job.id] = at_s
                 break
             heapq.heapreplace(heap, (at_s, number, profile))
-    return {job_id: 60 * math.ceil(at_s / 60) for job_id, at_s in found.items() if at_s < math.inf}
+    return found
 
 
 def _options(job: Job, cards: list[_Card]) -> Iterator[tuple[float, int, Profile]]:
@@ -79,4 +83,4 @@ def _cards(snapshot: Snapshot, leases: Iterable[LeaseStatus]) -> Iterator[_Card]
     if snapshot.pool and snapshot.pool.lenders:
         for lease in leases:
             if lease.state in ("waiting", "starting") and lease.start_s:
-                yield _Card(None, snapshot.pool.lenders[0].model, max(lease.start_s, snapshot.now_s))
+                yield _Card(None, snapshot.pool.lenders[0].model, max(lease.start_s, snapshot.now_s + 1))

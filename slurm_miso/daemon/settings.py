@@ -11,6 +11,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Policy
 from slurm_miso.policies import make_policy, require_live
 from slurm_miso.policies.config_checks import config_problems
+from slurm_miso.slurm.leases import lease_user
 from slurm_miso.speed.estimator import Prior
 from slurm_miso.speed.profiles import miso_curves, read_profiles
 from slurm_miso.spool.layout import Spool
@@ -36,6 +37,8 @@ class Settings:
             raise MisoError(f"{path}: prior = {config.prior!r}: {error.strerror}.") from error
         for problem in config_problems(config, _reported(config)):
             raise MisoError(f"{path}: {problem}")
+        if config.pool and config.lease_user:
+            lease_user(config)
         prior = Prior({**miso_curves(), **own}.values())
         return cls(path, policy_flag, config, make_policy(config.policy, config.rules, prior))
 

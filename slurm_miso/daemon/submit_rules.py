@@ -7,6 +7,7 @@ from pathlib import Path
 from slurm_miso.config import Config
 from slurm_miso.control import start_estimates
 from slurm_miso.model.cluster import Cluster, PerGpu
+from slurm_miso.model.lease import LEASE_RAM_MIB
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Snapshot
 from slurm_miso.spool.files import replace_file
@@ -22,13 +23,18 @@ def publish_gpu_defaults(config: Config, defaults: Mapping[str, PerGpu]) -> None
 
 
 def publish_next_starts(config: Config, snapshot: Snapshot) -> None:
-    """For --test-only: when a new job would start, by its `mig` count. Sizes that are free now are left out."""
+    """For --test-only: when a new job would start, by its `mig` count. Sizes that are free now are left out.
+
+    `node` stands for a job that takes a whole node, which leaves no room for a lease.
+    """
     lenders = snapshot.pool.lenders if snapshot.pool else ()
     models = frozenset({gpu.model for gpu in snapshot.gpus} | {lender.model for lender in lenders})
     requests = {str(it.compute): str(it.compute) for model in models for it in model.profiles}
     floors = {name: floor_of(it, models) for name, it in (requests | {"any": config.default_memory.lower()}).items()}
     never_s = (snapshot.now_s // _DAY_S + 365) * _DAY_S  # Slurm also takes a job with no limit to last a year
     starts_s = start_estimates.for_new_jobs(snapshot, floors) if models else {}
+    if not config.gpus:
+        starts_s["node"] = math.inf
     later = ((name, min(at_s, never_s)) for name, at_s in sorted(starts_s.items()) if at_s > snapshot.now_s)
     _keep(
         Path(config.state_dir) / "next_starts", "".join(f"{name} {60 * math.ceil(at_s / 60)}\n" for name, at_s in later)
@@ -56,9 +62,12 @@ def routing_lines(config: Config, cluster: Cluster) -> Iterator[str]:
     yield f"until {int(cluster.now_s // 60 + _ROUTES_FOR_MINUTES) * 60}"
     scope = {"partition": config.route_partitions, "qos": config.route_qos, "account": config.route_accounts}
     yield from (f"{kind} {name.lower()}" for kind, names in scope.items() for name in names)
-    ours = set(config.managed.nodes)
+    ours, pooled = set(config.managed.nodes), set(config.pooled.nodes)
     managed = [node for node in cluster.nodes.values() if node.name in ours]
     others = [node for node in cluster.nodes.values() if node.name not in ours and node.gpus]
+    if lending := [node for node in managed if node.name in pooled]:
+        yield f"most_cpus {min(node.cpus - node.threads for node in lending)}"
+        yield f"most_ram_mib {min(node.ram_mib for node in lending) - LEASE_RAM_MIB}"
     served = {name for node in managed for name in node.partitions}
     facts = {
         "served": served,

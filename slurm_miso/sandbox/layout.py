@@ -223,6 +223,7 @@ class Layout:
             *("MaxArraySize=10001", "MaxJobCount=50000"),
             *["GresTypes=gpu"] * (shape.pool or shape.route),
             *accounting,
+            *["AccountingStorageTRES=gres/gpu"] * (shape.accounting and shape.pool),
             *nodes,
             "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"
             + " TRESBillingWeights=GRES/mig=1" * (shape.accounting and not shape.plain),

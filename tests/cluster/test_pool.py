@@ -53,6 +53,24 @@ def test_neither_kind_of_job_starves_the_other(start_cluster):
         assert cluster.ended(job) == "COMPLETED"
         order = (cluster.directory / f"{single[:3]}.order").read_text().split()
         assert set(order[: order.index(job)]) >= set(before)
-        assert len(set(order[: order.index(job)]) & set(after)) <= 1  # one may share a GPU with an earlier job
+        assert set(order[: order.index(job)]).isdisjoint(after)
         cluster.run("scancel", *after, check=False)
         wait_for(lambda: not cluster.run("squeue", "-h").stdout)
+
+
+def test_test_only_says_that_a_job_cannot_have_a_whole_node(start_cluster):
+    cluster = start_cluster(pool=True)
+
+    def is_warned(option):
+        return "whole node" in cluster.run("sbatch", "--test-only", "--gres=mig", option, "--wrap=true").stderr
+
+    wait_for(lambda: is_warned("--exclusive"))
+    assert is_warned("--mem=0") and not is_warned("--mem=100")
+
+
+def test_a_lease_user_who_does_not_exist_is_refused_at_reload(start_cluster):
+    cluster = start_cluster(pool=True)
+    config = cluster.layout.config_path
+    config.write_text(f'lease_user = "nobody-here"\n{config.read_text()}')
+    assert "lease_user is 'nobody-here'" in cluster.run("slurm-miso", "reload", check=False).stderr
+    assert cluster.ended(cluster.submit("true", gres="mig:1")) == "COMPLETED"

@@ -67,6 +67,10 @@ def test_which_requests_are_routed_and_that_their_steps_and_options_still_work(s
         "--gres=gpu:1 --export=ALL,SLURM_MISO_ROUTE=off": False,
         "--gres=gpu:1 --no-requeue": False,
         "--gres=gpu:1 --exclusive": False,
+        "--gres=gpu:1 --mem=0": False,
+        "--gres=gpu:1 --mem=256000": False,
+        "--gres=gpu:1 --cpus-per-task=64": False,
+        "--gres=gpu:1 --cpus-per-task=63 --mem=250000": True,
         "--gres=gpu:1 --job-name=slurm-miso-lease": False,
     }
     held = {options: cluster.submit("true", "--hold", *options.split(), gres=None) for options in routed}
@@ -97,3 +101,11 @@ def test_which_requests_are_routed_and_that_their_steps_and_options_still_work(s
     config.write_text(re.sub(r"route_partitions.*", "", config.read_text()))
     cluster.run("slurm-miso", "reload")
     wait_for(lambda: cluster.field(cluster.submit("true", "--hold", gres="gpu:1"), "Licenses") == "(null)")
+
+
+@pytest.mark.accounting
+def test_doctor_finds_misspelt_names(start_cluster):
+    names = {"route_qos": ["Normal", "nromal"], "route_accounts": ["main", "mian"], "route_partitions": ["gpus"]}
+    cluster = start_cluster(pool=True, accounting=True, settings=names)
+    said = cluster.run("slurm-miso", "doctor", "--no-job", "--json", check=False).stdout
+    assert set(re.findall(r"names (\w+), which Slurm does not know", said)) == {"nromal", "mian", "gpus"}

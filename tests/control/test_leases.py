@@ -277,6 +277,9 @@ def test_a_lease_ends_before_a_maintenance(asking):
     asking.lease("7", gpu=0, limit_s=600)
     asking.lease_changes = (LeaseChange(("n", 0), 5000, "its jobs are still running"),)
     assert [it.limit_s for it in asking.tick()] == [940]
+    asking.add("1", limit_s=300)
+    asking.slices = {}
+    assert asking.tick(("1", LEFT))[0].limit_s == 940
 
 
 def test_a_lease_whose_gpu_cannot_be_restored_is_kept_alive(scene):

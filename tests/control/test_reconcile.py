@@ -291,3 +291,12 @@ def test_the_policy_is_not_shown_jobs_that_are_far_behind_others_like_them(scene
     scene.add("303", priority=5, uid=7)
     scene.tick()
     assert scene.seen.keys() == {*map(str, range(1, 209)), "301", "302", "303"}  # 200 more than the 8 free slots
+
+
+def test_no_note_is_posted_while_our_last_edit_hides_slurms_reason(scene):
+    scene.add("1", stopped_by="Dependency", reason="None")
+    scene.tick()
+    assert scene.actions == ()
+    scene.edit("1", stopped_by="DependencyNeverSatisfied", reason="DependencyNeverSatisfied")
+    scene.tick()
+    assert "DependencyNeverSatisfied" in scene.actions[0].reason

@@ -108,3 +108,12 @@ def test_the_daemon_is_killed_after_each_action_of_borrowing_and_returning(start
     assert cluster.ended(job) == cluster.ended(whole) == "COMPLETED"
     assert cluster.log(whole).split() == OUT_OF_MIG_MODE.split() * 2
     assert_each_step_ran_once(cluster.directory, "a")
+
+
+def test_an_owners_small_job_preempts_beside_a_scavengers_lease(start_cluster):
+    cluster = start_cluster(pool=True, slurm_lines=PREEMPTION)
+    scavenger = cluster.occupy("scavenger", gres="mig:1")
+    wait_for(lambda: cluster.has_begun("scavenger"))
+    assert cluster.ended(cluster.submit("true", "--partition=top", gres="mig:1")) == "COMPLETED"
+    cluster.release("scavenger")
+    assert cluster.ended(scavenger) == "COMPLETED"

@@ -1,7 +1,7 @@
 import os
 import pwd
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from rich.text import Text
 from slurm_miso.cli.options import Number, config_option, echo_json, json_option
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
@@ -63,10 +64,18 @@ def command(
         click.echo("No job has been watched in this period. The service slurm-miso-watch must run on the GPU nodes.")
     else:
         (Console() if Console().is_terminal else Console(width=200)).print(_table(rows, by))
-        click.echo(
-            f"\n{total.fitting_jobs:,} of {counted(total.jobs, 'job')} would have fitted a slice, taking at most "
+        click.echo("\n" + " ".join(_conclusions(runs, total, slowdown)))
+
+
+def _conclusions(runs: Sequence[WatchedRun], total: WatchedGroup, slowdown: float) -> Iterator[str]:
+    judged = len({(run.uid, run.job_id) for run in runs if run.use is not None})
+    if judged:
+        yield (
+            f"{total.fitting_jobs:,} of {counted(judged, 'job')} would have fitted a slice, taking at most "
             f"{slowdown:g} times as long. That frees {total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours."
         )
+    if total.jobs > judged:
+        yield f"{counted(total.jobs - judged, 'job')} already ran in MIG mode, where the driver reports no use."
 
 
 def _uid_of(user: str) -> int:

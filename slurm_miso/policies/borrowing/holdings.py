@@ -35,7 +35,6 @@ class Holdings:
             (self.residents[job.place.node, job.place.gpu] if job.place else self.queue).append(job)
         self.models = list(dict.fromkeys([it.model for it in pool.lenders] + [gpu.model for gpu in snapshot.gpus]))
         self.preemptible_nodes = {it.node for it in pool.lenders if it.preemptible}
-        self.preemptible_nodes |= {node for (node, _), lease in self.leases.items() if lease.preemptible}
         # A stay shorter than this is not worth a start.
         self.least_stay_s = pool.notice_s + min(rules.horizon_s, rules.lease_s / 4)
         self.term_s = max(rules.lease_s, 2 * self.least_stay_s)

@@ -2,13 +2,14 @@
 
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from slurm_miso.policies.registry import offered_sizes
 from slurm_miso.site.doctor.context import CheckContext
 from slurm_miso.site.doctor.findings import Findings, failed, warning
 from slurm_miso.site.doctor.settings import REINSTALL
-from slurm_miso.slurm.accounting import enforces_limits, read_partitions
+from slurm_miso.slurm.accounting import enforces_limits, has_database, read_partitions
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
@@ -21,10 +22,10 @@ def routing(context: CheckContext) -> Findings:
     if "lua" not in context.settings.get("CliFilterPlugins", ""):
         yield failed("CliFilterPlugins does not include lua, so `srun --gpus=1` fails in a routed job", REINSTALL)
     partitions = read_partitions(context.slurm.shell)
-    for name in sorted(
-        {*map(str.lower, config.route_partitions)} - {"*"} - {it["PartitionName"].lower() for it in partitions}
-    ):
-        yield warning(f"route_partitions names {name}, which is no partition", "Correct the name.")
+    yield from _unknown("route_partitions", config.route_partitions, [it["PartitionName"] for it in partitions])
+    if has_database(context.settings):
+        yield from _unknown("route_qos", config.route_qos, _listed(context, "qos", "Name"))
+        yield from _unknown("route_accounts", config.route_accounts, _listed(context, "account", "Account"))
     for partition in partitions:
         name, weights = partition["PartitionName"], partition.get("TRESBillingWeights", "").lower()
         may_be_routed = config.route_qos or config.route_accounts or {"*", name} & {*config.route_partitions}
@@ -48,9 +49,18 @@ def routing(context: CheckContext) -> Findings:
             )
 
 
+def _listed(context: CheckContext, entity: str, fields: str) -> list[str]:
+    show = "sacctmgr", "--noheader", "--parsable2", "show"
+    return context.slurm.shell.run(*show, entity, f"format={fields}").splitlines()
+
+
+def _unknown(key: str, names: Iterable[str], known: Iterable[str]) -> Findings:
+    for name in sorted({*map(str.lower, names)} - {"*", *map(str.lower, known)}):
+        yield warning(f"{key} names {name}, which Slurm does not know", "Correct the name.")
+
+
 def _unkept_limits(context: CheckContext) -> Findings:
-    listing = context.slurm.shell.run("sacctmgr", "--noheader", "--parsable2", "show", "qos", "format=MinTRES,Name")
-    for least, _, name in (line.partition("|") for line in listing.splitlines()):
+    for least, _, name in (line.partition("|") for line in _listed(context, "qos", "MinTRES,Name")):
         if re.search(r"gres/gpu\S*=[1-9]", least):
             yield failed(
                 f"the QOS {name} requires gres/gpu, which a routed job does not have, so such a job never starts",
