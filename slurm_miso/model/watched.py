@@ -28,7 +28,7 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     node: str
     began_s: float  # by the node's clock
     ended_s: float
-    gpu: str  # the driver's name for the card
+    gpu: str  # the driver's name for the card; empty if the run has no sample
     memory_mib: int  # of the GPU or the slice that the job had
     peak_mib: int  # the most that was in use at any sample, including the CUDA context
     use: float | None  # the mean fraction of the time in which a kernel ran; None on a slice, where NVML does not say

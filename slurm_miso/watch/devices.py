@@ -1,8 +1,10 @@
 """Finds the GPU or the slice that a job has, and keeps the watcher's driver session out of the hooks' way."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+
+from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
@@ -60,7 +62,22 @@ class Devices:
             return None
         else:
             uuid, supports_mig = variables["NVIDIA_VISIBLE_DEVICES"], True
-        run = WatchedRun(
+        run = replace(
+            self._blank_run(job, began_s, variables),
+            gpu=driver.product_name(uuid),
+            memory_mib=driver.total_mib(uuid),
+            supports_mig=supports_mig,
+            is_partial=is_partial,
+        )
+        return Tally(run, uuid)
+
+    def unsampled_tally(self, job: LocalJob, began_s: float) -> Tally:
+        """For a routed job that ended before the driver could be read. How it ended still sizes the next job."""
+        variables = job_environment.read(self._node_dir, job.raw_id)
+        return Tally(self._blank_run(job, began_s, variables), uuid="")
+
+    def _blank_run(self, job: LocalJob, began_s: float, variables: Mapping[str, str]) -> WatchedRun:
+        return WatchedRun(
             job_id=job.job_id,
             raw_id=job.raw_id,
             run=job.run,
@@ -69,15 +86,12 @@ class Devices:
             node=self._node,
             began_s=began_s,
             ended_s=began_s,
-            gpu=driver.product_name(uuid),
-            memory_mib=driver.total_mib(uuid),
+            gpu="",
+            memory_mib=0,
             peak_mib=0,
             use=None,
             samples=0,
             profile=variables.get("SLURM_MISO_PROFILE", ""),
-            supports_mig=supports_mig,
-            is_partial=is_partial,
             routed_kind=variables.get("SLURM_MISO_ROUTED", ""),
             sm_share=float(variables.get("SLURM_MISO_SM_SHARE", 1)),
         )
-        return Tally(run, uuid)

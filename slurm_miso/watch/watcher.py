@@ -130,8 +130,11 @@ class Watcher:
         exits = [self._node_dir / f"{it.job.raw_id}.exit" for it in self._followed.values() if it.job]
         exits = [path for path in exits if path.exists()]
         for path in exits:
+            followed = self._followed[path.stem]
             with suppress(OSError, ValueError):
-                self._close(self._followed[path.stem], now_s, RunEnd(path.read_text().strip()))
+                if followed.job and not (followed.tally or followed.is_ignored):  # other jobs' hooks held the lock
+                    followed.tally = self._devices.unsampled_tally(followed.job, followed.began_s)
+                self._close(followed, now_s, RunEnd(path.read_text().strip()))
         return exits
 
     def _close(self, followed: _Followed, now_s: float, end: RunEnd) -> None:

@@ -3,9 +3,11 @@
 import json
 import re
 
+import psutil
 import pytest
 
-from tests.helpers import gpu_user, text_of, wait_for
+from slurm_miso.node.lock import locked
+from tests.helpers import WAIT_S, gpu_user, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
 WHOLE_MIB = 40192
@@ -50,6 +52,31 @@ def test_a_sweep_is_shrunk_and_a_large_job_of_its_kind_is_run_again(start_cluste
     assert [row["kind"] for row in watched["rows"]] == ["sweep"]  # and no lease
 
 
+def test_a_job_that_runs_out_of_memory_before_it_is_sampled_still_counts(start_cluster):
+    cluster = start_cluster(pool=True, route=True)
+    node_lock = cluster.layout.config().node_dir_of("n1") / "lock"
+
+    def submit(mib):
+        script = f"touch {mib}.began; until [ -e {mib}.stop ]; do sleep 0.1; done; {gpu_user(mib, 5, 2)}"
+        return cluster.submit(script, "--job-name=sweep", "--time=10", gres="gpu:1")
+
+    cluster.release("2000")
+    assert memory_of(cluster, submit(2000)) == WHOLE_MIB
+    watcher = next(it for it in psutil.Process().children(recursive=True) if "watch" in it.cmdline())
+    watcher.suspend()
+    large = submit(38000)
+    wait_for(lambda: cluster.has_begun("38000"))
+    with locked(node_lock, wait_s=WAIT_S):  # as the prologs of other jobs do
+        watcher.resume()
+        cluster.release("38000")
+        wait_for(lambda: "It is run again" in cluster.log(large))
+        wait_for(lambda: cluster.field(large, "State") != "RUNNING")
+    assert memory_of(cluster, large) == WHOLE_MIB
+    later = submit(2000)
+    assert memory_of(cluster, later) == WHOLE_MIB
+    assert "a similar one, ran out of GPU memory" in cluster.run("slurm-miso", "explain", later).stdout
+
+
 def test_which_requests_are_routed_and_that_their_steps_and_options_still_work(start_cluster):
     partitions = ("PartitionName=other Nodes=ALL",)
     cluster = start_cluster(pool=True, gpus=2, settings={"route_partitions": ["main"]}, slurm_lines=partitions)
@@ -88,7 +115,11 @@ def test_which_requests_are_routed_and_that_their_steps_and_options_still_work(s
         "--gpus=nvidia_a100-sxm4-40gb_2g.10gb:1 --mem=50": "2g.10gb 1\n1 50\n",
         "--gres=gpu:1g.10gb:1 --mem=50 --no-requeue": "2g.10gb 1\n1 50\n",
     }
-    jobs = {options: cluster.submit(script, *options.split(), gres=None) for options in expected}
+    # Each has a name of its own, or the first one's run would be a reason to shrink the others.
+    jobs = {
+        options: cluster.submit(script, f"--job-name={name}", *options.split(), gres=None)
+        for name, options in zip("abcdef", expected, strict=True)
+    }
     assert {options: cluster.ended(job) and cluster.log(job) for options, job in jobs.items()} == expected
     for command in ("srun --gres=gpu:1g.5gb:1", "salloc --gpus=1g.5gb:1 srun"):
         assert cluster.run(*command.split(), "sh", "-c", show).stdout == "1g.5gb 1\n"
