@@ -21,7 +21,7 @@ def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Plac
     assumed = model.share(profile) / SLOWDOWN_MARGIN
     if not place.is_dedicated:  # neither the job's request nor its measured rates apply to a share
         return round(assumed, 4)
-    if job.ticket.request != "any" or profile == model.whole or not job.batch:
+    if not stretches(job) or profile == model.whole:
         return 1.0
     rates = {rate.profile: rate.batches_per_s for rate in known.rates if rate.model == model.name}
     measured = rates.get(profile.name, math.inf) / rates.get(model.whole.name, math.nan)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import time
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -12,6 +13,20 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.helpers import ROOT, WHOLE, assert_each_step_ran_once, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return "{}:{}".format(*probe.getsockname())
+
+
+def metrics_page(address):
+    return build_opener(ProxyHandler({})).open(f"http://{address}/metrics").read().decode()
+
+
+def metric(address, name, **labels):
+    samples = (it for family in text_string_to_metric_families(metrics_page(address)) for it in family.samples)
+    return sum(it.value for it in samples if it.name == f"slurm_miso_{name}" and labels.items() <= it.labels.items())
 
 
 def waits_because(cluster, job, words):
@@ -92,20 +107,13 @@ def test_a_bad_configuration_leaves_the_last_good_one_in_force(cluster):
 
 
 def test_metrics_and_site_commands_follow_a_resize(start_cluster, open_directory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = "{}:{}".format(*probe.getsockname())
+    address = free_address()
     note = ["/bin/sh", "-c", f"echo $0 $SLURM_MISO_PROFILE $SLURM_MISO_SLICE_UUID >>{open_directory}/told; exit 1"]
     settings = {"metrics_address": address, "after_create": [*note, "made"], "before_destroy": [*note, "going"]}
     cluster = start_cluster(settings=settings)
 
-    def scrape():
-        text = build_opener(ProxyHandler({})).open(f"http://{address}/metrics").read().decode()
-        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
     def value(name, **labels):
-        return sum(
-            it.value for it in scrape() if it.name == f"slurm_miso_{name}" and labels.items() <= it.labels.items()
-        )
+        return metric(address, name, **labels)
 
     job = cluster.train("a")
     cluster.await_profile("a", WHOLE.__eq__)
@@ -116,7 +124,16 @@ def test_metrics_and_site_commands_follow_a_resize(start_cluster, open_directory
     told = re.findall(r"(\w+) (\S+) MIG-", text_of(open_directory / "told"))
     assert told == [("made", WHOLE), ("going", WHOLE), ("made", "3g.20gb")]
     examples = (ROOT / "etc/alerts.yml").read_text() + json.dumps(json.loads((ROOT / "etc/grafana.json").read_text()))
-    assert set(re.findall(r"slurm_miso_\w+", examples)) <= {sample.name for sample in scrape()}
+    assert set(re.findall(r"slurm_miso_\w+", examples)) <= set(re.findall(r"slurm_miso_\w+", metrics_page(address)))
+
+
+def test_metrics_say_until_when_a_gpu_is_borrowed(start_cluster):
+    address = free_address()
+    cluster = start_cluster(pool=True, settings={"metrics_address": address})
+    cluster.occupy("a", gres="mig:1")
+    wait_for(lambda: metric(address, "lease_end_timestamp_seconds", node="n1", gpu="0", state="borrowed") > time.time())
+    cluster.release("a")
+    wait_for(lambda: metric(address, "lease_end_timestamp_seconds") == 0)
 
 
 def test_an_interactive_job_gets_lent_room_back_within_one_checkpoint(start_cluster):

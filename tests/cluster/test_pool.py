@@ -71,6 +71,8 @@ def test_test_only_says_that_a_job_cannot_have_a_whole_node(start_cluster):
 def test_a_lease_user_who_does_not_exist_is_refused_at_reload(start_cluster):
     cluster = start_cluster(pool=True)
     config = cluster.layout.config_path
-    config.write_text(f'lease_user = "nobody-here"\n{config.read_text()}')
+    good = config.read_text()
+    config.write_text(f'lease_user = "nobody-here"\n{good}')
     assert "lease_user is 'nobody-here'" in cluster.run("slurm-miso", "reload", check=False).stderr
+    config.write_text(good)  # for the nodes, which read the same file; the daemon has kept its settings
     assert cluster.ended(cluster.submit("true", gres="mig:1")) == "COMPLETED"

@@ -44,11 +44,11 @@ def test_it_cleans_up_after(tmp_path, number):
 def test_up_and_down(tmp_path):
     slurm_miso = " ".join(MISO)
     script = f"""eval "$({slurm_miso} sandbox up)"; trap "slurm-miso sandbox down" EXIT
-        echo $SLURM_MISO_SANDBOX; srun --gres=mig:1 printenv SLURM_MISO_PROFILE"""
+        echo $SLURM_MISO_SANDBOX; srun --gres=mig:7 printenv SLURM_MISO_PROFILE"""
     directory, profile = subprocess.run(
         ["bash", "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, text=True
     ).stdout.split()
-    assert profile == "1g.5gb"
+    assert profile == "7g.40gb"
     assert not Path(directory).exists() and not processes_of(directory)
 
 
