@@ -100,6 +100,7 @@ def _row(job: Any) -> dict[str, str]:
 def _plain_row(job: Any) -> dict[str, str]:
     """Of a job with no slice, only its rank and what it waits for matter."""
     return {
+        "JobArrayID": str(job.id),
         "State": job.state,
         "Reason": job.state_reason or "",
         "Partition": job.partition or "",
