@@ -86,9 +86,10 @@ def test_each_job_opens_only_its_own_gpus(site):
 
 def test_another_user_on_the_same_gpu_cannot_open_a_slice(site):
     readable = "find /dev/nvidia-caps -type f -readable | sort | xargs"
-    first = site.submit(f"{readable} > /tmp/alice; until [ -e /tmp/done ]; do sleep 1; done", "-w gpu1 --gres=mig:1")
+    options = "-w gpu1 --gres=mig:1g.5gb"
+    first = site.submit(f"{readable} > /tmp/alice; until [ -e /tmp/done ]; do sleep 1; done", options)
     wait_for(lambda: site.gpu1.attempt("test -s /tmp/alice").status == 0)
-    bobs = set(site.head.run(f"srun --quiet -w gpu1 --gres=mig:1 sh -c '{readable}'", user="bob").split())
+    bobs = set(site.head.run(f"srun --quiet {options} sh -c '{readable}'", user="bob").split())
     alices = set(site.gpu1.run("cat /tmp/alice; touch /tmp/done").split())
     assert len(alices) == len(bobs) == 2 and alices.isdisjoint(bobs)
     assert site.ended(first) == "COMPLETED"

@@ -79,6 +79,8 @@ def test_an_a100_that_was_borrowed_at_a_power_cut_boots_out_of_mig_mode(site):
     wait_for(lambda: site.gpu1.run(MODES) != ALL_OFF)
     site.gpu1.cut_the_power()
     site.gpu1.wait_until_booted()
+    assert site.gpu1.run(MODES) == ALL_OFF
+    site.head.run(f"scancel --quiet {job}")  # Slurm does not yet miss a job that started so shortly before
     site.ended(job)
     assert site.head.run(f'srun --quiet -w gpu1 --gres=gpu:3 sh -c "{MODES}"', user="bob") == ALL_OFF
 
