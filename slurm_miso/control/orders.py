@@ -1,7 +1,7 @@
 """Writes each wrapper's order to the spool, and writes it again while the wrapper has not read it.
 
-An NFS client that holds a directory delegation can miss a file that was created while it first looked for it, until
-the directory changes again. Linux 7.2 does so about once in a hundred times. Writing again is such a change.
+An NFS client that uses directory delegations can miss a new file until the directory changes again. `doctor` asks
+for them to be turned off, and writing again is such a change where they have not been.
 """
 
 from slurm_miso.control.tick import Tick

@@ -91,8 +91,8 @@ class VirtualCluster:
 
     def wait_for_slurm(self):
         def have_all_registered():
-            listed = self.head.attempt("sinfo -hN -o %t")
-            return listed.status == 0 and not any(mark in listed.output for mark in ("unk", "*"))
+            listed = self.head.attempt("sinfo -hN -o %t && scontrol show nodes | grep -o 'SlurmdStartTime=[^ ]*'")
+            return listed.status == 0 and not any(mark in listed.output for mark in ("unk", "*", "None"))
 
         wait_for(have_all_registered)
 
@@ -124,6 +124,7 @@ class VirtualCluster:
         commands += [
             (it, "journalctl -t slurm-miso -n 20 -o cat; tail -20 /var/log/slurm/slurmd.log") for it in self.gpu_nodes
         ]
+        commands += [(self.cpu1, "cd /srv/shared/slurm-miso && tail -n 99 orders/* jobs/*/report.json | tail -n 60")]
         commands += [(self.cpu1, "tail -n 15 /srv/home/*/slurm-*.out | tail -n 100")]
         return "\n".join(f"--- {it.name}\n{it.attempt(command).output}" for it, command in commands)
 

@@ -3,11 +3,10 @@
 import json
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-from tests.vm.cluster import ADDRESSES, CONFIG, OrdinaryJobs, on_each
+from tests.vm.cluster import CONFIG, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
@@ -95,16 +94,6 @@ def test_another_user_on_the_same_gpu_cannot_open_a_slice(site):
     assert site.ended(first) == "COMPLETED"
 
 
-def test_an_order_that_nfs_hides_is_seen_once_it_is_written_again(site):
-    site.head.write("first_order.py", Path(__file__).with_name("first_order.py").read_bytes(), user="alice")
-    program = f"/opt/slurm-miso/bin/python ~/first_order.py {{}} {ADDRESSES['head']}"
-    site.head.run(f"setsid {program.format('write')} >/dev/null 2>&1 &", user="alice")
-    wait_for(lambda: ":1E83 " in site.head.run("cat /proc/net/tcp"))  # it listens on port 7811
-    hidden, still_hidden = map(int, site.gpu1.run(program.format("read"), user="alice").split())
-    print(f"NFS hid {hidden} first orders")
-    assert still_hidden == 0
-
-
 @pytest.fixture(scope="module")
 def training(booted_site):
     booted_site.head.run("slurm-miso drain gpu2")
@@ -155,6 +144,15 @@ def test_an_nfs_outage_in_the_middle_of_a_move_loses_no_step(site, training):
     site.head.run("slurm-miso undrain gpu1")
     training.finish()
     site.assert_no_node_is_out_of_service()
+
+
+def test_doctor_finds_directory_delegations(site):
+    """After the moves, because the client keeps the delegations that it gets meanwhile."""
+    switch = "echo {} > /sys/module/nfsv4/parameters/directory_delegations"
+    site.gpu1.run(switch.format("Y"))
+    (finding,) = site.doctor(site.gpu1, "--no-job")
+    site.gpu1.run(switch.format("N"))
+    assert finding.startswith("warning spool: this machine's NFS client uses directory delegations")
 
 
 def test_uninstalling_gives_every_gpu_and_file_back(site, ordinary):

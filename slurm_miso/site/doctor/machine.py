@@ -8,6 +8,8 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 from slurm_miso.errors import MisoError
 from slurm_miso.model.daemon_status import DaemonStatus
 from slurm_miso.model.messages import SliceState
@@ -26,6 +28,7 @@ from slurm_miso.spool.lock import LockBusy, locked
 _OLDEST_SLURM, _TESTED_SLURM = (22, 5), ((22, 5), (24, 11), (26, 5))
 _MAX_HEARTBEAT_AGE_S, _NEXT_HEARTBEAT_S = 30, 8
 _INSTALL = "Run `slurm-miso install`."
+_DIRECTORY_DELEGATIONS = Path("/sys/module/nfsv4/parameters/directory_delegations")
 
 
 def configuration(context: CheckContext) -> Findings:
@@ -71,6 +74,18 @@ def spool(context: CheckContext) -> Findings:
         yield from _try_locks(context)
     else:
         yield skipped("only root or the spool's owner can test file locking in the spool")
+    if _has_directory_delegations(root):
+        yield warning(
+            "this machine's NFS client uses directory delegations, which can hide a new file in the spool from it",
+            "On the controller and the GPU nodes, put `options nfsv4 directory_delegations=N` in /etc/modprobe.d, "
+            "and reboot when you can.",
+        )
+
+
+def _has_directory_delegations(path: Path) -> bool:
+    mounts = [it for it in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(it.mountpoint)]
+    is_on_nfs = max(reversed(mounts), key=lambda it: len(it.mountpoint)).fstype == "nfs4" if mounts else False
+    return is_on_nfs and _DIRECTORY_DELEGATIONS.exists() and _DIRECTORY_DELEGATIONS.read_text().strip() == "Y"
 
 
 def _try_locks(context: CheckContext) -> Findings:
