@@ -1,6 +1,7 @@
 """Reads and replaces small versioned files safely, even in a directory that a user controls."""
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import msgspec
 from slurm_miso.errors import MisoError
 
 VERSION = 1
-_STALE_RETRIES = 3
+_STALE_RETRIES = 10
 T = TypeVar("T")
 
 
@@ -67,7 +68,7 @@ def _read_plain_file(path: Path | str, max_bytes: int, owner: int | None) -> byt
     # Opening the directory also makes NFS look again for a file that it remembers as absent.
     directory = os.open(parent or ".", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
+        descriptor = _open_present_version(name, directory)
     finally:
         os.close(directory)
     try:
@@ -81,6 +82,19 @@ def _read_plain_file(path: Path | str, max_bytes: int, owner: int | None) -> byt
         os.close(descriptor)
 
 
+def _open_present_version(name: str, directory: int) -> int:
+    """Fails with ESTALE if another machine replaces the file meanwhile, where an open by name could wait for ever.
+
+    An NFSv4 server makes the reader wait while it recalls the writer's delegation. The reader's pauses double, and
+    once they are longer than the writer's, each new attempt by name meets a new file with a new delegation.
+    """
+    handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+    try:  # this gives ELOOP for a symbolic link
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
 def write_message(path: Path, message: object, *, mode: int = 0o644) -> None:
     replace_file(path, msgspec.json.encode({"version": VERSION, "message": message}), mode=mode)
 
@@ -89,13 +103,27 @@ def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
     """A reader sees the old content or the new, never a part. The mode is set regardless of the umask."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with os.fdopen(_create(draft), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
         raise
+
+
+def _create(path: Path) -> int:
+    """With O_DIRECT an NFSv4 client declines a delegation, whose recall would cost the file's reader 0.1 s."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        descriptor = os.open(path, flags | os.O_DIRECT, 0o600)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        path.unlink(missing_ok=True)  # a file system without O_DIRECT may have made the file before it refused
+        return os.open(path, flags, 0o600)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # our writes are not aligned
+    return descriptor
 
 
 @contextmanager

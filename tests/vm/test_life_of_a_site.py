@@ -1,6 +1,7 @@
 """From installing to uninstalling, by the steps of docs/install.md, while ordinary jobs run."""
 
 import json
+import shlex
 import time
 from contextlib import contextmanager
 
@@ -92,6 +93,19 @@ def test_another_user_on_the_same_gpu_cannot_open_a_slice(site):
     alices = set(site.gpu1.run("cat /tmp/alice; touch /tmp/done").split())
     assert len(alices) == len(bobs) == 2 and alices.isdisjoint(bobs)
     assert site.ended(first) == "COMPLETED"
+
+
+def test_a_report_can_be_read_however_often_it_is_replaced(site):
+    """The writer takes a delegation on each new file, as a wrapper of the first release does."""
+    write = (
+        """until [ -e /tmp/read ]; do echo '{"version": 1, "message": 7}' > draft; mv draft report; sleep 0.2; done"""
+    )
+    read = "from slurm_miso.spool.files import *; print(read_message('report', int, max_bytes=99))"
+    site.gpu1.run(f"setsid sh -c {shlex.quote(write)} >/dev/null 2>&1 &", user="alice")
+    wait_for(lambda: site.cpu1.attempt("test -e /srv/home/alice/report").status == 0)
+    seen = site.head.run(f'for _ in $(seq 25); do /opt/slurm-miso/bin/python -c "{read}"; done', user="alice")
+    site.gpu1.run("touch /tmp/read")
+    assert seen.split() == ["7"] * 25
 
 
 @pytest.fixture(scope="module")
