@@ -271,7 +271,7 @@ class Schedule:
         self._answer_late_calls()
         cluster = self.site.cluster()
         cluster = replace(cluster, jobs=self._tickets.restore(cluster.jobs))
-        for job in cluster.jobs:
+        for job in (job for job in cluster.jobs if not self.site.jobs[job.id].outcome):  # an ended job needs no budget
             true = self.site.jobs[job.id].true_ticket or job.ticket
             # With the gate open, a job can start as if an admission that failed had landed.
             is_true = (job.ticket.budget, job.ticket.since) == (true.budget, true.since)
