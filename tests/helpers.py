@@ -131,14 +131,14 @@ class Cluster:
         self.release(f"{name}-neighbour")
         self.await_profile(name, WHOLE.__eq__)
 
-    def on_driver(self, code, node="n1"):
+    def on_driver(self, code, node="n1", gpu=0):
         """Runs Python with `gpu`, the node's first GPU as the emulated driver has it."""
-        setup = f"from {driver.__name__} import *\nwith session():\n gpu = MigGpu(0)\n {code}"
+        setup = f"from {driver.__name__} import *\nwith session():\n gpu = MigGpu({gpu})\n {code}"
         return self.run("python", "-c", setup, env=self.environment | {"SLURMD_NODENAME": node}).stdout.strip()
 
-    def assert_clean(self):
+    def assert_clean(self, dedicated_gpu=0):
         """No node is drained, and no slice is left."""
         wait_for(lambda: not any(gpu["slices"] for gpu in self.status()["gpus"]))
         for node, state in map(str.split, self.run("sinfo", "-hN", "-o", "%N %T").stdout.splitlines()):
             assert not re.search("drain|down|fail", state)
-            assert self.on_driver("print(gpu.instances())", node) == "[]"
+            assert self.on_driver("print(gpu.instances())", node, dedicated_gpu) == "[]"
