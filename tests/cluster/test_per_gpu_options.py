@@ -42,6 +42,8 @@ def test_options_for_each_gpu_work_or_are_refused_with_the_right_spelling(start_
     assert cluster.run("srun", "--immediate", "--gres=mig:1", "echo", "ran").stdout == "ran\n"
     cluster.occupy("whole", "--time=60", gres="gpu:1")
     wait_for(lambda: cluster.has_begun("whole"))
-    for name in "ab":
-        cluster.occupy(name, "--time=10", gres="mig:7")
-    wait_for(lambda: 19 * 60 < predicted_wait_s("sbatch", "--wrap") < 23 * 60)
+    cluster.occupy("running", "--time=30", gres="mig:7")
+    wait_for(lambda: cluster.has_begun("running"))
+    cluster.occupy("waiting", "--time=10", gres="mig:7")
+    # Slurm alone would say 25 minutes at most: the limits of the waiting job and of its lease.
+    wait_for(lambda: 37 * 60 < predicted_wait_s("sbatch", "--wrap") < 42 * 60)
