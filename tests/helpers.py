@@ -132,7 +132,7 @@ class Cluster:
         self.await_profile(name, WHOLE.__eq__)
 
     def on_driver(self, code, node="n1", gpu=0):
-        """Runs Python with `gpu`, the node's first GPU as the emulated driver has it."""
+        """Runs Python with `gpu` set to the node's GPU of that index, as the emulated driver has it."""
         setup = f"from {driver.__name__} import *\nwith session():\n gpu = MigGpu({gpu})\n {code}"
         return self.run("python", "-c", setup, env=self.environment | {"SLURMD_NODENAME": node}).stdout.strip()
 
