@@ -23,12 +23,16 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def catches(pid: int, number: int) -> bool:
+def _is_in_signal_set(pid: int, number: int, name: str) -> bool:
     try:
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
     except OSError:
         return False
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(r"^SigCgt:\s*(\w+)", status, re.MULTILINE))
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(rf"^{name}:\s*(\w+)", status, re.MULTILINE))
+
+
+def catches(pid: int, number: int) -> bool:
+    return _is_in_signal_set(pid, number, "SigCgt")
 
 
 def _name(pid: int) -> str:
@@ -77,6 +81,15 @@ def is_in_step(pid: int) -> bool:
 def has_exit_trap(pid: int) -> bool:
     """A bash that has an EXIT trap catches every signal, including SIGVTALRM, which nobody sends."""
     return _name(pid) in _SHELLS and catches(pid, signal.SIGVTALRM)
+
+
+def _survives_term(pid: int) -> bool:
+    return catches(pid, signal.SIGTERM) or _is_in_signal_set(pid, signal.SIGTERM, "SigIgn")
+
+
+def has_term_trap(pid: int) -> bool:
+    """False for a bash with an EXIT trap, which hides its other traps."""
+    return _name(pid) in _SHELLS and catches(pid, signal.SIGTERM) and not has_exit_trap(pid)
 
 
 def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
@@ -162,6 +175,44 @@ def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tel
 
     threading.Thread(target=watch, daemon=True).start()
     return shell.pid
+
+
+def scripts_that_could_go_on(marks: Mapping[str, str]) -> set[psutil.Process]:
+    """Those that wait for us, through srun too. None if that is only our parent, and SIGTERM simply ends it."""
+    sruns = [process.pid for process in _marked(marks) if _name(process.pid) == "srun" and is_in_step(os.getpid())]
+    ancestors = {ancestor for pid in (os.getpid(), *sruns) for ancestor in _marked_ancestors(pid, marks)}
+    scripts = {process for process in ancestors if _name(process.pid) != "srun"}
+    return scripts if any(it.pid != os.getppid() or _survives_term(it.pid) for it in scripts) else set()
+
+
+def _is_task(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return _name(process.ppid()) == "slurmstepd"
+    return False
+
+
+def await_requeue(stopped: Iterable[psutil.Process], wrapper_is_ending: Callable[[], bool]) -> None:
+    """Waits for Slurm to signal the batch script. With proctrack/cgroup, the wrapper gets no signal of its own.
+
+    With proctrack/linuxproc, Slurm would lose track of the script's other children if we ended it sooner.
+    """
+    tasks = list(filter(_is_task, stopped))
+    watched = [task for task in tasks if not is_in_step(task.pid)] or tasks  # a container may hide the batch script
+
+    def is_signalled() -> bool:
+        return any(_is_in_signal_set(it.pid, signal.SIGTERM, "ShdPnd") or not _is_alive(it) for it in watched)
+
+    _wait_until(lambda: is_signalled() or wrapper_is_ending(), math.inf)
+    _wait_until(lambda: is_signalled() or not watched, _SCRIPT_GRACE_S)
+
+
+def end_without_term_traps(stopped: Iterable[psutil.Process]) -> None:
+    """Each process gets its signal before it runs again. Bash has no trap for SIGVTALRM, but runs its EXIT trap."""
+    for process in stopped:
+        if has_exit_trap(process.pid):
+            _signal_all([process], signal.SIGVTALRM)
+        else:
+            _signal_all([process], signal.SIGKILL if _survives_term(process.pid) else signal.SIGTERM)
 
 
 def end_batch_script(marks: Mapping[str, str]) -> None:

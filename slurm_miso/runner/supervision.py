@@ -18,6 +18,7 @@ from slurm_miso.runner.protocol import Exit
 from slurm_miso.runner.receipt import how_to_continue, receipt
 from slurm_miso.runner.redirects import Redirects
 from slurm_miso.runner.run_ids import ClaimState, RunIds
+from slurm_miso.runner.script_hold import ScriptHold
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
 from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
@@ -53,6 +54,8 @@ class Supervision:
         if spool and not journal.run and not self._first.sequence and processes.has_exit_trap(os.getppid()):
             say("note: the script's EXIT trap will also run at each resize")
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+        names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
+        marks = {name: os.environ[name] for name in names if name in os.environ}
         with ExitStack() as stack:
             spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects))) if spool else None
             preemption = None
@@ -63,13 +66,18 @@ class Supervision:
             continuity.start()
             link = spool_link or PlainLink(self._redirects)
             supervisor = Supervisor(
-                self._spec, link, self._first, continuity=continuity, preemption=preemption, has_slice=bool(spool)
+                self._spec,
+                link,
+                self._first,
+                continuity=continuity,
+                preemption=preemption,
+                has_slice=bool(spool),
+                scripts=stack.enter_context(closing(ScriptHold(marks))),
             )
             status = supervisor.run()
         self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)
         if self.is_being_requeued:
-            names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
-            processes.end_batch_script({name: os.environ[name] for name in names if name in os.environ})
+            processes.end_batch_script(marks)
             return status
         if supervisor.exit is Exit.SAVED:
             self._run_ids.mark(self._run_id, ClaimState.STOPPED)

@@ -17,6 +17,7 @@ from slurm_miso.runner.continuity import Continuity
 from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, Step, WrapperState
+from slurm_miso.runner.script_hold import ScriptHold
 from slurm_miso.runner.spec import Spec
 
 PASSED_ON = {signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
@@ -51,9 +52,11 @@ class Supervisor:
         continuity: Continuity | None = None,
         preemption: PreemptionWatch | None = None,
         has_slice: bool = True,
+        scripts: ScriptHold | None = None,
     ) -> None:
         """`first` carries over the run, the batches done, and the orders that an earlier stage has seen."""
         self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
+        self._scripts = scripts
         self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
         self._restarting_since_s: float | None = None
         self._checked_move = 0
@@ -144,6 +147,8 @@ class Supervisor:
                 self._restart(why if before.phase is Phase.SAVED else "it saved after its move was called off")
             case Effect.PARK:
                 self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
+                if self._scripts:
+                    self._scripts.begin()
                 self._link.park(self.report)
             case Effect.AWAIT_SLURM:
                 self._await_slurm()

@@ -55,6 +55,31 @@ def test_launchers_never_take_a_save_for_the_end(cluster, line):
     assert text_of(cluster.directory / "after") == "inner\n" * ("inner" in line) + "outer\n"
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        pytest.param("bash inner.sh", id="a sub-script"),
+        pytest.param("srun bash inner.sh", id="a sub-script in a step"),
+        pytest.param("{} & wait", id="in the background"),
+        pytest.param("trap '/bin/echo exit >> exits' EXIT; {} & wait", id="with an EXIT trap too"),
+        pytest.param("trap - TERM; trap '/bin/echo exit >> exits' EXIT; bash inner.sh", id="with only an EXIT trap"),
+    ],
+)
+def test_no_script_goes_on_when_slurm_signals_it_for_a_requeue(cluster, line):
+    """Slurm may signal a child before its parent. The trap makes the parent outlive its child every time."""
+    here, wrapper = cluster.directory, f"slurm-miso run -- {stepper('a')}"
+    (here / "inner.sh").write_text(f"{wrapper}\necho inner >> after")
+    job = cluster.submit(f"trap 'echo term >> after' TERM\n{line.format(wrapper)}\necho outer >> after")
+    cluster.await_profile("a", bool)
+    cluster.run("slurm-miso", "resize", job, "1g")
+    cluster.await_profile("a", lambda profile: profile.startswith("1g"))
+    cluster.release("a")
+    assert cluster.ended(job) == "COMPLETED"
+    assert_each_step_ran_once(here, "a")
+    assert text_of(here / "after") == "inner\n" * ("inner" in line) + "outer\n"
+    assert text_of(here / "exits") == "exit\n" * ("EXIT" in line) * (int(cluster.field(job, "RestartCnt")) + 1)
+
+
 def test_jobs_that_did_not_opt_in_are_never_disturbed(start_cluster):
     cluster = start_cluster(gpus=3, settings={"pinned_may_grow": True})
     pinned = {

@@ -143,9 +143,10 @@ class VirtualCluster:
         wait_for(lambda: self.field(job, "State") == "RUNNING")
         return self.machine(self.field(job, "NodeList"))
 
-    def train(self, name, options="--gres=mig:7", *, is_flat=True):
+    def train(self, name, options="--gres=mig:7", *, is_flat=True, script="{}"):
         self.head.write("stepper.py", STEPPER.read_bytes(), user="alice")
-        job = self.submit(f"slurm-miso run -- python3 stepper.py {name} {'--flat ' * is_flat}--step-s 0.5", options)
+        wrapper = f"slurm-miso run -- python3 stepper.py {name} {'--flat ' * is_flat}--step-s 0.5"
+        job = self.submit(script.format(wrapper), options)
         return Training(self, job, name)
 
 

@@ -111,13 +111,14 @@ def test_a_report_can_be_read_however_often_it_is_replaced(site):
 @pytest.fixture(scope="module")
 def training(booted_site):
     booted_site.head.run("slurm-miso drain gpu2")
-    return booted_site.train("mover")
+    return booted_site.train("mover", script="trap true TERM; {} & wait; touch mover.after")
 
 
 def test_a_job_moves_to_the_other_node(site, training):
     assert training.wait_for_progress() is site.gpu1
     site.head.run("slurm-miso undrain gpu2 && slurm-miso drain --move gpu1")
     assert training.wait_for_run(1) is site.gpu2
+    assert not site.cpu1.run("find /srv/home/alice -name mover.after")
     site.head.run("slurm-miso undrain gpu1")
 
 
