@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import ExitStack, closing, contextmanager
 
+import psutil
 import pytest
 
 from slurm_miso.model.messages import Phase
@@ -14,7 +15,7 @@ from slurm_miso.sandbox.control import restart_slurm
 from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 from tests.faults.chaos import HandCranked, frozen, spool_gone, spool_of, wrapper_of
-from tests.helpers import OVER, ROOT, WHOLE, assert_each_step_ran_once, stepper, wait_for
+from tests.helpers import OVER, ROOT, WHOLE, assert_each_step_ran_once, stepper, text_of, wait_for
 
 pytestmark = [pytest.mark.slurm, pytest.mark.faults]
 STEPS = "saving", "saved", "parked", "requeued", "admitted"
@@ -35,9 +36,10 @@ main()
 class Move:
     """Jobs a and b are made to change size together, and the move is halted at one of its steps."""
 
-    def __init__(self, cluster, step):
+    def __init__(self, cluster, step, script_of_a="{}"):
         self.cluster, self.daemon = cluster, HandCranked(cluster)
-        self.a, self.b = (cluster.train(name, gres="mig:1") for name in "ab")
+        self.a = cluster.submit(script_of_a.format(f"slurm-miso run -- {stepper('a')}"), gres="mig:1")
+        self.b = cluster.train("b", gres="mig:1")
         self.daemon.until(
             lambda: all(self._says(job, Phase.RUNNING) and self._report(job).can_save for job in self.jobs)
         )
@@ -111,6 +113,26 @@ def test_p1_the_job_is_suspended_and_later_resumed(cluster, step):
     move.daemon.tick()
     cluster.run("scontrol", "resume", move.a)
     move.ends_well()
+
+
+@pytest.mark.parametrize(
+    ("commands", "outcome"),
+    [
+        pytest.param(["scontrol suspend {}", "scontrol resume {}"], "COMPLETED", id="suspended"),
+        pytest.param(["scontrol requeue {}"], "COMPLETED", id="requeued"),
+        pytest.param(["scancel {}"], "CANCELLED", id="cancelled"),
+        pytest.param(["scontrol update JobId={} EndTime=now"], "TIMEOUT", id="timed out"),
+    ],
+)
+def test_p1_slurm_acts_on_a_job_whose_scripts_are_held(cluster, commands, outcome):
+    move = Move(cluster, "parked", "trap true TERM; ({}; echo inner >> after) & wait; echo outer >> after")
+    wait_for(lambda: wrapper_of(cluster, move.a).parent().status() == psutil.STATUS_TRACING_STOP)
+    for command in commands:
+        cluster.run(*command.format(move.a).split())
+    if outcome != "COMPLETED":
+        cluster.ended(move.a)
+    move.ends_well([outcome])
+    assert text_of(cluster.directory / "after") == "inner\nouter\n" * (outcome == "COMPLETED")
 
 
 @pytest.mark.parametrize("step", STEPS[:3])
