@@ -131,14 +131,18 @@ class Cluster:
         self.release(f"{name}-neighbour")
         self.await_profile(name, WHOLE.__eq__)
 
-    def on_driver(self, code, node="n1", gpu=0):
-        """Runs Python with `gpu` set to the node's GPU of that index, as the emulated driver has it."""
-        setup = f"from {driver.__name__} import *\nwith session():\n gpu = MigGpu({gpu})\n {code}"
-        return self.run("python", "-c", setup, env=self.environment | {"SLURMD_NODENAME": node}).stdout.strip()
+    def _in_driver_session(self, code, node):
+        script = f"from {driver.__name__} import *\nwith session():\n {code}"
+        return self.run("python", "-c", script, env=self.environment | {"SLURMD_NODENAME": node}).stdout.strip()
 
-    def assert_clean(self, dedicated_gpu=0):
-        """No node is drained, and no slice is left."""
+    def on_driver(self, code, node="n1"):
+        """Runs Python with `gpu` set to the node's first GPU, as the emulated driver has it."""
+        return self._in_driver_session(f"gpu = MigGpu(0); {code}", node)
+
+    def assert_clean(self):
+        """No node is drained, and no slice is left on any GPU."""
+        slices = "[it for index in range(gpu_count()) if mig_mode(index)[0] for it in MigGpu(index).instances()]"
         wait_for(lambda: not any(gpu["slices"] for gpu in self.status()["gpus"]))
         for node, state in map(str.split, self.run("sinfo", "-hN", "-o", "%N %T").stdout.splitlines()):
             assert not re.search("drain|down|fail", state)
-            assert self.on_driver("print(gpu.instances())", node, dedicated_gpu) == "[]"
+            assert self._in_driver_session(f"print({slices})", node) == "[]"

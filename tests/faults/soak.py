@@ -141,8 +141,8 @@ class Soak:
         for node in ("n1", "n2"):
             cluster.emulator.heal(node)
             cluster.run("slurm-miso", "node", "sync", f"--node={node}")
-        cluster.assert_clean(dedicated_gpu=1)
         wait_for(lambda: not leases(cluster))
+        cluster.assert_clean()
         assert not any(any(cluster.emulator.mig_mode(node, 0)) for node in ("n1", "n2"))
         print("no node is drained, no slice or lease is left, and the pool's GPUs are out of MIG mode")
         return bool(lost or spoilt or harmed)
