@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from contextlib import suppress
 
@@ -33,6 +34,11 @@ class Stage:
     @property
     def log(self):
         return text_of(self.directory / "log")
+
+    @property
+    def printed(self):
+        """The program's own output. A line of the wrapper's may have landed inside one of its lines."""
+        return re.sub("slurm-miso: .*\n", "", self.log)
 
     def report(self, holds=lambda _: True):
         return wait_for(lambda: (report := self.spool.read_report(os.getuid(), "7")) and holds(report) and report)

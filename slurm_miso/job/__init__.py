@@ -349,7 +349,8 @@ def _wrapper() -> _Session | None:
                 _session = _Session(channel)
             else:
                 channel.close()
-                print("slurm-miso: cannot reach `slurm-miso run`, so this job will not be resized", file=sys.stderr)
+                line = "slurm-miso: cannot reach `slurm-miso run`, so this job will not be resized\n"
+                print(line, end="", file=sys.stderr)
     return _session
 
 

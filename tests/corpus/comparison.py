@@ -31,8 +31,7 @@ def run(directory, *arguments, save_at=(), python=sys.executable, **variables):
         wrapper = stage.start("sh", "-c", first_start_only, "sh", python, *arguments)
         stage.resume_until_it_ends()
         assert wrapper.returncode == 0, stage.log[-5000:]
-        log, pinned_because = stage.log, stage.report().pinned_because
-    printed = re.sub("slurm-miso: .*\n", "", log)  # a line of the wrapper's may land inside one of the program's
+        log, printed, pinned_because = stage.log, stage.printed, stage.report().pinned_because
     result = re.findall("RESULT.*", printed)
     return Outcome(result, files_in(directory), log.count("on the same slice"), pinned_because, log)
 

@@ -86,7 +86,7 @@ def test_pytorch_resumes_exactly_from_every_batch_even_between_accumulations(sta
     wrapper = stage.start(sys.executable, "-W", "ignore", "-c", EVERY_STEP)
     stage.resume_until_it_ends()
     alone = subprocess.check_output([sys.executable, "-c", EVERY_STEP], text=True)
-    assert wrapper.returncode == 0 and alone in stage.log
+    assert wrapper.returncode == 0 and alone in stage.printed
     assert stage.log.count("resuming on the same slice") == 5
 
 
@@ -94,7 +94,7 @@ def test_a_second_model_in_one_program_does_not_load_the_firsts_checkpoint(stage
     second = "\nprint('second', len([it for _, each in epochs(2, range(3), torch.nn.Linear(5, 5)) for it in each]))"
     wrapper = stage.start(sys.executable, "-W", "ignore", "-c", EVERY_STEP + second)
     stage.resume_until_it_ends()
-    assert wrapper.returncode == 0 and "second 6" in stage.log
+    assert wrapper.returncode == 0 and "second 6" in stage.printed
 
 
 def test_submitit(cluster):
@@ -139,5 +139,5 @@ runpy.run_path({str(WRAPPERS / script)!r})"""
     stage.resume_until_it_ends()
     plain = [sys.executable, WRAPPERS / script, "--epochs=3", "--step-s=0", "--workers=1"]
     alone = subprocess.check_output(plain, text=True, cwd=stage.directory).splitlines()[-1]
-    assert wrapper.returncode == 0 and alone.startswith("finished") and alone in stage.log
+    assert wrapper.returncode == 0 and alone.startswith("finished") and alone in stage.printed
     assert stage.log.count("resuming on the same slice") == 3

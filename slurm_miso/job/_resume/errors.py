@@ -12,4 +12,4 @@ class NotResumable(Exception):
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        print(f"slurm-miso: {text}", file=sys.stderr, flush=True)
+        print(f"slurm-miso: {text}\n", end="", file=sys.stderr, flush=True)  # one write, as others share the log
