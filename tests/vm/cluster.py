@@ -194,16 +194,16 @@ class OrdinaryJobs:
         self._cluster, self._long = cluster, []
         self.checks_devices = checks_devices
         self.stream_to("cpu1", "gpu1", "gpu2")
-        cluster.head.run("systemd-run --quiet --uid=bob --unit=ordinary-stream ordinary-stream")
 
     def _gpus(self, count):
         return count if self.checks_devices else "any"
 
     def stream_to(self, *nodes):
+        """The stream is started anew, or it would first finish its round of the earlier nodes."""
         lines = [f"{self._gpus(1)} -w {it} --gres=gpu:1" if "gpu" in it else f"0 -w {it}" for it in nodes]
-        self._cluster.head.run(
-            "cat > /tmp/stream.new; mv /tmp/stream.new /tmp/stream", stdin="\n".join([*lines, ""]).encode()
-        )
+        head = self._cluster.head
+        head.run("cat > /tmp/stream.new; mv /tmp/stream.new /tmp/stream", stdin="\n".join([*lines, ""]).encode())
+        head.run("systemctl restart ordinary-stream || systemd-run -q --uid=bob --unit=ordinary-stream ordinary-stream")
 
     def start(self, node, gpus):
         options = f"-J ordinary -w {node} -D /tmp -o /dev/null --no-requeue" + f" --gres=gpu:{gpus}" * bool(gpus)
@@ -218,8 +218,8 @@ class OrdinaryJobs:
         assert self._cluster.ended(job) == "COMPLETED"
 
     def assert_unharmed(self):
-        listed = self._cluster.head.run("squeue -h -t all -n ordinary -O JobID,State,RestartCnt")
-        jobs = {job: (state, restarts) for job, state, restarts in map(str.split, listed.splitlines())}
+        listed = self._cluster.head.run("squeue -h -t all -n ordinary -O JobID,State,RestartCnt,ReqNodes")
+        jobs = {job: (state, restarts) for job, state, restarts, _ in map(str.split, listed.splitlines())}
         assert all(jobs[job] == ("RUNNING", "0") for job in self._long), listed
         assert set(jobs.values()) <= {(state, "0") for state in ("PENDING", "RUNNING", "COMPLETING", "COMPLETED")}, (
             listed
