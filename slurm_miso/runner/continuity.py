@@ -97,6 +97,8 @@ class Continuity:
 
     def observe(self, program: Program) -> None:
         """Logs and checks a resume, as soon as the program has shown where it began."""
+        if self._awaits_resume and program.status == 0 and not program.position:
+            self._warn_of_skipped_training()
         if not (self._awaits_resume and program.has_shown_its_start):
             return
         self._awaits_resume = False
@@ -117,6 +119,13 @@ class Continuity:
         batches = resumed.batches if resumed and (resumed.batches or not saved) else saved.batches if saved else None
         at = "" if batches is None else f" at batch {batches}"
         say(f"{'resumed' if last_save or batches else 'restarted'}{at}{f' from {source}' if source else ''}")
+
+    def _warn_of_skipped_training(self) -> None:
+        if (save := self._record.last_save) and save.position:
+            self._awaits_resume = False
+            loss = f"it saved at batch {save.position.batches}, but after the restart its command ended with no batch"
+            say(f"warning: the job may be unfinished: {loss}. Does the command skip work whose output already exists?")
+            self.notices.append(f"it may be unfinished: {loss}")
 
     def before_save(self, program: Program) -> None:
         if self._files_before_save is None or program.stalled_since_s is None:

@@ -92,6 +92,10 @@ def has_term_trap(pid: int) -> bool:
     return _name(pid) in _SHELLS and catches(pid, signal.SIGTERM) and not has_exit_trap(pid)
 
 
+def runs_make(marks: Mapping[str, str]) -> bool:
+    return any(_name(process.pid) in ("make", "gmake") for process in _marked(marks))
+
+
 def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
     """The process that has installed a handler. Its workers inherit the handler, so the oldest process is chosen."""
 
@@ -192,18 +196,17 @@ def _is_task(process: psutil.Process) -> bool:
 
 
 def await_requeue(stopped: Iterable[psutil.Process], wrapper_is_ending: Callable[[], bool]) -> None:
-    """Waits for Slurm to signal the batch script. With proctrack/cgroup, the wrapper gets no signal of its own.
+    """Waits for Slurm to signal the batch script and our step. With proctrack/cgroup, the wrapper may get no signal.
 
-    With proctrack/linuxproc, Slurm would lose track of the script's other children if we ended it sooner.
+    Slurm signals them in either order. If we ended one sooner, proctrack/linuxproc would lose track of its children.
     """
     tasks = list(filter(_is_task, stopped))
-    watched = [task for task in tasks if not is_in_step(task.pid)] or tasks  # a container may hide the batch script
 
-    def is_signalled() -> bool:
-        return any(_is_in_signal_set(it.pid, signal.SIGTERM, "ShdPnd") or not _is_alive(it) for it in watched)
+    def are_signalled() -> bool:
+        return all(_is_in_signal_set(it.pid, signal.SIGTERM, "ShdPnd") or not _is_alive(it) for it in tasks)
 
-    _wait_until(lambda: is_signalled() or wrapper_is_ending(), math.inf)
-    _wait_until(lambda: is_signalled() or not watched, _SCRIPT_GRACE_S)
+    _wait_until(lambda: (bool(tasks) and are_signalled()) or wrapper_is_ending(), math.inf)
+    _wait_until(are_signalled, _SCRIPT_GRACE_S)
 
 
 def end_without_term_traps(stopped: Iterable[psutil.Process]) -> None:

@@ -52,13 +52,14 @@ class Supervision:
         """Returns the wrapper's exit status."""
         journal, spool = self._journal, self._journal.spool
         if spool and not journal.run and not self._first.sequence and processes.has_exit_trap(os.getppid()):
-            say("note: the script's EXIT trap will also run at each resize")
+            say("note: the script's EXIT trap will also run at each resize, and `$?` may then be 0")
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
         names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
         marks = {name: os.environ[name] for name in names if name in os.environ}
         with ExitStack() as stack:
-            spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects))) if spool else None
-            preemption = None
+            spool_link = preemption = None
+            if spool:
+                spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects, marks)))
             if rule is PreemptionRule.WITH_GRACE_TIME:
                 watch = PreemptionWatch(OwnJobClient(), journal, self._on_preempted)
                 preemption = stack.enter_context(closing(watch))

@@ -135,6 +135,15 @@ def test_p1_slurm_acts_on_a_job_whose_scripts_are_held(cluster, commands, outcom
     assert text_of(cluster.directory / "after") == "inner\nouter\n" * (outcome == "COMPLETED")
 
 
+def test_p1_a_step_is_held_until_slurm_has_signalled_it_as_well_as_the_batch_script(cluster):
+    """A requeue signals the two in either order. A wrapper whose step had ended sooner would get no signal."""
+    move = Move(cluster, "parked", 'srun bash -c "{}; echo inner >> after"; echo outer >> after')
+    wrapper = wrapper_of(cluster, move.a)
+    cluster.run("scancel", "--batch", "--signal=TERM", move.a)
+    move.ends_well()
+    assert not wrapper.is_running() and text_of(cluster.directory / "after") == "inner\nouter\n"
+
+
 @pytest.mark.parametrize("step", STEPS[:3])
 def test_p1_its_owner_requeues_it(cluster, step):
     move = Move(cluster, step)
