@@ -96,6 +96,7 @@ def test_a_job_whose_edits_are_refused_is_explained_and_holds_no_slice(start_clu
     plugin = cluster.layout.slurm_conf.with_name("job_submit.lua")
     rule = 'function slurm_job_modify(_, job) return job.name == "vetted" and slurm.ESLURM_INVALID_ACCOUNT or 0 end\n'
     plugin.write_text(rule + plugin.read_text())
+    control.restart_slurm(cluster.layout)  # Slurm misses an edit made in the second in which it read the file
     refused, other = cluster.submit("true", "--job-name=vetted", gres="mig:7"), cluster.submit("true", gres="mig:7")
     assert cluster.ended(other) == "COMPLETED"
     for text in cluster.run("slurm-miso", "explain", refused).stdout, cluster.job(refused)["reason"], findings(cluster):
