@@ -25,6 +25,7 @@
 SPANK_PLUGIN(slurm_miso, 1)
 
 enum { HOOKS, NODE_DIR, ARGUMENT_COUNT };
+enum { NOT_RESUMED = 3 }; /* the exit status of check_resumed */
 
 /* A job that has no slice needs task_prolog only if it has one of these, from a wrapper or the job that submitted it. */
 static const char *const INHERITED[] = {
@@ -58,18 +59,21 @@ static pid_t start_hook(char **arguments, const char *name, char *option, char *
     _exit(127);
 }
 
-static bool succeeds(pid_t child)
+/* Waits for a hook. Returns -1 if it did not start, or died of a signal. */
+static int exit_status(pid_t child)
 {
     int status = -1;
     while (child > 0 && waitpid(child, &status, 0) < 0 && errno == EINTR)
         continue;
-    return status == 0;
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
-static void run_as_root(char **arguments, const char *name, char *option, char **environment)
+static int run_as_root(char **arguments, const char *name, char *option, char **environment)
 {
-    if (!succeeds(start_hook(arguments, name, option, environment, -1)))
+    int status = exit_status(start_hook(arguments, name, option, environment, -1));
+    if (status != 0 && status != NOT_RESUMED)
         slurm_info("slurm-miso: %s/%s could not be run", arguments[HOOKS], name);
+    return status;
 }
 
 static bool job_has(spank_t spank, const char *variable)
@@ -147,7 +151,7 @@ static bool run_task_prolog(spank_t spank, char **arguments)
         apply(spank, line);
     free(line);
     fclose(output);
-    return succeeds(child);
+    return exit_status(child) == 0;
 }
 
 /* Slurm builds the environment of these two callbacks, as it does for Prolog= and Epilog=. */
@@ -166,7 +170,7 @@ int slurm_spank_job_epilog(spank_t spank, int count, char **arguments)
 }
 
 /* Runs a hook from a step's slurmstepd. The hook runs as root, so it gets nothing that the job's owner chose. */
-static void run_from_step(spank_t spank, char **arguments, const char *name, char *option)
+static int run_from_step(spank_t spank, char **arguments, const char *name, char *option)
 {
     const char *node = getenv("SLURMD_NODENAME"), *conf_path = getenv("SLURM_CONF");
     char variables[4][PATH_MAX];
@@ -174,13 +178,13 @@ static void run_from_step(spank_t spank, char **arguments, const char *name, cha
     uid_t uid;
     if (!node || spank_get_item(spank, S_JOB_ID, &job) != ESPANK_SUCCESS
         || spank_get_item(spank, S_JOB_UID, &uid) != ESPANK_SUCCESS)
-        return;
+        return -1;
     snprintf(variables[0], PATH_MAX, "SLURM_JOB_ID=%u", job);
     snprintf(variables[1], PATH_MAX, "SLURM_JOB_UID=%u", uid);
     snprintf(variables[2], PATH_MAX, "SLURMD_NODENAME=%s", node);
     snprintf(variables[3], PATH_MAX, "SLURM_CONF=%s", conf_path ? conf_path : "");
     char *environment[] = {variables[0], variables[1], variables[2], conf_path ? variables[3] : NULL, NULL};
-    run_as_root(arguments, name, option, environment);
+    return run_as_root(arguments, name, option, environment);
 }
 
 static bool is_step(spank_t spank, uint32_t wanted)
@@ -219,11 +223,16 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
 {
     int status;
-    if (count == ARGUMENT_COUNT && is_step(spank, SLURM_BATCH_SCRIPT) && has_file(spank, arguments, "lease")
-        && spank_get_item(spank, S_TASK_EXIT_STATUS, &status) == ESPANK_SUCCESS && status == 0)
+    if (count != ARGUMENT_COUNT || !is_step(spank, SLURM_BATCH_SCRIPT)
+        || spank_get_item(spank, S_TASK_EXIT_STATUS, &status) != ESPANK_SUCCESS)
+        return ESPANK_SUCCESS;
+    if (status == 0 && has_file(spank, arguments, "lease"))
         run_from_step(spank, arguments, "return_gpu", "--while-running");
-    if (count == ARGUMENT_COUNT && is_step(spank, SLURM_BATCH_SCRIPT) && is_marked_as_routed(spank)
-        && spank_get_item(spank, S_TASK_EXIT_STATUS, &status) == ESPANK_SUCCESS)
+    if (status == 0 && has_file(spank, arguments, "env")
+        && run_from_step(spank, arguments, "check_resumed", NULL) == NOT_RESUMED)
+        slurm_error("slurm-miso: the job's results may be incomplete. A requeue interrupted `slurm-miso run`, and the "
+                    "restarted script ended without running it again. To skip a step that has finished, use --stage.");
+    if (is_marked_as_routed(spank))
         run_from_step(spank, arguments, "routed_exit", status ? "1" : "0");
     return ESPANK_SUCCESS;
 }
@@ -252,8 +261,8 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
     }
     char **environment;
     if (is_routed && spank_get_item(spank, S_JOB_ENV, &environment) == ESPANK_SUCCESS) {
-        succeeds(start_hook(arguments, "routed_start", NULL, environment, STDOUT_FILENO));
-        succeeds(start_hook(arguments, "routed_start", "--errors", environment, STDERR_FILENO));
+        exit_status(start_hook(arguments, "routed_start", NULL, environment, STDOUT_FILENO));
+        exit_status(start_hook(arguments, "routed_start", "--errors", environment, STDERR_FILENO));
     }
     return ESPANK_SUCCESS;
 }

@@ -12,7 +12,7 @@ gc.disable()  # the process is short-lived, so garbage collection would only slo
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
-from slurm_miso.node import hooks
+from slurm_miso.node import hooks, job_environment
 from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.node.records import RecordFile
 from slurm_miso.spool.layout import Spool
@@ -77,6 +77,13 @@ def _epilog(config: Config, node: str) -> None:
         _return_overdue(config, node, *overdue)
 
 
+def _check_resumed(config: Config, node: str) -> None:
+    variables = job_environment.read(config.node_dir_of(node), os.environ["SLURM_JOB_ID"])
+    uid, job_id, run = int(os.environ["SLURM_JOB_UID"]), variables["SLURM_MISO_JOB"], int(variables["SLURM_MISO_RUN"])
+    if Spool(Path(config.spool)).has_command_to_resume(uid, job_id, run):
+        print("not resumed")
+
+
 def _boot(config: Config, node: str) -> None:
     from slurm_miso.node.overdue_leases import restore_after_reboot
 
@@ -86,6 +93,7 @@ def _boot(config: Config, node: str) -> None:
 _HOOKS: dict[str, Callable[..., None]] = {
     "prolog": _prolog,
     "epilog": _epilog,
+    "check_resumed": _check_resumed,
     "borrow": _borrow,
     "return": _return,
     "overdue": _return_overdue,

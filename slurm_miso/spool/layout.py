@@ -17,6 +17,7 @@ from slurm_miso.spool.files import Malformed, acting_as, look_again_in, read_mes
 from slurm_miso.spool.tickets import with_copied_tickets
 
 REPORT_NAME = "report.json"
+UNFINISHED = "unfinished"  # in a job's directory, unfinished.RUN.COMMAND marks a `slurm-miso run` that has not ended
 _SINCE_NAME = "since.json"
 _MAX_MESSAGE_BYTES = 4096
 _MAX_FORGET_BYTES = 1 << 18
@@ -66,6 +67,13 @@ class Spool:
             directory.mkdir(exist_ok=True)
             if since:
                 write_message(directory / _SINCE_NAME, since, mode=0o600)
+
+    def has_command_to_resume(self, uid: int, job_id: str, run: int) -> bool:
+        """Whether a requeue interrupted a `slurm-miso run` that no later run of the job has reached."""
+        with self.as_user(uid):
+            return any(
+                path.name.split(".")[1] != str(run) for path in self.job_dir(uid, job_id).glob(f"{UNFINISHED}.*")
+            )
 
     @contextmanager
     def as_user(self, uid: int) -> Iterator[None]:

@@ -48,3 +48,22 @@ def test_p13_explain_tells_of_a_last_short_run_on_edited_source(cluster):
     cluster.run("slurm-miso", "resize", job, "1g")
     assert cluster.ended(job) == "COMPLETED"
     assert "it resumed on an edited train.py" in cluster.run("slurm-miso", "explain", job).stdout
+
+
+@pytest.mark.parametrize(
+    ("script", "is_warned"),
+    [
+        ("[ -e a.steps ] || slurm-miso run -- TRAIN", True),
+        ("[ -e a.steps ] || srun slurm-miso run --stage train -- TRAIN; slurm-miso run --stage test -- true", True),
+        ("slurm-miso run -- TRAIN", False),
+        ("[ -e a.steps ] || slurm-miso run --stage prepare -- true; slurm-miso run --stage train -- TRAIN", False),
+    ],
+)
+def test_p13_the_log_warns_if_the_restarted_script_skips_the_interrupted_command(cluster, script, is_warned):
+    job = cluster.submit(script.replace("TRAIN", stepper("a")), gres="mig:1")
+    wait_for(lambda: cluster.job(job).get("batches"))
+    cluster.run("slurm-miso", "resize", job, "2g")
+    wait_for(lambda: cluster.field(job, "RestartCnt") != "0")
+    cluster.release("a")
+    assert cluster.ended(job) == "COMPLETED"
+    assert ("results may be incomplete" in cluster.log(job)) == is_warned
