@@ -161,6 +161,15 @@ def test_an_nfs_outage_in_the_middle_of_a_move_loses_no_step(site, training):
     site.assert_no_node_is_out_of_service()
 
 
+def test_a_script_that_skips_its_interrupted_training_is_warned(site):
+    """The hook must find alice's marks in the spool, where root is squashed."""
+    skipping = site.train("skipping", "--gres=mig:1 -o skipping.out", script="[ -e skipping.steps ] || {}")
+    skipping.wait_for_progress()
+    site.head.run(f"slurm-miso resize {skipping.job} 2g")
+    assert site.ended(skipping.job) == "COMPLETED"
+    wait_for(lambda: "results may be incomplete" in site.cpu1.run("cat /srv/home/alice/skipping.out"))
+
+
 def test_doctor_finds_directory_delegations(site):
     """After the moves, because the client keeps the delegations that it gets meanwhile."""
     switch = "echo {} > /sys/module/nfsv4/parameters/directory_delegations"
