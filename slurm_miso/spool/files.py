@@ -90,7 +90,7 @@ def _open_present_version(name: str, directory: int) -> int:
     """
     handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
     try:  # this gives ELOOP for a symbolic link
-        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+        return _open_without_delegation(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
     finally:
         os.close(handle)
 
@@ -103,7 +103,7 @@ def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
     """A reader sees the old content or the new, never a part. The mode is set regardless of the umask."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with os.fdopen(_create(draft), "wb") as file:
+        with os.fdopen(_open_without_delegation(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
         draft.replace(path)
@@ -112,17 +112,21 @@ def replace_file(path: Path, content: bytes, *, mode: int = 0o644) -> None:
         raise
 
 
-def _create(path: Path) -> int:
-    """With O_DIRECT an NFSv4 client declines a delegation, whose recall would cost the file's reader 0.1 s."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+def _open_without_delegation(path: Path | str, flags: int) -> int:
+    """With O_DIRECT, a client of NFS 4.1 or later declines a delegation.
+
+    Each recall of one costs the other machine 0.1 s. And a reader that gets one just as the file is replaced can keep
+    the name tied to the old file, which then gives ESTALE for as long as anyone on that machine goes on trying it.
+    """
     try:
         descriptor = os.open(path, flags | os.O_DIRECT, 0o600)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        path.unlink(missing_ok=True)  # a file system without O_DIRECT may have made the file before it refused
+        if flags & os.O_CREAT:  # a file system without O_DIRECT may have made the file before it refused
+            Path(path).unlink(missing_ok=True)
         return os.open(path, flags, 0o600)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # our writes are not aligned
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)  # our reads and writes are not aligned
     return descriptor
 
 

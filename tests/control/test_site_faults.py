@@ -107,6 +107,22 @@ def test_a_file_that_nfs_calls_stale_is_opened_again(tmp_path, monkeypatch):
     assert files.read_message(tmp_path / "it", int, max_bytes=99) == 7
 
 
+def test_a_file_system_may_refuse_o_direct(tmp_path, monkeypatch):
+    open_file = os.open
+
+    def refuse_after_opening(path, flags, *arguments, **options):
+        descriptor = open_file(path, flags & ~os.O_DIRECT, *arguments, **options)
+        if flags & os.O_DIRECT:
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return descriptor
+
+    monkeypatch.setattr(os, "open", refuse_after_opening)
+    files.write_message(tmp_path / "it", 7)
+    assert files.read_message(tmp_path / "it", int, max_bytes=99) == 7
+    assert [it.name for it in tmp_path.iterdir()] == ["it"]
+
+
 def test_a_copy_is_not_given_to_a_later_job_with_the_same_id():
     job = SlurmJob("1", Ticket("3", 900), uid=5, submitted_s=900)
     copy = TicketCopy.of(job)

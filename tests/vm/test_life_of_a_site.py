@@ -108,6 +108,15 @@ def test_a_report_can_be_read_however_often_it_is_replaced(site):
     assert seen.split() == ["7"] * 25
 
 
+def test_reading_a_report_takes_no_delegation(site):
+    """One that is granted as the report is replaced can leave the daemon unable to read any later report."""
+    site.cpu1.run("""cd /srv/home/alice; echo '{"version": 1, "message": 7}' | tee by-us by-cat""")
+    read = "from slurm_miso.spool.files import *; print(read_message('by-us', int, max_bytes=99))"
+    assert site.head.run(f'cat by-cat >/dev/null; /opt/slurm-miso/bin/python -c "{read}"', user="alice") == "7"
+    delegations = site.cpu1.run("grep -h 'type: deleg' /proc/fs/nfsd/clients/*/states")
+    assert "by-cat" in delegations and "by-us" not in delegations
+
+
 @pytest.fixture(scope="module")
 def training(booted_site):
     booted_site.head.run("slurm-miso drain gpu2")
