@@ -18,6 +18,7 @@ from slurm_miso.node.records import RecordFile
 from slurm_miso.spool.layout import Spool
 
 _EDIT_TIMEOUT_S = 5
+_SLURMD_WAIT_S = 20  # a sync waits before and after its work, all within the hooks' timeout
 
 
 def _prolog(config: Config, node: str, listing: str) -> None:
@@ -47,7 +48,7 @@ def _copied_ticket(config: Config, job_id: str, uid: int) -> Ticket | None:
 def _sync(config: Config, config_path: Path, node: str) -> None:
     from slurm_miso.node.sync import sync_node
 
-    sync_node(config, config_path, node)
+    sync_node(config, config_path, node, _SLURMD_WAIT_S)
 
 
 def _borrow(config: Config, node: str) -> None:

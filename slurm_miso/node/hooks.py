@@ -110,7 +110,10 @@ def sync(
     hook_state: HookState | None = None,
     reads_ticket_copies: bool = False,
 ) -> NodeReport:
-    """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
+    """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended.
+
+    `hook_state` is None if slurmd has no plugin and the controller did not say whether slurm.conf names the hooks.
+    """
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
     known = {(record.job_id, record.run) for record in RecordFile(config.node_dir_of(node)).read().slices}
     try:
@@ -119,7 +122,8 @@ def sync(
         print(f"cannot ask Slurm which jobs are running, so their slices are kept: {error}")
         over = set()
     with open_slices(config, node) as slices:
-        slices.contents.hooks = hook_state or slices.contents.hooks
+        was_in_slurm_conf = slices.contents.hooks is HookState.SLURM_CONF
+        slices.contents.hooks = hook_state or (HookState.SLURM_CONF if was_in_slurm_conf else HookState.MISSING)
         slices.contents.reads_ticket_copies = reads_ticket_copies
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over

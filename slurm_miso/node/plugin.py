@@ -1,22 +1,38 @@
 """Finds out whether slurmd runs our hooks. If it does not, a MIG job would start on this node without its slice."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import HookState
 
 PLUGIN_NAME = "spank_slurm_miso.so"
 PLUGSTACK_NAME = "plugstack.conf"  # in the hooks' directory: the line that loads the plugin
+_POLL_S = 0.25
 
 
-def hook_state(hooks: Path, slurm_settings: Callable[[], Mapping[str, str]]) -> HookState | None:
-    """Returns None if that depends on the controller, and the controller does not answer."""
-    plugin = (hooks / PLUGIN_NAME).resolve()
+def is_loaded(hooks: Path, slurmd_wait_s: float) -> bool:
+    """slurmd loads the plugin as it starts, unless the plugin was built for another release of Slurm.
+
+    A slurmd that is down or still starting gets `slurmd_wait_s` to do so. It opens its port after loading its plugins.
+    """
+    plugin, deadline = (hooks / PLUGIN_NAME).resolve(), time.monotonic() + slurmd_wait_s
     # Each step loads the plugin again, so it must still be on disk.
-    if plugin.exists() and (hooks / PLUGSTACK_NAME).exists() and _is_loaded_in_slurmd(plugin):
-        return HookState.PLUGIN
+    if not (plugin.exists() and (hooks / PLUGSTACK_NAME).exists()):
+        return False
+    while not _is_mapped_in_slurmd(plugin):
+        if time.monotonic() >= deadline or _is_slurmd_listening():
+            return _is_mapped_in_slurmd(plugin)  # it may have finished starting since the last look
+        time.sleep(_POLL_S)
+    return True
+
+
+def state_without_plugin(hooks: Path, slurm_settings: Callable[[], Mapping[str, str]]) -> HookState | None:
+    """Returns None if the controller does not answer."""
     try:
         keys = {key.partition("[")[0] for key, value in slurm_settings().items() if value.startswith(f"{hooks}/")}
     except MisoError:
@@ -24,11 +40,22 @@ def hook_state(hooks: Path, slurm_settings: Callable[[], Mapping[str, str]]) -> 
     return HookState.SLURM_CONF if keys >= {"Prolog", "Epilog", "TaskProlog"} else HookState.MISSING
 
 
-def _is_loaded_in_slurmd(plugin: Path) -> bool:
-    """slurmd loads the plugin as it starts, unless the plugin was built for another release of Slurm."""
-    for process in Path("/proc").glob("[0-9]*"):
+def _is_mapped_in_slurmd(plugin: Path) -> bool:
+    for pid in _slurmd_pids():
         with suppress(OSError):  # the process has ended, or is another user's
-            is_slurmd = (process / "comm").read_bytes() == b"slurmd\n"
-            if is_slurmd and bytes(plugin) in (process / "maps").read_bytes():
+            if bytes(plugin) in Path(f"/proc/{pid}/maps").read_bytes():
                 return True
     return False
+
+
+def _is_slurmd_listening() -> bool:
+    listeners = {it.pid for it in psutil.net_connections("tcp") if it.status == psutil.CONN_LISTEN}
+    return not listeners.isdisjoint(_slurmd_pids())
+
+
+def _slurmd_pids() -> Iterator[int]:
+    for pid in psutil.pids():
+        with suppress(OSError):  # the process has ended
+            # psutil's name() may read the command line, which blocks while a process is stuck in a driver.
+            if Path(f"/proc/{pid}/comm").read_bytes() == b"slurmd\n":
+                yield pid

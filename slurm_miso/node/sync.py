@@ -3,17 +3,23 @@
 from pathlib import Path
 
 from slurm_miso.config import Config
-from slurm_miso.model.messages import NodeReport
+from slurm_miso.model.messages import HookState, NodeReport
 from slurm_miso.node import hooks, overdue_leases, plugin
 from slurm_miso.slurm.commands import SlurmCommands
 
 
-def sync_node(config: Config, config_path: Path, node: str) -> NodeReport:
+def sync_node(config: Config, config_path: Path, node: str, slurmd_wait_s: float = 0) -> NodeReport:
     slurm, directory = SlurmCommands(), config_path.absolute().with_name("hooks")
-    hook_state = plugin.hook_state(directory, slurm.settings)
     reads_ticket_copies = _finds_jobs_by_gres(directory / "prolog")
     overdue_leases.restore(config, node, slurm.shell)  # first, because it needs no spool
-    return hooks.sync(config, node, lambda: slurm.runs_on(node), hook_state, reads_ticket_copies)
+    has_plugin = plugin.is_loaded(directory, slurmd_wait_s)
+    while True:
+        state = HookState.PLUGIN if has_plugin else plugin.state_without_plugin(directory, slurm.settings)
+        report = hooks.sync(config, node, lambda: slurm.runs_on(node), state, reads_ticket_copies)
+        # slurmd may have been restarted meanwhile, and systemd starts no second sync while this one runs.
+        had_plugin, has_plugin = has_plugin, plugin.is_loaded(directory, slurmd_wait_s)
+        if has_plugin == had_plugin:
+            return report
 
 
 def _finds_jobs_by_gres(prolog: Path) -> bool:

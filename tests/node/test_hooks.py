@@ -10,7 +10,9 @@ import pytest
 
 from slurm_miso import catalogue
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.messages import HookState
 from slurm_miso.model.ticket import Assignment, Ticket, write_ticket
+from slurm_miso.node.records import NodeRecords, RecordFile
 from slurm_miso.sandbox.emulator import Emulator
 from slurm_miso.spool.layout import Spool
 from tests.helpers import ROOT
@@ -62,6 +64,14 @@ def test_every_model_is_read_from_the_driver_and_cut(node):
         profile = gpu.model.profiles[1]
         assert not node.prolog(str(gpu.index), profile.name, profile.starts[-1], gpu.index)
         assert node.slices(gpu.index) == [(str(gpu.index), profile.name, profile.starts[-1], "ready")]
+
+
+@pytest.mark.parametrize(("before", "after"), [("plugin", "missing"), ("missing",) * 2, ("slurm.conf",) * 2])
+def test_a_plugin_that_is_gone_is_reported_even_while_the_controller_is_away(node, before, after):
+    (node.directory / "node").mkdir()
+    RecordFile(node.directory / "node").write(NodeRecords(hooks=HookState(before)))
+    assert not node.hook("sync")
+    assert node.spool.read_node("n").hooks == after
 
 
 def test_hooks_that_run_twice_change_nothing_and_spare_the_neighbour(node):

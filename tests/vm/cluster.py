@@ -95,6 +95,8 @@ class VirtualCluster:
             return listed.status == 0 and not any(mark in listed.output for mark in ("unk", "*", "None"))
 
         wait_for(have_all_registered)
+        # slurmd's start brings a `node sync`, which systemd runs in the background.
+        wait_for(lambda: not any("slurm-miso-sync" in it.run("systemctl list-jobs") for it in self.gpu_nodes))
 
     def node_states(self):
         return dict(map(str.split, self.head.run("sinfo -hN -o '%N %T'").splitlines()))

@@ -40,6 +40,32 @@ def test_installing_takes_no_gpu_away_and_waits_for_no_job(site):
     assert site.doctor(site.head) == set()
 
 
+def reported_hooks(site, node):
+    return json.loads(site.cpu1.run(f"cat /srv/shared/slurm-miso/nodes/{node.name}.json"))["message"]["hooks"]
+
+
+def test_a_sync_that_overlaps_a_restart_of_slurmd_finds_the_plugin(site):
+    """systemd starts no second sync while one is running, and this one is kept waiting by the controller."""
+    site.head.run("systemctl stop slurmctld")
+    site.gpu1.run("systemctl stop slurmd; systemctl start --no-block slurm-miso-sync")
+    site.gpu1.run("until pgrep -f '^scontrol show config'; do sleep 1; done; systemctl start slurmd")
+    site.head.run("systemctl start slurmctld")
+    site.wait_for_slurm()
+    assert reported_hooks(site, site.gpu1) == "plugin"
+
+
+def test_a_sync_waits_for_a_slurmd_that_starts_slowly(site):
+    """Slurm 22.05's unit counts slurmd as started before it has probed its GPUs and loaded any plugin."""
+    drop_in = "/etc/systemd/system/slurmd.service.d/slow.conf"
+    site.gpu1.write(drop_in, b"[Service]\nType=simple\nExecStart=\nExecStart=sh -c 'sleep 5; exec slurmd -D'\n")
+    site.gpu1.run("systemctl daemon-reload; systemctl restart slurmd")
+    site.wait_for_slurm()
+    reported = reported_hooks(site, site.gpu1)
+    site.gpu1.run(f"rm {drop_in}; systemctl daemon-reload; systemctl restart slurmd")
+    site.wait_for_slurm()
+    assert reported == "plugin"
+
+
 @pytest.fixture(scope="module")
 def trainings(booted_site):
     return [booted_site.train(f"small{number}", "--gres=mig:1", is_flat=False) for number in range(GPU_COUNT)]
