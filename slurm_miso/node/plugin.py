@@ -34,10 +34,15 @@ def is_loaded(hooks: Path, slurmd_wait_s: float) -> bool:
 def state_without_plugin(hooks: Path, slurm_settings: Callable[[], Mapping[str, str]]) -> HookState | None:
     """Returns None if the controller does not answer."""
     try:
-        keys = {key.partition("[")[0] for key, value in slurm_settings().items() if value.startswith(f"{hooks}/")}
+        keys = keys_that_name_hooks(hooks, slurm_settings())
     except MisoError:
         return None
     return HookState.SLURM_CONF if keys >= {"Prolog", "Epilog", "TaskProlog"} else HookState.MISSING
+
+
+def keys_that_name_hooks(hooks: Path, slurm_settings: Mapping[str, str]) -> set[str]:
+    # Slurm 24.05 and later allow several hooks of one kind, shown as Prolog[0], Prolog[1] and so on.
+    return {key.partition("[")[0] for key, value in slurm_settings.items() if value.startswith(f"{hooks}/")}
 
 
 def _is_mapped_in_slurmd(plugin: Path) -> bool:

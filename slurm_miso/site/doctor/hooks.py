@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_miso.model.messages import MISSING_HOOKS, HookState
+from slurm_miso.node.plugin import keys_that_name_hooks
 from slurm_miso.site import plugin
 from slurm_miso.site.changes import read_file
 from slurm_miso.site.doctor.context import CheckContext
@@ -24,7 +25,8 @@ def hooks(context: CheckContext) -> Findings:
     lines = list(_plugstack_lines(plugstack, context.hooks))
     ours = next((number for number, line in enumerate(lines) if f"{context.hooks}/" in line), None)
     pyxis = next((number for number, line in enumerate(lines) if "pyxis" in line), None)
-    keys = _keys_that_name_hooks(context)
+    named = keys_that_name_hooks(context.hooks, context.settings)
+    keys = [key for key in HOOK_OF if key in named]
     if keys:
         yield warning(f"slurm.conf still has slurm-miso's {', '.join(keys)}, which run for every job", _MIGRATE)
     elif ours is None:
@@ -57,12 +59,6 @@ def prolog_flags(context: CheckContext) -> Findings:
             "with PrologFlags=RunInJob, every job on a managed node costs one call to the controller",
             "Remove RunInJob if the site's prolog does not need it. MIG jobs work either way.",
         )
-
-
-def _keys_that_name_hooks(context: CheckContext) -> list[str]:
-    # Slurm 24.05 and later allow several hooks of one kind, shown as Prolog[0], Prolog[1] and so on.
-    named = {key.partition("[")[0] for key, value in context.settings.items() if value.startswith(f"{context.hooks}/")}
-    return [key for key in HOOK_OF if key in named]
 
 
 def _plugstack_lines(path: Path, hooks: Path, depth: int = 0) -> Iterator[str]:
