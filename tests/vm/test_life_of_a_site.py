@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
 SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
 MANAGED_MINOR = "2"  # of GPU 0: as on real nodes, the two numbers differ
 OUTAGE_S = 60
+PRINT_A_REPORT = """echo '{"version": 1, "message": 7}'"""
 
 
 @pytest.fixture(scope="module")
@@ -95,26 +96,35 @@ def test_another_user_on_the_same_gpu_cannot_open_a_slice(site):
     assert site.ended(first) == "COMPLETED"
 
 
-def test_a_report_can_be_read_however_often_it_is_replaced(site):
-    """The writer takes a delegation on each new file, as a wrapper of the first release does."""
-    write = (
-        """until [ -e /tmp/read ]; do echo '{"version": 1, "message": 7}' > draft; mv draft report; sleep 0.2; done"""
-    )
-    read = "from slurm_miso.spool.files import *; print(read_message('report', int, max_bytes=99))"
-    site.gpu1.run(f"setsid sh -c {shlex.quote(write)} >/dev/null 2>&1 &", user="alice")
-    wait_for(lambda: site.cpu1.attempt("test -e /srv/home/alice/report").status == 0)
-    seen = site.head.run(f'for _ in $(seq 25); do /opt/slurm-miso/bin/python -c "{read}"; done', user="alice")
-    site.gpu1.run("touch /tmp/read")
-    assert seen.split() == ["7"] * 25
+def read_reports(site, paths):
+    """On the controller, as the daemon does."""
+    program = f"from slurm_miso.spool.files import *; print(*(read_message(it, int, max_bytes=99) for it in {paths}))"
+    return site.head.run(f"/opt/slurm-miso/bin/python -c {shlex.quote(program)}", user="alice").split()
 
 
 def test_reading_a_report_takes_no_delegation(site):
-    """One that is granted as the report is replaced can leave the daemon unable to read any later report."""
-    site.cpu1.run("""cd /srv/home/alice; echo '{"version": 1, "message": 7}' | tee by-us by-cat""")
-    read = "from slurm_miso.spool.files import *; print(read_message('by-us', int, max_bytes=99))"
-    assert site.head.run(f'cat by-cat >/dev/null; /opt/slurm-miso/bin/python -c "{read}"', user="alice") == "7"
+    """One that is granted as the report is replaced can leave the daemon unable to read any later report.
+
+    One file would prove nothing. The server keeps recent recalls in a small Bloom filter, so it refuses a delegation
+    on some other files too, and on more of them after the next test.
+    """
+    ours, cats = ([f"{reader}-{number}" for number in range(30)] for reader in ("by-us", "by-cat"))
+    site.cpu1.run(f"cd /srv/home/alice; {PRINT_A_REPORT} | tee {shlex.join(ours + cats)}")
+    site.head.run(f"cat {shlex.join(cats)}", user="alice")
+    assert read_reports(site, ours) == ["7"] * len(ours)
     delegations = site.cpu1.run("grep -h 'type: deleg' /proc/fs/nfsd/clients/*/states")
-    assert "by-cat" in delegations and "by-us" not in delegations
+    assert "by-cat" in delegations
+    assert "by-us" not in delegations
+
+
+def test_a_report_can_be_read_however_often_it_is_replaced(site):
+    """The writer takes a delegation on each new file, as a wrapper of the first release does."""
+    write = f"until [ -e /tmp/read ]; do {PRINT_A_REPORT} > draft; mv draft report; sleep 0.2; done"
+    site.gpu1.run(f"setsid sh -c {shlex.quote(write)} >/dev/null 2>&1 &", user="alice")
+    wait_for(lambda: site.cpu1.attempt("test -e /srv/home/alice/report").status == 0)
+    seen = [read_reports(site, ["report"]) for _ in range(25)]
+    site.gpu1.run("touch /tmp/read")
+    assert seen == [["7"]] * 25
 
 
 @pytest.fixture(scope="module")
