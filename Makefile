@@ -6,6 +6,7 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 ACCOUNTING_PACKAGES = slurmdbd slurm-wlm-mysql-plugin mariadb-server
 TRIXIE = tests/slurm/trixie
 BIN = .venv/bin
+CONSTRAINTS = tests/constraints.txt
 
 # Installs those of the Debian packages that are missing.
 define need
@@ -22,7 +23,7 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark setup packages
+.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
@@ -78,6 +79,13 @@ manual: setup
 benchmark: setup
 	for name in scheduling site speed latency fidelity scale replay advise routing watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
+# Lets the tests install today's newest libraries. PyTorch is left out because pyproject.toml pins it.
+constraints: | packages
+	$(call venv,--clear build/newest)
+	build/newest/bin/pip install -q -e '.[dev,frameworks]'
+	echo '# The newest releases that the tests may install. `make constraints` writes this file.' >$(CONSTRAINTS)
+	build/newest/bin/pip freeze --exclude-editable --exclude torch | sed 's/==/<=/' >>$(CONSTRAINTS)
+
 setup: .venv/ready
 
 packages:
@@ -88,13 +96,13 @@ packages:
 	$(BIN)/pip install -q -e '.[plots]'
 	touch $@
 
-.venv/dev: .venv/ready
-	$(BIN)/pip install -q -e '.[dev]'
+.venv/dev: .venv/ready $(CONSTRAINTS)
+	$(BIN)/pip install -q -c $(CONSTRAINTS) -e '.[dev]'
 	touch $@
 
-.venv-frameworks/ready: pyproject.toml | packages
+.venv-frameworks/ready: pyproject.toml $(CONSTRAINTS) | packages
 	$(call venv,.venv-frameworks)
-	.venv-frameworks/bin/pip install -q -e '.[dev,frameworks]'
+	.venv-frameworks/bin/pip install -q -c $(CONSTRAINTS) -e '.[dev,frameworks]'
 	touch $@
 
 build/vm/ready: pyproject.toml tests/vm/build.sh | packages
@@ -103,7 +111,7 @@ build/vm/ready: pyproject.toml tests/vm/build.sh | packages
 	$(SUDO) tests/vm/build.sh build/vm/root
 	$(SUDO) touch $@
 
-build/trixie/ready: pyproject.toml $(wildcard $(TRIXIE)/*.sh) | packages
+build/trixie/ready: pyproject.toml $(CONSTRAINTS) $(wildcard $(TRIXIE)/*.sh) | packages
 	$(call need,debootstrap libmariadb3 ca-certificates)
 	$(SUDO) apt-get update -qq
 	$(SUDO) $(TRIXIE)/build.sh build/trixie
