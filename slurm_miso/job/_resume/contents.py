@@ -32,6 +32,21 @@ def is_same(old: object, new: object) -> bool:
     return old is new or (type(old) is type(new) and type(old) in PLAIN and old == new)
 
 
+def is_equal(old: Any, new: Any) -> bool:
+    """As `is_same`, but also true of a tensor or a flat container that was overwritten with equal values."""
+    if is_same(old, new):
+        return True
+    if isinstance(old, ContentSummary):
+        return old.checksum is not None and bool(old.checksum == new.checksum)
+    return type(old) is type(new) and _is_flat_container(old) and _is_flat_container(new) and bool(old == new)
+
+
+def _is_flat_container(value: Any) -> bool:
+    if type(value) in (dict, collections.OrderedDict, collections.Counter):
+        value = [*value, *value.values()]
+    return type(value) in (list, tuple, set) and all(type(it) in PLAIN for it in value)
+
+
 class ContentSummary:
     """Stands for content that is too large to keep a copy of, or that is hidden in C."""
 

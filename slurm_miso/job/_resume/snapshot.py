@@ -123,7 +123,10 @@ class ObjectSnapshot:
         return {key: it for key, it in values.items() if not (_is_machinery(owner, key) or self._skips(owner, key))}
 
     def _changes(
-        self, watches: Mapping[str, _Watch], is_saved_elsewhere: Callable[[Any], bool]
+        self,
+        watches: Mapping[str, _Watch],
+        is_saved_elsewhere: Callable[[Any], bool],
+        matches: Callable[[Any, Any], bool] = is_same,
     ) -> dict[str, ObjectChange]:
         changes = {}
         split = {id(it.indices) for it in self.objects.values() if issubclass(type(it), _SPLITS)}  # type: ignore[attr-defined]
@@ -131,7 +134,7 @@ class ObjectSnapshot:
             now = self._read(aspect)
             always = id(aspect.owner) in split  # it may come from a source of randomness that we do not repeat
             changed = {
-                key: it for key, it in now.items() if always or key not in before or not is_same(before[key], it)
+                key: it for key, it in now.items() if always or key not in before or not matches(before[key], it)
             }
             left_alone = [key for key in changed if key == "data" and is_saved_elsewhere(aspect.owner)]
             values = {key: _saved_form(it) for key, it in changed.items() if key not in left_alone}
@@ -262,7 +265,8 @@ class ObjectSnapshot:
         return {name for name, change in changes.items() if change.values.keys() & {"data", "state"}}
 
     def changed_values(self) -> Iterator[tuple[str, Any]]:
-        for name, change in self._changes(self._watches, lambda tensor: False).items():
+        """For comparing two runs. Only a resumed one has had its constants rewritten, by `load_state_dict`."""
+        for name, change in self._changes(self._watches, lambda tensor: False, contents.is_equal).items():
             path, aspect, *_ = self._watches[name]
             for position, (key, value) in enumerate(change.values.items()):
                 yield readable(aspect.name(path, key, position)), value
