@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from slurm_miso.model.messages import Count
+
+_DELIVERY_S = 5.0  # a request may be waiting for a disk or for Slurm
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,19 @@ class Channel:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.name}")
         self._listener.listen()
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._readers: dict[Member, threading.Thread] = {}
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
 
     def close(self) -> None:
-        self._listener.shutdown(socket.SHUT_RDWR)
+        """First delivers what has been sent, since a program can exit before its packets are read."""
+        self._listener.shutdown(socket.SHUT_RDWR)  # connections that are waiting are still accepted
+        self._acceptor.join()
+        deadline_s = time.monotonic() + _DELIVERY_S
+        for member, reader in self._readers.copy().items():
+            with suppress(OSError):
+                member.connection.shutdown(socket.SHUT_RD)  # a process may outlive the command
+            reader.join(deadline_s - time.monotonic())
 
     def _accept(self) -> None:
         with self._listener, suppress(OSError):
@@ -78,7 +90,9 @@ class Channel:
                 connection, _ = self._listener.accept()
                 pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
                 if uid == os.getuid():  # anyone on the node can find the socket
-                    threading.Thread(target=self._read, args=(Member(pid, connection),), daemon=True).start()
+                    member = Member(pid, connection)
+                    self._readers[member] = reader = threading.Thread(target=self._read, args=(member,), daemon=True)
+                    reader.start()
                 else:
                     connection.close()
 
@@ -91,3 +105,4 @@ class Channel:
                     else:
                         self._on_packet(member, msgspec.json.decode(data, type=Packet))
         self._on_packet(member, None)
+        del self._readers[member]
