@@ -61,6 +61,8 @@ class Report:
     # The time in this run that saves and restarts in place have taken from training. Older wrappers do not count it.
     stalled_s: Seconds | None = None
     notices: Annotated[tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()  # for `explain`; a run only adds to them
+    # Whether the program ends as OUT_OF_MEMORY on any failed allocation, even one that its own code would catch.
+    sees_failed_allocations: bool = False
 
 
 class Verb(StrEnum):
