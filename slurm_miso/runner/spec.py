@@ -22,6 +22,7 @@ class Spec:
     progress: re.Pattern[str] | None = None
     total: int | None = None
     stage: str = ""
+    rerunnable: bool = False  # its owner vouches that the batch script can run again
 
 
 class CannotStart(MisoError):

@@ -14,6 +14,11 @@ from slurm_miso.runner import entry
     metavar="NAME",
     help="Name this step of the script. Once PROGRAM has succeeded, a restarted job skips the step.",
 )
+@click.option(
+    "--rerunnable",
+    is_flag=True,
+    help="Vouch that the batch script is safe to run again from the top, so that its lines are not checked.",
+)
 @program_options
 def command(**options: Any) -> None:
     """Run PROGRAM so that it can be measured and resized.
