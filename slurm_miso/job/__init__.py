@@ -22,7 +22,9 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, TypeVar
+from typing import Any, Callable, Iterable, Iterator, NoReturn, TypeVar
+
+from slurm_miso.job import _folders
 
 __all__ = [
     "advance",
@@ -140,23 +142,45 @@ def is_being_preempted() -> bool:
 
 
 def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
-    """Calls `save` and exits. If `save` raises, this returns, the job keeps its slice, and training can continue."""
+    """Calls `save` and exits. If `save` raises, this returns, the job keeps its slice, and training can continue.
+
+    The training is not over, so under the wrapper no `finally` block or `atexit` handler runs. Open files are flushed.
+    """
     wrapper = _wrapper()
+    if not wrapper:
+        save()
+        raise SystemExit(SAVED_EXIT)
+    from slurm_miso.job import _leaving
+
     try:
         save()
+        _leaving.flush_files()
     except Exception as error:
-        if not wrapper:
-            raise
         traceback.print_exc()
         wrapper.flag = False
         pin(f"its save failed ({type(error).__name__})")
         return
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    if wrapper:
-        wrapper.confirm_saved()
-    raise SystemExit(SAVED_EXIT)
+    wrapper.confirm_saved()
+    _leaving.exit_after_save(SAVED_EXIT)
+
+
+def _stop(cause: str) -> NoReturn:
+    """Ends a resumed run that is not the continuation of the first. Its checkpoint stays."""
+    from slurm_miso.job import _leaving
+
+    with contextlib.suppress(OSError):
+        _leaving.flush_files()
+    if _request("stop", cause, wait=True) != b"noted":
+        print(f"slurm-miso: the job cannot go on: {cause}\n", end="", file=sys.stderr, flush=True)
+    _leaving.exit_now(1)
+
+
+def _is_same_job() -> bool:
+    """False in a new job that continues another's checkpoint, and so may have been given other arguments on purpose."""
+    return os.environ.get("SLURM_MISO_HAS_SAVED") == "1"
+
+
+_is_own = _folders.is_own
 
 
 def pin(reason: str) -> None:
@@ -174,47 +198,18 @@ def report_memory(peak_mib: float) -> None:
         wrapper.peak_mib = max(wrapper.peak_mib, int(peak_mib))
 
 
-def _run_id() -> str:
-    return os.environ.get("SLURM_MISO_RUN_ID") or os.environ.get("SLURM_JOB_ID") or "local"
-
-
-def _checkpoint_root(run_id: str = "") -> Path:
-    """By default, `checkpoints` in the directory where the job started.
-
-    The current directory will not do, because a script may have changed to a disk that the next run's node lacks.
-    """
-    if os.environ.get("SLURM_MISO_CHECKPOINTS"):
-        return Path(os.environ["SLURM_MISO_CHECKPOINTS"]).absolute()
-    submitted = Path(os.environ.get("SLURM_SUBMIT_DIR", ""), "checkpoints").absolute()
-    started = Path(os.environ.get("SLURM_MISO_WORK_DIR") or submitted.parent, "checkpoints")
-    # The two differ with --chdir. The first release ignored that option, and its jobs must find their checkpoints.
-    name = run_id or _run_id()
-    is_older_job = os.path.lexists(submitted / name) and not os.path.lexists(started / name)
-    return submitted if is_older_job else started
-
-
-def _job_checkpoints(run_id: str = "") -> Path:
-    return _checkpoint_root(run_id) / (run_id or _run_id())
-
-
-def _checkpoint_path() -> Path:
-    """The path that `checkpoint_dir` returns. This function creates nothing and never exits."""
-    return _job_checkpoints() / os.environ.get("SLURM_MISO_STAGE", "")
+def _stage() -> str:
+    return os.environ.get("SLURM_MISO_STAGE", "")
 
 
 def checkpoint_dir() -> Path:
     """Creates and returns a directory that belongs to this job, array task and stage, and is the same in every run."""
     global _used_checkpoint_dir
-    directory = _checkpoint_path()
-    if "SLURM_MISO_HAS_SAVED" in os.environ and not _used_checkpoint_dir:
+    directory = _folders.of_program(_folders.own_run_id()) / _stage()
+    if _is_same_job() and not _used_checkpoint_dir:
         _request("checkpoint_dir", wait=True)  # the wrapper removes the checkpoint of a training that has finished
     _used_checkpoint_dir = str(directory)
-    try:
-        _job_checkpoints().mkdir(mode=0o700, parents=True, exist_ok=True)
-        directory.mkdir(exist_ok=True)
-        problem = "" if os.access(directory, os.W_OK) else "Permission denied"
-    except OSError as error:
-        problem = str(error.strerror)
+    problem = _folders.make(directory, _stage())
     if problem:
         sys.exit(f"slurm-miso: cannot write checkpoints to {directory}: {problem}. Set SLURM_MISO_CHECKPOINTS.")
     return directory
@@ -246,7 +241,7 @@ class _Session:
         self.ranks = 1
         self.began_at = 0
         self.can_save = self.flag = self.spans_runs = self.has_saved = self.finished = False
-        self.pinned_because = self.resumed_from = ""
+        self.pinned_because = self.resumed_from = self.adapters_dir = ""
         # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
         self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
         self.due = 0.0
@@ -278,7 +273,7 @@ class _Session:
             "peak_mib": max(self.peak_mib, _allocator_peak_mib()),
             "pinned_because": _as_unicode(self.pinned_because[:200]),
             "resumed_from": _as_unicode(self.resumed_from[-400:]),
-            "checkpoint_dir": _as_unicode(_used_checkpoint_dir),
+            "checkpoint_dir": _as_unicode(self.adapters_dir or _used_checkpoint_dir),
             "began_at": self.began_at,
             "spans_runs": self.spans_runs,
             "in_step": "SLURM_STEP_ID" in os.environ,
@@ -354,12 +349,12 @@ def _wrapper() -> _Session | None:
     return _session
 
 
-def _request(topic: str, path: str = "", *, wait: bool = False) -> bytes:
+def _request(topic: str, text: str = "", *, wait: bool = False) -> bytes:
     """Sends the wrapper one message on a new connection, which is safe in any thread, process or signal handler."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
         channel.settimeout(None)
         channel.connect("\0" + os.environ.get("SLURM_MISO_SOCKET", ""))
-        channel.send(json.dumps({"topic": topic, "path": path}).encode(), socket.MSG_NOSIGNAL)
+        channel.send(json.dumps({"topic": topic, "path": _as_unicode(text)}).encode(), socket.MSG_NOSIGNAL)
         channel.settimeout(_ANSWER_S)
         return channel.recv(16) if wait else b""
     return b""

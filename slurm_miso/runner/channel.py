@@ -44,7 +44,7 @@ class Packet:
 class ProgramRequest:
     """A message on a connection of its own, from any process of the program. The last two topics await an answer."""
 
-    topic: Literal["loaded", "written", "sigterm", "checkpoint_dir"]
+    topic: Literal["loaded", "written", "sigterm", "checkpoint_dir", "stop"]
     path: str = ""
 
 

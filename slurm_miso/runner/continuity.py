@@ -4,13 +4,14 @@ import glob
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from slurm_miso import job
 from slurm_miso.errors import MisoError
+from slurm_miso.job import _folders
 from slurm_miso.runner import sources
 from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.log import say
@@ -45,10 +46,10 @@ class StageRecord:
 
 
 class Continuity:
-    def __init__(self, spec: Spec, journal: Journal, path: Path) -> None:
+    def __init__(self, spec: Spec, journal: Journal, path: Path, script_files: Sequence[str] = ()) -> None:
         self._spec, self._journal, self._path = spec, journal, path
         self._record = self._stored = read_message(path, StageRecord, max_bytes=1 << 24) or StageRecord()
-        self._named = sources.named_in(spec.command, spec.saved_file)
+        self._named = [*sources.named_in(spec.command, spec.saved_file), *script_files]
         self._sources = SourceWatch(self._record.digests, self._record.outputs, self._on_edited_source_loaded)
         self._lost_because = self._stored_loss = journal.lost_progress()
         self._files_before_save: dict[str, FileVersion] | None = None
@@ -79,8 +80,7 @@ class Continuity:
         self._record = replace(self._record, starts=self._record.starts + 1)
         self._sources.restart(self._named)
         self._wake.set()
-        has_saved = {"SLURM_MISO_HAS_SAVED": "1"} if last_save and last_save.created else {}
-        return {"SLURM_MISO_WATCHED": "\n".join(self._named), **has_saved}
+        return {"SLURM_MISO_WATCHED": "\n".join(self._named), "SLURM_MISO_HAS_SAVED": "1" if last_save else ""}
 
     def note_loaded(self, path: str) -> None:
         self._sources.note_loaded(path)
@@ -162,7 +162,7 @@ class Continuity:
                     say(f"warning: the command's next program may resume from the first one's {path}: {error.strerror}")
 
     def _checkpoint_dir(self, program: Program) -> str:
-        return program.checkpoint_dir or str(job._job_checkpoints() / self._spec.stage)
+        return program.checkpoint_dir or str(_folders.of_program(_folders.own_run_id()) / self._spec.stage)
 
     def _checkpoint_files(self, program: Program) -> dict[str, FileVersion]:
         paths = [os.path.abspath(it) for it in glob.glob(self._spec.saved_file or "")]  # noqa: PTH100, PTH207

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_miso import job
 from slurm_miso.errors import MisoError
+from slurm_miso.job import _folders
 from slurm_miso.model.messages import WAITING, Order, Report, Verb
 from slurm_miso.runner.journal import RECORDS_FOLDER, Journal
 from slurm_miso.runner.log import say
@@ -33,7 +33,7 @@ def journal_of_plain_job(slurm: OwnJobClient, rule: PreemptionRule) -> Journal |
         own = slurm.describe()
         if not (own and own.is_batch and own.nodes == 1):
             return None
-        folder = Path(own.work_dir if os.access(own.work_dir, os.W_OK) else job._checkpoint_root()) / RECORDS_FOLDER
+        folder = Path(own.work_dir if os.access(own.work_dir, os.W_OK) else _folders.records().parent) / RECORDS_FOLDER
         if rule is PreemptionRule.NEVER and not (folder / f"{own.id}.json").exists():
             return None
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,8 +53,8 @@ def _first_run(own: OwnJob, path: Path) -> FirstRun:
         return first
     # `job.checkpoint_dir()` uses the job id outside the wrapper too, so that is the run id unless Slurm has reused it.
     run_id = os.environ["SLURM_JOB_ID"]
-    earlier = job._job_checkpoints(run_id)
-    is_reused = first or (not own.run and earlier.exists() and earlier.stat().st_mtime < own.submitted_s)
+    written_s = _folders.last_written_s(run_id)
+    is_reused = first or (not own.run and written_s is not None and written_s < own.submitted_s)
     first = FirstRun(own.submitted_s, f"{own.id}-{own.submitted_s}" if is_reused else run_id)
     write_message(path, first)
     return first

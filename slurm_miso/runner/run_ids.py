@@ -13,8 +13,8 @@ from enum import StrEnum
 from pathlib import Path
 from urllib.parse import quote
 
-from slurm_miso import job
 from slurm_miso.errors import MisoError
+from slurm_miso.job import _folders
 from slurm_miso.runner.journal import RECORDS_FOLDER, Journal
 from slurm_miso.runner.log import say
 from slurm_miso.slurm.own_job import OwnJobClient
@@ -79,7 +79,7 @@ class RunIds:
         number, claim = _latest(run_id)
         if claim and claim.owner == self._own.owner:
             return True
-        if not claim and (named := _NAMES_A_JOB.fullmatch(run_id)) and job._job_checkpoints(run_id).exists():
+        if not claim and (named := _NAMES_A_JOB.fullmatch(run_id)) and _folders.last_written_s(run_id):
             claim = Claim(named[1], run_id)
         try:
             if claim and not may_continue(run_id, claim, self._own.job_id, OwnJobClient().queued_ids):
@@ -105,7 +105,10 @@ class RunIds:
 
 
 def _claims_dir(run_id: str) -> Path:
-    return job._checkpoint_root(run_id) / RECORDS_FOLDER / f"claims-{quote(os.fsencode(run_id), safe='')}"
+    """A claim that lies among the checkpoints themselves stays in force there."""
+    name = f"claims-{quote(os.fsencode(run_id), safe='')}"
+    among_checkpoints = _folders.visible_root(run_id) / RECORDS_FOLDER / name
+    return among_checkpoints if _folders.is_own(among_checkpoints) else _folders.records() / name
 
 
 def _latest(run_id: str) -> tuple[int, Claim | None]:
@@ -121,7 +124,8 @@ def _latest(run_id: str) -> tuple[int, Claim | None]:
 def _add(run_id: str, number: int, claim: Claim) -> bool:
     """False if another job was first. Only one `mkdir` can succeed, also on NFS."""
     directory = _claims_dir(run_id) / str(number)
-    directory.parent.mkdir(parents=True, exist_ok=True)
+    directory.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.parent.mkdir(exist_ok=True)
     try:
         directory.mkdir()
     except FileExistsError:

@@ -18,7 +18,6 @@ from slurm_miso.runner.protocol import Exit
 from slurm_miso.runner.receipt import how_to_continue, receipt
 from slurm_miso.runner.redirects import Redirects
 from slurm_miso.runner.run_ids import ClaimState, RunIds
-from slurm_miso.runner.script_hold import ScriptHold
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
 from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
@@ -73,7 +72,6 @@ class Supervision:
                 continuity=continuity,
                 preemption=preemption,
                 has_slice=bool(spool),
-                scripts=stack.enter_context(closing(ScriptHold(marks))),
             )
             status = supervisor.run()
         self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)

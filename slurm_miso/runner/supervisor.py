@@ -17,7 +17,6 @@ from slurm_miso.runner.continuity import Continuity
 from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, Step, WrapperState
-from slurm_miso.runner.script_hold import ScriptHold
 from slurm_miso.runner.spec import Spec
 
 PASSED_ON = {signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
@@ -52,11 +51,9 @@ class Supervisor:
         continuity: Continuity | None = None,
         preemption: PreemptionWatch | None = None,
         has_slice: bool = True,
-        scripts: ScriptHold | None = None,
     ) -> None:
         """`first` carries over the run, the batches done, and the orders that an earlier stage has seen."""
         self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
-        self._scripts = scripts
         self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
         self._restarting_since_s: float | None = None
         self._checked_move = 0
@@ -75,7 +72,8 @@ class Supervisor:
         self.program = self._start_program()
 
     def _start_program(self) -> Program:
-        variables = self._continuity.before_start() if self._continuity else {}
+        variables = {"SLURM_MISO_HAS_SAVED": "1" if self.report.run else ""}
+        variables |= self._continuity.before_start() if self._continuity else {}
         variables |= {"SLURM_MISO_GRACE": "1"} if self._preemption else {}
         return Program(self._spec, self._calls.put, self._on_exit, variables=variables, on_request=self._on_request)
 
@@ -147,8 +145,6 @@ class Supervisor:
                 self._restart(why if before.phase is Phase.SAVED else "it saved after its move was called off")
             case Effect.PARK:
                 self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
-                if self._scripts:
-                    self._scripts.begin()
                 self._link.park(self.report)
             case Effect.AWAIT_SLURM:
                 self._await_slurm()
@@ -235,6 +231,8 @@ class Supervisor:
                 self._calls.put(
                     lambda: member.send(b"preempted" if is_preempted and not self.program.pinned_because else b"no")
                 )
+            case "stop":
+                member.send(b"unknown")
             case "checkpoint_dir":
                 self._calls.put(lambda: self._prepare_checkpoint_dir(member))
 

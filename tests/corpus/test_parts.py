@@ -236,7 +236,7 @@ def startup_problem(path, source=None, line=1):
         stack = ((str(script), line),)
     files = SimpleNamespace(creations=[Creation(str(path), stack, True)], stable_names=[], started_s=time.time())
     try:
-        hazards.check_startup(files)
+        hazards._check_names(files)
     except NotResumable as error:
         return str(error)
     return ""

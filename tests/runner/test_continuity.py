@@ -275,7 +275,7 @@ def test_an_order_for_an_older_job_with_the_same_id_is_ignored(stage):
 
 def test_checkpoints_follow_chdir_unless_the_first_release_has_put_them_elsewhere(stage):
     stage.environment |= {"SLURM_SUBMIT_DIR": str(stage.directory / "portal"), "SLURM_MISO_WORK_DIR": "/project"}
-    show = sys.executable, "-c", "from slurm_miso import job; print(job._checkpoint_path())"
+    show = sys.executable, "-c", "from slurm_miso.job import _folders; print(_folders.of_program('7-1'))"
     assert subprocess.check_output(show, env=stage.environment, text=True) == "/project/checkpoints/7-1\n"
     (older := stage.directory / "portal/checkpoints/7-1").mkdir(parents=True)
     assert subprocess.check_output(show, env=stage.environment, text=True) == f"{older}\n"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 import sys
 from pathlib import Path
 from typing import Any, Iterator
@@ -34,14 +33,7 @@ def install() -> None:
 
 
 def _applies() -> bool:
-    if _depth or _saves_by_itself():
-        return False
-    directory = job._checkpoint_path()
-    nearest = next(path for path in (directory, *directory.parents) if path.exists())
-    if not os.access(nearest, os.W_OK):
-        job.pin(f"it cannot write checkpoints in {str(nearest)[-100:]} (set SLURM_MISO_CHECKPOINTS)")
-        return False
-    return True
+    return not _depth and not _saves_by_itself()
 
 
 def _saves_by_itself() -> bool:

@@ -14,14 +14,26 @@ import torch
 
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_file
+from slurm_miso.job._resume.startup import Startup
 from slurm_miso.job._resume.written_files import Creation, WrittenFiles, text_descriptors
 
 _SCRIPT_START_S = 600  # the batch script may have read the clock this long before it started Python
 _EVENT_FILE = "tfevents"  # TensorBoard reads all the event files of a folder as one run
 
 
-def check_startup(files: WrittenFiles) -> None:
+def check_startup(startup: Startup) -> None:
     """Raises NotResumable."""
+    check_trackers()
+    if not startup.is_resuming:
+        _check_names(startup.files)
+
+
+def check_before_save(startup: Startup, reopened: Collection[str]) -> None:
+    check_trackers()
+    check_open_files(startup.files, reopened)
+
+
+def _check_names(files: WrittenFiles) -> None:
     for creation in reversed(files.creations):  # a folder before its parents
         if _EVENT_FILE in creation.path or not os.path.lexists(creation.path):
             continue

@@ -97,8 +97,6 @@ class _Fit:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         trainer = self._trainer
-        # Lightning would take SIGUSR1 for itself, and requeue the job a second time.
-        trainer._accelerator_connector.cluster_environment.auto_requeue = False
         with contextlib.ExitStack() as stack:
             if self._path.exists() or self._format_1_path.exists():
                 self._expect_earlier_files()
@@ -106,11 +104,18 @@ class _Fit:
             stack.enter_context(intercepted(self._fit_loop, "setup_data", self._setup_data))
             stack.enter_context(intercepted(self._epoch_loop, "on_run_start", self._on_epoch_start))
             stack.enter_context(intercepted(self._epoch_loop, "advance", self._advance))
+            stack.enter_context(intercepted(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._own_requeue))
             if self._format_1_path.exists():
                 io = trainer.strategy.checkpoint_io
                 stack.enter_context(intercepted(io, "load_checkpoint", self._load_format_1))
             yield
             self._training.write_digest()
+
+    def _own_requeue(self, save_and_requeue: Callable[..., None], *arguments: Any) -> None:
+        """Lightning outlasts a time limit with a checkpoint of its own, from which the next run starts afresh."""
+        self._training.pin("Lightning has saved, and is requeueing the job itself")
+        self._training.startup.discard([self._path, self._format_1_path])
+        save_and_requeue(*arguments)
 
     def _expect_earlier_files(self) -> None:
         for text in ("Checkpoint directory .* exists and is not empty", "Experiment logs directory .* exists"):
@@ -131,6 +136,7 @@ class _Fit:
         if chosen and not Path(chosen).is_file():
             self._training.pin("its ckpt_path is not a local file (download it first)")
         elif chosen and self._trainer.is_global_zero:
+            self._training.startup.disregard(chosen)
             with job.atomic_path(kept) as draft:
                 shutil.copyfile(chosen, draft)
         return chosen  # type: ignore[no-any-return]

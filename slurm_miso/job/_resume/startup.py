@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 from slurm_miso import job
+from slurm_miso.job import _folders
 from slurm_miso.job._resume.imports import after_import
 from slurm_miso.job._resume.written_files import WrittenFiles
 
@@ -35,7 +36,7 @@ class Startup:
     def __init__(self) -> None:
         self._identity = _process_identity()
         self._name = f"startup-{zlib.crc32(self._identity.encode(errors='replace')):08x}"
-        directory = job._checkpoint_path()
+        self.directory = directory = _folders.of_adapter(_folders.own_run_id(), job._stage())
         stored: dict[str, Any] = {}
         with contextlib.suppress(OSError):  # the directory is private to the user, so the pickle is trusted
             if not (directory / claim_marker()).exists():  # a process that starts after the training repeats nothing
@@ -57,9 +58,38 @@ class Startup:
         given.append(result)
         return result
 
-    def store(self, directory: Path) -> None:
+    def take_directory(self) -> str:
+        """Returns why the adapter must leave this training alone, if it must."""
+        problem = _folders.make(self.directory, job._stage())
+        if problem:
+            return f"it cannot write checkpoints in {str(self.directory)[-80:]}: {problem} (set SLURM_MISO_CHECKPOINTS)"
+        try:
+            (self.directory / claim_marker()).touch(exist_ok=False)
+        except FileExistsError:
+            return "it trains a second model (give each its own `slurm-miso run --stage`)"
+        if wrapper := job._wrapper():
+            wrapper.adapters_dir = str(self.directory)
+        return ""
+
+    def begin_loop(self) -> None:
+        self.has_begun_training = True
+        self.files.begin_loop()
+
+    def end_replay(self) -> list[str]:
+        """The program is back where it saved. Returns the files that it wrote before, and that are now missing."""
+        return self.files.put_back()
+
+    def disregard(self, path: str) -> None:
+        """For an input of which the adapter keeps a copy, so that it may change."""
+
+    def discard(self, checkpoints: list[Path]) -> None:
+        """The program has a newer checkpoint of its own, so its next start is a first one."""
+        for path in (*checkpoints, self.directory / f"{self._name}.pickle"):
+            path.unlink(missing_ok=True)
+
+    def store(self) -> None:
         content = {"version": _VERSION, "answers": self._answers, "files": self.files.record()}
-        with job.atomic_path(directory / f"{self._name}.pickle") as draft:
+        with job.atomic_path(self.directory / f"{self._name}.pickle") as draft:
             draft.write_bytes(pickle.dumps(content, protocol=4))
 
     def repeat_seeds(self) -> None:

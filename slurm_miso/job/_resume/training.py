@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
-import multiprocessing
 import os
-import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NoReturn
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
@@ -31,13 +27,11 @@ def claim() -> Training | None:
     observed = startup.observe()
     if not observed:
         return None
-    directory = job.checkpoint_dir()
-    try:
-        (directory / startup.claim_marker()).touch(exist_ok=False)
-    except FileExistsError:
-        job.pin("it trains a second model (give each its own `slurm-miso run --stage`)")
+    obstacle = observed.take_directory()
+    if obstacle:
+        job.pin(obstacle)
         return None
-    return Training(directory, observed)
+    return Training(observed.directory, observed)
 
 
 class Training:
@@ -61,13 +55,10 @@ class Training:
 
     def end_startup(self) -> None:
         """The lines that every run repeats are over."""
-        self.startup.has_begun_training = True
-        self.startup.files.begin_loop()
+        self.startup.begin_loop()
         self.note_open_files()
         with self._pinning_on_failure():
-            hazards.check_trackers()
-            if not self.startup.is_resuming:
-                hazards.check_startup(self.startup.files)
+            hazards.check_startup(self.startup)
 
     @contextlib.contextmanager
     def _pinning_on_failure(self) -> Iterator[None]:
@@ -94,7 +85,7 @@ class Training:
 
     def write(self, path: Path, state: dict[str, Any]) -> None:
         states = ranks.from_each(state)
-        self.startup.store(self.directory)
+        self.startup.store()
         if ranks.own() == 0:
             with job.atomic_path(path) as draft:
                 torch.save({"format": FORMAT, "ranks": states}, draft)
@@ -104,8 +95,7 @@ class Training:
         data_loaders = {path: it for path, it in self.snapshot.objects.items() if loaders.has_live_workers(it)}
         random_state = randomness.current()
         try:
-            hazards.check_trackers()
-            hazards.check_open_files(self.startup.files, self._reopened)
+            hazards.check_before_save(self.startup, self._reopened)
             loaders.check_workers([*data_loaders.values(), *other_loaders])
             return {
                 "changes": self.snapshot.changes(**options),
@@ -130,7 +120,7 @@ class Training:
 
     def finish_resuming(self, state: dict[str, Any], missing: Collection[str], *, has_same_data: bool) -> None:
         """Puts the files back, and says loudly if this run is not the continuation that it should be."""
-        lost_files = self.startup.files.put_back()
+        lost_files = self.startup.end_replay()
         changed, self._first_checksums = self.snapshot.changed_names(), state.get("checksums", {})
         different = [
             name.rpartition(":")[0]
@@ -171,7 +161,6 @@ class Training:
 
         def write_on_every_rank() -> None:
             try:
-                _flush_trackers()
                 write(state)
                 self.write_digest()
             except Exception:
@@ -180,10 +169,7 @@ class Training:
             if ranks.on_any(False):
                 raise RuntimeError("another rank could not save")
 
-        try:
-            job.save_and_exit(write_on_every_rank)
-        except SystemExit:
-            _exit_at_once()
+        job.save_and_exit(write_on_every_rank)
         self.is_pinned = True
 
     def write_digest(self, more: Iterable[tuple[str, object]] = ()) -> None:
@@ -195,20 +181,3 @@ class Training:
 
 def _to_an_available_device(storage: Any, location: str) -> Any:
     return None if torch.cuda.is_available() else storage  # None leaves it to PyTorch, which takes the saved device
-
-
-def _flush_trackers() -> None:
-    for value in gc.get_objects():
-        if type(value).__name__ == "EventFileWriter":
-            with contextlib.suppress(RuntimeError, ValueError, OSError):  # the program has closed it
-                value.flush()
-
-
-def _exit_at_once() -> NoReturn:
-    """The training is not over, so the program's `finally`, `except` and `atexit` code must not run."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch raises an error when a worker ends
-    for child in multiprocessing.active_children():
-        if child.daemon:
-            child.terminate()
-    threading._shutdown()  # type: ignore[attr-defined]  # waits for files that are being written in the background
-    os._exit(job.SAVED_EXIT)
