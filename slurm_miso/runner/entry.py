@@ -84,7 +84,6 @@ def run(spec: Spec) -> NoReturn:
                 spec = replace(spec, stage=f"{spec.stage or 'run'}+{earlier}")
             line = _Line(journal, marker, redirects := Redirects(marker))
             line.skip_if_finished(f"the stage {spec.stage}")
-            unfinished = journal.mark_unfinished(marker)
             run_id = line.settle_run_id(run_ids)
             supervision = None
             if _is_alone(journal, stack):
@@ -96,8 +95,6 @@ def run(spec: Spec) -> NoReturn:
         status = supervision.run(rule) if supervision else _call(spec.command, environment_for(spec))
         if supervision and supervision.is_being_requeued:
             _end_with(status)
-        with suppress(OSError):  # the link has already reported a spool that is gone
-            unfinished.unlink()
         if status == 0:
             run_ids.mark(run_id, ClaimState.FINISHED)
         if is_named and status == 0:

@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from slurm_miso.spool.files import read_message, replace_file, write_message
-from slurm_miso.spool.layout import UNFINISHED, Spool
+from slurm_miso.spool.layout import Spool
 
 RECORDS_FOLDER = f".slurm-miso-{os.getuid()}"  # for records outside the spool, in a directory that a group may share
 
@@ -76,13 +76,6 @@ class Journal:
                 (self.directory / f"reached.{key}.{self.run}.{occurrence}").touch(exist_ok=False)
                 return occurrence, self.directory / f"finished.{key}.{occurrence}"
         raise AssertionError
-
-    def mark_unfinished(self, marker: Path) -> Path:
-        """Replaces an earlier run's mark for the command. The hook `check_resumed` warns of any that is left."""
-        for earlier in self.directory.glob(f"{UNFINISHED}.*.{marker.name}"):
-            earlier.unlink(missing_ok=True)
-        (mark := self.directory / f"{UNFINISHED}.{self.run}.{marker.name}").touch()
-        return mark
 
     def note_concurrent_wrappers(self) -> None:
         (self.directory / f"concurrent.{self.run}").touch()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import WAITING, Order, Phase, Report
+from slurm_miso.model.messages import WAITING, Order, Phase, Report, Verb
 from slurm_miso.runner import processes, sharing
 from slurm_miso.runner.journal import Journal, Stint
 from slurm_miso.runner.log import say as say
@@ -21,7 +21,6 @@ _WAITING_POLL_S = 0.05
 _MPS_POLL_S = 1.0
 _FIRST_MEMORY_POLL_S, _SLOWEST_MEMORY_POLL_S = 2.0, 60.0
 _FLUSH_S = 5.0
-_UNDER_MAKE = "it runs make, which after a restart would take a half-written target for a finished one"
 
 
 def _waits(report: Report | None) -> bool:
@@ -34,7 +33,6 @@ class SpoolLink:
     ) -> None:
         """`marks` are the variables by which the job's processes are recognized."""
         self._spool, self._journal, self._redirects, self._marks = spool, journal, redirects, marks
-        self._could_save: bool | None = None  # when we last looked for make
         self._poll_s = float(os.environ.get("SLURM_MISO_POLL_S", "1"))
         self._began_s = time.monotonic()
         self._report: Report | None = None
@@ -69,6 +67,8 @@ class SpoolLink:
         say(text)
 
     def park(self, report: Report) -> None:
+        if self._marks and self._order and self._order.verb is Verb.GO:
+            processes.end_callers_at_requeue(self._marks)
         self._stint = self.stint(report)
 
     def stint(self, report: Report) -> Stint:
@@ -120,19 +120,11 @@ class SpoolLink:
             self._written = report
 
     def _read(self) -> None:
-        self._pin_if_under_make()
         order = self._spool.read_order(self._journal.job_id)
         self._pinned_because = self._journal.pinned_because() or TOO_MUCH * self._redirects.is_too_much()
         since = self._journal.since
         is_ours = order and order.run == self._journal.run and (not since or order.since in (0, since))
         self._order = order if is_ours else None
-
-    def _pin_if_under_make(self) -> None:
-        """Looks at the start, for a make that runs the wrapper, and once the program can save, for one inside it."""
-        can_save = bool(self._report and self._report.can_save)
-        if can_save != self._could_save and self._marks and processes.runs_make(self._marks):
-            self._journal.pin(_UNDER_MAKE)
-        self._could_save = can_save
 
     def _await_notices_read(self) -> None:
         """The daemon reads only running jobs' reports, so the notices of a very short run could miss `explain`."""

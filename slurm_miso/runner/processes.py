@@ -6,9 +6,9 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from itertools import pairwise, takewhile
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 
 import psutil
@@ -23,16 +23,12 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _is_in_signal_set(pid: int, number: int, name: str) -> bool:
+def catches(pid: int, number: int) -> bool:
     try:
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
     except OSError:
         return False
-    return any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(rf"^{name}:\s*(\w+)", status, re.MULTILINE))
-
-
-def catches(pid: int, number: int) -> bool:
-    return _is_in_signal_set(pid, number, "SigCgt")
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in re.findall(r"^SigCgt:\s*(\w+)", status, re.MULTILINE))
 
 
 def _name(pid: int) -> str:
@@ -76,24 +72,6 @@ def is_in_step(pid: int) -> bool:
     with suppress(psutil.Error):
         return "SLURM_STEP_ID" in psutil.Process(pid).environ()
     return False
-
-
-def has_exit_trap(pid: int) -> bool:
-    """A bash that has an EXIT trap catches every signal, including SIGVTALRM, which nobody sends."""
-    return _name(pid) in _SHELLS and catches(pid, signal.SIGVTALRM)
-
-
-def _survives_term(pid: int) -> bool:
-    return catches(pid, signal.SIGTERM) or _is_in_signal_set(pid, signal.SIGTERM, "SigIgn")
-
-
-def has_term_trap(pid: int) -> bool:
-    """False for a bash with an EXIT trap, which hides its other traps."""
-    return _name(pid) in _SHELLS and catches(pid, signal.SIGTERM) and not has_exit_trap(pid)
-
-
-def runs_make(marks: Mapping[str, str]) -> bool:
-    return any(_name(process.pid) in ("make", "gmake") for process in _marked(marks))
 
 
 def listener(child: int, number: int, marks: Mapping[str, str]) -> int | None:
@@ -181,47 +159,39 @@ def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tel
     return shell.pid
 
 
-def scripts_that_could_go_on(marks: Mapping[str, str]) -> set[psutil.Process]:
-    """Those that wait for us, through srun too. None if that is only our parent, and SIGTERM simply ends it."""
+def _callers(marks: Mapping[str, str]) -> list[psutil.Process]:
+    """The processes of the job that wait for us, through srun too. The outermost comes first."""
     sruns = [process.pid for process in _marked(marks) if _name(process.pid) == "srun" and is_in_step(os.getpid())]
-    ancestors = {ancestor for pid in (os.getpid(), *sruns) for ancestor in _marked_ancestors(pid, marks)}
-    scripts = {process for process in ancestors if _name(process.pid) != "srun"}
-    return scripts if any(it.pid != os.getppid() or _survives_term(it.pid) for it in scripts) else set()
+    lines = (reversed(_marked_ancestors(pid, marks)) for pid in (*sruns, os.getpid()))
+    return [process for process in dict.fromkeys(chain(*lines)) if _name(process.pid) != "srun"]
 
 
-def _is_task(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return _name(process.ppid()) == "slurmstepd"
-    return False
+def end_callers_at_requeue(marks: Mapping[str, str]) -> None:
+    """Slurm may signal a sub-script before the script that waits for it, which would then run its next line.
 
-
-def await_requeue(stopped: Iterable[psutil.Process], wrapper_is_ending: Callable[[], bool]) -> None:
-    """Waits for Slurm to signal the batch script and our step. With proctrack/cgroup, the wrapper may get no signal.
-
-    Slurm signals them in either order. If we ended one sooner, proctrack/linuxproc would lose track of its children.
+    A stopped process keeps a SIGTERM pending. Slurm begins a requeue with SIGCONT, on which such a script dies without
+    running again. Our own parent needs none of this, because we outlive it.
     """
-    tasks = list(filter(_is_task, stopped))
+    callers = [process for process in _callers(marks) if process.pid != os.getppid()]
+    if not callers:
+        return
+    _signal_all(callers, signal.SIGSTOP)
+    with suppress(psutil.Error):
+        _wait_until(lambda: all(it.status() == psutil.STATUS_STOPPED for it in callers), _SCRIPT_GRACE_S)
+    _signal_all(callers, signal.SIGTERM)
 
-    def are_signalled() -> bool:
-        return all(_is_in_signal_set(it.pid, signal.SIGTERM, "ShdPnd") or not _is_alive(it) for it in tasks)
+    def follow() -> None:
+        """proctrack/linuxproc loses sight of a process whose script has died, and would leave us running."""
+        _wait_until(lambda: not _is_alive(callers[0]), math.inf)
+        send(os.getpid(), signal.SIGTERM)
 
-    _wait_until(lambda: (bool(tasks) and are_signalled()) or wrapper_is_ending(), math.inf)
-    _wait_until(are_signalled, _SCRIPT_GRACE_S)
-
-
-def end_without_term_traps(stopped: Iterable[psutil.Process]) -> None:
-    """Each process gets its signal before it runs again. Bash has no trap for SIGVTALRM, but runs its EXIT trap."""
-    for process in stopped:
-        if has_exit_trap(process.pid):
-            _signal_all([process], signal.SIGVTALRM)
-        else:
-            _signal_all([process], signal.SIGKILL if _survives_term(process.pid) else signal.SIGTERM)
+    threading.Thread(target=follow, daemon=True).start()
 
 
 def end_batch_script(marks: Mapping[str, str]) -> None:
     """Slurm is requeueing a parked job. If we died before the script did, its next line would run."""
-    shells = {process for process in _marked(marks) if _name(process.pid) in _SHELLS}
-    _await_or_kill({*shells, *_marked_ancestors(os.getpid(), marks)}, _SCRIPT_GRACE_S)
+    shells = [process for process in _marked(marks) if _name(process.pid) in _SHELLS]
+    _await_or_kill([*_callers(marks), *shells], _SCRIPT_GRACE_S)
 
 
 def signal_family(number: int) -> None:
@@ -240,7 +210,7 @@ def _signal_all(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def _await_or_kill(processes: set[psutil.Process], grace_s: float) -> None:
+def _await_or_kill(processes: Collection[psutil.Process], grace_s: float) -> None:
     _wait_until(lambda: not any(map(_is_alive, processes)), grace_s)
     _signal_all(filter(_is_alive, processes), signal.SIGKILL)
 

@@ -50,8 +50,6 @@ class Supervision:
     def run(self, rule: PreemptionRule) -> int:
         """Returns the wrapper's exit status."""
         journal, spool = self._journal, self._journal.spool
-        if spool and not journal.run and not self._first.sequence and processes.has_exit_trap(os.getppid()):
-            say("note: the script's EXIT trap will also run at each resize, and `$?` may then be 0")
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
         names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
         marks = {name: os.environ[name] for name in names if name in os.environ}

@@ -352,13 +352,6 @@ def test_a_save_that_could_never_be_called_is_refused_at_once():
         job.steps(range(3), save=lambda model, optimizer: None)
 
 
-def test_an_exit_trap_is_pointed_out(stage):
-    for trap, notes in (("trap true EXIT", 1), ("true", 0)):
-        (stage.spool.job_dir(os.getuid(), "7") / "report.json").unlink(missing_ok=True)
-        command = ["bash", "-c", f'{trap}; "$@" run true; true', "bash", *MISO]
-        assert subprocess.run(command, env=stage.environment, capture_output=True).stderr.count(b"EXIT trap") == notes
-
-
 def test_every_run_of_a_job_orders_its_sets_alike_unless_the_user_has_chosen_a_seed(stage):
     stage.environment.pop("PYTHONHASHSEED", None)
     show = sys.executable, "-c", "import os; print(os.environ['PYTHONHASHSEED'], hash('label'))"
