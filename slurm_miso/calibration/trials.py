@@ -1,4 +1,4 @@
-"""Submits the trials. They run one at a time, since a program may keep its files in one place."""
+"""Submits the trials. They run one at a time, so that none slows another down."""
 
 import os
 import subprocess

@@ -3,14 +3,16 @@
 import os
 import queue
 import signal
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
+from slurm_miso.errors import MisoError
 from slurm_miso.model.trial import Trial
 from slurm_miso.nvidia.driver import used_mib
 from slurm_miso.runner import processes
+from slurm_miso.runner.isolation import Interrupted, run_isolated, temporary_workspace
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Exit
 from slurm_miso.runner.spec import Spec
@@ -18,7 +20,28 @@ from slurm_miso.runner.spec import Spec
 _KILL_AFTER_S = 5.0
 
 
-def try_here(spec: Spec, work_s: float, limit_s: float) -> Trial:
+def try_here(spec: Spec, work_s: float, limit_s: float, isolate: Sequence[Path], *, copy: bool) -> Trial:
+    """Whatever the program writes is discarded."""
+    profile = os.environ.get("SLURM_MISO_PROFILE", "")
+    try:
+        with temporary_workspace(spec.command, isolate, copy=copy) as workspace:
+            workspace.reset()
+            environment = os.environ | {
+                "SLURM_MISO_CHECKPOINTS": str(workspace.private / "checkpoints"),
+                # The user's shell may export a real job's id, which also names that job's run in a tracker.
+                "SLURM_MISO_RUN_ID": f"calibration-{os.urandom(4).hex()}",
+            }
+            outcome = run_isolated(workspace, lambda: _measure(spec, profile, work_s, limit_s), environment)
+    except Interrupted:
+        return Trial(profile, problem="the job was cancelled")
+    except MisoError as error:
+        return Trial(profile, problem=str(error).rstrip("."))
+    if outcome.result.problem and outcome.refused_write:
+        return Trial(profile, problem=outcome.refused_write.rstrip("."))
+    return outcome.result
+
+
+def _measure(spec: Spec, profile: str, work_s: float, limit_s: float) -> Trial:
     calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve_until(holds: Callable[[], bool], most_s: float) -> None:
@@ -29,14 +52,12 @@ def try_here(spec: Spec, work_s: float, limit_s: float) -> Trial:
         while program.status is not None and not calls.empty():
             calls.get()()
 
-    with tempfile.TemporaryDirectory() as checkpoints:
-        os.environ["SLURM_MISO_CHECKPOINTS"] = checkpoints
-        program = Program(spec, calls.put, lambda: None)
-        serve_until(lambda: program.meter.rate()[1] >= work_s, limit_s + work_s)
-        trial = _found(program, os.environ.get("SLURM_MISO_PROFILE", ""), limit_s + work_s)
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            processes.signal_family(number)
-            serve_until(lambda: False, _KILL_AFTER_S)
+    program = Program(spec, calls.put, lambda: None)
+    serve_until(lambda: program.meter.rate()[1] >= work_s, limit_s + work_s)
+    trial = _found(program, profile, limit_s + work_s)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        processes.signal_family(number)
+        serve_until(lambda: False, _KILL_AFTER_S)
     return trial
 
 

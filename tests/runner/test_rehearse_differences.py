@@ -1,6 +1,7 @@
 """Whole rehearsals of small programs: one for each kind of difference, of noise, and of write."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -14,8 +15,9 @@ from slurm_miso import job
 def append(name, *words):
     with open(name, "a") as file:
         print(*words, file=file)
-append(os.environ["STARTS"], json.dumps(dict(os.environ)))
-is_interrupted = len(open(os.environ["STARTS"]).readlines()) == 2
+starts = int(os.environ["STARTS"])  # only a file that is already open outlasts a run
+os.write(starts, json.dumps(dict(os.environ)).encode() + b"\\n")
+is_interrupted = os.pread(starts, 1 << 24, 0).count(b"\\n") == 2
 checkpoint = job.checkpoint_dir() / "state.json"
 state = json.loads(checkpoint.read_text()) if checkpoint.exists() else dict(step=0, weight=1.0)
 def save():
@@ -34,15 +36,16 @@ BOTH_WORKSPACES = pytest.mark.parametrize("options", [[], ["--copy"]], ids=["def
 
 @pytest.fixture
 def work(tmp_path, monkeypatch):
-    (tmp_path / ".cache").mkdir()  # writes to a cache are not reported
-    monkeypatch.setenv("STARTS", str(tmp_path / ".cache/starts"))
     (tmp_path / "my, work").mkdir()
-    return tmp_path / "my, work"
+    with (tmp_path / "starts").open("a+") as starts:
+        monkeypatch.setenv("STARTS", str(starts.fileno()))
+        yield tmp_path / "my, work"
 
 
 def rehearse(work, *options, before="", each="", after="", steps="range(state['step'], 20)"):
     (work / "train.py").write_text(PROGRAM.format(before=before, each=each, after=after, steps=steps))
-    done = miso("rehearse", "--json", "--after=0", *options, sys.executable, "train.py", cwd=work)
+    arguments = "--json", "--after=0", *options, sys.executable, "train.py"
+    done = miso("rehearse", *arguments, cwd=work, pass_fds=[int(os.environ["STARTS"])])
     findings = json.loads(done.stdout) | {"output": done.stderr}
     assert done.returncode == bool(findings["problem"]) == (findings["verdict"] != "ready"), done.stderr
     return findings
@@ -144,7 +147,7 @@ def test_an_endless_program_is_compared_at_one_batch(work, steps):
 
 def test_each_start_has_the_environment_of_a_job(work):
     rehearse(work, after=DIGEST.format("state"))
-    undisturbed, first, resumed = map(json.loads, (work / "../.cache/starts").read_text().splitlines())
+    undisturbed, first, resumed = map(json.loads, (work / "../starts").read_text().splitlines())
 
     def changed(one, other):
         return {name: other.get(name) for name in one | other if one.get(name) != other.get(name)}
@@ -175,9 +178,8 @@ def test_inputs_are_readable_and_earlier_results_are_untouched(work, options):
     assert {path: path.read_text() for path in work.iterdir() if path.name != "train.py"} == earlier
 
 
-@BOTH_WORKSPACES
-@pytest.mark.parametrize("way", ["absolute path", "link", "--isolate"])
-def test_results_that_are_reached_another_way_are_untouched(work, options, way):
+@pytest.mark.parametrize("way", ["absolute path", "link", "--isolate", "unannounced"])
+def test_results_that_are_reached_another_way_are_untouched(work, way):
     results = work / "results" if way == "absolute path" else work.parent / "results"
     results.mkdir()
     (results / "best.pt").write_text("earlier")
@@ -185,14 +187,21 @@ def test_results_that_are_reached_another_way_are_untouched(work, options, way):
         (work / "results").symlink_to(results)
     target = "results/best.pt" if way == "link" else str(results / "best.pt")
     extra = ["--isolate", results] if way == "--isolate" else []
-    findings = rehearse(work, *options, *extra, after=f"open({target!r}, 'w').write('new')")
+    findings = rehearse(work, *extra, after=f"open({target!r}, 'w').write('new')")
     assert (results / "best.pt").read_text() == "earlier"
-    was_compared = any(name.endswith("results/best.pt") for name in findings["compared"])
-    assert was_compared or f"what it tried to write to {results / 'best.pt'}" in findings["unchecked"][-1]
+    assert any(name.endswith("results/best.pt") for name in findings["compared"])
 
 
-@BOTH_WORKSPACES
-def test_a_write_that_cannot_be_isolated_is_reported(work, options):
-    outside = work.parent / "elsewhere.txt"
-    findings = rehearse(work, *options, after=f"os.system('echo 1 > {outside}'); {DIGEST.format('state')}")
-    assert [f"outside the working directory: {outside}." in item for item in findings["unchecked"]] == [True]
+def test_caches_and_temporary_files_are_not_compared(work, monkeypatch):
+    (work.parent / "kernels").mkdir()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(work.parent / "kernels"))
+    folders = "tempfile.mkdtemp(), '/dev/shm', os.environ['TRITON_CACHE_DIR']"
+    before = f"import tempfile\nfor folder in {folders}: tempfile.mkstemp(dir=folder)"
+    findings = rehearse(work, before=before, each="append('steps.txt', step)")
+    assert (findings["verdict"], findings["unchecked"]) == ("ready", [])
+
+
+def test_a_stopped_resume_is_reported_with_its_cause(work):
+    findings = rehearse(work, before="if state['step']: raise SystemExit('slurm-miso: config.yaml has changed.')")
+    assert findings["verdict"] == "not ready"
+    assert findings["problem"] == "it saved, but was stopped when it resumed: config.yaml has changed."

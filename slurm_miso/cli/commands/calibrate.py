@@ -8,6 +8,7 @@ import msgspec
 
 from slurm_miso.calibration.curve import MeasuredCurve, as_cells
 from slurm_miso.calibration.trials import Calibrator
+from slurm_miso.cli.isolation_options import isolation_options
 from slurm_miso.cli.options import GroupedCommand, Number, config_option, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.config import load_config
@@ -53,6 +54,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="OPTION",
     help="An option to pass to srun, such as --slurm=--mem=32G.",
 )
+@isolation_options
 @click.option("--here", is_flag=True, hidden=True)
 @json_option
 @program_options
@@ -65,6 +67,8 @@ def command(
     limit_s: float,
     gpu_model: str | None,
     slurm_options: tuple[str, ...],
+    isolate: tuple[Path, ...],
+    copy: bool,
     here: bool,
     as_json: bool,
     **options: Any,
@@ -72,13 +76,13 @@ def command(
     """Measure a program's speed on each slice size.
 
     Runs PROGRAM briefly on each size, prints its speed curve and the recommended size, and adds the curve to
-    profiles.csv.
+    profiles.csv. Whatever PROGRAM writes is discarded.
     """
     spec = spec_from(**options)
     if plot:
         require_plots()
     if here and seconds:
-        _print_trial(spec, seconds, limit_s)
+        _print_trial(spec, seconds, limit_s, isolate, copy)
         return
     config, name = effective_config(load_config(config_path)), (name or _name_of(spec)).strip()
     calibrator = Calibrator.of(config, gpu_model)
@@ -87,6 +91,8 @@ def command(
     _check_outputs(calibrator, name, out, plot)
     flags = [f"--seconds={seconds or config.measure_s}", f"--timeout={limit_s}"]
     flags += [f"--progress={spec.progress.pattern}"] if spec.progress else []
+    flags += [f"--isolate={directory.absolute()}" for directory in isolate]
+    flags += ["--copy"] if copy else []
     on_the_node = [sys.executable, "-P", "-m", "slurm_miso", "calibrate", "--here", *flags, "--", *spec.command]
     trials = {}
     for profile in reversed(calibrator.model.profiles):
@@ -108,10 +114,11 @@ def command(
         measured.plot(plot, name)
 
 
-def _print_trial(spec: Spec, seconds: float, limit_s: float) -> None:
+def _print_trial(spec: Spec, seconds: float, limit_s: float, isolate: tuple[Path, ...], copy: bool) -> None:
     own_output = os.dup(1)
     os.dup2(2, 1)  # the program's output
-    os.write(own_output, b"\n" + msgspec.json.encode(try_here(spec, seconds, limit_s)) + b"\n")
+    trial = try_here(spec, seconds, limit_s, isolate, copy=copy)
+    os.write(own_output, b"\n" + msgspec.json.encode(trial) + b"\n")
 
 
 def _name_of(spec: Spec) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from slurm_miso.cli.isolation_options import isolation_options
 from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.runner.rehearsal import as_lines, rehearse
@@ -36,14 +37,7 @@ from slurm_miso.runner.rehearsal import as_lines, rehearse
     metavar="BATCH",
     help="Stop both runs at this batch and compare them there.",
 )
-@click.option(
-    "--isolate",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    multiple=True,
-    metavar="DIR",
-    help="Protect and compare this directory as well as the working directory. Can be repeated.",
-)
-@click.option("--copy", is_flag=True, help="Run in a copy of the working directory, instead of an overlay mount.")
+@isolation_options
 @json_option
 @program_options
 def command(
@@ -58,7 +52,7 @@ def command(
     """Check that a resize would not change a program's results.
 
     Runs PROGRAM undisturbed, then interrupts and resumes it as a resize would, and reports what differs in its state
-    and in the files that it wrote. The working directory is not changed, and no cluster is needed.
+    and in the files that it wrote. None of your files is changed, and no cluster is needed.
     """
     spec, own_output = spec_from(**options), os.dup(1)
     if as_json:

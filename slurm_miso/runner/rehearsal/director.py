@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slurm_miso.model.messages import Order, Phase, Report, Verb
 from slurm_miso.runner import processes
@@ -30,9 +30,8 @@ class StartResult:
     worked_s: float = 0.0
     batches_per_s: float | None = None
     output: bytes = b""
-    outside: set[str] = field(default_factory=set)  # files that it wrote, and the workspace does not isolate
-    refused: set[str] = field(default_factory=set)
-    unwatched_because: str = ""
+    has_failed: bool = False  # it ended by itself, with an error
+    refused_write: str = ""
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,7 @@ class Director:
             program = self._supervisor.program
             self._note(report, program)
             self.result.problem = self._problem(report, program)
+            self.result.has_failed = bool(self.result.problem and program.status and not self.result.saved)
             if self.result.problem or report.phase not in (Phase.RUNNING, Phase.SAVING):
                 self._stopped_s = time.monotonic()
                 processes.signal_family(signal.SIGTERM)

@@ -28,7 +28,7 @@ def job_environment(
     restarts: int,
     save_at: int | None,
 ) -> dict[str, str]:
-    """Inside an allocation the real job's variables stay, so that `srun` still works."""
+    """Inside an allocation the real job's variables stay."""
     batch_job = {} if "SLURM_JOB_ID" in inherited else _batch_job()
     environment = _WHOLE_GPU | batch_job | {name: it for name, it in inherited.items() if name not in _NOT_INHERITED}
     environment |= {

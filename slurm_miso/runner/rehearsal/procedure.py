@@ -1,25 +1,16 @@
 """The order of a rehearsal's runs, and the verdict that follows from them."""
 
-import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
+from slurm_miso.runner.isolation import Interrupted, temporary_workspace
 from slurm_miso.runner.link import say
 from slurm_miso.runner.rehearsal.comparison import RunComparison, compare_runs
 from slurm_miso.runner.rehearsal.director import StartPlan, StartResult
 from slurm_miso.runner.rehearsal.findings import Findings, some_of
 from slurm_miso.runner.rehearsal.runs import RehearsedRun, RunMaker
-from slurm_miso.runner.rehearsal.start import RehearsalInterrupted, can_enter
-from slurm_miso.runner.rehearsal.workspace import (
-    CopiedWorkspace,
-    OverlayWorkspace,
-    Workspace,
-    directories_to_protect,
-    remove_tree,
-)
 from slurm_miso.runner.spec import Spec
 
 _LEAST_WORK_AFTER_RESUME_S = 2.0
@@ -51,29 +42,15 @@ def rehearse(
         raise MisoError(
             "--compare-at cannot be used with --signal: a signal does not stop a program at an exact batch."
         )
-    scratch = Path(tempfile.mkdtemp(prefix="slurm-miso-rehearsal-")).resolve()
     try:
-        runs = RunMaker(spec, _workspace(scratch, isolate, copy), scratch)
-        findings = _find(runs, work_s, limit_s, compare_at)
-        _report_writes(findings, runs.starts)
-        return findings
-    except (RehearsalInterrupted, KeyboardInterrupt):
+        with temporary_workspace(spec.command, isolate, copy=copy) as workspace:
+            runs = RunMaker(spec, workspace)
+            findings = _find(runs, work_s, limit_s, compare_at)
+    except (Interrupted, KeyboardInterrupt):
         return Findings(problem="the rehearsal was interrupted.")
-    finally:
-        remove_tree(scratch)
-
-
-def _workspace(scratch: Path, isolate: Sequence[Path], copy: bool) -> Workspace:
-    directory = Path.cwd()
-    protected = directories_to_protect(directory, isolate)
-    overlay = OverlayWorkspace(directory, protected, scratch)
-    # In a user namespace, an overlay cannot change files of another user or group, such as a project's.
-    owner = directory.stat().st_uid, directory.stat().st_gid
-    is_own = os.geteuid() == 0 or owner == (os.geteuid(), os.getegid())
-    if not copy and is_own and not any(map(scratch.is_relative_to, protected)) and can_enter(overlay):
-        return overlay
-    say("rehearsal: running in a copy of the working directory")
-    return CopiedWorkspace(directory, protected, scratch)
+    if refused := next((start.refused_write for start in runs.starts if start.refused_write), ""):
+        findings.unchecked.append(f"all of its results: {refused}")
+    return findings
 
 
 def _find(runs: RunMaker, work_s: float, limit_s: float, compare_at: int | None) -> Findings:
@@ -196,18 +173,3 @@ def _give_verdict(findings: Findings, comparison: RunComparison, same_batch: boo
         findings.problem = "it saves and resumes, but left nothing to compare. Have it print or write its result."
     else:
         findings.verdict = "ready"
-
-
-def _report_writes(findings: Findings, starts: list[StartResult]) -> None:
-    if outside := sorted(set().union(*(start.outside for start in starts))):
-        findings.unchecked.append(
-            f"what it wrote outside the working directory: {some_of(outside)}. Those files were really written, "
-            "and each run saw what the one before had left. --isolate DIR protects and compares such a directory."
-        )
-    if refused := sorted(set().union(*(start.refused for start in starts))):
-        findings.unchecked.append(
-            f"what it tried to write to {some_of(refused)}. The rehearsal ran in a copy of the working directory, "
-            "and refused to change the original. Give the program a relative path to a new directory."
-        )
-    if reason := next((start.unwatched_because for start in starts if start.unwatched_because), ""):
-        findings.unchecked.append(f"whether it wrote outside the working directory, for lack of seccomp ({reason})")

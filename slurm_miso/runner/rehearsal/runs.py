@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from slurm_miso.runner.isolation import Workspace, files_under
 from slurm_miso.runner.link import say
 from slurm_miso.runner.rehearsal.director import StartPlan, StartResult
 from slurm_miso.runner.rehearsal.environment import job_environment
 from slurm_miso.runner.rehearsal.outputs import CHECKPOINT_DIR, RunOutputs, read_outputs
 from slurm_miso.runner.rehearsal.start import start_once
-from slurm_miso.runner.rehearsal.workspace import Workspace, files_under, remove_tree
 from slurm_miso.runner.spec import Spec
 
 
@@ -25,11 +25,11 @@ class RehearsedRun:
 
 
 class RunMaker:
-    def __init__(self, spec: Spec, workspace: Workspace, scratch: Path) -> None:
+    def __init__(self, spec: Spec, workspace: Workspace) -> None:
         self.quiet = False  # whether the program's output is hidden
         self.starts: list[StartResult] = []
-        self._spec, self._workspace, self._private = spec, workspace, scratch / "job"
-        self._checkpoints, self._digest = self._private / "checkpoints", self._private / "state"
+        self._spec, self._workspace = spec, workspace
+        self._checkpoints, self._digest = workspace.private / "checkpoints", workspace.private / "state"
         self._input_position: int | None = None
         with suppress(OSError):
             self._input_position = os.lseek(0, 0, os.SEEK_CUR)
@@ -59,8 +59,7 @@ class RunMaker:
 
     def _reset(self) -> None:
         self._workspace.reset()
-        remove_tree(self._private)
-        self._checkpoints.mkdir(parents=True)
+        self._checkpoints.mkdir()
 
     def _start(self, plan: StartPlan) -> StartResult:
         if self._input_position is not None:  # as `< input` in a batch script is opened again by each start
@@ -74,8 +73,6 @@ class RunMaker:
             save_at=plan.save_at,
         )
         result = start_once(self._spec, plan, self._workspace, environment, quiet=self.quiet)
-        lasting = (path for path in map(Path, result.outside) if os.path.isfile(path))  # noqa: PTH113 - never raises
-        result.outside = {str(path) for path in lasting if not path.is_relative_to(self._private)}
         self.starts.append(result)
         return result
 
