@@ -71,10 +71,40 @@ local function prepare_for_routing(options)
     end
 end
 
+local function exists(path)
+    local file = io.open(path)
+    return file ~= nil and file:close()
+end
+
+-- srun truncates the files of its own --output and --error, so a step that a resize repeats must append instead.
+-- The job's directory in the spool lists each such step with the run that first had it.
+local function keep_step_logs(options)
+    local spool, job, run = os.getenv("SLURM_MISO_SPOOL"), os.getenv("SLURM_MISO_JOB"), os.getenv("SLURM_MISO_RUN")
+    local uid = os.getenv("SLURM_JOB_UID")
+    if not (spool and job and run and uid) or options["open-mode"] or not (options["output"] or options["error"]) then
+        return
+    end
+    local directory = ("%s/jobs/%s.%s"):format(spool, uid, job)
+    local file = io.open(directory .. "/step-logs", "a+")
+    if not file then return end
+    local names = table.concat({ os.getenv("PWD") or "", options["output"] or "", options["error"] or "" }, " ")
+    local first_run
+    for line in file:lines() do
+        local its_run, its_names = line:match("^(%d+) (.*)$")
+        if its_names == names then first_run = its_run end
+    end
+    if not first_run then file:write(run, " ", names, "\n") end
+    file:close()
+    local is_resumed = first_run and first_run ~= run and exists(directory .. "/resumed")
+    local is_restarted_in_place = first_run == run and os.getenv("SLURM_MISO_SOCKET") -- srun under the wrapper
+    if is_resumed or is_restarted_in_place then options["open-mode"] = "append" end
+end
+
 function slurm_cli_pre_submit(options, pack_offset)
     local status = site_pre_submit(options, pack_offset) or slurm.SUCCESS
     if status ~= slurm.SUCCESS then return status end
     prepare_for_routing(options)
+    if options["type"] == "srun" then keep_step_logs(options) end
     local entries, mig = {}, nil
     for entry in (options["gres"] or ""):gmatch("[^,]+") do
         local prefix, size = entry:lower():match("^(gres[:/])mig(.*)$")
@@ -92,10 +122,11 @@ function slurm_cli_pre_submit(options, pack_offset)
     end
     if not mig then return slurm.SUCCESS end
     -- 3. A resize requeues the job, which would empty its log. JobFileAppend would prevent that, but for every job.
-    -- Newer releases hide the mode from job_submit.lua, so it is passed on as an entry that job_submit.lua removes.
+    -- So the log is opened for appending, and the hooks truncate it where Slurm would have. Newer releases hide the
+    -- mode from job_submit.lua, so it is passed on as an entry that job_submit.lua removes.
     if options["type"] == "sbatch" then
+        entries[#entries + 1] = mig .. ":log_" .. (options["open-mode"] or "ours"):sub(1, 1) .. ":0"
         if not options["open-mode"] then options["open-mode"] = "append" end
-        entries[#entries + 1] = mig .. ":log_" .. options["open-mode"]:sub(1, 1) .. ":0"
     end
     options["gres"] = table.concat(entries, ",")
     -- 4. The client would reject these before job_submit.lua could convert them, and they cannot be unset here.

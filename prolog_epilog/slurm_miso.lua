@@ -5,6 +5,7 @@
 local directory = debug.getinfo(1, "S").source:match("^@(.*)/")
 local settings = dofile(directory .. "/settings.lua")
 local per_gpu = dofile(directory .. "/per_gpu.lua")
+local programs = dofile(directory .. "/programs.lua")
 local routing = dofile(directory .. "/routing.lua")
 local state_dir = settings.sizes:match("^(.*)/")
 
@@ -128,21 +129,35 @@ local function digest(text)
     return ("%06x%06x"):format(high, low)
 end
 
+-- The variables that the script reads and its submitter has set, as in `BATCH=512 sbatch train.sh`.
+local function settings_of(job, text)
+    local found = {}
+    for name in text:gmatch("%${?([%a_][%w_]*)") do
+        local value = not name:find("^SLURM_") and not name:find("PATH$") and job.environment[name]
+        if value then found[#found + 1] = name .. "=" .. value end
+    end
+    return table.concat(found, "\n"):sub(1, DIGEST_BYTES)
+end
+
 -- The keys under which the daemon looks up earlier runs of the job. `like` ignores numbers, and `same` does not.
+-- With `programs`, the wrapper sees all of the job's use of the GPU.
 local function history_keys(job)
     local words = { job.name or "", job.work_dir or "" }
     for _, word in pairs(job.argv or {}) do words[#words + 1] = word end
     words[#words + 1] = job.script or ""
     local text = table.concat(words, "\n"):sub(1, DIGEST_BYTES)
     local name = (job.name or ""):sub(1, 24):gsub("[^A-Za-z0-9_.-]", "_")
-    return ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), digest(text))
+    local same = digest(job.script and text .. settings_of(job, text) or text)
+    local keys = ("name=%s,like=%s,same=%s"):format(name, digest((text:gsub("%d[%d.]*", "0"))), same)
+    local count = job.script and #text < DIGEST_BYTES and programs.count(job.script) or 0
+    return count > 0 and ("%s,programs=%d"):format(keys, count) or keys
 end
 
 local function write_ticket(job, ask, open_mode, routed)
     local fields = { "v=1", "ask=" .. ask, "since=" .. os.time(), history_keys(job) }
     local script = job.script or ""
     local log = script:match("\n#SBATCH[^\n]*%-%-open%-mode[= ]+(%a)") or ""
-    if job.script then log = job.environment["SLURM_OPEN_MODE"] or open_mode or log end
+    if job.script then log = open_mode or job.environment["SLURM_OPEN_MODE"] or log end
     local at_once = (job.array_inx or ""):match("%%(%d+)$")
     local extras = {
         -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
@@ -151,7 +166,7 @@ local function write_ticket(job, ask, open_mode, routed)
         -- A routed job may count on all of a default limit, since it did not ask for a size of our choosing.
         (is_set(job.time_limit) or routed) and "timed=1" or "",
         routed and routed.fields or "",
-        ({ a = "log=append", t = "log=truncate" })[log:sub(1, 1):lower()] or "",
+        ({ a = "log=append", t = "log=truncate", o = "log=ours" })[log:sub(1, 1):lower()] or "",
         (job.req_nodes or "") ~= "" and "nodelist=" .. job.req_nodes or "",
     }
     for _, extra in ipairs(extras) do
@@ -231,7 +246,7 @@ function gate.submit(job, part_list, may_route)
         if job.script then disinherit(job) end
         return slurm.SUCCESS
     end
-    local open_mode = #asks > 1 and asks[#asks].rest:match("^log_([at]):0$") or nil -- from cli_filter.lua
+    local open_mode = #asks > 1 and asks[#asks].rest:match("^log_([ato]):0$") or nil -- from cli_filter.lua
     if open_mode then table.remove(asks) end
     local problem = invalid_request(job, asks)
     if problem then return refuse(problem) end

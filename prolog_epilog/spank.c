@@ -25,7 +25,6 @@
 SPANK_PLUGIN(slurm_miso, 1)
 
 enum { HOOKS, NODE_DIR, ARGUMENT_COUNT };
-enum { NOT_RESUMED = 3 }; /* the exit status of check_resumed */
 
 /* A job that has no slice needs task_prolog only if it has one of these, from a wrapper or the job that submitted it. */
 static const char *const INHERITED[] = {
@@ -68,12 +67,16 @@ static int exit_status(pid_t child)
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
-static int run_as_root(char **arguments, const char *name, char *option, char **environment)
+static void run_as_root(char **arguments, const char *name, char *option, char **environment)
 {
-    int status = exit_status(start_hook(arguments, name, option, environment, -1));
-    if (status != 0 && status != NOT_RESUMED)
+    if (exit_status(start_hook(arguments, name, option, environment, -1)) != 0)
         slurm_info("slurm-miso: %s/%s could not be run", arguments[HOOKS], name);
-    return status;
+}
+
+static bool is_step(spank_t spank, uint32_t wanted)
+{
+    uint32_t step;
+    return spank_remote(spank) == 1 && spank_get_item(spank, S_JOB_STEPID, &step) == ESPANK_SUCCESS && step == wanted;
 }
 
 static bool job_has(spank_t spank, const char *variable)
@@ -120,12 +123,22 @@ static bool is_named_like_a_lease(spank_t spank)
         && strcmp(name, "slurm-miso-lease") == 0;
 }
 
-/* Carries out a line of task_prolog's output, as Slurm does for a TaskProlog. */
+/* This runs as the job's owner, on a file that Slurm has opened for them. It fails on what is not a regular file. */
+static void truncate_log(int descriptor)
+{
+    if (ftruncate(descriptor, 0) != 0 && errno != EINVAL)
+        slurm_error("slurm-miso: could not truncate the job's log: %m");
+}
+
+/* Carries out a line of task_prolog's output, as Slurm does for a TaskProlog. Only we know the line "truncate". */
 static void apply(spank_t spank, char *line)
 {
     line[strcspn(line, "\n")] = '\0';
     char *equals = strchr(line, '=');
-    if (strncmp(line, "print ", 6) == 0) {
+    if (strcmp(line, "truncate") == 0 && is_step(spank, SLURM_BATCH_SCRIPT)) {
+        truncate_log(STDOUT_FILENO);
+        truncate_log(STDERR_FILENO);
+    } else if (strncmp(line, "print ", 6) == 0) {
         dprintf(STDOUT_FILENO, "%s\n", line + 6);
     } else if (strncmp(line, "unset ", 6) == 0) {
         spank_unsetenv(spank, line + 6);
@@ -170,7 +183,7 @@ int slurm_spank_job_epilog(spank_t spank, int count, char **arguments)
 }
 
 /* Runs a hook from a step's slurmstepd. The hook runs as root, so it gets nothing that the job's owner chose. */
-static int run_from_step(spank_t spank, char **arguments, const char *name, char *option)
+static void run_from_step(spank_t spank, char **arguments, const char *name, char *option)
 {
     const char *node = getenv("SLURMD_NODENAME"), *conf_path = getenv("SLURM_CONF");
     char variables[4][PATH_MAX];
@@ -178,19 +191,13 @@ static int run_from_step(spank_t spank, char **arguments, const char *name, char
     uid_t uid;
     if (!node || spank_get_item(spank, S_JOB_ID, &job) != ESPANK_SUCCESS
         || spank_get_item(spank, S_JOB_UID, &uid) != ESPANK_SUCCESS)
-        return -1;
+        return;
     snprintf(variables[0], PATH_MAX, "SLURM_JOB_ID=%u", job);
     snprintf(variables[1], PATH_MAX, "SLURM_JOB_UID=%u", uid);
     snprintf(variables[2], PATH_MAX, "SLURMD_NODENAME=%s", node);
     snprintf(variables[3], PATH_MAX, "SLURM_CONF=%s", conf_path ? conf_path : "");
     char *environment[] = {variables[0], variables[1], variables[2], conf_path ? variables[3] : NULL, NULL};
-    return run_as_root(arguments, name, option, environment);
-}
-
-static bool is_step(spank_t spank, uint32_t wanted)
-{
-    uint32_t step;
-    return spank_remote(spank) == 1 && spank_get_item(spank, S_JOB_STEPID, &step) == ESPANK_SUCCESS && step == wanted;
+    run_as_root(arguments, name, option, environment);
 }
 
 /* With PrologFlags=RunInJob, Slurm calls neither job_prolog nor job_epilog. The job's extern step then does their work. */
@@ -211,8 +218,10 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
     if (count != ARGUMENT_COUNT)
         return ESPANK_SUCCESS;
     bool is_mig_script = is_step(spank, SLURM_BATCH_SCRIPT) && job_has(spank, "SLURM_MISO_GATED");
-    if ((is_mig_script && !has_had_prolog(spank, arguments)) || replaces_prolog_and_epilog(spank))
+    if (replaces_prolog_and_epilog(spank))
         run_from_step(spank, arguments, "prolog", NULL);
+    else if (is_mig_script && !has_had_prolog(spank, arguments))
+        run_from_step(spank, arguments, "prolog", "--late");
     else if (is_step(spank, SLURM_BATCH_SCRIPT) && is_named_like_a_lease(spank) && !has_file(spank, arguments, "lease"))
         run_from_step(spank, arguments, "prolog", "--lease");
     return ESPANK_SUCCESS;
@@ -228,10 +237,6 @@ int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
         return ESPANK_SUCCESS;
     if (status == 0 && has_file(spank, arguments, "lease"))
         run_from_step(spank, arguments, "return_gpu", "--while-running");
-    if (status == 0 && has_file(spank, arguments, "env")
-        && run_from_step(spank, arguments, "check_resumed", NULL) == NOT_RESUMED)
-        slurm_error("slurm-miso: the job's results may be incomplete. A requeue interrupted `slurm-miso run`, and the "
-                    "restarted script ended without running it again. To skip a step that has finished, use --stage.");
     if (is_marked_as_routed(spank))
         run_from_step(spank, arguments, "routed_exit", status ? "1" : "0");
     return ESPANK_SUCCESS;

@@ -33,7 +33,7 @@ def sbatch(gres, script):
 
 
 def submit(name, steps):
-    return sbatch("mig", f"slurm-miso run -- python train.py --steps {steps} --out {name}.npy")
+    return sbatch("mig:5gb", f"slurm-miso run -- python train.py --steps {steps} --out {name}.npy")
 
 
 def watch(caption, until):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.ledger import JobRecord, Knowledge
@@ -28,12 +30,30 @@ def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Plac
     return max(round(measured if measured < assumed else assumed, 4), 0.01)
 
 
+def starts_afresh(job: SlurmJob, record: JobRecord) -> bool:
+    """Whether the job waits after a requeue that we did not cause. Slurm gives such a job all of its time again."""
+    assignment = job.ticket.assignment
+    return bool(assignment and assignment.run < job.run and not record.was_requeued_by_us(assignment.run))
+
+
+def full_s(job: SlurmJob) -> float:
+    """All of the job's time, with any edit of its limit since we last set it."""
+    budget, limit_s = job.ticket.budget, job.limit_s or 0
+    if not budget:
+        return limit_s
+    return max(0.0, (budget.full_s or budget.left_s) + (limit_s - budget.limit_s) * budget.relative_speed)
+
+
 def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
     """The job's remaining time, or None if it has no limit. Restarts are not charged."""
     budget, assignment = job.ticket.budget, job.ticket.assignment
     if job.limit_s is None:
         return None
-    elapsed_s = record.elapsed_s if assignment and assignment.run == record.run else 0
+    if starts_afresh(job, record):
+        return full_s(job)
+    # A run that died on our slice may have saved none of its work, so it is not charged either.
+    is_charged = assignment and assignment.run == record.run != record.died_run
+    elapsed_s = record.elapsed_s if is_charged else 0
     charged_s = max(0.0, elapsed_s - restart_s * bool(record.run))
     if not budget:
         return job.limit_s - charged_s
@@ -65,9 +85,8 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float 
         return None
     needed_s = 60 * (math.ceil((refunded_s + lost_s) / 60) - math.ceil(refunded_s / 60))
     added_s = min(needed_s, max(0, (cap_s or 2**31) - job.limit_s))
-    return Budget(
-        round(budget.left_s + lost_s * budget.relative_speed), budget.relative_speed, budget.limit_s + added_s
-    )
+    refunded = round(budget.left_s + lost_s * budget.relative_speed)
+    return replace(budget, left_s=refunded, limit_s=budget.limit_s + added_s)
 
 
 def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> float:

@@ -159,7 +159,7 @@ class Claims:
             why = tick.reasons[job.id]
         if self._standing.get(job.id) == place:
             tick.reasons[job.id] = why
-        elif job.id in self._standing or not is_settled or not gate.may_start(tick, job):
+        elif job.id in self._standing or not is_settled or not gate.may_start(tick, job, place.node):
             return
         elif not is_guarded:
             tick.reasons[job.id] = f"job {other} is being preempted for this job"

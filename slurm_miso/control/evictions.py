@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from slurm_miso.control import requirements
+from slurm_miso.control import gpu_memory, requirements
 from slurm_miso.control.moves import gpus_of
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.geometry import Place, gpu_key
@@ -30,6 +30,8 @@ def _must_leave(tick: Tick, job: Job, place: Place) -> str:
         return "the site's policy no longer shares slices under MPS"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
         return "an operator is draining the job's GPU"
+    if _lacks_memory(tick, job, place):
+        return "it is no longer known to be safe for the job to have less than the default memory"
     # A hold does not apply to a share of an MPS slice: the policy would only put the job back on it.
     is_held = (
         job.id in controls.holds and place.is_dedicated and requirements.has_operator_size(tick, tick.jobs[job.id])
@@ -37,3 +39,10 @@ def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     if is_held and (model := tick.model_of(place)):
         return "" if job.floor.admits(model, place.slice_profile(model)) else "an operator has set the job's size"
     return ""
+
+
+def _lacks_memory(tick: Tick, job: Job, place: Place) -> bool:
+    model = tick.model_of(place)
+    if not model or job.floor.admits(model, place.billed_profile(model)):
+        return False
+    return gpu_memory.is_below_request(tick, tick.jobs[job.id], model, place)

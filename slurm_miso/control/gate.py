@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 
-from slurm_miso.control import head_start, limits, refused_edits, timing
+from msgspec import structs
+
+from slurm_miso.control import gpu_memory, head_start, limits, refused_edits, skipped_prologs, timing
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, SlurmNode, State
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.messages import Verb
-from slurm_miso.model.ticket import Assignment, Budget, as_note
+from slurm_miso.model.ticket import LOG_OPENED_BY_US, Assignment, as_note
 
 _RENEW_BEFORE_S = 30 * 86400
 _REQUEUE_DELAY_SLACK_S = 5
@@ -36,9 +37,9 @@ def _delayed_by_requeue(tick: Tick, job: SlurmJob) -> bool:
     return job.run > 0 and job.eligible_s is not None and job.eligible_s - job.submitted_s <= longest_s
 
 
-def may_start(tick: Tick, job: SlurmJob) -> bool:
+def may_start(tick: Tick, job: SlurmJob, node: str) -> bool:
     """Slurm revokes the credential of a run that starts in the clock second in which the previous run was killed."""
-    return job.run == 0 or int(tick.now_s) > job.submitted_s
+    return job.run == 0 or (int(tick.now_s) > job.submitted_s and not skipped_prologs.is_too_soon(tick, job, node))
 
 
 def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: str = "") -> None:
@@ -54,6 +55,9 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
     nice = head_start.nice_for(tick, job, place, is_claim=bool(waits_because))
     own_nice = job.ticket.own_nice if nice is None else _own_nice(job)
     ticket = replace(job.ticket, assignment=Assignment(job.run, place), budget=allowed, own_nice=own_nice)
+    ticket = replace(ticket, below_request=gpu_memory.is_below_request(tick, job, model, place))
+    if ticket.log == LOG_OPENED_BY_US and tick.input.cluster.logs_append:
+        ticket = replace(ticket, log="append")  # the site has chosen that for every job
     update = Update(
         job,
         f"{'queue for' if waits_because else 'admit to'} {place}",
@@ -82,8 +86,7 @@ def _keeps_ticket_in_comment(tick: Tick, job: SlurmJob, place: Place) -> bool:
     The job then starts only if its node can read the spool. So the prolog takes the text out instead if the job would
     not survive a failed start, or may just have had one.
     """
-    order = tick.record(job).order
-    was_moved = order is not None and (order.run, order.verb) == (job.run - 1, Verb.GO)
+    was_moved = tick.record(job).was_told_to_go(job.run - 1)
     may_rely_on_spool = job.batch and job.requeue and (job.run == 0 or was_moved)
     return tick.needs_ticket_in_comment(place.node) or not may_rely_on_spool
 
@@ -119,7 +122,7 @@ def _unstretch(tick: Tick, job: SlurmJob) -> None:
         return
     surplus_s = allowed.limit_s - 60 * math.ceil(allowed.left_s / 60)
     if job.limit_s > surplus_s and not refused_edits.why_set_aside(tick, job):
-        ticket = replace(job.ticket, budget=Budget(allowed.left_s, allowed.relative_speed, allowed.limit_s - surplus_s))
+        ticket = replace(job.ticket, budget=structs.replace(allowed, limit_s=allowed.limit_s - surplus_s))
         why = "so that the job does not miss its deadline while it waits"
         tick.actions.append(Update(job, "shorten", why, ticket=ticket, limit_s=job.limit_s - surplus_s))
 

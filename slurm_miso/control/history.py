@@ -1,7 +1,7 @@
 """Adds each job's measurements to its owner's history, and looks jobs up in that history."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -9,8 +9,9 @@ from slurm_miso.control import evidence
 from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.history import Evidence, HistoryEntry, MemoryUse
+from slurm_miso.model.history import Command, Evidence, HistoryEntry, MemoryUse, Peak
 from slurm_miso.model.ledger import JobRecord, Knowledge
+from slurm_miso.model.messages import memory_needed_mib
 from slurm_miso.speed import similar_jobs
 
 _FOOTPRINTS_KEPT = 64
@@ -26,6 +27,12 @@ def of(tick: Tick, job: SlurmJob) -> HistoryEntry | None:
 def footprint(tick: Tick, job: SlurmJob) -> MemoryUse:
     entry = of(tick, job)
     return entry.footprints.get(_exact_key(job), _UNKNOWN) if entry and entry.footprints else _UNKNOWN
+
+
+def proved_mib(tick: Tick, job: SlurmJob) -> int:
+    """The memory in which the very same command has run to its end, or 0."""
+    entry = tick.history.get(f"{job.uid}/{job.ticket.similar_digest}")
+    return entry.footprints.get(_exact_key(job), _UNKNOWN).proved_mib if entry else 0
 
 
 def evidence_of(tick: Tick, job: SlurmJob) -> Evidence:
@@ -51,8 +58,36 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
             and _remembered_fields(known) != _remembered_fields(earlier)
         ):
             _add(tick, job, known)
+        if job.ticket.programs and not record.command and not job.ticket.routed and tick.report(job):
+            tick.amend(job, command=Command(job.uid, job.ticket.similar_digest, job.ticket.name, _exact_key(job)))
+    for job_id, peaks in tick.input.final_peaks.items():
+        if (ended := before.get(job_id)) and ended.command:
+            _add_proof(tick, ended.command, _whole_need_mib(ended, peaks))
     _add_evidence(tick)
     _drop(tick, has_grown=len(tick.history) > count)
+
+
+def _whole_need_mib(ended: JobRecord, peaks: Sequence[Peak]) -> int:
+    """0 unless the allocator's peak of every stage is known. The driver's samples can miss a peak."""
+    if not peaks or not all(it.peak_mib and it.peak_is_exact for it in peaks):
+        return 0
+    needs_mib = memory_needed_mib(max(it.peak_mib or 0 for it in peaks), is_exact=True)
+    return max(needs_mib, ended.knowledge.needs_mib or 0, ended.knowledge.failed_mib + 1)
+
+
+def _add_proof(tick: Tick, command: Command, needs_mib: int) -> None:
+    """A need of 0 takes the proof back. It never falls otherwise: a later job may have found most of its work done."""
+    key = f"{command.uid}/{command.similar_digest}"
+    if not needs_mib and key not in tick.history:
+        return
+    entry = tick.history.get(key)
+    entry = entry or HistoryEntry(command.uid, command.similar_digest, command.name, tick.now_s, tick.now_s)
+    footprints = dict(entry.footprints)
+    old = footprints.pop(command.exact_key, _UNKNOWN)
+    most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
+    proved = min(max(needs_mib, old.proved_mib), most_mib) if needs_mib else 0
+    footprints[command.exact_key] = replace(old, proved_mib=proved)
+    tick.history[key] = replace(entry, used_s=tick.now_s, footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]))
 
 
 def _add_evidence(tick: Tick) -> None:
@@ -109,7 +144,12 @@ def _footprint(tick: Tick, known: Knowledge, old: MemoryUse) -> MemoryUse:
     failed_mib = max(known.failed_mib, 0 if has_shrunk else old.failed_mib)
     # Remembering a failure on the largest slice would keep the job from ever running again.
     has_more = any(model.whole.memory_mib > failed_mib for model in tick.models)
-    return MemoryUse(known.needs_mib or old.needs_mib, failed_mib if has_more else old.failed_mib)
+    has_outgrown_proof = known.failed_mib or (known.needs_mib or 0) > old.proved_mib
+    return MemoryUse(
+        needs_mib=known.needs_mib or old.needs_mib,
+        failed_mib=failed_mib if has_more else old.failed_mib,
+        proved_mib=0 if has_outgrown_proof else old.proved_mib,
+    )
 
 
 def _drop(tick: Tick, *, has_grown: bool) -> None:

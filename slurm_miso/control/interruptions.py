@@ -2,7 +2,7 @@
 
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.messages import Phase, Verb
+from slurm_miso.model.messages import Phase
 
 REQUEUED = "Slurm requeued the job"
 
@@ -17,8 +17,7 @@ def record(tick: Tick) -> None:
                 tick.log_event(job, "Preempted: the job used its grace time to stop")
                 tick.amend(job, explained_run=known.run)
             continue
-        was_moved = known.order and (known.order.run, known.order.verb) == (known.run, Verb.GO)
-        if not was_moved and known.failed_run != known.run:
+        if not known.was_requeued_by_us(known.run):
             tick.log_event(job, f"{REQUEUED}: {_cause(tick, job)}")
         tick.amend(job, explained_run=known.run)
 

@@ -22,6 +22,7 @@ def record_reports(tick: Tick) -> None:
         if job.state is State.RUNNING and (place := job.place):
             tick.records[job.id] = _updated_record(tick, job, place)
             _log_notices(tick, job)
+            _log_pin(tick, job)
         if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
             limit = "" if job.stopped_by.startswith(_NOT_LIMITS) else job.stopped_by
             if limit != tick.record(job).limited_by:
@@ -41,6 +42,16 @@ def _log_notices(tick: Tick, job: SlurmJob) -> None:
         for notice in report.notices[told:]:
             tick.log_event(job, f"The job's wrapper reports: {''.join(filter(str.isprintable, notice))}")
         tick.amend(job, notices_logged=len(report.notices))
+
+
+def _log_pin(tick: Tick, job: SlurmJob) -> None:
+    """Keeps the reason for `explain` after the job has ended, even if no notice has given it."""
+    report = tick.report(job)
+    if not report or not report.pinned_because or report.pinned_because == tick.record(job).pinned_because:
+        return
+    tick.amend(job, pinned_because=report.pinned_because)
+    if not any(report.pinned_because in notice for notice in report.notices):
+        tick.log_event(job, f"The job will not be resized: {''.join(filter(str.isprintable, report.pinned_because))}")
 
 
 def _was_assigned(job: SlurmJob, run: int) -> bool:
@@ -66,6 +77,7 @@ def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
         served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
         could_save=record.could_save or bool(report and report.can_save),
         failed_under_mps=record.failed_under_mps or (has_died and not place.is_dedicated),
+        died_run=job.run if has_died else record.died_run,
         knowledge=known,
     )
 
@@ -90,6 +102,8 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
     return replace(
         before,
         batches=report.batches,
+        # A program that is starting up has not said yet.
+        sees_failed_allocations=report.sees_failed_allocations if report.can_save else before.sees_failed_allocations,
         total=report.total,
         rates=rates,
         needs_mib=needs_mib,

@@ -184,7 +184,7 @@ def _after_go(tick: Tick, move: Move, going_s: float, capacity: Capacity) -> Mov
         elif leg.target and job.waiting and job.run <= leg.run + bool(leg.source) and not gate.stopped_by(tick, job):
             if _is_refused(tick, job, going_s) or not timing.finishes_in_time(tick, job, leg.target):
                 continue
-            if gate.may_start(tick, job) and capacity.claim(job, leg.target):
+            if gate.may_start(tick, job, leg.target.node) and capacity.claim(job, leg.target):
                 gate.admit(tick, job, leg.target, leg.reason)
             legs.append(leg)  # until Slurm shows the admission
     return replace(move, legs=tuple(legs)) if legs else None

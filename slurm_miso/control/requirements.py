@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
-from slurm_miso.control import budget, history, limits
+from slurm_miso.control import budget, gpu_memory, history, limits
 from slurm_miso.control.measurements import restart_cost_s
 from slurm_miso.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
@@ -60,8 +60,8 @@ def _operator_floor(tick: Tick, job: SlurmJob, least: Floor) -> Floor | None:
 
 
 def _exactly(tick: Tick, least: Floor, compute: int) -> Floor:
-    """A floor that allows one size. It overrides `default_memory`, but not the job's request or measured memory."""
-    held = replace(least, compute=max(compute, least.compute), memory_share=0.0)
+    """A floor that allows one size. That is a larger one if the job must have more memory."""
+    held = replace(least, compute=max(compute, least.compute))
     sizes = (profile.compute for model in tick.models if (profile := held.smallest(model)))
     return replace(held, most_compute=min(sizes, default=held.most_compute))
 
@@ -74,30 +74,11 @@ def why_size_is_unavailable(config: Config, models: Iterable[GpuModel], job: Slu
     return "" if compute in sizes else f"the policy {config.policy} cuts only {', '.join(f'{it}g' for it in sizes)}"
 
 
-def _memory_mib(tick: Tick, job: SlurmJob) -> tuple[int | None, int]:
-    """The memory that the job needs, and the memory of the largest slice that was too small for it."""
-    known, earlier = tick.record(job).knowledge, history.footprint(tick, job)
-    needs_mib, failed_mib = known.needs_mib, known.failed_mib
-    if earlier.needs_mib or earlier.failed_mib:
-        most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
-        # An earlier job's peak is trusted only if this job can be restarted when it runs out of memory.
-        if not needs_mib and earlier.needs_mib and not why_not_requeueable(tick, job):
-            needs_mib = min(earlier.needs_mib, most_mib)
-        failed_mib = max(failed_mib, min(earlier.failed_mib, most_mib - 1))
-    return needs_mib, failed_mib
-
-
 def _minimum(tick: Tick, job: SlurmJob) -> Floor:
-    needs_mib, failed_mib = _memory_mib(tick, job)
-    known = tick.record(job).knowledge
-    # A job that ran out of memory has shown that its measured peak was not its real one.
-    unknown = job.ticket.request == "any" and (needs_mib is None or bool(known.failed_mib))
-    asked = floor_of(tick.config.default_memory.lower() if unknown else job.ticket.request, tick.models)
-    memory_mib = max(asked.memory_mib, needs_mib or 0, failed_mib + 1 if failed_mib else 0, known.fallback_mib)
+    asked = gpu_memory.floor(tick, job, may_restart=not why_not_requeueable(tick, job))
     cap_s = budget.max_time_s(job, tick.input.cluster.max_time_s)
-    sm_share = budget.least_sm_share(job, time_left_s(tick, job), cap_s) if cap_s else 0.0
-    if (memory_mib, sm_share) != (asked.memory_mib, 0.0):
-        asked = replace(asked, memory_mib=memory_mib, sm_share=sm_share)
+    if cap_s and (sm_share := budget.least_sm_share(job, time_left_s(tick, job), cap_s)):
+        asked = replace(asked, sm_share=sm_share)
     return limits.capped(tick, job, asked)
 
 
@@ -107,19 +88,20 @@ def restart_s(tick: Tick, job: SlurmJob) -> float:
 
 
 def time_left_s(tick: Tick, job: SlurmJob) -> float | None:
-    record = tick.record(job)
-    if job.ticket.routed and job.waiting and record.elapsed_s:  # it starts afresh, with all its time, as `gpu:1` would
-        record = replace(record, elapsed_s=0)
-    return budget.left_s(job, record, restart_s(tick, job))
+    return budget.left_s(job, tick.record(job), restart_s(tick, job))
+
+
+def why_slurm_would_not_requeue(job: SlurmJob) -> str:
+    if not job.batch:
+        return "the job is interactive"
+    return "" if job.requeue else "the job cannot be requeued (--no-requeue)"
 
 
 def why_not_requeueable(tick: Tick, job: SlurmJob) -> str:
     """Returns an empty string if the daemon may requeue the job once it has parked."""
     report = tick.report(job)
-    if not job.batch:
-        return "the job is interactive"
-    if not job.requeue:
-        return "the job cannot be requeued (--no-requeue)"
+    if reason := why_slurm_would_not_requeue(job):
+        return reason
     if job.ticket.rebuilt:
         return "the job's ticket was lost, so slurm-miso cannot tell whether a requeue would truncate its log"
     if job.ticket.log == "truncate" or not (job.ticket.log or tick.input.cluster.logs_append):

@@ -53,7 +53,10 @@ def _after_out_of_memory(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
             return Verb.STOP, f"{died}, and is not restarted since {pinned}"
         return Verb.GO, f"{died}, and will restart from its checkpoint on a slice of its own"
     if pinned := requirements.why_not_requeueable(tick, job):
-        return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. Ask for more memory, as in --gres=mig:40gb"
+        advice = "Ask for more memory, as in --gres=mig:40gb"
+        if job.ticket.below_request:
+            advice = "That slice was slurm-miso's choice: submit the job again, and it gets a larger one"
+        return Verb.STOP, f"{ran_out}, and is not restarted since {pinned}. {advice}"
     floor, nodes = requirements.floor(tick, job), requirements.Eligibility(tick).nodes(job)
     models = (model for node, models in tick.models_on.items() if nodes is None or node in nodes for model in models)
     if not tick.record(job).knowledge.failed_mib or not any(floor.smallest(model) for model in models):

@@ -14,7 +14,7 @@ from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
-from slurm_miso.model.history import Forgotten
+from slurm_miso.model.history import Forgotten, Peak
 from slurm_miso.model.ledger import JobRecord, Ledger
 from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
 from slurm_miso.model.pool_listing import PoolListing
@@ -39,6 +39,8 @@ class TickInput:
     watched_runs: tuple[WatchedRun, ...] = ()  # the routed runs that have ended since the last tick
     watched_nodes: frozenset[str] = frozenset()
     usual_use: Mapping[tuple[int, str], float] = field(default_factory=dict)  # see `evidence.usual_use`
+    # For each job with a `JobRecord.command` that has just completed, the peaks of its stages; none if it has failed.
+    final_peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)
 
 
 class RoutedSize(NamedTuple):

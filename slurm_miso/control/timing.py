@@ -34,6 +34,7 @@ def budget_in(tick: Tick, job: SlurmJob, place: Place) -> Budget | None:
     speed = budget.relative_speed(job, tick.record(job).knowledge, model, place)
     cap_s = budget.max_time_s(job, tick.input.cluster.max_time_s)
     allowed = budget.for_run(left_s, speed, _restart_s(tick, job), cap_s)
+    allowed = replace(allowed, full_s=round(budget.full_s(job)))
     available_s = closes_s(tick, job, place.node) - tick.now_s
     if job.state is State.PENDING and job.least_s and job.least_s + 60 <= available_s < allowed.limit_s:
         return replace(allowed, limit_s=60 * int(available_s // 60))  # as Slurm does for --time-min
@@ -55,7 +56,8 @@ def finishes_in_time(tick: Tick, job: SlurmJob, place: Place) -> bool:
 
 
 def _restart_s(tick: Tick, job: SlurmJob) -> float:
-    return requirements.restart_s(tick, job) if job.run or job.state is not State.PENDING else 0.0
+    resumes = job.state is not State.PENDING or (job.run and not budget.starts_afresh(job, tick.record(job)))
+    return requirements.restart_s(tick, job) if resumes else 0.0
 
 
 def _without_limit_s(tick: Tick, job: SlurmJob) -> float:

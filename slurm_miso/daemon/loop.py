@@ -23,8 +23,9 @@ from slurm_miso.daemon.ticket_keeper import TicketKeeper
 from slurm_miso.daemon.watch_feed import WatchFeed
 from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import Action, LeaseAction, Preempt, Requeue, SendOrder, ShutGate, SubmitLease, Update
-from slurm_miso.model.cluster import State
+from slurm_miso.model.cluster import Cluster, State
 from slurm_miso.model.controls import Controls
+from slurm_miso.model.history import Peak
 from slurm_miso.model.messages import NodeReport
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.slurm import Slurm
@@ -158,6 +159,7 @@ class Daemon:
         cluster = self._slurm.cluster(self._tickets.restore)
         # After the pool has been taken out of the configuration, its last leases must still be ended.
         pool = self._slurm.pool(self._config) if self._config.pool or self._ledger.leases else PoolListing()
+        final_peaks = self._final_peaks(cluster)
         began_s = time.monotonic()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
         ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
@@ -173,6 +175,7 @@ class Daemon:
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
                 orders=self._read_each(ordered, self._spool.read_order),
                 controls=controls,
+                final_peaks=final_peaks,
                 watched_runs=self._watched.new_runs(self._config, cluster),
                 watched_nodes=self._watched.nodes,
                 usual_use=self._watched.usual_use,
@@ -183,6 +186,16 @@ class Daemon:
             raise MisoError(f"the spool did not answer for over {_SPOOL_STALL_S} s, so Slurm's state is read again")
         self._has_just_stalled = False
         return observed
+
+    def _final_peaks(self, cluster: Cluster) -> dict[str, tuple[Peak, ...]]:
+        """A cancelled job says nothing either way, so it is left out."""
+        commands = {job_id: record.command for job_id, record in self._ledger.jobs.items() if record.command}
+        gone = commands.keys() - {job.id for job in cluster.jobs}
+        states = {job_id: ending.state for job_id, ending in self._slurm.endings(gone).items()} if gone else {}
+        failed = (job_id for job_id, state in states.items() if state == "FAILED")
+        completed = (job_id for job_id, state in states.items() if state == "COMPLETED")
+        peaks = self._read_each(completed, lambda job_id: self._spool.read_peaks(commands[job_id].uid, job_id))
+        return dict.fromkeys(failed, ()) | peaks
 
     def _read_node(self, node: str) -> NodeReport | None:
         """An I/O error leaves the last report in force. Without one, the node's moves would be called off."""

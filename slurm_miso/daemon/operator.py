@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
-from slurm_miso.control.requirements import why_size_is_unavailable
+from slurm_miso.control.requirements import why_size_is_unavailable, why_slurm_would_not_requeue
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import SlurmJob
@@ -64,17 +64,23 @@ class Operator:
             found += [(name, gpu) for gpu in own if index in ("", str(gpu))]
         return found
 
-    def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> None:
-        """Pins the job, or fixes it at `size`."""
+    def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> SlurmJob:
+        """Pins the job, or fixes it at `size`, and returns it."""
         jobs = self._spool.restore_tickets(jobs)
         job = _find(jobs, job_id)
-        if size and job.place and not (job.batch and job.requeue and self._is_wrapped(job)):
-            raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has.")
+        if size and job.place and (why := self._why_pinned(job)):
+            raise MisoError(f"job {job.id} cannot save and restart, so it keeps the slice that it has: {why}.")
         self._set_hold(jobs, job, Hold(job.ticket.since, self._compute(job, size) if size else None))
+        return job
 
-    def _is_wrapped(self, job: SlurmJob) -> bool:
-        """The submit plugin sees only the batch script, so a wrapper in another script is detected by its report."""
-        return job.ticket.wrapped or self._spool.read_report(job.uid, job.id) is not None
+    def _why_pinned(self, job: SlurmJob) -> str:
+        if why := why_slurm_would_not_requeue(job):
+            return why
+        # The submit plugin sees only the batch script, so a wrapper in another script is detected by its report.
+        report = self._spool.read_report(job.uid, job.id)
+        if report and report.run == job.run and report.since in (0, job.ticket.since):
+            return "".join(filter(str.isprintable, report.pinned_because)).rstrip(".")
+        return "" if report or job.ticket.wrapped else "the job does not run under `slurm-miso run`"
 
     def release(self, jobs: Sequence[SlurmJob], job_id: str) -> None:
         jobs = self._spool.restore_tickets(jobs)

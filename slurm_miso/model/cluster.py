@@ -154,6 +154,7 @@ class Cluster:
     bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig
     may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
     requeue_delay_s: int = 120  # how long Slurm holds a requeued job back
+    withdraws_starts_without_prolog: bool = False  # see `control/skipped_prologs.py`
     precedence: Precedence = field(default_factory=Precedence)  # each partition's tier, and who may preempt whom
     gpu_quotas: Mapping[str, GpuQuota] = field(default_factory=dict)
     gpu_defaults: Mapping[str, PerGpu] = field(default_factory=dict)  # by partition

@@ -4,12 +4,30 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
+from slurm_miso.model.messages import Count
 from slurm_miso.model.snapshot import Rate
 
 
 class MemoryUse(Struct, frozen=True):
     needs_mib: int | None = None  # the peak, with a margin
     failed_mib: int = 0  # the largest slice on which the job ran out of memory
+    proved_mib: int = 0  # what was enough for all stages of a job that ran to a successful end
+
+
+class Command(Struct, frozen=True):
+    """Where the history keeps the memory use of one exact command."""
+
+    uid: int
+    similar_digest: str
+    name: str
+    exact_key: str
+
+
+class Peak(Struct, frozen=True):
+    """What the daemon reads of a wrapper's record of one stage's time on one slice."""
+
+    peak_mib: Count | None
+    peak_is_exact: bool
 
 
 class ObservedRun(Struct, frozen=True, order=True, array_like=True):

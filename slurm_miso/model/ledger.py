@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec import field as struct_field
 
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.history import History
-from slurm_miso.model.messages import Order, SliceFailure
+from slurm_miso.model.history import Command, History
+from slurm_miso.model.messages import Order, SliceFailure, Verb
 from slurm_miso.model.plan import Memory
 from slurm_miso.model.snapshot import Rate
 
@@ -39,6 +39,7 @@ class Knowledge(Struct, frozen=True):
     profiled: bool = False
     largest_mib: int = 0  # the memory of the largest slice that the job has run on
     fallback_mib: int = 0  # the job's minimum, after it ran out of memory on a slice that we had shrunk it to
+    sees_failed_allocations: bool = False  # as the program last reported while it could save
 
 
 class JobRecord(Struct, frozen=True):
@@ -76,6 +77,15 @@ class JobRecord(Struct, frozen=True):
     held_s: float = 0.0  # for how long a hold, a dependency or a limit has kept it pending, before `held_since_s`
     held_since_s: float | None = None
     preempted_s: float | None = None  # when the daemon began this run's grace time
+    died_run: int | None = None  # the latest run whose program died for lack of GPU memory, or under MPS
+    command: Command | None = None  # set if a successful end would prove how much memory the command needs
+    pinned_because: str = ""  # the reason that the job's wrapper has given in its latest run
+
+    def was_told_to_go(self, run: int) -> bool:
+        return self.order is not None and (self.order.run, self.order.verb) == (run, Verb.GO)
+
+    def was_requeued_by_us(self, run: int) -> bool:
+        return self.was_told_to_go(run) or self.failed_run == run
 
 
 class GpuFailures(Struct, frozen=True):

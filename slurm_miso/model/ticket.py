@@ -16,6 +16,7 @@ from slurm_miso.model.geometry import Place
 
 VERSION = 1
 CALIBRATION = "slurm-miso-calibrate"  # a job of this name gets exactly the size that it requests
+LOG_OPENED_BY_US = "ours"  # it is open for appending only so that it survives a resize, and the hooks truncate it
 _TICKET = re.compile(r"(?:slurm-miso: (?P<note>[^\[\]]*?) )?miso\[v=1,(?P<fields>[\w.,=+-]*)\]")
 
 
@@ -30,6 +31,7 @@ class Budget(Struct, frozen=True):
     left_s: int  # the time left at the start of this run, measured on the size that `--time` refers to
     relative_speed: float  # how much of `left_s` is used by one second on the assigned slice
     limit_s: int  # the limit that the daemon set, kept to detect a later change by someone else
+    full_s: int = 0  # all of the job's `--time`, measured as `left_s` is; 0 if an earlier release admitted the job
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ class Ticket:
     wrapped: bool = False  # the batch script mentions `slurm-miso run`
     timed: bool = False  # the owner gave --time
     array_limit: int = 0  # the array's % limit at submission
-    log: str = ""  # "append" or "truncate" from --open-mode; empty means the cluster's default
+    # "append" or "truncate" from --open-mode, or LOG_OPENED_BY_US. Empty means the cluster's default.
+    log: str = ""
     nodelist: str = ""  # the one node of the owner's --nodelist, which admission overwrites
     name: str = ""  # the start of the job's name, reduced to safe characters
     similar_digest: str = ""  # a digest of the job's name, directory and script, ignoring any numbers in them
@@ -52,6 +55,9 @@ class Ticket:
     claims: bool = False  # the job was admitted to wait in Slurm's queue, and its place may not be free yet
     routed: str = ""  # for a job that asked for `gpu`: the type that it named, or "gpu" if it named none
     card: str = ""  # the type of `gpu` that the job's node must have
+    # How many times the script calls the wrapper, if nothing else in it can use the GPU, and otherwise 0.
+    programs: int = 0
+    below_request: bool = False  # the assigned slice has less memory than the job asked for, or than its default
 
     @property
     def is_right_sized(self) -> bool:
@@ -75,7 +81,10 @@ def read_ticket(comment: str) -> Ticket | None:
             where = fields["node"], int(fields["gpu"]), fields["profile"], int(fields["start"])
             place = Place(*where, "mps" in fields, int(fields.get("mps", 100)), fields.get("part", ""))
             assignment = Assignment(int(fields["run"]), place)
-        budget = Budget(int(fields["left"]), float(fields["pace"]), int(fields["limit"])) if "left" in fields else None
+        budget = None
+        if "left" in fields:
+            full_s = int(fields.get("full", 0))
+            budget = Budget(int(fields["left"]), float(fields["pace"]), int(fields["limit"]), full_s)
         return Ticket(
             request=fields["ask"],
             since=int(fields["since"]),
@@ -95,6 +104,8 @@ def read_ticket(comment: str) -> Ticket | None:
             routed=fields.get("routed", ""),
             card=fields.get("card", ""),
             claims="claims" in fields,
+            programs=int(fields.get("programs", 0)),
+            below_request="below" in fields,
         )
     except (KeyError, ValueError):
         return None
@@ -116,6 +127,8 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "routed": ticket.routed,
         "card": ticket.card,
         "claims": int(ticket.claims),
+        "programs": ticket.programs,
+        "below": int(ticket.below_request),
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:
@@ -125,6 +138,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         fields |= {"mps": place.cap, "part": place.part} if place.shared else {}
     if ticket.budget:
         fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.relative_speed, "limit": ticket.budget.limit_s}
+        fields |= {"full": ticket.budget.full_s} if ticket.budget.full_s else {}
     if ticket.own_nice is not None:
         fields["nice"] = ticket.own_nice
     text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"

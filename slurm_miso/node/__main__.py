@@ -12,7 +12,7 @@ gc.disable()  # the process is short-lived, so garbage collection would only slo
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
-from slurm_miso.node import hooks, job_environment
+from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.node.records import RecordFile
 from slurm_miso.spool.layout import Spool
@@ -21,15 +21,18 @@ _EDIT_TIMEOUT_S = 5
 _SLURMD_WAIT_S = 20  # a sync waits before and after its work, all within the hooks' timeout
 
 
-def _prolog(config: Config, node: str, listing: str) -> None:
-    """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once."""
+def _prolog(config: Config, node: str, listing: str, refusal: str = "") -> None:
+    """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once.
+
+    `refusal` is the shell hook's reason, if the job must not start.
+    """
     slurm_id, job_id, restarts, comment = listing.split("|", 3)
     uid, in_comment = int(os.environ["SLURM_JOB_UID"]), read_ticket(comment)
     ticket = in_comment or _copied_ticket(config, job_id, uid)
     if not ticket:
         raise MisoError("neither the job's AdminComment nor the spool holds a ticket that this release can read")
     run = hooks.JobRun(job_id, slurm_id, int(restarts), uid, ticket)
-    hooks.prolog(config, node, run)
+    hooks.prolog(config, node, run, refusal)
     try:
         if in_comment and _copied_ticket(config, job_id, uid) == replace(in_comment, note=""):
             from slurm_miso.slurm.shell import Shell  # imported late, because most jobs do not need it
@@ -78,13 +81,6 @@ def _epilog(config: Config, node: str) -> None:
         _return_overdue(config, node, *overdue)
 
 
-def _check_resumed(config: Config, node: str) -> None:
-    variables = job_environment.read(config.node_dir_of(node), os.environ["SLURM_JOB_ID"])
-    uid, job_id, run = int(os.environ["SLURM_JOB_UID"]), variables["SLURM_MISO_JOB"], int(variables["SLURM_MISO_RUN"])
-    if Spool(Path(config.spool)).has_command_to_resume(uid, job_id, run):
-        print("not resumed")
-
-
 def _boot(config: Config, node: str) -> None:
     from slurm_miso.node.overdue_leases import restore_after_reboot
 
@@ -94,7 +90,6 @@ def _boot(config: Config, node: str) -> None:
 _HOOKS: dict[str, Callable[..., None]] = {
     "prolog": _prolog,
     "epilog": _epilog,
-    "check_resumed": _check_resumed,
     "borrow": _borrow,
     "return": _return,
     "overdue": _return_overdue,

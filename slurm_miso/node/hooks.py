@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import HookState, NodeReport, SliceFailure
-from slurm_miso.model.ticket import Ticket
-from slurm_miso.node import job_environment, sharing
+from slurm_miso.model.ticket import LOG_OPENED_BY_US, Ticket
+from slurm_miso.node import job_environment, job_logs, sharing
 from slurm_miso.node.records import RecordFile
 from slurm_miso.node.slices import NotLeased, Slices, open_slices
 from slurm_miso.node.time_limit import write_within
@@ -21,6 +22,7 @@ from slurm_miso.spool.layout import Spool
 _FAILURES_KEPT = 16
 _DESTROY_RETRY_S = 0.25
 _SPOOL_WAIT_S = 5.0
+_MARKERS_KEPT_S = 3600  # far longer than slurmd remembers a job
 
 
 class JobRun(Struct, frozen=True):
@@ -33,27 +35,37 @@ class JobRun(Struct, frozen=True):
     ticket: Ticket
 
 
-def prolog(config: Config, node: str, run: JobRun) -> None:
-    """Create the job's slice. Raises MisoError if that fails."""
+def prolog(config: Config, node: str, run: JobRun, refusal: str = "") -> None:
+    """Create the job's slice. Raises MisoError if that fails, or if there is a `refusal`."""
     place = run.ticket.place_in(run.number)
     node_dir = config.node_dir_of(node)
     with open_slices(config, node) as slices:
         job_environment.remove(node_dir, run.slurm_id)
+        job_logs.mark(node_dir, run.slurm_id, truncates=run.ticket.log == LOG_OPENED_BY_US and run.number == 0)
         try:
+            if refusal:
+                raise MisoError(refusal)
             if not place or place.node != node:
                 raise MisoError("Slurm started the job although the daemon had not admitted it here")
             device = slices.create(run.job_id, run.number, run.slurm_id, run.uid, place)
             job_environment.write(node_dir, run.slurm_id, _environment(config, slices, run, place, device.uuid))
         except MisoError as error:
-            faulty_gpu = place.gpu if place and not isinstance(error, NotLeased) else None
+            faulty_gpu = place.gpu if place and not refusal and not isinstance(error, NotLeased) else None
             failure = SliceFailure(run.job_id, run.number, faulty_gpu, str(error))
             slices.contents.failures = [*slices.contents.failures, failure][-_FAILURES_KEPT:]
             slices.retry_faulty_gpus()  # a passing fault should not keep the GPU idle until the next `node sync`
             raise
         finally:
             without_spool_errors(lambda: publish(config, slices))
-    create_dir = partial(Spool(Path(config.spool)).create_job_dir, run.uid, run.job_id, run.ticket.since, run.number)
-    without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, create_dir, config.spool))
+    prepare = partial(_prepare_job_dir, Spool(Path(config.spool)), node_dir, run)
+    without_spool_errors(lambda: write_within(_SPOOL_WAIT_S, prepare, config.spool))
+
+
+def _prepare_job_dir(spool: Spool, node_dir: Path, run: JobRun) -> None:
+    """If the spool does not answer, a restarted job keeps its log."""
+    spool.create_job_dir(run.uid, run.job_id, run.ticket.since, run.number)
+    if run.number and not job_logs.carry_on(spool, run.uid, run.job_id):
+        job_logs.mark(node_dir, run.slurm_id, truncates=run.ticket.log == LOG_OPENED_BY_US)
 
 
 def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid: str) -> dict[str, object]:
@@ -64,6 +76,7 @@ def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid
         "NVIDIA_VISIBLE_DEVICES": uuid,  # for container runtimes
         "SLURM_MISO_PROFILE": place.profile,
         "SLURM_MISO_MEMORY_MIB": place.billed_profile(model).memory_mib,
+        "SLURM_MISO_BELOW_REQUEST": int(run.ticket.below_request),
         "SLURM_MISO_SM_SHARE": round(sharing.sm_share(place, model), 4),
         "SLURM_MISO_JOB": run.job_id,
         "SLURM_MISO_RUN": run.number,
@@ -71,6 +84,7 @@ def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid
         "SLURM_MISO_SINCE": run.ticket.since,
         "SLURM_MISO_SPOOL": config.spool,
         "SLURM_MISO_POLL_S": config.poll_s,
+        "SLURM_MISO_LOG_MODE": run.ticket.log,
         **_as_routed(run, is_whole=place.profile == model.whole.name),
     }
 
@@ -131,9 +145,18 @@ def sync(
         for leftover in config.node_dir_of(node).glob("*.env"):
             if leftover.stem not in in_use:
                 leftover.unlink()
+        _remove_old_markers(config.node_dir_of(node))
         slices.destroy_ended()
         slices.retry_faulty_gpus()
         return publish(config, slices)
+
+
+def _remove_old_markers(node_dir: Path) -> None:
+    """The shell hooks leave these for a job's next start on the node, which most jobs never have."""
+    for marker in (*node_dir.glob("*.needs_prolog"), *node_dir.glob("*.truncate")):
+        with suppress(FileNotFoundError):
+            if marker.stat().st_mtime < time.time() - _MARKERS_KEPT_S:
+                marker.unlink()
 
 
 def publish(config: Config, slices: Slices) -> NodeReport:

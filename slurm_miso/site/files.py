@@ -21,12 +21,12 @@ HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", 
 # The first release ran the hooks through these keys of slurm.conf. They stay until every managed node has the plugin.
 FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60"}
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
-GATE_LUA = ("slurm_miso.lua", "per_gpu.lua", "routing.lua")  # what job_submit.lua loads
+GATE_LUA = ("slurm_miso.lua", "per_gpu.lua", "routing.lua", "programs.lua")  # what job_submit.lua loads
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
-_SCRIPTS = ("outside_job", "stand_in", "return_gpu", "routed_start", "routed_exit", "check_resumed", *HOOK_OF.values())
+_SCRIPTS = ("outside_job", "stand_in", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
 LEASE_OVERDUE_S = 30  # how long the epilog of a lease waits for its GPU before it drains the node instead
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 

@@ -73,6 +73,7 @@ class SlurmCommands:
         plain_running = listings.plain_running_of(rows if precedence.preempts_by else ())
         cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(rows), plain_running=plain_running)
         cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
+        cluster = replace(cluster, withdraws_starts_without_prolog=listings.withdraws_starts_without_prolog(settings))
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:

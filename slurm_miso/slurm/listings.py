@@ -65,8 +65,17 @@ def printed_by(command: str) -> Iterator[None]:
 
 def exclusivity_field(settings: Mapping[str, str]) -> str:
     """The field that shows --exclusive. From Slurm 26.05, OverSubscribe is NO for ordinary jobs too."""
-    release = tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
-    return "Exclusive" if release >= (26, 5) else "OverSubscribe"
+    return "Exclusive" if _release(settings) >= (26, 5) else "OverSubscribe"
+
+
+def withdraws_starts_without_prolog(settings: Mapping[str, str]) -> bool:
+    """Whether slurmd can skip a Prolog of the site's, and a later step cannot make it run that. See `prolog`."""
+    has_prolog = settings.get("Prolog", "").startswith("/") and not settings["Prolog"].endswith("/hooks/prolog")
+    return _release(settings) <= (23, 2) and has_prolog and "Alloc" in settings.get("PrologFlags", "")
+
+
+def _release(settings: Mapping[str, str]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
 
 
 def is_a_stop(reason: str) -> bool:

@@ -10,14 +10,14 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, EventLog
 from slurm_miso.model.geometry import GpuId, GpuModel
-from slurm_miso.model.history import Forgotten, HistoryEntry
+from slurm_miso.model.history import Forgotten, HistoryEntry, Peak
 from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
 from slurm_miso.model.ticket_copy import TicketCopy
 from slurm_miso.spool.files import Malformed, acting_as, look_again_in, read_message, write_message
 from slurm_miso.spool.tickets import with_copied_tickets
 
 REPORT_NAME = "report.json"
-UNFINISHED = "unfinished"  # in a job's directory, unfinished.RUN.COMMAND marks a `slurm-miso run` that has not ended
+STINTS_NAME = "stints.json"
 _SINCE_NAME = "since.json"
 _MAX_MESSAGE_BYTES = 4096
 _MAX_FORGET_BYTES = 1 << 18
@@ -68,13 +68,6 @@ class Spool:
             if since:
                 write_message(directory / _SINCE_NAME, since, mode=0o600)
 
-    def has_command_to_resume(self, uid: int, job_id: str, run: int) -> bool:
-        """Whether a requeue interrupted a `slurm-miso run` that no later run of the job has reached."""
-        with self.as_user(uid):
-            return any(
-                path.name.split(".")[1] != str(run) for path in self.job_dir(uid, job_id).glob(f"{UNFINISHED}.*")
-            )
-
     @contextmanager
     def as_user(self, uid: int) -> Iterator[None]:
         """Acts as the user, with the service's group.
@@ -113,6 +106,11 @@ class Spool:
         with self.as_service():
             path = f"{self._job_dir(uid, job_id)}/{REPORT_NAME}"
             return read_message(path, Report, max_bytes=_MAX_MESSAGE_BYTES, owner=uid)
+
+    def read_peaks(self, uid: int, job_id: str) -> tuple[Peak, ...] | None:
+        with self.as_user(uid):  # only its owner may read the file
+            path = self.job_dir(uid, job_id) / STINTS_NAME
+            return read_message(path, tuple[Peak, ...], max_bytes=_MAX_NODE_BYTES, owner=uid)
 
     def read_order(self, job_id: str) -> Order | None:
         return read_message(self._order_path(job_id), Order, max_bytes=_MAX_MESSAGE_BYTES)

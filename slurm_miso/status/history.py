@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.history import HistoryEntry
+from slurm_miso.model.history import HistoryEntry, MemoryUse
 from slurm_miso.spool.layout import Spool
 
 
@@ -31,13 +31,17 @@ def forget(spool: Spool, uid: int, names: Sequence[str] | None) -> int:
     return len(entries) - len(kept)
 
 
+def _memory_mib(use: MemoryUse) -> int:
+    return max(use.needs_mib or 0, use.failed_mib, use.proved_mib)
+
+
 def as_table(entries: Sequence[HistoryEntry]) -> Table:
     titles = "Id", "Name", "Last run", "Batches a second", "Batches", "Restart", "Memory"
     table = Table(*titles, box=None, pad_edge=False)
     table.columns[0].no_wrap = True
     for it in entries:
         rates = sorted(it.rates, key=lambda rate: (rate.model, rate.sm_share))
-        needs_mib = max((max(one.needs_mib or 0, one.failed_mib) for one in it.footprints.values()), default=0)
+        needs_mib = max((_memory_mib(one) for one in it.footprints.values()), default=0)
         needs_mib = max(needs_mib, it.evidence.peak_mib)
         cells = (
             it.id,

@@ -115,9 +115,11 @@ def test_a_like_job_starts_at_the_size_that_history_calls_for_until_it_is_forgot
     job, size = first_size()
     assert size == WHOLE
     wait_for(lambda: [it for it in history(user=NOBODY) if it["rates"]])
-    cluster.run("slurm-miso", "resize", job, "1g")
+    cluster.run("slurm-miso", "resize", job, "3g")
     wait_for(lambda: len(history(user=NOBODY)[0]["rates"]) == 2)
-    cluster.run("scancel", job)
+    cluster.release("a")
+    wait_for(lambda: any(use["proved_mib"] for use in history(user=NOBODY)[0]["footprints"].values()))
+    (cluster.directory / "a.stop").unlink()
     cluster.assert_clean()
     assert history() == [] and history(user=1234) == []
     assert cluster.run(

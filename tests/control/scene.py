@@ -36,7 +36,7 @@ class Scene:
         return Plan(tuple(Change(job_id, place, "why") for job_id, place in self.wanted))
 
     def add(self, job_id, place=None, ask="any", timed=False, **facts):
-        ticket = Ticket(ask, 900, wrapped=True, timed=timed, assignment=place and Assignment(0, place))
+        ticket = Ticket(ask, 900, wrapped=True, timed=timed, programs=1, assignment=place and Assignment(0, place))
         state = State.RUNNING if place else State.PENDING
         self.jobs[job_id] = SlurmJob(job_id, ticket, state, **{"eligible_s": 900, "partitions": ("p",), **facts})
         if place:

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 
 from slurm_miso.model.geometry import Place
+from slurm_miso.model.history import Peak
 from slurm_miso.model.messages import Phase
 from tests.control.scene import A100, RIGHT, WHOLE, Scene
 
 SHARED = Place("n", 0, WHOLE.profile, 0, shared=True, part="1g.5gb")
+SMALL = Peak(3000, peak_is_exact=True)
 
 
 def submit(scene, job_id, place=None, like="kind", same="script", **facts):
@@ -16,12 +18,15 @@ def submit(scene, job_id, place=None, like="kind", same="script", **facts):
     scene.edit(job_id, ticket=replace(scene.jobs[job_id].ticket, similar_digest=like, exact_digest=same))
 
 
-def run_to_its_end(scene, job_id, place=RIGHT, phase=Phase.RUNNING, like="kind", **report):
+def run_to_its_end(scene, job_id, place=RIGHT, phase=Phase.RUNNING, like="kind", peaks=(SMALL,), **report):
+    """`peaks` is empty for a job that fails, and None for one that is cancelled."""
     submit(scene, job_id, place, like)
     scene.says(job_id, phase, **{"rate": 5.0, "rate_s": 60, "batches": 700, "peak_mib": 3000, **report})
     scene.tick()
     del scene.jobs[job_id], scene.slices[job_id]
+    scene.input_facts = {} if peaks is None else {"final_peaks": {job_id: peaks}}
     scene.tick()
+    scene.input_facts = {}
 
 
 def seen(scene, job_id, **facts):
@@ -59,15 +64,52 @@ def test_siblings_share_speed_but_not_memory(scene):
     assert smallest(seen(scene, "3_0")) == 1
 
 
+@pytest.mark.parametrize(
+    ("peaks", "compute"),
+    [
+        pytest.param((SMALL, Peak(7000, True), SMALL), 2, id="the largest stage counts"),
+        pytest.param((SMALL, Peak(None, False)), 3, id="a stage has no peak"),
+        pytest.param((Peak(3000, False),), 3, id="the peak was only sampled"),
+        pytest.param((), 3, id="it failed"),
+        pytest.param(None, 3, id="it was cancelled"),
+    ],
+)
+def test_only_a_successful_end_with_known_peaks_proves_that_less_is_enough(scene, peaks, compute):
+    run_to_its_end(scene, "1", peaks=peaks)
+    assert smallest(seen(scene, "2")) == compute
+
+
+def test_a_job_that_is_still_running_proves_nothing(scene):
+    submit(scene, "1", RIGHT)
+    scene.says("1", Phase.RUNNING, rate=5.0, rate_s=60, peak_mib=3000, peak_is_exact=True)
+    assert smallest(seen(scene, "2")) == smallest(scene.seen["1"]) == 3
+
+
+def test_a_proof_does_not_fall_for_a_lighter_run_and_is_lost_at_a_failure(scene):
+    run_to_its_end(scene, "1", peaks=(Peak(7000, True),))
+    run_to_its_end(scene, "2")
+    assert smallest(seen(scene, "3")) == 2
+    run_to_its_end(scene, "4", peaks=())
+    assert smallest(seen(scene, "5")) == 3
+
+
+def test_a_job_that_passes_its_commands_peak_leaves_the_small_slice(scene):
+    run_to_its_end(scene, "1", peaks=(Peak(1000, True),), peak_mib=1000)
+    submit(scene, "2", Place("n", 0, "1g.5gb", 0))
+    assert scene.tick() == []
+    scene.says("2", Phase.RUNNING, rate=5.0, rate_s=60, peak_mib=3000, peak_is_exact=True)
+    assert scene.tick() == ["save 2"] and smallest(scene.seen["2"]) == 3
+
+
 def test_no_guess_lowers_the_floor_of_a_job_that_could_not_be_given_more(scene):
     run_to_its_end(scene, "1")
     assert smallest(seen(scene, "2", requeue=False)) == 3
 
 
 def test_running_out_of_memory_is_remembered_but_never_bars_a_job(scene):
-    run_to_its_end(scene, "1", phase=Phase.OUT_OF_MEMORY, peak_mib=None)
+    run_to_its_end(scene, "1", phase=Phase.OUT_OF_MEMORY, peaks=(), peak_mib=None)
     assert smallest(seen(scene, "2")) == 7
-    run_to_its_end(scene, "3", WHOLE, phase=Phase.OUT_OF_MEMORY, peak_mib=None)
+    run_to_its_end(scene, "3", WHOLE, phase=Phase.OUT_OF_MEMORY, peaks=(), peak_mib=None)
     assert smallest(seen(scene, "4")) == 7
 
 

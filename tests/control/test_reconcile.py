@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from slurm_miso.control.requirements import satisfies
 from slurm_miso.model.cluster import State
@@ -12,6 +13,8 @@ from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.model.ticket import Assignment, Budget
 from tests.control.scene import A100, LEFT, RIGHT, WHOLE, Scene
+
+WATCHED = {"sees_failed_allocations": True}
 
 
 @pytest.fixture
@@ -161,26 +164,30 @@ def test_the_gate_is_renewed(scene, until_s, done):
     ("ask", "report", "smallest"),
     [
         ("any", {}, "3g.20gb"),
-        ("any", {"peak_mib": 3000, "rate_s": 2}, "3g.20gb"),
-        ("any", {"peak_mib": 3000, "rate_s": 20}, "1g.5gb"),
-        ("any", {"peak_mib": 4000, "rate_s": 20, "peak_is_exact": True}, "2g.10gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 20}, "3g.20gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 2, **WATCHED}, "3g.20gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 20, **WATCHED}, "1g.5gb"),
+        ("any", {"peak_mib": 3000, "rate_s": 20, "pinned_because": "a trap", **WATCHED}, "3g.20gb"),
+        ("any", {"peak_mib": 4000, "rate_s": 20, "peak_is_exact": True, **WATCHED}, "2g.10gb"),
         ("any", {"peak_mib": 30_000}, "7g.40gb"),
-        ("10gb", {"peak_mib": 100, "rate_s": 20}, "2g.10gb"),
+        ("10gb", {"peak_mib": 100, "rate_s": 20, **WATCHED}, "2g.10gb"),
         ("4", {}, "4g.20gb"),
         ("2g.10gb", {}, "2g.10gb"),
     ],
 )
-def test_the_floor_drops_only_for_a_measured_peak_and_never_below_the_request(scene, ask, report, smallest):
+def test_the_floor_drops_only_if_failed_allocations_are_seen_and_never_below_the_request(scene, ask, report, smallest):
     scene.add("1", WHOLE, ask)
     scene.says("1", Phase.RUNNING, **report)
     scene.tick()
     assert next(it.name for it in A100.profiles if scene.seen["1"].floor.admits(A100, it)) == smallest
 
 
-def test_p6_a_requeue_does_not_refill_the_budget_and_an_edit_of_the_limit_counts(scene):
+def test_p6_our_requeue_does_not_refill_the_budget_and_an_edit_of_the_limit_counts(scene):
     scene.add("1", WHOLE, timed=True, limit_s=6000, used_s=3000)
     scene.edit("1", ticket=replace(scene.jobs["1"].ticket, budget=Budget(6000, 1.0, 6000)))
     scene.tick()
+    scene.says("1", Phase.SAVED)
+    assert scene.tick() == ["go 1"]
     scene.requeued("1")
     scene.slices.clear()
     scene.tick(("1", RIGHT), after_s=1)
@@ -188,6 +195,29 @@ def test_p6_a_requeue_does_not_refill_the_budget_and_an_edit_of_the_limit_counts
     scene.edit("1", limit_s=6600)
     scene.tick(("1", WHOLE))
     assert scene.update().limit_s == 3660
+
+
+def test_p6_any_other_requeue_gives_the_job_all_of_its_time_again(scene):
+    scene.add("1", timed=True, limit_s=6000)
+    scene.tick(("1", WHOLE))
+    spent = structs.replace(scene.update().ticket.budget, left_s=1000, relative_speed=0.5, limit_s=2040)
+    ticket = replace(scene.update().ticket, budget=spent)
+    scene.edit("1", state=State.RUNNING, ticket=ticket, limit_s=2040, used_s=1500)
+    scene.tick()
+    scene.requeued("1")
+    scene.tick(("1", WHOLE), after_s=1)
+    assert scene.update().limit_s == 6000
+
+
+def test_p6_a_run_that_died_on_too_small_a_slice_is_not_charged(scene):
+    scene.add("1", RIGHT, ask="3", timed=True, limit_s=6000, used_s=5000)
+    scene.tick()
+    scene.says("1", Phase.OUT_OF_MEMORY)
+    assert scene.tick() == ["go 1"]
+    scene.requeued("1")
+    scene.slices.clear()
+    scene.tick(("1", WHOLE), after_s=1)
+    assert scene.update().ticket.budget.left_s == 6000
 
 
 def test_p6_a_size_that_would_break_the_partitions_limit_is_not_offered(scene):
@@ -229,7 +259,7 @@ def test_a_job_that_runs_out_after_a_shrink_returns_to_the_memory_that_it_had(sc
     small = Place("n", 0, "1g.5gb", 0)
     for place in filter(None, (first, small)):
         scene.add("1", place)
-        scene.says("1", Phase.RUNNING, peak_mib=1000, rate=5.0, rate_s=1000)
+        scene.says("1", Phase.RUNNING, peak_mib=1000, rate=5.0, rate_s=1000, **WATCHED)
         scene.tick()
     assert scene.seen["1"].floor.smallest(A100).name == "1g.5gb"
     scene.says("1", Phase.OUT_OF_MEMORY, pinned_because="train.py changed", may_restart=True)

@@ -59,7 +59,8 @@ class Soak:
                 self.held_to[job.id] = self.random.choice(
                     [it for it in ("1g.5gb", "2g.10gb", "3g.20gb") if it not in had]
                 )
-                self.operator.hold(jobs, job.id, self.held_to[job.id])
+                with suppress(MisoError):  # the job has just been pinned
+                    self.operator.hold(jobs, job.id, self.held_to[job.id])
 
     def break_something(self, jobs):
         cluster, pick = self.cluster, self.random.choice

@@ -105,6 +105,7 @@ class Schedule:
         ticket = Ticket(
             ask, now_s, wrapped=saves, timed=timed, similar_digest=f"kind{number % 2}", exact_digest=str(number)
         )
+        ticket = replace(ticket, programs=int(saves))
         facts = {"requeue": pick.random() < 0.9, "limit_s": 60 if timed else None, "eligible_s": now_s}
         name = f"9_{number}" if number > 1 else str(number)
         record = SlurmJob(name, ticket, partitions=("p",), submitted_s=now_s, **facts)

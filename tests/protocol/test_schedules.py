@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from slurm_miso.control import budget, gate, held_leases, lease_queue, moves, requirements, stopped_jobs
+from slurm_miso.control import budget, gate, gpu_memory, held_leases, lease_queue, moves, requirements, stopped_jobs
 from slurm_miso.control.capacity import Capacity
 from slurm_miso.control.pool_facts import PoolFacts
 from slurm_miso.control.tick import Tick
@@ -22,8 +22,8 @@ RULES = {
     "a report is of one run": (Tick.report, "and report.run == job.run", "", "P1"),
     "a later second": (gate.may_start, "job.run == 0", "True", "P1"),
     "a place must be free": (Capacity.claim, "or slots & taken", "", "P4"),
-    "the request is a floor": (requirements._minimum, "else job.ticket.request,", "else '1',", "P4"),
-    "--no-requeue pins": (requirements.why_not_requeueable, "if not job.requeue:", "if False:", "P2"),
+    "the request is a floor": (gpu_memory._requested, "else job.ticket.request", "else '1'", "P4"),
+    "--no-requeue pins": (requirements.why_slurm_would_not_requeue, "if job.requeue", "if True", "P2"),
     "a small slice stretches the limit": (budget.relative_speed, "not stretches(job)", "True", "P6"),
     "a requeue does not refill it": (budget.left_s, "edited_s - charged_s", "edited_s + 60", "P6"),
     "a copy waits for its edit": (Proposal.has_landed, "not job.waiting or", "True or", "P6"),

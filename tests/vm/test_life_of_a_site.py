@@ -180,13 +180,16 @@ def test_an_nfs_outage_in_the_middle_of_a_move_loses_no_step(site, training):
     site.assert_no_node_is_out_of_service()
 
 
-def test_a_script_that_skips_its_interrupted_training_is_warned(site):
-    """The hook must find alice's marks in the spool, where root is squashed."""
-    skipping = site.train("skipping", "--gres=mig:1 -o skipping.out", script="[ -e skipping.steps ] || {}")
-    skipping.wait_for_progress()
-    site.head.run(f"slurm-miso resize {skipping.job} 2g")
-    assert site.ended(skipping.job) == "COMPLETED"
-    wait_for(lambda: "results may be incomplete" in site.cpu1.run("cat /srv/home/alice/skipping.out"))
+def test_a_log_is_truncated_at_the_first_start_and_kept_at_a_resize(site):
+    """The hooks must truncate alice's log, and find her report in the spool, where root is squashed."""
+    site.head.write("logged.out", b"an older job\n", user="alice")
+    logged = site.train("logged", "--gres=mig:1 -o logged.out")
+    logged.wait_for_progress()
+    site.head.run(f"slurm-miso resize {logged.job} 2g")
+    logged.wait_for_run(1)
+    logged.finish()
+    wait_for(lambda: site.cpu1.run("cat /srv/home/alice/logged.out").count("logged from step") >= 2)
+    assert "an older job" not in site.cpu1.run("cat /srv/home/alice/logged.out")
 
 
 def test_doctor_finds_directory_delegations(site):

@@ -15,11 +15,14 @@ from slurm_miso.slurm.commands import SlurmCommands
 def command(config_path: Path, job: str, size: str) -> None:
     """Fix the size of JOB at SIZE, such as 3g.
 
-    The job gets more only if it has shown that it needs more memory.
+    The job gets more if it must have more memory. One that named no size keeps the site's default_memory, unless less
+    is known to be safe.
     """
     operator = Operator(load_config(config_path))
-    operator.hold(SlurmCommands().cluster().jobs, job, size)
+    held = operator.hold(SlurmCommands().cluster().jobs, job, size)
     click.echo(f"Job {job} is fixed at {size} until `slurm-miso unpin {job}`. It waits if there is no room for that.")
+    if held.ticket.request == "any":
+        click.echo("It named no size, so it keeps the site's default_memory unless less is known to be safe.")
     click.echo("A running job moves only once its program has declared a way to save.")
     if operator.is_paused():
         click.echo("Moves are paused, so a running job keeps its slice until `slurm-miso resume`.")
