@@ -110,6 +110,7 @@ def test_other_mounts_are_visible_and_protected(site):
     data, shelf = site.work / "my data", site.top / "shelf"
     data.mkdir(), shelf.mkdir()
     (shelf / "hidden").mkdir(), (site.results / "hidden").mkdir()
+    os.chown(site.results / "hidden", site.user or -1, site.user or -1)
     binds = f"mount --bind {site.results} '{data}'; mount --bind {site.results} {shelf}"
     front = after_mounting(f"mount -t tmpfs none {shelf}/hidden; {binds}")
     script = f"grep real 'my data/a'; for file in 'my data/a' {shelf}/hidden/b out/a new; do echo new > \"$file\"; done"
