@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from slurm_miso.cli.options import together
+from slurm_miso.cli.options import option_group
 
-isolation_options = together(
+isolation_options = option_group(
+    "Options for protecting your files",
     click.option(
         "--isolate",
         type=click.Path(exists=True, file_okay=False, path_type=Path),
