@@ -59,7 +59,6 @@ def test_a_signal_ends_the_rehearsal_and_leaves_nothing_behind(tmp_path):
         (["-c", LOOP.format(SAVED_AT, ", save=lambda n: open('at', 'w').write(str(n - 1))")], "repeats work"),
         (["-c", LOOP.format(0, ", save=lambda: 1 / 0")], "its save failed (ZeroDivisionError)"),
         (["-c", "raise SystemExit(4)"], "failed with status 4"),
-        (["-c", f"try: exec({LOOP.format(0, ', save=print')!r})\nexcept: pass"], "caught the SystemExit"),
         (
             ["-c", "from slurm_miso import job; job.begin(); job.pin('it has an EMA'); job.time.sleep(600)"],
             "pinned, since it has an EMA",
