@@ -56,9 +56,12 @@ class Journal:
     def unique_name(self) -> str:
         return f"{self.job_id}-{self.since}"
 
-    def reach(self, *name: str) -> tuple[int, Path]:
-        """Returns how often this run has already run the named command, and the file that marks it as finished."""
-        return self._reach(_key(*name), count())
+    def reach(self, *name: str, start: str = "") -> tuple[int, Path]:
+        """Returns how often this run has already run the named command, and the file that marks it as finished.
+
+        A wrapped script can start several times in one run. Each `start` of it counts from 0.
+        """
+        return self._reach(_key(*name), count(), f"{self.run}-{_key(start)}" if start else str(self.run))
 
     def reach_stage(self, stage: str, command: Sequence[str]) -> tuple[int, Path]:
         """As `reach`. Wrappers that start together may arrive in another order in each run, so where a command had a
@@ -66,16 +69,20 @@ class Journal:
         key, command_key = _key("stage", stage), _key(*command)
         names = (path.name for path in self.directory.glob(f"command.{key}.{command_key}.*"))
         earlier = sorted(int(name.rpartition(".")[2]) for name in names)
-        occurrence, marker = self._reach(key, chain(earlier, count()))
+        occurrence, marker = self._reach(key, chain(earlier, count()), str(self.run))
         (self.directory / f"command.{key}.{command_key}.{occurrence}").touch()
         return occurrence, marker
 
-    def _reach(self, key: str, occurrences: Iterable[int]) -> tuple[int, Path]:
+    def _reach(self, key: str, occurrences: Iterable[int], start: str) -> tuple[int, Path]:
         for occurrence in occurrences:
             with suppress(FileExistsError):
-                (self.directory / f"reached.{key}.{self.run}.{occurrence}").touch(exist_ok=False)
+                (self.directory / f"reached.{key}.{start}.{occurrence}").touch(exist_ok=False)
                 return occurrence, self.directory / f"finished.{key}.{occurrence}"
         raise AssertionError
+
+    def times_of_calls(self) -> list[int]:
+        """When this run reached each `run` and `once` so far, in nanoseconds."""
+        return sorted(path.stat().st_mtime_ns for path in self.directory.glob(f"reached.*.{self.run}.*"))
 
     def note_concurrent_wrappers(self) -> None:
         (self.directory / f"concurrent.{self.run}").touch()

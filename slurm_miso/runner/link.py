@@ -10,9 +10,9 @@ from dataclasses import replace
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import WAITING, Order, Phase, Report, Verb
 from slurm_miso.runner import processes, sharing
-from slurm_miso.runner.journal import Journal, Stint
+from slurm_miso.runner.journal import Stint
 from slurm_miso.runner.log import say as say
-from slurm_miso.runner.redirects import TOO_MUCH, Redirects
+from slurm_miso.runner.pins import Pins
 from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.spool.files import write_message
 from slurm_miso.spool.layout import REPORT_NAME, Spool
@@ -28,18 +28,17 @@ def _waits(report: Report | None) -> bool:
 
 
 class SpoolLink:
-    def __init__(
-        self, spool: Spool, journal: Journal, redirects: Redirects, marks: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, spool: Spool, pins: Pins, marks: Mapping[str, str]) -> None:
         """`marks` are the variables by which the job's processes are recognized."""
-        self._spool, self._journal, self._redirects, self._marks = spool, journal, redirects, marks
+        self._spool, self._pins, self._marks = spool, pins, marks
+        self._journal, self._redirects = pins.journal, pins.redirects
         self._poll_s = float(os.environ.get("SLURM_MISO_POLL_S", "1"))
         self._began_s = time.monotonic()
         self._report: Report | None = None
         self._written: Report | None = None
         self._stint: Stint | None = None
         self._order: Order | None = None
-        self._pinned_because = journal.pinned_because()
+        self._pinned_because = pins.reason()
         self._used_mib = 0
         self._warned = self._under_mps = False
         self._wake, self._closing = threading.Event(), threading.Event()
@@ -67,8 +66,8 @@ class SpoolLink:
         say(text)
 
     def park(self, report: Report) -> None:
-        if self._marks and self._order and self._order.verb is Verb.GO:
-            processes.end_callers_at_requeue(self._marks)
+        if self._order and self._order.verb is Verb.GO:
+            processes.end_callers_at_requeue(self._marks, self.requeue)
         self._stint = self.stint(report)
 
     def stint(self, report: Report) -> Stint:
@@ -121,7 +120,7 @@ class SpoolLink:
 
     def _read(self) -> None:
         order = self._spool.read_order(self._journal.job_id)
-        self._pinned_because = self._journal.pinned_because() or TOO_MUCH * self._redirects.is_too_much()
+        self._pinned_because = self._pins.reason()
         since = self._journal.since
         is_ours = order and order.run == self._journal.run and (not since or order.since in (0, since))
         self._order = order if is_ours else None

@@ -1,6 +1,7 @@
 """The wrapper in a job that has no slice and no spool. It supervises such a job only for the sake of preemption."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,11 @@ from slurm_miso.job import _folders
 from slurm_miso.model.messages import WAITING, Order, Report, Verb
 from slurm_miso.runner.journal import RECORDS_FOLDER, Journal
 from slurm_miso.runner.log import say
-from slurm_miso.runner.redirects import Redirects
+from slurm_miso.runner.pins import Pins
 from slurm_miso.slurm.own_job import OwnJob, OwnJobClient, PreemptionRule
 from slurm_miso.spool.files import read_message, write_message
+
+_PIN_POLL_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,8 @@ def _first_run(own: OwnJob, path: Path) -> FirstRun:
 class PlainLink:
     """Stands in for the daemon. A program that stops by itself has no other slice to go to, so it is not restarted."""
 
-    def __init__(self, redirects: Redirects) -> None:
-        self._redirects = redirects
+    def __init__(self, pins: Pins) -> None:
+        self._pins, self._pinned_because, self._read_s = pins, pins.reason(), time.monotonic()
         self._order: Order | None = None
 
     def publish(self, report: Report) -> None:
@@ -75,7 +78,12 @@ class PlainLink:
         return self._order
 
     def pinned_because(self) -> str:
-        return ""
+        """A requeue after a preemption repeats the script just as a resize does."""
+        if time.monotonic() > self._read_s + _PIN_POLL_S:
+            self._read_s = time.monotonic()
+            with suppress(OSError):
+                self._pinned_because = self._pins.reason()
+        return self._pinned_because
 
     def used_mib(self) -> int:
         return 0
@@ -85,7 +93,7 @@ class PlainLink:
 
     def park(self, report: Report) -> None:
         with suppress(OSError):
-            self._redirects.keep()
+            self._pins.redirects.keep()
 
     def requeue(self) -> None:
         raise AssertionError("only a job that the daemon has told to go requeues itself")

@@ -166,7 +166,7 @@ def _callers(marks: Mapping[str, str]) -> list[psutil.Process]:
     return [process for process in dict.fromkeys(chain(*lines)) if _name(process.pid) != "srun"]
 
 
-def end_callers_at_requeue(marks: Mapping[str, str]) -> None:
+def end_callers_at_requeue(marks: Mapping[str, str], requeue: Callable[[], None]) -> None:
     """Slurm may signal a sub-script before the script that waits for it, which would then run its next line.
 
     A stopped process keeps a SIGTERM pending. Slurm begins a requeue with SIGCONT, on which such a script dies without
@@ -175,6 +175,7 @@ def end_callers_at_requeue(marks: Mapping[str, str]) -> None:
     callers = [process for process in _callers(marks) if process.pid != os.getppid()]
     if not callers:
         return
+    signal.signal(signal.SIGTSTP, lambda *_: requeue())  # Slurm is suspending the job, and would resume it with SIGCONT
     _signal_all(callers, signal.SIGSTOP)
     with suppress(psutil.Error):
         _wait_until(lambda: all(it.status() == psutil.STATUS_STOPPED for it in callers), _SCRIPT_GRACE_S)

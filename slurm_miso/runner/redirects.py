@@ -5,10 +5,15 @@ import os
 import stat
 from pathlib import Path
 
-from slurm_miso.spool.files import replace_file
+from slurm_miso.spool.files import read_message, replace_file, write_message
 
 MAX_BYTES = 1 << 26
 TOO_MUCH = f"a requeue would discard over {MAX_BYTES >> 20} MiB of output that its script redirects (use >>)"
+_CHANGED = (
+    "a requeue would undo changes to a file that an earlier line of its script wrote with > "
+    "(move that > into the command, as in `slurm-miso once -- sh -c '... > FILE'`)"
+)
+_Version = tuple[int, int]
 
 
 class Redirects:
@@ -17,7 +22,10 @@ class Redirects:
     def __init__(self, copy: Path) -> None:
         streams = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
         self._starts = {stream: os.lseek(stream, 0, os.SEEK_CUR) for stream in streams if _is_rewritten(stream)}
-        self._copy = copy
+        self._copy, self._list = copy, copy.with_name("redirected.json")
+        self._paths = [str(Path(f"/proc/self/fd/{stream}").readlink()) for stream in self._starts]
+        # The files of the finished lines, as those lines left them.
+        self._finished = read_message(self._list, dict[str, _Version], max_bytes=1 << 22) or {}
 
     def _copy_of(self, stream: int) -> Path:
         return self._copy.with_name(f"{self._copy.name}.{stream}")
@@ -29,6 +37,16 @@ class Redirects:
 
     def is_too_much(self) -> bool:
         return any(os.lseek(stream, 0, os.SEEK_CUR) - start > MAX_BYTES for stream, start in self._starts.items())
+
+    def note_finished(self) -> None:
+        if self._paths:
+            write_message(self._list, self._finished | {path: _version(path) for path in self._paths}, mode=0o600)
+
+    def pinned_because(self) -> str:
+        if self.is_too_much():
+            return TOO_MUCH
+        earlier = {path: version for path, version in self._finished.items() if path not in self._paths}
+        return _CHANGED if any(_version(path) != version for path, version in earlier.items()) else ""
 
     def keep(self) -> None:
         for stream, start in self._starts.items():
@@ -59,8 +77,19 @@ class Piped:
     def is_too_much(self) -> bool:
         return len(self._content) > MAX_BYTES
 
+    def first_line(self) -> str:
+        return os.fsdecode(bytes(self._content[:4096])).partition("\n")[0]
+
     def keep(self) -> None:
         replace_file(self._copy, bytes(self._content), mode=0o600)
+
+
+def _version(path: str) -> _Version:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
 
 
 def _is_rewritten(stream: int) -> bool:

@@ -9,14 +9,13 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Phase, Report
 from slurm_miso.runner import processes
 from slurm_miso.runner.continuity import Continuity
-from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.link import SpoolLink
 from slurm_miso.runner.log import say
+from slurm_miso.runner.pins import Pins
 from slurm_miso.runner.plain_job import PlainLink
 from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.protocol import Exit
 from slurm_miso.runner.receipt import how_to_continue, receipt
-from slurm_miso.runner.redirects import Redirects
 from slurm_miso.runner.run_ids import ClaimState, RunIds
 from slurm_miso.runner.spec import Spec
 from slurm_miso.runner.supervisor import PASSED_ON, Supervisor
@@ -28,13 +27,11 @@ _MARKS_WITHOUT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME", "
 
 
 class Supervision:
-    def __init__(
-        self, spec: Spec, journal: Journal, redirects: Redirects, continuity: Continuity, run_ids: RunIds
-    ) -> None:
-        self._spec, self._journal, self._redirects = spec, journal, redirects
+    def __init__(self, spec: Spec, pins: Pins, continuity: Continuity, run_ids: RunIds) -> None:
+        self._spec, self._journal, self._pins = spec, pins.journal, pins
         self._continuity, self._run_ids, self._run_id = continuity, run_ids, os.environ["SLURM_MISO_RUN_ID"]
         self._first = self._first_report()
-        self.is_being_requeued = False
+        self.is_being_requeued = self.was_terminated = False
 
     def _first_report(self) -> Report:
         journal, spec = self._journal, self._spec
@@ -56,13 +53,13 @@ class Supervision:
         with ExitStack() as stack:
             spool_link = preemption = None
             if spool:
-                spool_link = stack.enter_context(closing(SpoolLink(spool, journal, self._redirects, marks)))
+                spool_link = stack.enter_context(closing(SpoolLink(spool, self._pins, marks)))
             if rule is PreemptionRule.WITH_GRACE_TIME:
                 watch = PreemptionWatch(OwnJobClient(), journal, self._on_preempted)
                 preemption = stack.enter_context(closing(watch))
             continuity = stack.enter_context(closing(self._continuity))
             continuity.start()
-            link = spool_link or PlainLink(self._redirects)
+            link = spool_link or PlainLink(self._pins)
             supervisor = Supervisor(
                 self._spec,
                 link,
@@ -72,6 +69,7 @@ class Supervision:
                 has_slice=bool(spool),
             )
             status = supervisor.run()
+        self.was_terminated = bool(supervisor._ending_signal) or signal.SIGTERM in signal.sigpending()
         self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)
         if self.is_being_requeued:
             processes.end_batch_script(marks)

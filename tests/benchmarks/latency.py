@@ -56,7 +56,7 @@ def start_s(cluster, gres):
 
 
 def resumes_s(cluster):
-    job = cluster.submit(f"date +%s.%N >> firsts\nslurm-miso run -- {stepper('a')}")
+    job = cluster.submit(f"date +%s.%N >> firsts\nslurm-miso run --rerunnable -- {stepper('a')}")
     saves_s = []
     for number in range(ROUNDS):
         wait_for(lambda number=number: cluster.log(job).count("a from step") == number + 1 and cluster.profile("a"))

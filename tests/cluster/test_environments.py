@@ -43,27 +43,27 @@ def test_p13_explain_tells_of_a_last_short_run_on_edited_source(cluster):
     script = cluster.directory / "train.py"
     script.write_text(STEPPER.read_text())
     edit = '[ -z "$SLURM_RESTART_COUNT" ] || { echo >> train.py; touch a.stop; }'
-    job = cluster.submit(f"{edit}\nslurm-miso run -- python train.py a")
+    job = cluster.submit(f"{edit}\nslurm-miso run --rerunnable -- python train.py a")
     cluster.await_profile("a", bool)
     cluster.run("slurm-miso", "resize", job, "1g")
     assert cluster.ended(job) == "COMPLETED"
     assert "it resumed on an edited train.py" in cluster.run("slurm-miso", "explain", job).stdout
 
 
-@pytest.mark.parametrize(
-    ("script", "is_warned"),
-    [
-        ("[ -e a.steps ] || slurm-miso run -- TRAIN", True),
-        ("[ -e a.steps ] || srun slurm-miso run --stage train -- TRAIN; slurm-miso run --stage test -- true", True),
-        ("slurm-miso run -- TRAIN", False),
-        ("[ -e a.steps ] || slurm-miso run --stage prepare -- true; slurm-miso run --stage train -- TRAIN", False),
-    ],
-)
-def test_p13_the_log_warns_if_the_restarted_script_skips_the_interrupted_command(cluster, script, is_warned):
-    job = cluster.submit(script.replace("TRAIN", stepper("a")), gres="mig:1")
-    wait_for(lambda: cluster.job(job).get("batches"))
-    cluster.run("slurm-miso", "resize", job, "2g")
-    wait_for(lambda: cluster.field(job, "RestartCnt") != "0")
+def test_p13_a_wrapper_that_the_script_does_not_call_itself_is_pinned(cluster):
+    (cluster.directory / "Makefile").write_text(f"model:\n\tslurm-miso run -- {stepper('a')}\n")
+    job = cluster.submit("make", gres="mig:1")
+    wait_for(lambda: "does not start this `slurm-miso run`" in cluster.job(job)["reason"])
+    assert cluster.run("slurm-miso", "resize", job, "2g", check=False).returncode == 1
     cluster.release("a")
-    assert cluster.ended(job) == "COMPLETED"
-    assert ("results may be incomplete" in cluster.log(job)) == is_warned
+    assert (cluster.ended(job), cluster.field(job, "RestartCnt")) == ("COMPLETED", "0")
+
+
+def test_p13_a_sourced_file_that_is_edited_during_an_earlier_stage_pins_the_next(cluster):
+    (cluster.directory / "settings.sh").write_text("LR=0.1")
+    stages = (f"slurm-miso run --stage {name} -- {stepper(name)}" for name in "ab")
+    job = cluster.submit("\n".join([". ./settings.sh", *stages]), gres="mig:1")
+    cluster.await_profile("a", bool)
+    (cluster.directory / "settings.sh").write_text("LR=0.5")
+    cluster.release("a")
+    wait_for(lambda: "settings.sh changed after the script read it" in cluster.job(job)["reason"])

@@ -28,7 +28,7 @@ def run(directory, *arguments, save_at=(), python=sys.executable, **variables):
         stage.environment |= {"SLURM_MISO_SAVE_AT": ",".join(map(str, save_at)), "OMP_NUM_THREADS": "1"}
         stage.environment |= {"HF_HUB_OFFLINE": "1", "SLURM_MISO_CHECKPOINTS": str(directory / "private"), **variables}
         first_start_only = '[ -e .began ] || export SLURM_MISO_SEED=7; : >.began; exec "$@"'
-        wrapper = stage.start("sh", "-c", first_start_only, "sh", python, *arguments)
+        wrapper = stage.start("--rerunnable", "sh", "-c", first_start_only, "sh", python, *arguments)
         stage.resume_until_it_ends()
         assert wrapper.returncode == 0, stage.log[-5000:]
         log, printed, pinned_because = stage.log, stage.printed, stage.report().pinned_because

@@ -118,15 +118,15 @@ def test_p1_the_job_is_suspended_and_later_resumed(cluster, step):
 @pytest.mark.parametrize(
     ("commands", "outcome"),
     [
-        pytest.param(["scontrol suspend {}", "scontrol resume {}"], "COMPLETED", id="suspended"),
+        pytest.param(["scontrol suspend {}"], "COMPLETED", id="suspended"),
         pytest.param(["scontrol requeue {}"], "COMPLETED", id="requeued"),
         pytest.param(["scancel {}"], "CANCELLED", id="cancelled"),
         pytest.param(["scontrol update JobId={} EndTime=now"], "TIMEOUT", id="timed out"),
     ],
 )
-def test_p1_slurm_acts_on_a_job_whose_scripts_are_held(cluster, commands, outcome):
-    move = Move(cluster, "parked", "trap true TERM; ({}; echo inner >> after) & wait; echo outer >> after")
-    wait_for(lambda: wrapper_of(cluster, move.a).parent().status() == psutil.STATUS_TRACING_STOP)
+def test_p1_slurm_acts_on_a_job_whose_outer_script_is_stopped(cluster, commands, outcome):
+    move = Move(cluster, "parked", "({}; echo inner >> after); echo outer >> after")
+    wait_for(lambda: wrapper_of(cluster, move.a).parent().parent().status() == psutil.STATUS_STOPPED)
     for command in commands:
         cluster.run(*command.format(move.a).split())
     if outcome != "COMPLETED":
@@ -135,7 +135,7 @@ def test_p1_slurm_acts_on_a_job_whose_scripts_are_held(cluster, commands, outcom
     assert text_of(cluster.directory / "after") == "inner\nouter\n" * (outcome == "COMPLETED")
 
 
-def test_p1_a_step_is_held_until_slurm_has_signalled_it_as_well_as_the_batch_script(cluster):
+def test_p1_a_parked_step_ends_if_its_batch_script_is_signalled_first(cluster):
     """A requeue signals the two in either order. A wrapper whose step had ended sooner would get no signal."""
     move = Move(cluster, "parked", 'srun bash -c "{}; echo inner >> after"; echo outer >> after')
     wrapper = wrapper_of(cluster, move.a)
@@ -301,7 +301,9 @@ def test_p4_a_gpu_is_lost_during_a_move(start_cluster):
 def test_a_job_whose_clock_differs_is_resized_like_any_other(start_cluster, offset_s):
     cluster = start_cluster()
     cluster.run("gcc", "-shared", "-fPIC", f"-DOFFSET_S={offset_s}", "-o", "clock.so", ROOT / "tests/faults/clock.c")
-    job = cluster.submit(f"export LD_PRELOAD=$PWD/clock.so; date +%s >clock; slurm-miso run -- {stepper('a')}")
+    job = cluster.submit(
+        f"export LD_PRELOAD=$PWD/clock.so; slurm-miso once -- date +%s >clock; slurm-miso run -- {stepper('a')}"
+    )
     cluster.shrink_and_grow("a")
     cluster.release("a")
     assert cluster.ended(job) == "COMPLETED"

@@ -1,7 +1,6 @@
 """The wrapper notices edited source and lost progress, and keeps checkpoints apart."""
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from slurm_miso.model.messages import Order, Phase, Verb
 from slurm_miso.runner.resume import Position, lost_progress
 from slurm_miso.runner.run_ids import Claim, ClaimState, may_continue
 from slurm_miso.runner.sources import named_in
-from tests.helpers import MISO, ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
+from tests.helpers import ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
 TRAIN = """
@@ -157,20 +156,8 @@ def test_p13_a_program_that_only_prints_its_progress_is_checked_too(stage, is_lo
     assert ("lost progress" in stage.log) is is_lost and "count-*" in stage.log
 
 
-@pytest.mark.parametrize("is_inside", [False, True])
-def test_p13_a_job_that_runs_make_is_pinned(stage, is_inside):
-    recipe = STEP if is_inside else (*MISO, "run", *STEP)
-    (stage.directory / "Makefile").write_text(f"model:\n\t{shlex.join(map(str, recipe))} > model\n")
-    stage.start("make") if is_inside else stage.start(within=("sh", "-c", "make"))
-    stage.report(lambda report: report.batches > 5)
-    stage.order(Verb.SAVE)
-    report = stage.report(lambda report: report.pinned_because and report.move)
-    assert report.phase is Phase.RUNNING and not report.can_save and not report.may_restart
-    assert "the job will not be resized: it runs make" in stage.log
-
-
 def test_p13_the_log_warns_if_the_command_skips_the_training_after_a_restart(stage):
-    wrapper = stage.start("sh", "-c", '[ -e model ] || "$@" > model', "sh", *STEP)
+    wrapper = stage.start("--rerunnable", "sh", "-c", '[ -e model ] || "$@" > model', "sh", *STEP)
     stage.report(lambda report: report.batches > 5)
     saved = stage.restart_in_place()
     assert wrapper.wait() == 0
@@ -179,7 +166,7 @@ def test_p13_the_log_warns_if_the_command_skips_the_training_after_a_restart(sta
 
 
 def test_p13_a_second_training_does_not_resume_from_the_checkpoint_of_a_resize(stage):
-    stage.start("sh", "-c", '"$@" a; "$@" b --steps=3', "sh", sys.executable, STEPPER)
+    stage.start("--rerunnable", "sh", "-c", '"$@" a; "$@" b --steps=3', "sh", sys.executable, STEPPER)
     stage.restart_in_place()
     (stage.directory / "a.stop").touch()
     assert stage.process.wait() == 0

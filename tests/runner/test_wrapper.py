@@ -277,7 +277,7 @@ def test_a_python_without_our_package_imports_job_under_the_wrapper_and_from_a_c
 
 def test_f6_a_program_in_its_own_namespaces_is_resized_with_no_spool_in_sight(stage):
     contained = namespaces("--map-root-user")
-    stage.start(*contained, "sh", "-c", 'mount -t tmpfs none spool && "$@"; echo over', "sh", *STEP)
+    stage.start("--rerunnable", *contained, "sh", "-c", 'mount -t tmpfs none spool && "$@"; echo over', "sh", *STEP)
     saved = stage.restart_in_place()
     stage.report(lambda report: report.batches > saved.batches)
     assert "over" not in stage.log
@@ -289,7 +289,9 @@ def test_p1_the_save_of_a_detached_program_ends_nothing_outside_its_job(stage):
     contained = namespaces("--map-current-user")
     beside_another_job = 'sleep 600 & "$@"; kill -0 $! && echo the other job lives'
     detached = '("$@" &); until [ -e a.stop ]; do sleep 0.05; done'
-    wrapper = stage.start("sh", "-c", detached, "sh", *STEP, within=(*contained, "sh", "-c", beside_another_job, "sh"))
+    wrapper = stage.start(
+        "--rerunnable", "sh", "-c", detached, "sh", *STEP, within=(*contained, "sh", "-c", beside_another_job, "sh")
+    )
     saved = stage.restart_in_place()
     stage.report(lambda report: report.batches > saved.batches)
     (stage.directory / "a.stop").touch()
@@ -310,7 +312,13 @@ def test_a_script_that_names_each_run_anew_keeps_its_checkpoint(stage):
 @pytest.mark.parametrize("ending", ["| cat", "; true", "& wait"])
 def test_p1_a_shell_that_hides_the_status_of_a_save_does_not_end_the_job(stage, ending):
     wrapper = stage.start(
-        "--signal=USR1", "--progress", r"step (\d+)", "bash", "-c", f"{WRAPPERS / 'count.sh'} 60 {ending}"
+        "--rerunnable",
+        "--signal=USR1",
+        "--progress",
+        r"step (\d+)",
+        "bash",
+        "-c",
+        f"{WRAPPERS / 'count.sh'} 60 {ending}",
     )
     stage.restart_in_place()
     assert wrapper.wait() == 0
@@ -318,7 +326,7 @@ def test_p1_a_shell_that_hides_the_status_of_a_save_does_not_end_the_job(stage, 
 
 
 def test_p1_a_second_training_under_one_wrapper_pins_the_job(stage):
-    stage.start("sh", "-c", '"$@" --steps=3; "$@"', "sh", *STEP)
+    stage.start("--rerunnable", "sh", "-c", '"$@" --steps=3; "$@"', "sh", *STEP)
     assert not stage.report(lambda report: "--stage" in report.pinned_because).can_save
 
 
@@ -329,7 +337,7 @@ def test_our_own_commands_work_under_the_wrapper(stage):
 
 def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_nothing(stage):
     starting = 'if [ -e slow ]; then rm slow; kill -USR1 $$; fi; exec "$@"'
-    wrapper = stage.start("sh", "-c", starting, "sh", *STEP)
+    wrapper = stage.start("--rerunnable", "sh", "-c", starting, "sh", *STEP)
     stage.report(lambda report: report.batches)
     (stage.directory / "slow").touch()
     stage.order(Verb.SAVE)

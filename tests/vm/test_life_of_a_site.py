@@ -130,7 +130,7 @@ def test_a_report_can_be_read_however_often_it_is_replaced(site):
 @pytest.fixture(scope="module")
 def training(booted_site):
     booted_site.head.run("slurm-miso drain gpu2")
-    return booted_site.train("mover", script="trap true TERM; {} & wait; touch mover.after")
+    return booted_site.train("mover", script="({}; touch mover.after); touch mover.after")
 
 
 def test_a_job_moves_to_the_other_node(site, training):

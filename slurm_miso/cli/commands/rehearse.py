@@ -1,7 +1,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -9,6 +9,7 @@ from slurm_miso.cli.isolation_options import isolation_options
 from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option
 from slurm_miso.cli.program_options import PASS_THROUGH, program_options, spec_from
 from slurm_miso.runner.rehearsal import as_lines, rehearse
+from slurm_miso.runner.script import preview
 
 
 @click.command("rehearse", cls=GroupedCommand, context_settings=PASS_THROUGH)
@@ -53,7 +54,12 @@ def command(
 
     Runs PROGRAM undisturbed, then interrupts and resumes it as a resize would, and reports what differs in its state
     and in the files that it wrote. None of your files is changed, and no cluster is needed.
+
+    If PROGRAM is a batch script, nothing is run. The verdict says whether a requeue can safely repeat the script.
     """
+    first, *arguments = options["program"]
+    if not (options["signal"] or options["progress"]) and preview.is_batch_script(first):
+        _judge_batch_script(Path(first), arguments, as_json=as_json or arguments[-1:] == ["--json"])
     spec, own_output = spec_from(**options), os.dup(1)
     if as_json:
         os.dup2(2, 1)  # the program's output
@@ -66,3 +72,12 @@ def command(
     else:
         click.echo("\n".join(as_lines(findings)))
     sys.exit(bool(findings.problem))
+
+
+def _judge_batch_script(path: Path, arguments: list[str], *, as_json: bool) -> NoReturn:
+    found = preview.preview(path, [argument for argument in arguments if argument != "--json"])
+    if as_json:
+        echo_json(found)
+    else:
+        click.echo("\n".join(preview.as_lines(found)))
+    sys.exit(bool(found.problem))

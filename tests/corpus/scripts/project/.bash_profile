@@ -1,0 +1,1 @@
+export PATH=$SITE_PATH

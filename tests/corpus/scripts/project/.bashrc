@@ -1,0 +1,6 @@
+export PROJECT=vision
+case $- in
+    *i*) ;;
+    *) return ;;
+esac
+date >> ~/logins.txt

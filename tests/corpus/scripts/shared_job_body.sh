@@ -1,0 +1,3 @@
+#!/bin/bash
+bash experiment.bash baseline
+echo "all done" >> status.txt

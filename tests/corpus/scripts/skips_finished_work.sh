@@ -1,0 +1,2 @@
+#!/bin/bash
+[ -e rows.txt ] || slurm-miso run -- python train.py rows.txt

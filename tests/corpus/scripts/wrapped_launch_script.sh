@@ -1,0 +1,2 @@
+#!/bin/bash
+slurm-miso run -- bash launch.bash rows.txt
