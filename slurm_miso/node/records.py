@@ -80,7 +80,9 @@ class RecordFile:
         self._path = directory / "slices.json"
 
     def read(self) -> NodeRecords:
-        return read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid()) or NodeRecords()
+        """A node without a record has not shown that it has hooks. The first release's records do not name them."""
+        stored = read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid())
+        return stored or NodeRecords(hooks=HookState.MISSING)
 
     def write(self, contents: NodeRecords, *, durably: bool = False) -> None:
         write_message(self._path, contents)

@@ -74,6 +74,11 @@ def test_a_plugin_that_is_gone_is_reported_even_while_the_controller_is_away(nod
     assert node.spool.read_node("n").hooks == after
 
 
+def test_a_new_node_has_no_hooks_until_the_controller_or_the_plugin_shows_them(node):
+    assert not node.hook("sync")
+    assert node.spool.read_node("n").hooks == "missing"
+
+
 def test_hooks_that_run_twice_change_nothing_and_spare_the_neighbour(node):
     for _ in range(2):
         assert not node.prolog("1", "3g.20gb", 4) + node.prolog("2", "2g.10gb", 0)
