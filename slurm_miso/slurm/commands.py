@@ -31,10 +31,17 @@ from slurm_miso.slurm.shell import Shell
 GATE = "slurm-miso"
 _SETTINGS_KEPT_S = 10
 # An edit also fails when the controller is away or busy, and when the job has just started or ended.
+# These are whole messages, ours and Slurm's, since a site's own refusal may have any single word in it.
 _NOT_A_REFUSAL = re.compile(
-    r"no answer|PATH|pyslurm stopped|contact|connect|communicat|timed out|temporar|standby|zero bytes|try again|retry"
-    r"|already (finished|complet)|invalid job id|(not|no longer) pending",
-    re.IGNORECASE,
+    r"^\w+ (gave no answer in|is not on the PATH|stopped\.)"
+    r"|Unable to contact slurm controller|Socket timed out on send/recv|Zero Bytes were transmitted or received"
+    r"|Communication (connection|shutdown) failure|Message (send|receive) failure|Unexpected missing socket error"
+    r"|Connection (refused|reset by peer|timed out)|Transport endpoint is not connected|Unable to connect to database"
+    r"|Resource temporarily unavailable|Slurm temporarily unable to accept job|RPC rate limit exceeded"
+    r"|Slurm backup controller in standby mode|Controller is in standby mode|Unable to create job record"
+    r"|Job can not be altered now|Job update not available right now|Invalid job id specified"
+    r"|Job has already finished|Job/step already completing or completed"
+    r"|Job is no longer pending execution|Job is not pending nor running"
 )
 Restore = Callable[[Sequence[SlurmJob]], Sequence[SlurmJob]]  # finds the tickets that are not in AdminComment
 
