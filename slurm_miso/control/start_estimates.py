@@ -7,9 +7,11 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
+from slurm_miso.config import Config
 from slurm_miso.model.daemon_status import LeaseStatus
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.registry import sizes_taken
 from slurm_miso.policies.time_limits import longest_run_s
 
 _DEPTH = 300
@@ -26,33 +28,34 @@ class _Card:
         self.free_s[start : start + slots] = [max(it, until_s) for it in self.free_s[start : start + slots]]
 
 
-def estimate(snapshot: Snapshot, leases: Iterable[LeaseStatus]) -> dict[str, float]:
+def estimate(config: Config, snapshot: Snapshot, leases: Iterable[LeaseStatus]) -> dict[str, float]:
     """By job id. A job is left out if it is far back in the queue, or behind jobs that have no time limit.
 
     So is one that has a free place and still waits, since something that is not modelled here holds it back.
     """
-    found = _serve_queue(snapshot, list(_cards(snapshot, leases)))
+    found = _serve_queue(config, snapshot, list(_cards(snapshot, leases)))
     return {job_id: 60 * math.ceil(at_s / 60) for job_id, at_s in found.items() if snapshot.now_s < at_s < math.inf}
 
 
-def for_new_jobs(snapshot: Snapshot, floors: Mapping[str, Floor]) -> dict[str, float]:
+def for_new_jobs(config: Config, snapshot: Snapshot, floors: Mapping[str, Floor]) -> dict[str, float]:
     """When a job with each floor would start if it joined the end of the queue. The pool's GPUs count once free."""
     cards = list(_cards(snapshot, ()))
     for lender in snapshot.pool.lenders if snapshot.pool else ():
         free_s = *[snapshot.now_s] * lender.free_gpus, *lender.busy_until_s
         cards += (_Card(lender.node, lender.model, at_s) for at_s in free_s)
-    _serve_queue(snapshot, cards)
+    _serve_queue(config, snapshot, cards)
     probes = {name: Job(name, snapshot.now_s, floor) for name, floor in floors.items()}
-    return {name: min((it[0] for it in _options(job, cards)), default=math.inf) for name, job in probes.items()}
+    starts_s = {name: [option[0] for option in _options(config, job, cards)] for name, job in probes.items()}
+    return {name: min(times_s, default=math.inf) for name, times_s in starts_s.items()}
 
 
-def _serve_queue(snapshot: Snapshot, cards: list[_Card]) -> dict[str, float]:
+def _serve_queue(config: Config, snapshot: Snapshot, cards: list[_Card]) -> dict[str, float]:
     heaps: dict[tuple[Floor, frozenset[str] | None], list[tuple[float, int, Profile]]] = {}
     found = {}
     waiting = (job for job in snapshot.jobs if not job.place)
     for job in heapq.nsmallest(_DEPTH, waiting, key=lambda job: (-job.tier, -job.priority, job.submitted_s)):
         if (job.floor, job.nodes) not in heaps:
-            heaps[job.floor, job.nodes] = sorted(_options(job, cards))
+            heaps[job.floor, job.nodes] = sorted(_options(config, job, cards))
         heap = heaps[job.floor, job.nodes]
         while heap:
             noted_s, number, profile = heap[0]
@@ -65,8 +68,9 @@ def _serve_queue(snapshot: Snapshot, cards: list[_Card]) -> dict[str, float]:
     return found
 
 
-def _options(job: Job, cards: list[_Card]) -> Iterator[tuple[float, int, Profile]]:
-    smallest = {model: job.floor.smallest(model) for model in {card.model for card in cards}}
+def _options(config: Config, job: Job, cards: list[_Card]) -> Iterator[tuple[float, int, Profile]]:
+    models = {card.model for card in cards}
+    smallest = {model: job.floor.smallest_of(model, sizes_taken(config, model)) for model in models}
     for number, card in enumerate(cards):
         if (profile := smallest[card.model]) and (job.nodes is None or card.node is None or card.node in job.nodes):
             yield card.earliest(profile)[0], number, profile

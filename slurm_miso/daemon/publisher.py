@@ -71,7 +71,7 @@ class Publisher:
         began_s = time.monotonic()
         if not decision.snapshot or began_s < self._estimates_stale_s:
             return self._status.start_estimates_s
-        found = start_estimates.estimate(decision.snapshot, decision.leases)
+        found = start_estimates.estimate(self._config, decision.snapshot, decision.leases)
         publish_next_starts(self._config, decision.snapshot)
         self._estimates_stale_s = began_s + _ESTIMATE_INTERVAL_FACTOR * (time.monotonic() - began_s)
         return found

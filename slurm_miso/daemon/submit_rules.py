@@ -32,7 +32,7 @@ def publish_next_starts(config: Config, snapshot: Snapshot) -> None:
     requests = {str(it.compute): str(it.compute) for model in models for it in model.profiles}
     floors = {name: floor_of(it, models) for name, it in (requests | {"any": config.default_memory.lower()}).items()}
     never_s = (snapshot.now_s // _DAY_S + 365) * _DAY_S  # Slurm also takes a job with no limit to last a year
-    starts_s = start_estimates.for_new_jobs(snapshot, floors) if models else {}
+    starts_s = start_estimates.for_new_jobs(config, snapshot, floors) if models else {}
     if not config.gpus:
         starts_s["node"] = math.inf
     later = ((name, min(at_s, never_s)) for name, at_s in sorted(starts_s.items()) if at_s > snapshot.now_s)

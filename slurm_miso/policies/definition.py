@@ -9,6 +9,7 @@ from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.speed.estimator import Speeds
 
 PolicyFactory = Callable[[Rules, Speeds], Policy]
+SizesOf = Callable[[GpuModel, Rules], Collection[int]]
 
 
 def every_size(model: GpuModel, rules: Rules) -> Collection[int]:
@@ -40,10 +41,15 @@ class PolicyDefinition:
     build: PolicyFactory
     # The compute sizes that the policy can give a job as a slice of its own. It raises MisoError if the site's
     # settings do not suit the GPU model.
-    sizes: Callable[[GpuModel, Rules], Collection[int]] = every_size
+    sizes: SizesOf = every_size
     uses_mps: bool = False  # whether it may put several jobs on one slice
     simulator_only: bool = False
     simulation: SimulationOptions = SimulationOptions()
+
+    @property
+    def sizes_taken(self) -> SizesOf:
+        """The sizes by which to count the room that waiting jobs need. Under MPS a job can take a part of its slice."""
+        return every_size if self.uses_mps else self.sizes
 
     def supports(self, place: Place) -> bool:
         """Whether the policy can plan around a job in this place, which an earlier policy may have given it."""

@@ -10,7 +10,7 @@ from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.policies.admission import LoadAdmission
 from slurm_miso.policies.borrowing import PoolPlanner
 from slurm_miso.policies.builtin import BUILT_IN
-from slurm_miso.policies.definition import PolicyDefinition
+from slurm_miso.policies.definition import PolicyDefinition, every_size
 from slurm_miso.policies.order import InOrder
 from slurm_miso.policies.validation import describe_exception
 from slurm_miso.speed.estimator import Speeds
@@ -70,7 +70,8 @@ def make_policy(name: str, rules: Rules, speeds: Speeds, *, simulated: bool = Fa
     definition = definition_of(name)
     build = (simulated and definition.simulation.build) or definition.build
     try:
-        return PoolPlanner(rules, behind_admission(InOrder(rules, build(rules, speeds), definition.sizes), rules))
+        in_order = InOrder(rules, build(rules, speeds), definition.sizes)
+        return PoolPlanner(rules, behind_admission(in_order, rules), definition.sizes_taken)
     except Exception as error:  # a third party's code may raise anything
         raise MisoError(f"cannot start the policy {name}: {describe_exception(error)}") from error
 
@@ -82,6 +83,13 @@ def behind_admission(policy: Policy, rules: Rules) -> Policy:
 def offered_sizes(config: Config, model: GpuModel) -> frozenset[int]:
     """The compute sizes that the configured policy can give a job as a slice of its own."""
     return _offered_sizes(config.policy, config.rules, model)
+
+
+def sizes_taken(config: Config, model: GpuModel) -> frozenset[int]:
+    """See `PolicyDefinition.sizes_taken`."""
+    if definition_of(config.policy).uses_mps:
+        return frozenset(every_size(model, config.rules))
+    return offered_sizes(config, model)
 
 
 @cache

@@ -11,7 +11,7 @@ from slurm_miso.model.messages import Phase
 from slurm_miso.slurm.lease_usage import LeaseUsage, lease_usage
 from slurm_miso.status.explain import _with_runs
 from tests.control.pool_scene import PoolScene
-from tests.control.scene import LEFT, RIGHT, Scene
+from tests.control.scene import LEFT, RIGHT, WHOLE, Scene
 
 
 def test_estimates_follow_the_queue_and_the_slots():
@@ -23,7 +23,18 @@ def test_estimates_follow_the_queue_and_the_slots():
     scene.add("4", ask="3", priority=8)
     scene.add("5", ask="7", priority=7)
     scene.tick()
-    assert start_estimates.estimate(scene.snapshot, ()) == {"3": 1800, "4": 2400}
+    assert start_estimates.estimate(scene.config, scene.snapshot, ()) == {"3": 1800, "4": 2400}
+
+
+def test_estimates_count_the_sizes_that_the_policy_cuts():
+    scene = Scene()
+    scene.now_s, scene.config = 1199.9, scene.config.with_policy("whole")
+    scene.add("1", WHOLE, limit_s=600)
+    for job_id in "234":
+        scene.add(job_id, ask="1", limit_s=3600)
+    scene.tick()
+    first, second, third = sorted(start_estimates.estimate(scene.config, scene.snapshot, ()).values())
+    assert first == 1800 and second >= first + 3600 and third >= second + 3600
 
 
 def test_slurms_plan_for_a_lease_is_the_estimate_of_its_job():
@@ -31,7 +42,7 @@ def test_slurms_plan_for_a_lease_is_the_estimate_of_its_job():
     scene.add("1")
     scene.tick()
     lease = LeaseStatus("7", "waiting", None, None, 6000, None, "")
-    assert start_estimates.estimate(scene.snapshot, [lease]) == {"1": 6000}
+    assert start_estimates.estimate(scene.config, scene.snapshot, [lease]) == {"1": 6000}
 
 
 @pytest.mark.parametrize(

@@ -321,3 +321,9 @@ def test_every_plan_keeps_the_lease_rules(policy, snapshot, is_new):
             assert left_s > NOTICE_S and made.wake_at_s <= NOW_S + left_s - NOTICE_S
         elif not any(not job.place for job in snapshot.jobs) and not made.lease_requests:
             assert left_s is None
+
+
+@pytest.mark.parametrize(("policy", "leases"), [("adaptive", 1), ("static", 3), ("whole", 7)])
+def test_leases_are_queued_for_the_sizes_that_the_policy_cuts(policy, leases):
+    jobs = [waiting(name) for name in "abcdefg"]
+    assert len(planned(scene(jobs, [], [lender("n", busy_s=[HOUR_S] * 8)]), policy).lease_requests) == leases

@@ -18,17 +18,19 @@ from slurm_miso.policies.borrowing.forecast import Forecast
 from slurm_miso.policies.borrowing.holdings import MEMORY_KEY, Holdings
 from slurm_miso.policies.borrowing.offer import Answer, Offer
 from slurm_miso.policies.borrowing.reasons import PoolWaitReasons
+from slurm_miso.policies.definition import SizesOf, every_size
 
 
 @dataclass(frozen=True)
 class PoolPlanner:
     rules: Rules
     policy: Policy
+    sizes: SizesOf = every_size
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         if snapshot.pool is None:
             return self.policy.plan(snapshot, memory)
-        holdings = Holdings(snapshot, snapshot.pool, self.rules, memory)
+        holdings = Holdings(snapshot, snapshot.pool, self.rules, memory, self.sizes)
         own_memory = {key: value for key, value in memory.items() if key != MEMORY_KEY}
         answer = self._answer(holdings, own_memory)
         lease_requests = requests.wanted(answer)

@@ -9,6 +9,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Profile, gpu_key
 from slurm_miso.model.plan import Memory, Rules
 from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.definition import SizesOf
 from slurm_miso.policies.growth import last_restart
 from slurm_miso.policies.time_limits import longest_run_s
 
@@ -25,7 +26,7 @@ def rank_of(job: Job | WholeGpuJob) -> Rank:
 
 
 class Holdings:
-    def __init__(self, snapshot: Snapshot, pool: Pool, rules: Rules, memory: Memory) -> None:
+    def __init__(self, snapshot: Snapshot, pool: Pool, rules: Rules, memory: Memory, sizes: SizesOf) -> None:
         self.snapshot, self.pool, self.rules, self.now_s = snapshot, pool, rules, snapshot.now_s
         self.gpus = {gpu.id: gpu for gpu in snapshot.gpus}
         self.leases = {gpu_id: gpu.lease for gpu_id, gpu in self.gpus.items() if gpu.lease}
@@ -34,6 +35,7 @@ class Holdings:
         for job in snapshot.jobs:
             (self.residents[job.place.node, job.place.gpu] if job.place else self.queue).append(job)
         self.models = list(dict.fromkeys([it.model for it in pool.lenders] + [gpu.model for gpu in snapshot.gpus]))
+        self._sizes = {model: sizes(model, rules) for model in self.models}
         self.preemptible_nodes = {it.node for it in pool.lenders if it.preemptible}
         # A stay shorter than this is not worth a start.
         self.least_stay_s = pool.notice_s + min(rules.horizon_s, rules.lease_s / 4)
@@ -91,7 +93,8 @@ class Holdings:
     def smallest(self, job: Job) -> list[tuple[GpuModel, Profile]]:
         """The job's smallest slice on each model that can hold it."""
         if job.floor not in self._smallest:
-            self._smallest[job.floor] = [(model, it) for model in self.models if (it := job.floor.smallest(model))]
+            found = ((model, job.floor.smallest_of(model, sizes)) for model, sizes in self._sizes.items())
+            self._smallest[job.floor] = [(model, profile) for model, profile in found if profile]
         return self._smallest[job.floor]
 
     def least_share(self, job: Job) -> float:

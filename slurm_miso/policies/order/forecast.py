@@ -48,8 +48,7 @@ class Forecast:
         self._stretch, self._slots_free_s = cache(self._longest_stretch), cache(self._when_slots_are_free_s)
 
     def _smallest(self, floor: Floor, model: GpuModel) -> Profile | None:
-        sizes = self._offered(model)
-        return next((it for it in model.profiles if it.compute in sizes and floor.admits(model, it)), None)
+        return floor.smallest_of(model, self._offered(model))
 
     def _longest_stretch(self, floor: Floor) -> float:
         share = min((model.share(it) for model in self._models if (it := self.smallest(floor, model))), default=1)
