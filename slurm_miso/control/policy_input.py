@@ -120,8 +120,12 @@ def _note_release(tick: Tick, job: SlurmJob) -> None:
 
 def _with_qos_depths(tick: Tick, jobs: tuple[Job, ...]) -> tuple[Job, ...]:
     ranks = tick.input.cluster.precedence.qos
-    waiting = {tick.jobs[job.id].qos for job in jobs if not job.place} & ranks.keys() if ranks else ()
-    depths = Counter(victim for name in waiting for victim in ranks[name].preempts if victim != name)
+    if not ranks:
+        return jobs
+    waiting = {tick.jobs[job.id].qos for job in jobs if not job.place}
+    waiting |= {job.qos for job in tick.pool.gpu_jobs if not job.is_running}
+    depths = Counter(victim for name in waiting & ranks.keys() for victim in ranks[name].preempts if victim != name)
+    tick.qos_depths = depths
     if not depths:
         return jobs
     tick.releasable = [replace(job, qos_depth=depths[tick.jobs[job.id].qos]) for job in tick.releasable]

@@ -84,7 +84,11 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock]) -> tuple[WholeGpuJob, ...]
     pending = (job for job in tick.pool.gpu_jobs if not job.is_running)
     allowed: dict[object, tuple[frozenset[str], int]] = {}
     found = []
-    for job in sorted(pending, key=lambda job: (-tier(job.partitions), -job.priority, job.submitted_s)):
+
+    def position(job: GpuJob) -> tuple[int, int, int, int]:
+        return tick.qos_depths[job.qos], -tier(job.partitions), -job.priority, job.submitted_s
+
+    for job in sorted(pending, key=position):
         key = job.partitions, job.constraint, job.reservation, job.gpu_type, job.nodes, job.node_count
         if key not in allowed:
             suitable = [node for node in nodes if _suits(job, node)]
@@ -96,7 +100,7 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock]) -> tuple[WholeGpuJob, ...]
         node_count = max(job.node_count, -(-job.gpus_per_node * job.node_count // most))
         per_node = most if job.exclusive else -(-job.gpus_per_node * job.node_count // node_count)
         rank = job.limit_s, job.priority, tier(job.partitions), None if len(names) == len(nodes) else names
-        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank))
+        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank, tick.qos_depths[job.qos]))
         if len(found) == _WAITING_SHOWN:
             break
     return tuple(found)

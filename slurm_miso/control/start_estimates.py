@@ -11,6 +11,7 @@ from slurm_miso.config import Config
 from slurm_miso.model.daemon_status import LeaseStatus
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.order.ranking import rank
 from slurm_miso.policies.registry import sizes_taken
 from slurm_miso.policies.time_limits import longest_run_s
 
@@ -53,7 +54,7 @@ def _serve_queue(config: Config, snapshot: Snapshot, cards: list[_Card]) -> dict
     heaps: dict[tuple[Floor, frozenset[str] | None], list[tuple[float, int, Profile]]] = {}
     found = {}
     waiting = (job for job in snapshot.jobs if not job.place)
-    for job in heapq.nsmallest(_DEPTH, waiting, key=lambda job: (-job.tier, -job.priority, job.submitted_s)):
+    for job in heapq.nsmallest(_DEPTH, waiting, key=lambda job: (*rank(job), job.submitted_s)):
         if (job.floor, job.nodes) not in heaps:
             heaps[job.floor, job.nodes] = sorted(_options(config, job, cards))
         heap = heaps[job.floor, job.nodes]

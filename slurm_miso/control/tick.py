@@ -1,5 +1,6 @@
 """The input of one tick, and the decisions made from it so far."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -71,6 +72,7 @@ class Tick:
         self.events: list[tuple[SlurmJob, str]] = []
         self.reasons: dict[str, str] = {}
         self.routed_sizes: dict[str, RoutedSize] = {}  # for each waiting job whose `gpu:1` was routed
+        self.qos_depths: Counter[str] = Counter()  # see `Job.qos_depth`
         self.calendar = Calendar(observed.cluster)
         self.immovable: dict[str, str] = {}  # running jobs that could save, and why no plan may move them
         self.releasable: list[Job] = []  # in exact order: jobs that Slurm holds back, and may release at any moment

@@ -34,6 +34,7 @@ class WholeGpuJob(Struct, frozen=True):
     priority: int = 1
     tier: int = 0
     nodes: frozenset[str] | None = None  # the pool's nodes on which it may run; None is all of them
+    qos_depth: int = 0  # as for a MIG job
 
 
 class Pool(Struct, frozen=True):

@@ -68,6 +68,7 @@ class GpuJob:
     constraint: str = ""
     reservation: str = ""
     exclusive: bool = False
+    qos: str = ""
 
 
 @dataclass(frozen=True, slots=True)

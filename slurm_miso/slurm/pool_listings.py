@@ -17,7 +17,7 @@ _REQUESTS = ("tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket"
 GPU_JOB_FIELDS = (
     *_REQUESTS,
     *("JobArrayID", "State", "Reason", "Dependency", "PriorityLong", "Partition", "SubmitTime", "TimeLimit"),
-    *("EndTime", "NumNodes", "NumTasks", "NodeList", "ReqNodes", "Feature", "Reservation"),
+    *("EndTime", "NumNodes", "NumTasks", "NodeList", "ReqNodes", "Feature", "Reservation", "QOS"),
 )
 _GPUS = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::(?P<type>(?!\d+(?:,|$))[^:=,]+))?(?:[:=](?P<count>\d+))?(?:,|$)")
 _CLOCK_SKEW_S = 600
@@ -93,5 +93,6 @@ def _gpu_job(row: Row) -> Iterator[GpuJob]:
             partitions=tuple(row["Partition"].split(",")),
             constraint=row["Feature"],
             reservation=row["Reservation"],
+            qos=row["QOS"],
             exclusive=row.get("Exclusive") == "NODE" or row.get("OverSubscribe") == "NO",
         )

@@ -11,18 +11,19 @@ from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
 from slurm_miso.policies.definition import SizesOf
 from slurm_miso.policies.growth import last_restart
+from slurm_miso.policies.order.ranking import rank
 from slurm_miso.policies.time_limits import longest_run_s
 
 MEMORY_KEY = "borrowing"
 FAR_S = 1e18  # stands for infinity, which JSON cannot hold
 ROUNDING_S = 60.0  # Slurm's time limits are whole minutes
 
-Rank = tuple[float, float, float]  # a place in Slurm's queue; lower goes first
-LAST: Rank = (math.inf, 0, 0)
+Rank = tuple[float, float, float, float]  # a place in Slurm's queue; lower goes first
+LAST: Rank = (math.inf, 0, 0, 0)
 
 
 def rank_of(job: Job | WholeGpuJob) -> Rank:
-    return -job.tier, -job.priority, job.submitted_s
+    return *rank(job), job.submitted_s
 
 
 class Holdings:

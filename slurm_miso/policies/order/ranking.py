@@ -4,12 +4,13 @@ import math
 from functools import cached_property
 
 from slurm_miso.model.plan import Rules
+from slurm_miso.model.pool import WholeGpuJob
 from slurm_miso.model.snapshot import Job, Snapshot
 
 Position = tuple[float, ...]  # a lower one comes first
 
 
-def rank(job: Job) -> tuple[int, int, int]:
+def rank(job: Job | WholeGpuJob) -> tuple[int, int, int]:
     """A key that sorts jobs as Slurm does. Jobs that tie stay in the snapshot's order, which is that of submission."""
     return job.qos_depth, -job.tier, -job.priority
 
