@@ -22,6 +22,7 @@ from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
 from slurm_miso.slurm.endings import recent_endings
 from slurm_miso.slurm.gpu_defaults import GpuDefaults
+from slurm_miso.slurm.gpu_requests import GpuRequests
 from slurm_miso.slurm.job_memo import JobMemo
 from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.node_notes import read_node_notes
@@ -52,6 +53,7 @@ class SlurmCommands:
         self._run = self.shell.run
         self._accounting = Accounting(self.shell)
         self._gpu_defaults = GpuDefaults(self.shell)
+        self._gpu_requests = GpuRequests(self.shell)
         self._precedence = PrecedenceReader(self.shell)
         self._memo = JobMemo()
         self._leases = LeaseCommands(self.shell)
@@ -78,7 +80,8 @@ class SlurmCommands:
         cluster = replace(cluster, requeue_delay_s=delay_s, may_rebill=may_rebill, precedence=precedence)
         cluster = replace(cluster, reservations=tuple(reservations), free_licences=self._free_licences(jobs))
         plain_running = listings.plain_running_of(rows if precedence.preempts_by else ())
-        cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(rows), plain_running=plain_running)
+        without_gpus = self._gpu_requests.left_out_of(listings.waiting_without_gres(rows))
+        cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(without_gpus), plain_running=plain_running)
         cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
         cluster = replace(cluster, withdraws_starts_without_prolog=listings.withdraws_starts_without_prolog(settings))
         return self._accounting.with_limits(cluster, settings)

@@ -175,15 +175,15 @@ def jobs_of(
     return jobs
 
 
+def waiting_without_gres(rows: Iterable[Row]) -> list[Row]:
+    """The pending jobs that show no slice and no GPU, if only resources or other jobs hold them up."""
+    pending = (row for row in rows if row["State"] == "PENDING" and not is_a_stop(row["Reason"]))
+    return [row for row in pending if not re.search("mig|gpu", row["tres-per-node"] + row["tres-alloc"])]
+
+
 @printed_by("squeue")
 def cpu_requests_of(rows: Iterable[Row]) -> frozenset[CpuRequest]:
-    """What the pending jobs with no slice and no GPU ask for, if only resources or other jobs hold them up."""
-    kinds = {
-        (row["Partition"], row["NumCPUs"], row["tres-alloc"])
-        for row in rows
-        if row["State"] == "PENDING" and not re.search("mig|gpu", row["tres-per-node"] + row["tres-alloc"])
-        if not is_a_stop(row["Reason"])
-    }
+    kinds = {(row["Partition"], row["NumCPUs"], row["tres-alloc"]) for row in rows}
     requests = set()
     for partitions, cpus, tres in kinds:
         nodes = int(found[1]) if (found := re.search(r"\bnode=([1-9]\d*)", tres)) else 1

@@ -74,6 +74,17 @@ def test_it_reads_what_was_submitted(start_cluster, name):
 
 
 @each_backend
+def test_a_job_that_waits_for_a_gpu_is_not_taken_for_one_that_waits_for_cpus(start_cluster, name):
+    cluster = start_cluster(pool=True, daemon=False)
+    slurm = connect(name, cluster)
+    cluster.submit("touch full.began; sleep 600", "-c64", gres=None)
+    wait_for(lambda: cluster.has_begun("full"))
+    for options in (["--gpus=1", "-c3"], ["--gpus-per-task=1", "-n1", "-c4", "--array=1-2"], ["-c5"]):
+        cluster.submit("true", *options, gres=None)
+    assert [request.cpus for request in slurm.cluster().cpu_requests] == [5]
+
+
+@each_backend
 @pytest.mark.parametrize("task", ["", "_1"], ids=["a job", "an array task"])
 def test_it_admits_gates_and_requeues_one_job(start_cluster, name, task):
     cluster = start_cluster(nodes=2, daemon=False)
