@@ -129,6 +129,9 @@ def test_p1_slurm_acts_on_a_job_whose_outer_script_is_stopped(cluster, commands,
     wait_for(lambda: wrapper_of(cluster, move.a).parent().parent().status() == psutil.STATUS_STOPPED)
     for command in commands:
         cluster.run(*command.format(move.a).split())
+    if "suspend" in commands[0]:  # the wrapper requeues it, and Slurm holds a job that an operator had suspended
+        wait_for(lambda: cluster.field(move.a, "State") == "PENDING")
+        cluster.run("scontrol", "release", move.a)
     if outcome != "COMPLETED":
         cluster.ended(move.a)
     move.ends_well([outcome])
