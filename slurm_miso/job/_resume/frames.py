@@ -6,17 +6,21 @@ import ctypes
 import dis
 import gc
 import inspect
+import socket
 import sys
 import types
 from types import FrameType
 from typing import Any, Iterator
 
+from slurm_miso.job._resume import namespaces
 from slurm_miso.job._resume.contents import Aspect, Globals, Locals
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_file, is_user_module
-from slurm_miso.job._resume.snapshot import REPORTING_PACKAGES
+from slurm_miso.job._resume.kinds import REPORTING_PACKAGES
 
 _ITERATING = ("FOR_ITER", "SEND", "YIELD_FROM")
+_STARTING_A_PROGRAM = ("system", "fork_exec", "posix_spawn", "posix_spawnp")
+_SENDING = ("connect", "connect_ex", "send", "sendall", "sendto", "sendmsg")
 _COLLECTING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 
 
@@ -55,11 +59,12 @@ def variables_of(frames: list[FrameType], label: str) -> dict[str, Aspect]:
 
 
 def program_variables(frames: list[FrameType]) -> dict[str, Aspect]:
-    """The local variables of these frames, and the global variables of all the user's modules."""
+    """The local variables of these frames, and the global variables of all the user's modules and of its libraries."""
     modules = {name: vars(sys.modules[name]) for name in sorted(sys.modules) if is_user_module(name)}
     modules.pop("__mp_main__", None)  # multiprocessing's second name for __main__
     modules.update({_module_of(it): it.f_globals for it in frames if is_user_file(it.f_code.co_filename)})
-    return {**variables_of(frames, "frame"), **{name: Globals(namespace) for name, namespace in modules.items()}}
+    own = {**variables_of(frames, "frame"), **{name: Globals(namespace) for name, namespace in modules.items()}}
+    return {**namespaces.of_libraries(own.values()), **own, "torch": namespaces.TorchSwitches()}
 
 
 def places(frames: list[FrameType]) -> list[tuple[types.CodeType, int]]:
@@ -142,8 +147,21 @@ def _held_by(wrapper: object) -> Iterator[object]:
             yield from held if type(held) is tuple else (held,)
 
 
+def _effect_of(function: Any, caller: str) -> str:
+    """Of a function in C. The workers of a DataLoader, and our own messages, have none."""
+    if caller.startswith(("slurm_miso.", "multiprocessing.")):
+        return ""
+    owner = function.__self__
+    module = owner.__name__ if type(owner) is types.ModuleType else type(owner).__module__
+    if module in ("posix", "_posixsubprocess") and function.__name__ in _STARTING_A_PROGRAM:
+        return "start a program"
+    if module in ("sqlite3", "_sqlite3"):
+        return "use a database"
+    return "use the network" if isinstance(owner, socket.socket) and function.__name__ in _SENDING else ""
+
+
 class SideEffectWatch:
-    """Notices whether some lines run a model, save a file with PyTorch or log to a tracker."""
+    """Notices whether some lines run a model, save a file with PyTorch, log to a tracker or reach outside."""
 
     def __init__(self) -> None:
         self.seen = "are being profiled" if sys.getprofile() else ""
@@ -151,10 +169,12 @@ class SideEffectWatch:
             sys.setprofile(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
-        if event != "call":
-            return
         module = _module_of(frame)
-        if module == "torch.nn.modules.module" and frame.f_code.co_name == "_call_impl":
+        if event == "c_call":
+            self.seen = _effect_of(argument, module)
+        elif event != "call":
+            return
+        elif module == "torch.nn.modules.module" and frame.f_code.co_name == "_call_impl":
             self.seen = "run the model"
         elif module == "torch.serialization" or module.startswith("safetensors"):
             self.seen = "save or load a checkpoint"

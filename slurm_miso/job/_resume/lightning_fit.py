@@ -17,6 +17,7 @@ from typing import Any, Callable, Iterator
 
 from slurm_miso import job
 from slurm_miso.job._resume import frames, loaders, randomness, ranks, training
+from slurm_miso.job._resume.checkpoint import files_of_further_ranks
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.frameworks import intercepted, unknown_release
 
@@ -37,7 +38,7 @@ _SKIPPED = {
     "ModelCheckpoint": {"_last_time_checked"},
     "SaveConfigCallback": {"overwrite"},
 }
-_SKIPPED_WHOLE = ("ProgressBar", "Timer", "LightningCLI", "WandbLogger")
+_SKIPPED_WHOLE = ("ProgressBar", "Timer", "LightningCLI", "WandbLogger", "_Launcher", "AsyncCheckpointIO")
 
 
 def _class_names(value: object) -> set[str]:
@@ -114,7 +115,7 @@ class _Fit:
     def _own_requeue(self, save_and_requeue: Callable[..., None], *arguments: Any) -> None:
         """Lightning outlasts a time limit with a checkpoint of its own, from which the next run starts afresh."""
         self._training.pin("Lightning has saved, and is requeueing the job itself")
-        self._training.startup.discard([self._path, self._format_1_path])
+        self._training.startup.discard([self._path, self._format_1_path, *files_of_further_ranks(self._path)])
         save_and_requeue(*arguments)
 
     def _expect_earlier_files(self) -> None:
@@ -127,6 +128,9 @@ class _Fit:
     def _starting_point(self, select: Callable[..., Any], *arguments: Any, **options: Any) -> str | None:
         """Every run starts from what the first did, although `ckpt_path="last"` may by now name another file."""
         kept = self._training.directory / "lightning-start.ckpt"
+        for path in (kept, self._format_1_path):
+            if path.exists() and not job._is_own(path):
+                job._stop(f"its checkpoint belongs to another user: {path}")
         if self._format_1_path.exists():
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
             return str(self._format_1_path)
@@ -171,7 +175,7 @@ class _Fit:
         """No hook comes after all of a batch's hooks and its validation, and before the next batch is drawn."""
         if not self._position:
             self._enter(fetcher)
-        elif self._training.is_asked_to_save():
+        elif self._training.is_asked_to_save() and not ranks.on_any(not self._position.is_ready()):
             self._training.save_and_exit(self._capture, self._write)
             self._deliver_sigterm()  # the save has failed, so a preemption takes its usual course
         assert self._position
@@ -238,14 +242,15 @@ class _Fit:
         if saved["reload"]:
             self._training.restore(saved)
             self._reload_as_before(saved["reload"])
-            saved = self._training.load(self._path) or saved
         assert self._position
         fetcher = self._fit_loop._data_fetcher
         # In the epoch that every run starts with, the iterator has already been made, in the same way as before.
         start = None if saved["epoch"] == self._first_epoch else lambda: iter(fetcher)
         bookmark = saved["bookmark"]
         if not start and self._format_1_path.exists():
-            bookmark = {**bookmark, "fetched": bookmark["fetched"] - self._position.fetched, "first_batch": None}
+            bookmark = {**bookmark, "fetched": bookmark["fetched"] - self._position.fetched, "batch": None}
+            bookmark["first_batch"] = None
+        self._position.expect(bookmark)
         has_same_data = self._position.replay(bookmark, start, lambda: next(fetcher.iterator))
         missing = self._training.restore(saved)
         vars(fetcher).update(saved["fetcher"])

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import random
+import time
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from slurm_miso.job._resume import randomness
-from slurm_miso.job._resume.digest import digest
+from slurm_miso.job._resume import digest, randomness, worker_probe
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 _AT_ITER = -1
+_CHEAP_S = 0.1
+_LARGEST_SHARE_OF_A_PASS = 0.02
+_MOST_CHILDREN_IN_FORMAT_2 = 64
 
 
 class LoaderPosition:
@@ -23,24 +25,49 @@ class LoaderPosition:
     def __init__(self, loaders: Sequence[object], *, looks_ahead: bool = False) -> None:
         """`looks_ahead` says that a fetch also loads the batch after it, which may draw random numbers."""
         self._loaders, self._looks_ahead = loaders, looks_ahead
-        # This is read in each epoch, so it leaves the data out: it is for samplers, generators and counters.
-        self._snapshot = ObjectSnapshot({"loaders": list(loaders)}, most_children=64, most_elements=1 << 20)
-        self._snapshot.keep_copies()
+        self._obstacle = ""
+        self._snapshot = self._snapshot_in_format_2 = ObjectSnapshot({})
+        with self._noting_obstacle():
+            self._snapshot = ObjectSnapshot({"loaders": list(loaders)}, follows_globals=True)
         lengths = [length_of(loader) for loader in loaders]
         self._restarts_every = [length for length in lengths if length] if len(loaders) > 1 else []
         self.fetched = 0
         self._pass: dict[str, Any] = {}
         self._latest: dict[int, Any] = {}
-        self.begin_pass()
+        self._first_batch_in_format_2: str | None = None
+        self._began_s = self._cost_s = 0.0
+        self._is_wanted = self._is_from_format_2 = False
+        self._new_pass()
+        self._pass["state"] = self._snapshot.no_changes()
 
-    def begin_pass(self) -> None:
+    @contextlib.contextmanager
+    def _noting_obstacle(self) -> Iterator[None]:
+        try:
+            yield
+        except NotResumable as error:
+            self._obstacle = str(error)
+        except Exception as error:  # we look into arbitrary objects, and must not be what ends the program
+            self._obstacle = f"its loader could not be examined ({type(error).__name__}; use job.steps)"
+
+    def _new_pass(self) -> None:
         self.fetched, self._latest = 0, {}
         self._pass = {"random": {_AT_ITER: randomness.current()}, "warm": list(map(has_live_workers, self._loaders))}
-        try:
-            content, tensors = self._snapshot.changes(recreated=set(map(id, self._loaders)))
-            self._pass["state"] = content, [tensor.clone() for tensor in tensors]
-        except NotResumable as error:
-            self._pass["obstacle"] = str(error)
+
+    def begin_pass(self) -> None:
+        """Notes the state of the samplers and the data, unless that is slow beside a pass and no save waits for it."""
+        self._new_pass()
+        last_pass_s = time.monotonic() - self._began_s
+        if self._is_wanted or self._cost_s <= max(_CHEAP_S, _LARGEST_SHARE_OF_A_PASS * last_pass_s):
+            self._is_wanted, before_s = False, time.thread_time()
+            with self._noting_obstacle():
+                self._pass["state"] = self._snapshot.changes(recreated=set(map(id, self._loaders)), copies=True)
+            self._cost_s = time.thread_time() - before_s
+        self._began_s = time.monotonic()
+
+    def is_ready(self) -> bool:
+        """Whether this pass can be saved. If it cannot, the next one can."""
+        self._is_wanted = not ("state" in self._pass or self._obstacle)
+        return not self._is_wanted
 
     def fetch(self, get: Callable[[], Any]) -> Any:
         # A sampler shuffles at its first batch, and the shorter of two loaders shuffles each time it starts again.
@@ -50,7 +77,10 @@ class LoaderPosition:
             self._latest = {self.fetched: randomness.current()}
         batch = get()
         if self.fetched == 0:
-            self._pass["first_batch"] = digest(batch)
+            with self._noting_obstacle():
+                self._pass["batch"] = digest.of_batch(batch)
+                if self._is_from_format_2:
+                    self._first_batch_in_format_2 = digest.of_batch_in_format_2(batch)
         self.fetched += 1
         return batch
 
@@ -59,21 +89,39 @@ class LoaderPosition:
         return map(self.fetch, itertools.repeat(batches.__next__))
 
     def bookmark(self) -> dict[str, Any]:
-        if "obstacle" in self._pass:
-            raise NotResumable(self._pass["obstacle"])
-        return {**self._pass, "random": {**self._pass["random"], **self._latest}, "fetched": self.fetched}
+        if self._obstacle:
+            raise NotResumable(self._obstacle)
+        return {
+            **self._pass,
+            "random": {**self._pass["random"], **self._latest},
+            "fetched": self.fetched,
+            "changed_places": self._snapshot.changed_places(),
+        }
+
+    def expect(self, bookmark: dict[str, Any]) -> None:
+        """Call this before anything changes what the loaders use, which `replay` must then undo."""
+        if "changed_places" in bookmark:
+            self._snapshot.keep_copies(set(bookmark["changed_places"]) - self._snapshot.places_in(bookmark["state"]))
+        elif "state" in bookmark:
+            self._is_from_format_2 = True
+            roots = {"loaders": list(self._loaders)}
+            self._snapshot_in_format_2 = ObjectSnapshot(roots, most_children=_MOST_CHILDREN_IN_FORMAT_2)
+            self._snapshot_in_format_2.keep_copies()
 
     def replay(self, bookmark: dict[str, Any], start: Callable[[], object] | None, get: Callable[[], Any]) -> bool:
         """Calls `start`, which is to make the iterator, and skips. Returns whether the data is the same as before."""
         states = bookmark["random"]
+        snapshot = self._snapshot_in_format_2 if self._is_from_format_2 else self._snapshot
         if start:
             for loader, was_warm in zip(self._loaders, bookmark.get("warm", ())):
                 set_workers(loader, live=was_warm)
             if "state" in bookmark:
-                self._snapshot.restore(bookmark["state"])
+                snapshot.restore(bookmark["state"])
+            self._is_wanted = True
             randomness.restore(states[_AT_ITER], self._loaders[0])
             self.begin_pass()
             start()
+        snapshot.drop_copies()
         for number in range(bookmark["fetched"]):
             if number in states:
                 randomness.restore(states[number])
@@ -81,7 +129,10 @@ class LoaderPosition:
                 self.fetch(get)
             except StopIteration:
                 return False
-        return bookmark.get("first_batch") in (None, self._pass.get("first_batch"))
+        if self._is_from_format_2:
+            self._is_from_format_2 = False
+            return bookmark.get("first_batch") in (None, self._first_batch_in_format_2)
+        return bookmark.get("batch") in (None, self._pass.get("batch"))
 
 
 def bookmark_of_format_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -116,31 +167,4 @@ def set_workers(loader: object, *, live: bool) -> None:
 def check_workers(loaders: Iterable[Any]) -> None:
     """Persistent workers carry their random state from one epoch to the next, where no checkpoint reaches it."""
     for loader in map(_data_loader, filter(has_live_workers, loaders)):
-        probe = DataLoader(_RandomnessProbe(loader), batch_size=None, num_workers=1, generator=torch.Generator())
-        if next(iter(probe)):
-            raise NotResumable(
-                "a DataLoader's persistent workers draw random numbers, and their state cannot be saved "
-                "(set persistent_workers=False)"
-            )
-
-
-class _RandomnessProbe(IterableDataset):
-    """Loads one sample in a worker of its own, so that the program's data set is left as it is."""
-
-    def __init__(self, loader: Any) -> None:
-        self._dataset, self._collate = loader.dataset, loader.collate_fn
-        self._has_batches = loader.batch_sampler is not None
-
-    def __iter__(self) -> Iterator[bool]:
-        def state() -> str:
-            return digest([torch.get_rng_state(), hash(random.getstate()), randomness.current()["numpy"]])
-
-        before, dataset = state(), self._dataset
-        snapshot = ObjectSnapshot(
-            {"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20
-        )
-        generators = snapshot.checksums()
-        sample = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
-        self._collate([sample] if self._has_batches else sample)
-        after = ObjectSnapshot({"dataset": dataset, "collate": self._collate}, most_children=64, most_elements=1 << 20)
-        yield state() != before or any(after.checksums().get(name, it) != it for name, it in generators.items())
+        worker_probe.check(loader)

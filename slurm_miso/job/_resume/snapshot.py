@@ -7,55 +7,29 @@ by their paths. So a resumed run keeps its own objects, and whatever refers to o
 
 from __future__ import annotations
 
-import collections
-import io
-import math
-import re
 import types
-from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
 import torch
 
-from slurm_miso.job._resume import contents, pickling
-from slurm_miso.job._resume.contents import PLAIN, Aspect, ContentSummary, Elements, is_same
+from slurm_miso.job._resume import contents, hidden, kinds, obstacles, pickling
+from slurm_miso.job._resume.bulk import Bulk, MemberIndex
+from slurm_miso.job._resume.contents import Aspect, ContentSummary, is_same
 from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.hidden import Unsaveable
+from slurm_miso.job._resume.walk import Obstacle, Walk, Watch, readable
 
-# The objects of these packages report on a training or run it, and hold nothing that its result depends on.
-REPORTING_PACKAGES = frozenset(
-    {"aim", "clearml", "comet_ml", "mlflow", "neptune", "tensorboard", "tensorboardX", "wandb"}
-)
-_UNWATCHED_PACKAGES = REPORTING_PACKAGES | {
-    *("tqdm", "rich", "logging", "loguru", "matplotlib", "_csv", "csv", "psutil", "pynvml", "requests", "urllib3"),
-    *("threading", "_thread", "multiprocessing", "concurrent", "asyncio", "queue", "socket", "subprocess", "weakref"),
-    *("pathlib", "tempfile", "os", "typing", "re", "enum", "fsspec", "pyarrow", "tokenizers", "jsonargparse"),
-}
-_UNWATCHED_MODULES = ("slurm_miso.", "torch.utils.tensorboard", "torch.distributed.", "torch._", "torch.profiler")
-_MOST_OBJECTS = 1_000_000
+Place = Tuple[str, Any]  # the name of a watch, and a key of its aspect
 _FIX = "make it before the loop, or name an object whose state_dict covers it"
+_SPLITS = (torch.utils.data.Subset, torch.utils.data.SubsetRandomSampler)
+_COPIED_BYTES = 16 << 20
 
 
 class ObjectChange(NamedTuple):
     values: dict[Any, Any]
     removed: list[Any]
     left_alone: list[Any]  # changed too, but to something that a resumed run makes for itself
-
-
-class _Watch(NamedTuple):
-    path: str
-    contents: Aspect
-    before: dict[Any, Any]
-    is_trusted: bool
-
-
-def is_unwatched(value: object) -> bool:
-    kind = type(value)
-    module = kind.__module__ if isinstance(kind.__module__, str) else ""
-    return (
-        module.partition(".")[0] in _UNWATCHED_PACKAGES
-        or module.startswith(_UNWATCHED_MODULES)
-        or issubclass(kind, (io.IOBase, types.ModuleType, types.FrameType, types.CodeType))
-        or getattr(kind, "_slurm_miso_stand_in", False)
-    ) and not issubclass(kind, (torch.nn.Module, torch.Tensor, torch.Generator))
+    order: list[Any] | None = None  # of a dict's keys, if that has changed
 
 
 class ObjectSnapshot:
@@ -65,83 +39,68 @@ class ObjectSnapshot:
         *,
         skips: Callable[[object, Any], bool] = lambda owner, key: False,
         trusted: Iterable[object] = (),
-        most_children: int = 5000,
-        most_elements: float = math.inf,
+        **options: Any,
     ) -> None:
-        """A root is an object, or the `Aspect` of a namespace.
+        """`trusted` objects have a `state_dict` that is saved too, so the attributes that it uses are no obstacle.
 
-        `skips` says which attributes an adapter restores by other means. `trusted` objects have a `state_dict` that is
-        saved too, so a part of theirs that cannot be pickled is no obstacle. A container of more than `most_children`
-        is taken for a data set: a change to it is seen, but not a change inside one of its elements.
+        The other arguments are those of `Walk`.
         """
-        self._skips, self._most_children, self._most_elements = skips, most_children, most_elements
-        self._trusted = {id(it) for it in trusted}
-        self._watches: dict[str, _Watch] = {}
-        self.objects: dict[str, object] = {}
-        self._seen: set[int] = set()
-        queue = collections.deque((path, root, False) for path, root in roots.items())
-        while queue:
-            queue.extend(self._visit(*queue.popleft()))
-            if len(self.objects) > _MOST_OBJECTS:
-                raise NotResumable(f"it holds over {_MOST_OBJECTS:,} objects, too many to check (use job.steps)")
+        self._walk = Walk(roots, skips, **options)
+        self._trusted = list(trusted)
+        self._watches, self.objects = self._walk.watches, self._walk.objects
+        self._restored: set[Place] = set()
 
-    def _visit(self, path: str, value: Any, is_trusted: bool) -> Iterator[tuple[str, object, bool]]:
-        if issubclass(type(value), Aspect):
-            yield from self._watch(path, value, is_trusted)
-            return
-        if type(value) in PLAIN or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        self.objects[path] = value
-        if is_unwatched(value):
-            return
-        is_trusted = is_trusted or id(value) in self._trusted
-        for aspect in contents.contents_of(value, self._most_elements):
-            yield from self._watch(path, aspect, is_trusted)
-        references = contents.fixed_references(value)
-        if len(references) <= self._most_children:
-            yield from ((f"{path}({position})", it, is_trusted) for position, it in enumerate(references))
+    def check(self) -> None:
+        """Raises NotResumable if an object has state that no checkpoint can hold."""
+        found = self._obstacles()
+        covered = self._covered() if found else set()
+        for path, value, problem in found:
+            if id(value) not in covered or obstacles.is_beyond_any_state_dict(value):
+                raise NotResumable(f"`{readable(path)[-50:]}` {problem}")
 
-    def _watch(self, path: str, aspect: Aspect, is_trusted: bool) -> Iterator[tuple[str, object, bool]]:
-        before = self._read(aspect)
-        self._watches[f"{path}:{type(aspect).__name__}"] = _Watch(path, aspect, before, is_trusted)
-        if len(before) > self._most_children:
-            return
-        for position, (key, value) in enumerate(before.items()):
-            if type(value) is Elements:
-                is_ordered = not isinstance(aspect.owner, set)
-                if is_ordered and len(value.elements) <= self._most_children:
-                    yield from ((f"{path}[{index}]", it, is_trusted) for index, it in enumerate(value.elements))
-            elif type(value) is not ContentSummary:
-                yield aspect.name(path, key, position), value, is_trusted
+    def _obstacles(self) -> list[Obstacle]:
+        checked = (Obstacle(path, it, obstacles.problem_with(it)) for path, it in self._walk.to_check.items())
+        return [*(it for it in checked if it.problem), *self._walk.unseen]
 
-    def _read(self, aspect: Aspect) -> dict[Any, Any]:
-        values = aspect.read()
-        if type(aspect) is not contents.Attributes:
-            return values
-        owner = aspect.owner
-        return {key: it for key, it in values.items() if not (_is_machinery(owner, key) or self._skips(owner, key))}
+    def _covered(self) -> set[int]:
+        """The `id` of each object that the `state_dict` of a trusted one uses, and of all that it holds."""
+        used = [obstacles.attributes_in_state_dict(part) for part in self._trusted]
+        # An attribute may lead back to the part, and so to its other attributes.
+        inside = Walk({"used": used}, lambda owner, key: any(owner is part for part in self._trusted))
+        return inside.seen | set(map(id, self._trusted))
+
+    def _is_covered(self, owner: object, key: Any, covered: set[int]) -> bool:
+        if any(owner is part for part in self._trusted) and type(key) is str:
+            return key in obstacles.attributes_in_state_dict(owner)
+        return id(owner) in covered
 
     def _changes(
         self,
-        watches: Mapping[str, _Watch],
-        is_saved_elsewhere: Callable[[Any], bool],
+        watches: Mapping[str, Watch],
+        *,
+        always: Collection[int] = (),
+        is_saved_elsewhere: Callable[[Any], bool] = lambda tensor: False,
         matches: Callable[[Any, Any], bool] = is_same,
     ) -> dict[str, ObjectChange]:
         changes = {}
-        split = {id(it.indices) for it in self.objects.values() if issubclass(type(it), _SPLITS)}  # type: ignore[attr-defined]
         for name, (_, aspect, before, _) in watches.items():
-            now = self._read(aspect)
-            always = id(aspect.owner) in split  # it may come from a source of randomness that we do not repeat
+            now = self._walk.read(aspect)
+            is_wanted = id(aspect.owner) in always
             changed = {
-                key: it for key, it in now.items() if always or key not in before or not matches(before[key], it)
+                key: it for key, it in now.items() if is_wanted or key not in before or not matches(before[key], it)
             }
-            left_alone = [key for key in changed if key == "data" and is_saved_elsewhere(aspect.owner)]
+            left_alone = [key for key in changed if _is_data(aspect, key) and is_saved_elsewhere(aspect.owner)]
             values = {key: _saved_form(it) for key, it in changed.items() if key not in left_alone}
             removed = [key for key in before if key not in now]
-            if changed or removed:
-                changes[name] = ObjectChange(values, removed, left_alone)
+            is_reordered = type(aspect) is contents.Items and not _is_in_order(now, _natural_order(before, now))
+            if changed or removed or is_reordered:
+                changes[name] = ObjectChange(values, removed, left_alone, list(now) if is_reordered else None)
         return changes
+
+    def _drawn_by_chance(self) -> set[int]:
+        """A split or a generator may come from a source of randomness that we do not repeat."""
+        splits = {id(it.indices) for it in self.objects.values() if issubclass(type(it), _SPLITS)}
+        return splits | {id(it) for it in self.objects.values() if hidden.is_a_generator_of_numbers(it)}
 
     def changes(
         self,
@@ -149,86 +108,189 @@ class ObjectSnapshot:
         namespaces: Mapping[str, Aspect] | None = None,
         recreated: Collection[int] = (),
         is_saved_elsewhere: Callable[[Any], bool] = lambda tensor: False,
+        also: Collection[int] = (),
+        copies: bool = False,
     ) -> pickling.Pickled:
         """Raises NotResumable if a change cannot be saved.
 
-        `namespaces` are those of functions that were called after the snapshot. `recreated` has the `id` of each object
-        that a resumed run makes again before it reaches its place.
+        `namespaces` are those that came to be after the snapshot. `recreated` has the `id` of each object that a
+        resumed run makes again before it reaches its place, and `also` of each that is saved even if it is unchanged.
+        With `copies`, the result stays as it is when the program goes on.
         """
         watches = self._with(namespaces)
-        changes = self._changes(watches, is_saved_elsewhere)
-        for change in changes.values():
+        always = self._drawn_by_chance().union(also)
+        changes = self._changes(watches, always=always, is_saved_elsewhere=is_saved_elsewhere)
+        for name, change in changes.items():
             for key, value in list(change.values.items()):
                 if self._is_made_by_each_run(value, recreated):
                     _leave_alone(change, key)
-        pickler = pickling.Pickler(self.objects)
-        if not pickler.can_pickle(changes):
-            for name, change in changes.items():
-                self._drop_what_cannot_be_pickled(pickler, watches[name], change, recreated)
-        return pickler.pickled({name: tuple(change) for name, change in changes.items()})
+            if not watches[name].has_a_name and (change.values or change.removed):
+                raise NotResumable(
+                    f"`{readable(watches[name].path)[-60:]}` has changed, and only a set, a cache, a weak reference or "
+                    "a dict's keys hold it (keep it in a list too)"
+                )
+        changes = {name: change for name, change in changes.items() if watches[name].has_a_name}
+        pickler = self._pickler(knows_records=bool(changes))
+        try:
+            return pickler.checked(_as_tuples(changes), copies=copies)
+        except Exception:  # an object's own __reduce__ or __setstate__ may raise anything
+            covered = self._covered()
+        for name, change in changes.items():
+            self._drop_what_cannot_be_pickled(pickler, watches[name], change, recreated, covered)
+        return pickler.pickled(_as_tuples(changes), copies=copies)
+
+    def no_changes(self) -> pickling.Pickled:
+        return pickling.Pickler({}).pickled({})
+
+    def places_in(self, pickled: pickling.Pickled) -> set[Place]:
+        stored, _ = pickling.unpickled(pickled, self._walk.find)
+        return {(name, key) for name, (values, *_) in stored.items() for key in values}
+
+    def _pickler(self, *, knows_records: bool = True) -> pickling.Pickler:
+        tensors = (it for it in self._watches.values() if isinstance(it.contents, contents.Tensor) and it.has_a_name)
+        bases = {it.path: it.contents.owner for it in tensors if not it.contents.has_moved()}  # type: ignore[attr-defined]
+        records = MemberIndex(self._walk.bulks.items() if knows_records else ())
+        return pickling.Pickler(self.objects, bases, records.name_of)
 
     def _is_made_by_each_run(self, value: Any, recreated: Collection[int]) -> bool:
-        if type(value) is contents.UnsaveablePosition:
-            return id(value.iterator) in recreated
-        if is_unwatched(value):
-            return self.is_new(value) and not pickling.is_value(value)
-        return contents.is_opaque_iterator(value) and id(value) in recreated
+        if type(value) is Unsaveable:
+            return id(value.owner) in recreated
+        if kinds.is_unwatched(value) and type(value) is not contents.ArrayData:
+            return self.is_new(value) and not pickling.is_passed_by_value(value)
+        if obstacles.is_handle(type(value)):
+            return self.is_new(value) and not obstacles.problem_with(value)
+        return hidden.is_opaque_iterator(value) and id(value) in recreated
 
     def is_new(self, value: object) -> bool:
-        return id(value) not in self._seen
+        return id(value) not in self._walk.seen
 
     def would_lose_its_state(self, value: object) -> bool:
         """For an object that a resumed run makes again, and that the loop may have changed since."""
-        if contents.is_opaque_iterator(value):
+        if hidden.is_opaque_iterator(value):
             return True
-        return not (is_unwatched(value) or _is_spent(value) or pickling.Pickler(self.objects).can_pickle(value))
+        if type(value) in kinds.PLAIN or self._is_made_by_each_run(value, ()) or _is_spent(value):
+            return False
+        return self._pickler().problem_with(value) is not None
 
-    def _with(self, namespaces: Mapping[str, Aspect] | None) -> dict[str, _Watch]:
-        return {**self._watches, **{path: _Watch(path, it, {}, False) for path, it in (namespaces or {}).items()}}
+    def _with(self, namespaces: Mapping[str, Aspect] | None) -> dict[str, Watch]:
+        return {**self._watches, **{path: Watch(path, it, {}) for path, it in (namespaces or {}).items()}}
 
     def _drop_what_cannot_be_pickled(
-        self, pickler: pickling.Pickler, watch: _Watch, change: ObjectChange, recreated: Collection[int]
+        self,
+        pickler: pickling.Pickler,
+        watch: Watch,
+        change: ObjectChange,
+        recreated: Collection[int],
+        covered: set[int],
     ) -> None:
-        is_variable = isinstance(watch.contents, (contents.Globals, contents.Locals))
+        aspect = watch.contents
+        is_variable = isinstance(aspect, (contents.Globals, contents.Locals))
         for position, (key, value) in enumerate(list(change.values.items())):
-            if pickler.can_pickle((key, value)):
+            error = pickler.problem_with((key, value))
+            if error is None:
                 continue
             is_temporary = is_variable and key not in watch.before and _is_spent(value)
-            if not (watch.is_trusted or is_temporary or id(value) in recreated):
-                name = readable(watch.contents.name(watch.path, key, position))[-60:]
-                if type(value) is contents.UnsaveablePosition or contents.is_opaque_iterator(value):
-                    raise NotResumable(
-                        f"`{name}` is an iterator, whose position cannot be saved "
-                        "(draw the batches from the loader that epochs() yields)"
-                    )
-                raise NotResumable(
-                    f"`{name}` has changed to a {type(value).__name__[:30]} that cannot be saved ({_FIX})"
-                )
+            is_covered = self._is_covered(aspect.owner, key, covered) or (is_variable and id(value) in covered)
+            if not (is_covered or is_temporary or id(value) in recreated):
+                name = readable(aspect.name(watch.path, key, position))[-60:]
+                raise NotResumable(f"`{name}` {_why_it_cannot_be_saved(value, error)}")
             _leave_alone(change, key)
 
-    def restore(self, pickled: pickling.Pickled, namespaces: Mapping[str, Aspect] | None = None) -> list[str]:
+    def restore(
+        self,
+        pickled: pickling.Pickled,
+        namespaces: Mapping[str, Aspect] | None = None,
+        adopter: pickling.Adopter | None = None,
+    ) -> list[str]:
         """Also undoes whatever else has changed since the snapshot. Returns what this run has no object for."""
-        stored, missing = pickling.unpickled(pickled, self.objects)
-        changes, watches = {name: ObjectChange(*it) for name, it in stored.items()}, self._with(namespaces)
+        stored, missing = pickling.unpickled(pickled, self._walk.find, adopter)
+        watches = self._with(namespaces)
+        saved: list[tuple[Watch, ObjectChange]] = []
+        for name, change in stored.items():
+            if watch := watches.get(name) or self._walk.watch_of(name):
+                saved.append((watch, ObjectChange(*change)))
+            elif ":" in name:
+                missing.append(name.rpartition(":")[0])
+        saved = [(watch, change) for watch, change in saved if _fits(watch, change, missing)]
+        changes = {id(watch): change for watch, change in saved}
+        for name, watch in watches.items():
+            change = changes.get(id(watch), ObjectChange({}, [], []))
+            self._restored.update((name, key) for key in (*change.values, *change.left_alone))
+            self._undo(watch, change)
+        for watch, change in saved:
+            values = {key: it for key, it in change.values.items() if it is not pickling.MISSING}
+            if values or change.removed:
+                watch.contents.write(values, change.removed)
+            if isinstance(watch.contents, contents.Items):
+                kept = [key for key in watch.before if key not in change.removed]
+                _put_in_order(watch.contents, change.order or list(dict.fromkeys([*kept, *values])))
+        return missing
+
+    def _undo(self, watch: Watch, change: ObjectChange) -> None:
+        """What has changed in this run, and had not in the run that saved."""
+        aspect, before = watch.contents, watch.before
+        settled = {*change.values, *change.left_alone, *change.removed}
+        undoable = {key: old for key, old in before.items() if key not in settled and _has_a_copy(old)}
+        is_dict = type(aspect) is contents.Items
+        if not (undoable or is_dict):
+            return
+        now = self._walk.read(aspect)
+        values = {key: _copy_of(old) for key, old in undoable.items() if key not in now or not is_same(old, now[key])}
+        added = [key for key in now if is_dict and key not in before and key not in settled]
+        if values or added:
+            aspect.write(values, added)
+        if isinstance(aspect, contents.Items) and not settled:
+            _put_in_order(aspect, list(before))
+
+    def not_restored(self) -> list[str]:
+        """What has changed in this run alone, and was too large for a copy. `load_state_dict` may change a tensor."""
+        large = {
+            name: watch
+            for name, watch in self._watches.items()
+            if isinstance(watch.contents, (Bulk, hidden.Hidden))
+            and any((name, key) not in self._restored and not _has_a_copy(it) for key, it in watch.before.items())
+        }
+        return [
+            large[name].path
+            for name, key in self._changed_places(large)
+            if (name, key) not in self._restored and not _has_a_copy(large[name].before[key])
+        ]
+
+    def _changed_places(self, watches: Mapping[str, Watch]) -> Iterator[Place]:
         for name, (_, aspect, before, _) in watches.items():
-            values, removed, left_alone = changes.get(name, ObjectChange({}, [], []))
-            values = {key: it for key, it in values.items() if it is not pickling.MISSING}
-            undoable = {key: old for key, old in before.items() if type(old) is not ContentSummary or old.has_a_copy}
-            now = self._read(aspect) if undoable or type(aspect) is contents.Items else {}
-            for key, old in undoable.items():
-                is_settled = key in values or key in left_alone or key in removed
-                if not is_settled and (key not in now or not is_same(old, now[key])):
-                    values[key] = _saved_form(old)
-            if type(aspect) is contents.Items:
-                removed = removed + [key for key in now if not (key in before or key in values or key in left_alone)]
-            if values or removed:
-                aspect.write(values, removed)
-        return [*missing, *(name.rpartition(":")[0] for name in changes if name not in watches and ":" in name)]
+            yield from ((name, key) for key, it in self._walk.read(aspect).items() if not is_same(before.get(key), it))
+
+    def changed_places(self) -> list[Place]:
+        """Of content that is summarised, and so has no copy unless `keep_copies` makes one."""
+        kinds_of_summary = (Bulk, hidden.Hidden, contents.Tensor)
+        watches = {name: it for name, it in self._watches.items() if isinstance(it.contents, kinds_of_summary)}
+        return list(self._changed_places(watches))
+
+    def keep_copies(self, also: Collection[Place] = (), *, of_tensors: bool = True) -> None:
+        """Lets `restore` also undo changes to the smallest tensors, arrays and records. Call it before any change."""
+        summaries = [
+            ((name, key), value)
+            for name, watch in self._watches.items()
+            if of_tensors or not isinstance(watch.contents, contents.Tensor)
+            for key, value in watch.before.items()
+            if issubclass(type(value), ContentSummary) and not value.copy
+        ]
+        total = 0
+        for place, summary in sorted(summaries, key=lambda it: it[1].size):
+            total += summary.size
+            if (total <= _COPIED_BYTES or place in also) and type(summary.fetch()) is not Unsaveable:
+                summary.keep_a_copy()
+
+    def drop_copies(self) -> None:
+        for watch in self._watches.values():
+            for value in watch.before.values():
+                if issubclass(type(value), ContentSummary) and type(value) is not contents.Elements:
+                    value.copy = None
 
     def first_values(self) -> Iterator[tuple[tuple[str, str], Any]]:
         """Each named value at the time of the snapshot, with its place."""
         for name, watch in self._watches.items():
-            if len(watch.before) <= self._most_children and not isinstance(watch.contents, contents.Tensor):
+            if watch.has_a_name and not isinstance(watch.contents, contents.Tensor):
                 yield from (((name, key), value) for key, value in watch.before.items() if type(key) is str)
 
     def replace_first_values(self, values: Mapping[tuple[str, str], object]) -> list[Any]:
@@ -242,50 +304,85 @@ class ObjectSnapshot:
                 watch.contents.write({key: value}, [])
         return replaced
 
-    def keep_copies(self) -> None:
-        """Lets `restore` also undo changes to tensors, arrays and generators. Call it right after the snapshot."""
-        for watch in self._watches.values():
-            for value in watch.before.values():
-                if type(value) is ContentSummary and value.checksum is not None:
-                    value.keep_a_copy()
-
     def checksums(self, apart_from: Collection[int] = ()) -> dict[str, object]:
-        """The checksum of each tensor and array at the time of the snapshot, except those with the given `id`s."""
-        return {
-            name: value.checksum
-            for name, watch in self._watches.items()
-            if id(watch.contents.owner) not in apart_from
-            for value in watch.before.values()
-            if type(value) is ContentSummary and value.checksum is not None
-        }
+        """Of each tensor, array and large container at the time of the snapshot, except those with the given `id`s."""
+        found: dict[str, object] = {}
+        for name, (_, aspect, before, has_a_name) in self._watches.items():
+            if not has_a_name or id(aspect.owner) in apart_from:
+                continue
+            if isinstance(aspect, Bulk):
+                found[name] = aspect.checksum
+            for value in before.values():
+                if type(value) is ContentSummary and value.checksum is not None:
+                    found[name] = value.checksum
+        return found
 
-    def changed_names(self) -> set[str]:
-        """Among those of `checksums`."""
-        changes = self._changes(self._watches, lambda tensor: False)
-        return {name for name, change in changes.items() if change.values.keys() & {"data", "state"}}
+    def is_overwritten(self, name: str) -> bool:
+        """For a name among the `checksums`: whether the content at the time of the snapshot no longer matters."""
+        _, aspect, before, _ = watch = self._watches[name]
+        if isinstance(aspect, Bulk):  # what was saved may refer to any of its records by number
+            return aspect.is_flat and all((name, key) in self._restored for key in before)
+        if (name, "data") in self._restored or (name, "state") in self._restored:
+            return True
+        return any(key == "data" for _, key in self._changed_places({name: watch}))  # by a `load_state_dict`
+
+    def is_a_generator(self, name: str) -> bool:
+        return hidden.is_a_generator_of_numbers(self.owner_of(name))
+
+    def owner_of(self, name: str) -> Any:
+        return self._watches[name].contents.owner
 
     def changed_values(self) -> Iterator[tuple[str, Any]]:
         """For comparing two runs. Only a resumed one has had its constants rewritten, by `load_state_dict`."""
-        for name, change in self._changes(self._watches, lambda tensor: False, contents.is_equal).items():
-            path, aspect, *_ = self._watches[name]
-            for position, (key, value) in enumerate(change.values.items()):
-                yield readable(aspect.name(path, key, position)), value
+        for name, change in self._changes(self._watches, matches=contents.is_equal).items():
+            path, aspect, _, has_a_name = self._watches[name]
+            if isinstance(aspect, Bulk):
+                yield readable(path), aspect.owner
+            elif has_a_name:
+                for position, (key, value) in enumerate(change.values.items()):
+                    yield readable(aspect.name(path, key, position)), value
 
 
-_MACHINERY = ("dynamo_ctx", "gradient_state")  # of torch.compile, and of accelerate
-_SPLITS = (torch.utils.data.Subset, torch.utils.data.SubsetRandomSampler)
-
-
-def _is_machinery(owner: object, key: str) -> bool:
-    """Attributes that PyTorch fills in by itself, with what belongs to this process."""
-    kind = type(owner)
-    if issubclass(kind, torch.nn.parallel.DistributedDataParallel):
-        return key not in ("_modules", "training")
-    return (key == "_iterator" and issubclass(kind, torch.utils.data.DataLoader)) or key in _MACHINERY
+def _is_data(aspect: Aspect, key: Any) -> bool:
+    return type(aspect) is contents.Tensor and key == "data"
 
 
 def _saved_form(value: Any) -> Any:
     return value.fetch() if issubclass(type(value), ContentSummary) else value
+
+
+def _has_a_copy(value: Any) -> bool:
+    return not issubclass(type(value), ContentSummary) or value.copy is not None
+
+
+def _copy_of(value: Any) -> Any:
+    return value.copy() if issubclass(type(value), ContentSummary) else value
+
+
+def _as_tuples(changes: Mapping[str, ObjectChange]) -> dict[str, tuple[Any, ...]]:
+    return {name: tuple(change) for name, change in changes.items()}
+
+
+def _natural_order(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> list[Any]:
+    return [*(key for key in before if key in now), *(key for key in now if key not in before)]
+
+
+def _is_in_order(keys: Iterable[Any], order: list[Any]) -> bool:
+    return all(is_same(key, wanted) or hash(key) == hash(wanted) for key, wanted in zip(keys, order))
+
+
+def _put_in_order(items: contents.Items, order: list[Any]) -> None:
+    keys = items.read()
+    if len(order) == len(keys) and not _is_in_order(keys, order):
+        items.reorder(order)
+
+
+def _fits(watch: Watch, change: ObjectChange, missing: list[str]) -> bool:
+    """The chunks of a container with other records cannot be written."""
+    if isinstance(watch.contents, Bulk) and not watch.contents.fits(change.values):
+        missing.append(watch.path)
+        return False
+    return True
 
 
 def _leave_alone(change: ObjectChange, key: Any) -> None:
@@ -293,13 +390,27 @@ def _leave_alone(change: ObjectChange, key: Any) -> None:
     change.left_alone.append(key)
 
 
+def _why_it_cannot_be_saved(value: Any, error: Exception) -> str:
+    if type(value) is Unsaveable:
+        return str(value.problem)
+    if hidden.is_opaque_iterator(value):
+        return hidden.ITERATOR
+    if error.args == (obstacles.PAGED,):
+        return obstacles.PAGED
+    return (
+        obstacles.problem_with(value) or f"has changed to a {type(value).__name__[:30]} that cannot be saved ({_FIX})"
+    )
+
+
 def _is_spent(value: object) -> bool:
     """What the body of a loop leaves in a variable, and makes again before it next uses that variable."""
     is_finished_generator = type(value) is types.GeneratorType and value.gi_frame is None
-    return is_finished_generator or type(value) is types.FunctionType or hasattr(type(value), "__exit__")
+    if is_finished_generator or type(value) is types.FunctionType:
+        return True
+    # A simulator or an open file is a context manager too, and may be used again by a later step.
+    return hasattr(type(value), "__exit__") and not _holds_hidden_state(value)
 
 
-def readable(path: str) -> str:
-    """`__main__.model._modules['head']._parameters['bias']` is `model.head.bias` to its author."""
-    path = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", path)
-    return re.sub(r"^(__main__|(?:frame|call) \d+)\.", "", path)
+def _holds_hidden_state(value: object) -> bool:
+    inside = ObjectSnapshot({"it": value})
+    return bool(inside._obstacles()) or any(hidden.is_open_reader(it) for it in inside.objects.values())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 from types import FrameType
 from typing import Any, Iterator
 
@@ -15,8 +16,10 @@ import torch
 
 from slurm_miso import job
 from slurm_miso.job._resume import first_values, frames, loaders, randomness, ranks, stand_in
+from slurm_miso.job._resume.checkpoint import Checkpoint
 from slurm_miso.job._resume.errors import NotResumable, say
 from slurm_miso.job._resume.training import Training
+from slurm_miso.job._resume.walk import readable
 
 
 class Loop:
@@ -59,7 +62,7 @@ class Loop:
                     self._training.has_worked = True
                     job.advance(self._length or 1)
                 if self._resuming:
-                    self._finish_resuming(self._resuming, ["position in the epoch"], has_same_data=True)
+                    self._training.stop("it saved inside an epoch, and this run has not used that epoch's loader")
         finally:
             if self._epoch_start:
                 self._epoch_start.stop()
@@ -83,8 +86,12 @@ class Loop:
             self._outer_loop = frames.ForLoop(self._outer)
         else:
             atexit.register(self.finish)  # after a `break`
+        resumed_from = self._path if saved else None
         if saved:
             self._epoch, self._done = saved["epoch"], saved["done"]
+            if saved["bookmark"]:
+                self.position.expect(saved["bookmark"])
+                self._training.snapshot.keep_copies(of_tensors=False)
             missing = self._restore(saved)
             if self._outer and "format" in saved:
                 self._outer_loop.set_counts(saved["outer_counts"])
@@ -93,7 +100,7 @@ class Loop:
             else:
                 self._finish_resuming(saved, missing, has_same_data=True)
         total = len(self._epochs) * self._length if self._length else None
-        job.begin(self._done, total, ranks=ranks.count(), resumed_from=self._path if saved else None)
+        job.begin(self._done, total, ranks=ranks.count(), resumed_from=resumed_from)
 
     @property
     def _numbers(self) -> range:
@@ -103,8 +110,8 @@ class Loop:
     def _count_as_the_first_run_did(self, saved: dict[str, Any]) -> None:
         first, training = saved["numbers"], self._training
         if not first_values.restore_numbers(training.snapshot, saved["first_values"], training.startup.files):
-            if first != self._numbers:
-                say(f"WARNING: the loop is now over {self._numbers}, but it was over {first} when the program saved")
+            if first != self._numbers and job._is_same_job():
+                training.stop(f"the loop is now over {self._numbers}, but it was over {first} when the program saved")
         elif self._outer:
             self._epochs = first
         else:
@@ -126,19 +133,27 @@ class Loop:
         missing = []
         if "format" in saved:
             missing = self._training.restore(saved, frames.variables_of(calls or [], "call"))
+        checkpoint = self._training.checkpoint
+        assert checkpoint
+        if "format" not in saved:
+            checkpoint.begin_again()
         for part, state in zip(self._parts, saved["parts"]):
             if state is not None:
-                part.update(state) if isinstance(part, dict) else _load_state_dict(part, state)
+                _load_state_dict(part, state, checkpoint)
         if "format" not in saved:
             modules = (part for part in self._parts if isinstance(part, torch.nn.Module))
             parameters = (parameter for module in modules for parameter in module.parameters())
             for parameter, gradient in zip(parameters, saved["gradients"][ranks.own()]):
-                parameter.grad = None if gradient is None else gradient.to(parameter.device)
+                parameter.grad = None if gradient is None else checkpoint.adopt(gradient)
         return missing
 
     def _finish_resuming(self, saved: dict[str, Any], missing: list[str], *, has_same_data: bool) -> None:
+        snapshot, problem = self._training.snapshot, ""
+        if self._resuming and saved.get("format", 1) > 2 and (changed := snapshot.not_restored()):
+            problem = f"the lines that start an epoch have changed `{readable(changed[0])}` a second time"
         self._resuming = None
-        self._training.finish_resuming(saved, missing, has_same_data=has_same_data)
+        snapshot.drop_copies()
+        self._training.finish_resuming(saved, missing, has_same_data=has_same_data, problem=problem)
 
     def _begin_pass(self) -> Iterator[Any]:
         if self._passes < 0:
@@ -199,9 +214,7 @@ class Loop:
             self._made_an_epoch_ago, self._made = set(self._made), self._made_at_epoch_start(calls)
             self._epochs_seen += 1
         self._training.note_open_files()
-        if self._resuming:
-            saved = self._load()  # afresh, since the lines of the epoch's start may have changed its tensors
-            assert saved
+        if saved := self._resuming:
             missing = self._restore(saved, calls)
             loop = frames.ForLoop(batches.handed_out)
             loop.set_counts(saved["counts"]) if "format" in saved else loop.advance_counts(self.position.fetched)
@@ -216,6 +229,9 @@ class Loop:
         # After the last batch, the end of the epoch is near and is the simpler place.
         may_save = batches.is_first and not self._waits_for_epoch_end and self.position.fetched != self._length
         if not (may_save and self._training.is_asked_to_save()):
+            return
+        if ranks.on_any(not self.position.is_ready()):
+            self._waits_for_epoch_end = True
             return
         obstacle = self._obstacle_inside_epoch(batches)
         if not ranks.on_any(bool(obstacle)):
@@ -263,7 +279,7 @@ class Loop:
         state["parts"] = [
             None if isinstance(it, (dict, torch.optim.Optimizer)) else it.state_dict() for it in self._parts
         ]
-        return {**state, **self._training.capture(namespaces=calls, recreated=set(map(id, recreated)))}
+        return {**state, **self._training.capture(calls=calls, recreated=set(map(id, recreated)))}
 
     def _outer_counts(self, recreated: list[object], *, is_inside_epoch: bool) -> list[int]:
         """Inside an epoch, each enumerate has already counted the epoch that a resumed run is given again."""
@@ -274,7 +290,21 @@ class Loop:
             raise NotResumable(f"{error} (write `for epoch, loader in epochs(...)`)") from None
 
 
-def _load_state_dict(part: Any, state: Any) -> None:
+def _load_state_dict(part: Any, state: Any, checkpoint: Checkpoint) -> None:
+    if isinstance(part, dict):
+        part.update(checkpoint.adopt_all(state))
+    elif isinstance(part, torch.nn.Module) and type(part).load_state_dict is torch.nn.Module.load_state_dict:
+        # It copies its weights in place, so those can come straight from the file.
+        weights = {name for name, it in part.state_dict(keep_vars=True).items() if isinstance(it, torch.Tensor)}
+        others = {name: it for name, it in state.items() if name not in weights or name.endswith("_extra_state")}
+        state = copy.copy(state)
+        state.update(checkpoint.adopt_all(others))
+        part.load_state_dict(state)
+    else:
+        _load_keeping_lists(part, checkpoint.adopt_all(state))
+
+
+def _load_keeping_lists(part: Any, state: Any) -> None:
     """A scheduler replaces its lists with equal ones. It keeps the old ones, which the snapshot is watching."""
     attributes = getattr(part, "__dict__", {})
     lists = {name: it for name, it in attributes.items() if _is_list_of_numbers(it)}

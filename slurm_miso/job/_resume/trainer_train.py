@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator
 
 from slurm_miso import job
 from slurm_miso.job._resume import frames, loaders, ranks, training
+from slurm_miso.job._resume.checkpoint import files_of_further_ranks
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.frameworks import intercepted, unknown_release
 
@@ -77,7 +78,13 @@ class _Train:
         self._has_just_saved = False
 
     def _complete(self) -> list[Path]:
-        return list(map(Path, self._list.read_text().splitlines())) if self._list.exists() else []
+        if not self._list.exists():
+            return []
+        folders = list(map(Path, self._list.read_text().splitlines()))
+        for path in (self._list, *folders):
+            if path.exists() and not job._is_own(path):
+                job._stop(f"its checkpoint belongs to another user: {path}")
+        return folders
 
     def _state_path(self, checkpoint: Path) -> Path:
         return self._training.directory / f"state-{checkpoint.name}.pt"
@@ -150,6 +157,7 @@ class _Train:
         saved = self._load()
         if saved and saved["bookmark"]:
             self._interrupted = saved
+            self._position.expect(saved["bookmark"])
         elif saved:
             loaders.set_workers(self._loader, live=saved["has_live_workers"])
             self._restore(saved, has_same_data=True)
@@ -208,13 +216,20 @@ class _Train:
         if is_last_step or control.should_training_stop:
             return
         name = f"checkpoint-{state.global_step}"
-        if self._training.is_asked_to_save():
+        is_asked = self._training.is_asked_to_save()
+        if (is_asked or self._has_just_saved) and not is_epoch_over and self._waits_for_the_next_pass():
+            return
+        if is_asked:
             self._training.save_and_exit(lambda: self._capture(is_epoch_over), lambda it: self._write_own(name, it))
         elif self._has_just_saved and not ranks.on_any(self._training.is_pinned):
             # A job that runs out of memory, or loses its node, then goes on from the user's checkpoint.
             captured = self._training.try_capture(lambda: self._capture(is_epoch_over))
             if captured:
                 self._note(Path(self._trainer.args.output_dir).absolute() / name, captured)
+
+    def _waits_for_the_next_pass(self) -> bool:
+        assert self._position
+        return ranks.on_any(not self._position.is_ready())
 
     def _capture(self, is_epoch_over: bool) -> dict[str, Any]:
         assert self._position
@@ -268,4 +283,5 @@ class _Train:
         for folder in set(directory.glob("checkpoint-*")) - set(ours):
             shutil.rmtree(folder, ignore_errors=True)
         for file in set(directory.glob("state-*.pt")) - set(map(self._state_path, kept)):
-            file.unlink()
+            for each in (file, *files_of_further_ranks(file)):
+                each.unlink()

@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NoReturn
 
 import torch
 
 from slurm_miso import job
-from slurm_miso.job._resume import first_values, hazards, loaders, randomness, ranks, startup
+from slurm_miso.job._resume import (
+    checkpoint,
+    checksums,
+    differences,
+    first_values,
+    hazards,
+    hidden,
+    loaders,
+    namespaces,
+    obstacles,
+    randomness,
+    ranks,
+    startup,
+)
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
-from slurm_miso.job._resume.errors import NotResumable, say
-from slurm_miso.job._resume.snapshot import ObjectSnapshot, readable
-
-FORMAT = 2  # format 1 has no "format" key, and holds only what the program named
+from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.snapshot import ObjectSnapshot
+from slurm_miso.job._resume.walk import readable
 
 
 def claim() -> Training | None:
@@ -38,20 +51,31 @@ class Training:
     def __init__(self, directory: Path, observed: startup.Startup) -> None:
         self.directory, self.startup = directory, observed
         self.snapshot = ObjectSnapshot({})
-        self.is_pinned = self.has_worked = False
+        self.has_worked = self._is_pinned = False
+        self.checkpoint: checkpoint.Checkpoint | None = None  # while it is being resumed from
         self._reopened: set[str] = set()
         self._second_outputs: list[str] = []
-        self._first_checksums: dict[str, object] = {}
+        self._settings: dict[str, object] = {}
+        self._modules: set[str] = set()
+        self._compared: set[str] | None = None  # the names that the first run had checksums for
+
+    @property
+    def is_pinned(self) -> bool:
+        """By us, or by the program itself."""
+        wrapper = job._wrapper()
+        return self._is_pinned or bool(wrapper and wrapper.pinned_because)
 
     def pin(self, reason: object) -> None:
         if not self.is_pinned:
-            self.is_pinned = True
             job.pin(str(reason))
+        self._is_pinned = True
 
     def watch(self, roots: Mapping[str, object], **options: Any) -> None:
         """Takes the snapshot. Every run must call this at the same place, before it loads a checkpoint of ours."""
+        self._modules = set(sys.modules)
         with self._pinning_on_failure():
             self.snapshot = ObjectSnapshot(roots, **options)
+            self._settings = differences.settings_of(self.snapshot.objects)
 
     def end_startup(self) -> None:
         """The lines that every run repeats are over."""
@@ -59,6 +83,8 @@ class Training:
         self.note_open_files()
         with self._pinning_on_failure():
             hazards.check_startup(self.startup)
+            self.snapshot.check()
+            obstacles.check_threads(waits=False)
 
     @contextlib.contextmanager
     def _pinning_on_failure(self) -> Iterator[None]:
@@ -75,31 +101,38 @@ class Training:
         self._reopened |= {file.path for file in self.startup.files.open_for_writing()}
 
     def load(self, path: Path) -> dict[str, Any] | None:
-        """This rank's part of the checkpoint. The file is in a private directory, so it may hold any object."""
+        """This rank's part of the checkpoint, which lasts until `finish_resuming`."""
         if not path.exists():
             return None
-        stored: dict[str, Any] = torch.load(path, weights_only=False, map_location=_to_an_available_device)
-        if stored.get("format", 1) > FORMAT:
-            sys.exit(f"slurm-miso: {path} is from a newer slurm-miso. Upgrade this one, or its vendored copy.")
-        return {**stored["ranks"][ranks.own()], "format": FORMAT} if "format" in stored else stored
+        self.checkpoint = checkpoint.Checkpoint(path)
+        return self.checkpoint.state
 
     def write(self, path: Path, state: dict[str, Any]) -> None:
-        states = ranks.from_each(state)
         self.startup.store()
-        if ranks.own() == 0:
-            with job.atomic_path(path) as draft:
-                torch.save({"format": FORMAT, "ranks": states}, draft)
+        checkpoint.write(path, state)
 
-    def capture(self, other_loaders: Iterable[object] = (), **options: Any) -> dict[str, Any]:
+    def capture(
+        self, other_loaders: Iterable[object] = (), calls: Mapping[str, Aspect] | None = None, **options: Any
+    ) -> dict[str, Any]:
         """All that has changed since the snapshot. Raises NotResumable."""
         data_loaders = {path: it for path, it in self.snapshot.objects.items() if loaders.has_live_workers(it)}
         random_state = randomness.current()
         try:
             hazards.check_before_save(self.startup, self._reopened)
+            obstacles.check_threads(waits=True)
+            self.snapshot.check()
             loaders.check_workers([*data_loaders.values(), *other_loaders])
+            late_modules = namespaces.imported_since(self._modules)
+            changes = self.snapshot.changes(
+                namespaces={**(calls or {}), **namespaces.of_modules(late_modules)},
+                also=differences.perhaps_uninitialised(self.snapshot.objects),
+                **options,
+            )
             return {
-                "changes": self.snapshot.changes(**options),
-                "checksums": self._first_checksums or self.snapshot.checksums(),
+                "changes": changes,
+                "late_modules": late_modules,
+                "checksums": self._checksums(),
+                "settings": self._settings,
                 "first_values": first_values.record(self.snapshot, self.startup.files),
                 "live_workers": list(data_loaders),
                 "random": random_state,
@@ -107,37 +140,86 @@ class Training:
         finally:
             randomness.restore(random_state)  # the program may yet go on from here
 
-    def restore(self, state: dict[str, Any], namespaces: Mapping[str, Aspect] | None = None) -> list[str]:
+    def _checksums(self) -> dict[str, object]:
+        """What only a resumed run has, such as the program's own checkpoint that it has read, may differ next time."""
+        own = self.snapshot.checksums()
+        if self._compared is None:
+            return own
+        return {name: it for name, it in own.items() if name in self._compared or name.endswith(":Bulk")}
+
+    def restore(self, state: dict[str, Any], calls: Mapping[str, Aspect] | None = None) -> list[str]:
         """Returns the paths of the saved objects that this run does not have."""
         for path in state["live_workers"]:
             if path in self.snapshot.objects:
                 loaders.set_workers(self.snapshot.objects[path], live=True)
         created = {creation.path for creation in self.startup.files.creations}
         self._second_outputs += first_values.restore_paths(self.snapshot, state["first_values"], created)
-        missing = self.snapshot.restore(state["changes"], namespaces)
+        assert self.checkpoint
+        self.checkpoint.begin_again()
+        try:
+            late = {**(calls or {}), **namespaces.of_modules(state.get("late_modules", []))}
+            missing = self.snapshot.restore(state["changes"], late, self.checkpoint)
+        except Exception as error:  # this run has built other objects than the first, in any way
+            traceback.print_exc()
+            self.stop(f"the saved state does not fit this run's objects ({type(error).__name__}, see above)")
         randomness.restore(state["random"])
         return missing
 
-    def finish_resuming(self, state: dict[str, Any], missing: Collection[str], *, has_same_data: bool) -> None:
-        """Puts the files back, and says loudly if this run is not the continuation that it should be."""
+    def stop(self, cause: str) -> NoReturn:
+        """The launcher of a distributed training ends the other ranks when this one fails."""
+        self.startup.end_replay()
+        job._stop(cause)
+
+    def finish_resuming(
+        self, state: dict[str, Any], missing: Collection[str], *, has_same_data: bool, problem: str = ""
+    ) -> None:
+        """Puts the files back. All ranks stop if any is not the continuation that it should be."""
         lost_files = self.startup.end_replay()
-        changed, self._first_checksums = self.snapshot.changed_names(), state.get("checksums", {})
-        different = [
-            name.rpartition(":")[0]
-            for name, checksum in self.snapshot.checksums().items()
-            if self._first_checksums.get(name, checksum) != checksum and name not in changed
-        ]
-        for problem, names in (
-            ("the loader does not repeat the batches of the interrupted epoch", [] if has_same_data else [""]),
-            ("this run has no object for the saved", list(map(readable, missing))),
-            ("the lines before the loop have computed another", list(map(readable, different))),
-            ("a file that it wrote before is missing:", lost_files),
-            ("its output is split, because the lines before the loop have now created", self._second_outputs),
-        ):
-            if names:
-                problem = f"{problem} {', '.join(names[:3])}".strip()
-                say(f"WARNING: the result may differ from an undisturbed run's: {problem}")
-                self.pin(f"it did not resume exactly: {problem}")
+        found = {
+            "this run has no object for the saved": [f"`{readable(path)}`" for path in missing],
+            "a file that it wrote before is missing:": lost_files,
+            "its output is split, because the lines before the loop have now created": self._second_outputs,
+        }
+        if job._is_same_job():
+            different = [*self._other_settings(state), *self._other_content(state)]
+            found["the lines before the loop have computed another"] = [f"`{readable(it)}`" for it in different]
+        else:  # a new job may have other data and settings on purpose, unless it has the same arguments
+            found = {text: names for text, names in found.items() if names is not lost_files}
+            has_same_data = has_same_data or state.get("first_values", {}).get("arguments") != sys.argv[1:]
+        problems = [problem, *(f"{text} {', '.join(names[:3])}" for text, names in found.items() if names)]
+        if not has_same_data:
+            problems.append("the loader does not repeat the batches of the interrupted epoch")
+        causes = [it for it in ranks.from_each(next(filter(None, problems), "")) if it]
+        if causes:
+            job._stop(causes[0])
+        if "checksums" in state:
+            self._compared = set(state["checksums"])
+        self._release_checkpoint()
+
+    def _other_settings(self, state: dict[str, Any]) -> list[str]:
+        if self.startup.files.has_read_its_output:  # it has loaded its own checkpoint, whose values ours has replaced
+            return []
+        return [path for path, value in state.get("settings", {}).items() if self._settings.get(path, value) != value]
+
+    def _other_content(self, state: dict[str, Any]) -> list[str]:
+        first, different = state.get("checksums", {}), []
+        for name, checksum in self.snapshot.checksums().items():
+            if first.get(name, checksum) == checksum or self.snapshot.is_overwritten(name):
+                continue
+            if state["format"] == 2 and not _differs_in_format_2(self.snapshot.owner_of(name), first[name]):
+                continue
+            different.append(name.rpartition(":")[0])
+        return different
+
+    def _release_checkpoint(self) -> None:
+        """The peak that the job reports is to be its training's."""
+        if self.checkpoint:
+            self.checkpoint.close()
+            self.checkpoint = None
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
     def is_asked_to_save(self) -> bool:
         """All ranks get the same answer."""
@@ -170,7 +252,7 @@ class Training:
                 raise RuntimeError("another rank could not save")
 
         job.save_and_exit(write_on_every_rank)
-        self.is_pinned = True
+        self._is_pinned = True
 
     def write_digest(self, more: Iterable[tuple[str, object]] = ()) -> None:
         """For `slurm-miso rehearse`, which compares the state of two runs."""
@@ -181,3 +263,10 @@ class Training:
 
 def _to_an_available_device(storage: Any, location: str) -> Any:
     return None if torch.cuda.is_available() else storage  # None leaves it to PyTorch, which takes the saved device
+
+
+def _differs_in_format_2(owner: Any, first_checksum: object) -> bool:
+    """That format had another checksum for tensors and for generators."""
+    if isinstance(owner, torch.Tensor):
+        return checksums.as_in_format_2(owner) != first_checksum
+    return hidden.is_array(owner) and owner.flags.forc

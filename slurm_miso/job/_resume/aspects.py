@@ -1,0 +1,118 @@
+"""Chooses the aspects that cover an object, and lists the references from it that cannot change."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import io
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from slurm_miso.job._resume import contents, hidden, kinds
+from slurm_miso.job._resume.contents import Aspect
+from slurm_miso.job._resume.imports import is_user_module
+
+_SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, types.CellType, types.MethodWrapperType)
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+
+
+def of(value: Any) -> list[Aspect] | None:
+    """None for an object that we cannot see into."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        return [contents.Tensor(value), contents.Attributes(value)]
+    if issubclass(kind, type):
+        return [contents.ClassAttributes(value)] if is_user_module(value.__module__) else []
+    if kind is types.FunctionType:
+        is_users = is_user_module(value.__module__ or "")
+        return [contents.Closure(value), contents.Attributes(value)] if is_users else []
+    has_attributes = bool(kind.__dictoffset__ or contents.slots_of(kind))
+    if state := hidden.state_of(value):
+        is_subclass = is_user_module(kind.__module__) or kind.__name__ == "MaskedArray"
+        return [state, contents.Attributes(value)] if has_attributes and is_subclass else [state]
+    if kinds.has_unknown_state_in_c(kind):
+        return None
+    found: list[Aspect] = []
+    if issubclass(kind, dict):
+        found.append(contents.Items(value))
+    elif issubclass(kind, (list, set, collections.deque)):
+        found.append(contents.Collection(value))
+    if has_attributes:
+        found.append(contents.Attributes(value))
+    return found
+
+
+def fixed_references(value: Any) -> list[Any]:
+    """Such as a tuple's elements, a method's object, or a class of the user's."""
+    kind = type(value)
+    if issubclass(kind, tuple):
+        return list(value)
+    if kind is types.MethodType or kind.__name__ == "partial":
+        return gc.get_referents(value)
+    classes = value.__bases__ if issubclass(kind, type) else (kind,)
+    return [*(it for it in classes if is_user_module(it.__module__)), *_held_in_c(value)]
+
+
+def _held_in_c(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, (*_SEE_THROUGH, *_DICT_VIEWS)):
+        return gc.get_referents(value)
+    if kind is types.BuiltinMethodType:
+        return [value.__self__]
+    if kind is memoryview:
+        return [_viewed_by(value)]
+    if issubclass(kind, threading.local):
+        return [value.__dict__]
+    if issubclass(kind, collections.defaultdict):
+        return [value.default_factory]
+    if issubclass(kind, torch.jit.ScriptModule):
+        return [*value.parameters(), *value.buffers()]
+    if hidden.is_array(value):
+        elements = [value.ravel().tolist()] if value.dtype.kind == "O" else []
+        return elements if value.flags.writeable else [*elements, value.base]
+    return []
+
+
+def _viewed_by(view: memoryview) -> object:
+    try:
+        return view.obj
+    except ValueError:  # released
+        return None
+
+
+def unordered_references(value: Any) -> list[Any]:
+    """What an object holds under no name that another run would give it too."""
+    kind = type(value)
+    if issubclass(kind, (set, frozenset)):
+        return list(value)
+    if issubclass(kind, dict):
+        return list(dict.keys(value))
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
+    if kind is functools._lru_cache_wrapper and is_user_module(value.__module__ or ""):
+        return [it for it in gc.get_referents(value) if not isinstance(it, (type, io.IOBase))]
+    return []
+
+
+def globals_used_by(value: Any) -> list[contents.NamedGlobals]:
+    """By a function of the user's, or by the special methods of a class of the user's."""
+    if not (issubclass(type(value), (type, types.FunctionType)) and is_user_module(value.__module__ or "")):
+        return []
+    if issubclass(type(value), type):
+        methods = [it for name, it in vars(value).items() if name.startswith("__") and name != "__init__"]
+        return [used for it in methods if type(it) is types.FunctionType for used in globals_used_by(it)]
+    names = names_in(value.__code__)
+    named = [it for name, it in value.__globals__.items() if name in names]
+    modules = [vars(it) for it in named if type(it) is types.ModuleType and is_user_module(it.__name__)]
+    return [contents.NamedGlobals(namespace, names) for namespace in (value.__globals__, *modules)]
+
+
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The global variables and attributes that the code mentions."""
+    inner = (names_in(it) for it in code.co_consts if isinstance(it, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
