@@ -102,7 +102,7 @@ for epoch, loader in epochs(3 if "epochs" in other else 2, loader, model, optimi
     for batch in loader:
         model(batch.float()).sum().backward(); optimizer.step()
         print(epoch, batch.item(), file=log)
-print("RESULT", epoch)
+print(f"RESULT {epoch}")
 """
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
@@ -132,8 +132,9 @@ def test_a_resumed_run_that_differs_stops_with_its_files_and_its_checkpoint(tmp_
     assert (tmp_path / "private/7-1/torch.pt").exists()
 
 
-def test_numbers_that_follow_the_slice_or_the_process_may_differ(tmp_path):
-    status, log = resume_with(tmp_path, "nothing")
+@pytest.mark.parametrize("launcher", [(), TORCHRUN], ids=["one process", "torchrun"])
+def test_numbers_that_follow_the_slice_or_the_process_may_differ(tmp_path, launcher):
+    status, log = resume_with(tmp_path, "nothing", launcher)
     assert status == 0 and "RESULT 1" in log and "on the same slice" in log
 
 

@@ -7,6 +7,7 @@ by their paths. So a resumed run keeps its own objects, and whatever refers to o
 
 from __future__ import annotations
 
+import re
 import types
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
@@ -56,7 +57,17 @@ class ObjectSnapshot:
         covered = self._covered() if found else set()
         for path, value, problem in found:
             if id(value) not in covered or obstacles.is_beyond_any_state_dict(value):
-                raise NotResumable(f"`{readable(path)[-50:]}` {problem}")
+                raise NotResumable(f"`{self.readable(path)[-50:]}` {problem}")
+
+    def readable(self, path: str) -> str:
+        """Calls the adapter's `parts[1]` by the name of the program's variable."""
+        part, rest = re.match(r"(parts\[\d+\])?(.*)", path, re.DOTALL).groups()  # type: ignore[union-attr]
+        for watch in self._watches.values() if part in self.objects else ():
+            if isinstance(watch.contents, (contents.Globals, contents.Locals)):
+                for name, value in watch.before.items():
+                    if value is self.objects[part]:
+                        return readable(name + rest)
+        return readable(path)
 
     def _obstacles(self) -> list[Obstacle]:
         checked = (Obstacle(path, it, obstacles.problem_with(it)) for path, it in self._walk.to_check.items())
@@ -126,7 +137,7 @@ class ObjectSnapshot:
                     _leave_alone(change, key)
             if not watches[name].has_a_name and (change.values or change.removed):
                 raise NotResumable(
-                    f"`{readable(watches[name].path)[-60:]}` has changed, and only a set, a cache, a weak reference or "
+                    f"`{self.readable(watches[name].path)[-60:]}` has changed, and only a set, a cache, a weak reference or "
                     "a dict's keys hold it (keep it in a list too)"
                 )
         changes = {name: change for name, change in changes.items() if watches[name].has_a_name}
@@ -192,7 +203,7 @@ class ObjectSnapshot:
             is_temporary = is_variable and key not in watch.before and _is_spent(value)
             is_covered = self._is_covered(aspect.owner, key, covered) or (is_variable and id(value) in covered)
             if not (is_covered or is_temporary or id(value) in recreated):
-                name = readable(aspect.name(watch.path, key, position))[-60:]
+                name = self.readable(aspect.name(watch.path, key, position))[-60:]
                 raise NotResumable(f"`{name}` {_why_it_cannot_be_saved(value, error)}")
             _leave_alone(change, key)
 

@@ -19,7 +19,6 @@ from slurm_miso.job._resume import first_values, frames, loaders, randomness, ra
 from slurm_miso.job._resume.checkpoint import Checkpoint
 from slurm_miso.job._resume.errors import NotResumable, say
 from slurm_miso.job._resume.training import Training
-from slurm_miso.job._resume.walk import readable
 
 
 class Loop:
@@ -150,7 +149,7 @@ class Loop:
     def _finish_resuming(self, saved: dict[str, Any], missing: list[str], *, has_same_data: bool) -> None:
         snapshot, problem = self._training.snapshot, ""
         if self._resuming and saved.get("format", 1) > 2 and (changed := snapshot.not_restored()):
-            problem = f"the lines that start an epoch have changed `{readable(changed[0])}` a second time"
+            problem = f"the lines that start an epoch have changed `{snapshot.readable(changed[0])}` a second time"
         self._resuming = None
         snapshot.drop_copies()
         self._training.finish_resuming(saved, missing, has_same_data=has_same_data, problem=problem)

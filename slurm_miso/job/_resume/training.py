@@ -32,7 +32,6 @@ from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
-from slurm_miso.job._resume.walk import readable
 
 
 def claim() -> Training | None:
@@ -176,13 +175,15 @@ class Training:
         """Puts the files back. All ranks stop if any is not the continuation that it should be."""
         lost_files = self.startup.end_replay()
         found = {
-            "this run has no object for the saved": [f"`{readable(path)}`" for path in missing],
+            "this run has no object for the saved": [f"`{self.snapshot.readable(path)}`" for path in missing],
             "a file that it wrote before is missing:": lost_files,
             "its output is split, because the lines before the loop have now created": self._second_outputs,
         }
         if job._is_same_job():
             different = [*self._other_settings(state), *self._other_content(state)]
-            found["the lines before the loop have computed another"] = [f"`{readable(it)}`" for it in different]
+            found["the lines before the loop have computed another"] = [
+                f"`{self.snapshot.readable(it)}`" for it in different
+            ]
         else:  # a new job may have other data and settings on purpose, unless it has the same arguments
             found = {text: names for text, names in found.items() if names is not lost_files}
             has_same_data = has_same_data or state.get("first_values", {}).get("arguments") != sys.argv[1:]

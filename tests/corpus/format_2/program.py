@@ -1,6 +1,6 @@
 """The checkpoints beside this file were written by commit e6250e5, as it ran this program and saved after 8 batches.
 
-The program sets no seed, so it also needs the startup-*.pickle, whose name follows from the command `python program.py`.
+It sets no seed, so it also needs the startup-*.pickle, whose name follows from the command `python program.py`.
 """
 
 import random
