@@ -22,10 +22,15 @@ def put_script_to_the_test(spec: Spec, earlier_calls: int, journal: Journal, rec
         return passed
     from slurm_miso.runner.script.check import check  # imported late, because every restart waits for imports
 
-    verdict = check(spec, earlier_calls, journal)
+    try:
+        verdict = check(spec, earlier_calls, journal)
+    except Exception as error:  # whatever a script holds, its program must still run
+        say(f"cannot test the script: {error!r}")
+        return ScriptTest("" if spec.rerunnable else "its script could not be tested", [])
     has_been_moved = not earlier_calls and any(stint.stage == spec.stage for stint in journal.stints())
     if verdict.problem and not has_been_moved:
-        say(verdict.problem.quotation)
+        if verdict.problem.line.text:
+            say(verdict.problem.quotation)
         return ScriptTest(verdict.problem.reason, list(verdict.files))
     passed = ScriptTest("", list(verdict.files))
     write_message(record, passed, mode=0o600)

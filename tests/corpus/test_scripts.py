@@ -110,3 +110,10 @@ def test_p13_a_script_ends_with_an_undisturbed_jobs_files(start_cluster, names):
         if trial.exception():
             print(*(f"--- {log}\n{log.read_text()}" for log in cluster.directory.glob(f"{name}*/slurm-job.out")))
         trial.result()
+
+
+@pytest.mark.slurm
+def test_p13_a_folder_that_an_earlier_step_has_moved_is_not_made_again(cluster):
+    script = "#!/bin/bash\nmkdir -p out\nslurm-miso once -- mv out first\nslurm-miso run -- python train.py rows.txt"
+    job = Job(cluster, "job", script, is_disturbed=True)
+    wait_for(lambda: "line 2 of the batch script would make a folder again" in job.log)

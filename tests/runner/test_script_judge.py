@@ -53,6 +53,7 @@ def host(tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
+    (tmp_path / "latest").symlink_to("interactive")
     environment = {"HOME": str(tmp_path), "PATH": os.defpath, "SLURM_SUBMIT_DIR": str(tmp_path), "TAG": "inherited"}
     return Host(environment, str(tmp_path))
 
@@ -105,6 +106,7 @@ RUN && cp a b || echo failed > status
 if [ "$1" = a ]; then RUN a; cp x y; else RUN b; fi
 log() { echo "$(date): $*"; }; cleanup() { rm -rf x; }; log starting; RUN; cleanup
 COMMAND="RUN --fast"; echo $COMMAND; eval $COMMAND
+module() { eval "$($LMOD_CMD bash "$@")"; }; module load cuda; RUN $(realpath data) $(pwd)
 bash inner.sh 3; echo after >> done
 slurm-miso run -- bash train.sh --fast
 slurm-miso run -- ./train.sh
@@ -182,6 +184,8 @@ nvidia-smi -l 5 & RUN                                   => background
 [ -e out ] || RUN                                       => tests a file
 if [[ -f done ]]; then exit 0; fi; RUN                  => tests a file
 if test -f last; then flag=--resume; fi; RUN $flag      => tests a file
+while n=$((n + 1)); [ -e $n ]; do :; done; RUN $n     => tests a file
+RUN $(readlink -f latest)                               => `readlink`
 ls out || RUN                                           => `ls`
 [ -d data ] || tar xf data.tar; RUN                     => in place of the test
 [ -z "$SLURM_RESTART_COUNT" ] && module load a; RUN     => SLURM_RESTART_COUNT

@@ -55,10 +55,11 @@ def test_an_edit_to_a_file_that_a_wrapped_script_sources_pins_the_job(stage):
 
 def test_a_line_that_has_passed_is_not_pinned_when_its_script_cannot_be_read_later(stage):
     stage.run("true")
-    (stage.directory / "scontrol").symlink_to("/bin/false")
+    for name in ("scontrol", "squeue"):
+        (stage.directory / name).symlink_to("/bin/false")
     stage.environment |= {"SLURM_JOB_ID": "7", "PATH": f"{stage.directory}:/bin", "SLURM_MISO_RUN": "1"}
     assert b"will not be resized" not in stage.run("true").stderr
-    assert b"the batch script is missing or cannot be read" in stage.run("--stage=new", "true").stderr
+    assert b"the batch script cannot be read" in stage.run("--stage=new", "true").stderr
 
 
 def test_once_in_a_wrapped_script_is_skipped_when_the_script_restarts_in_place(stage):

@@ -9,7 +9,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.runner.journal import Journal
 from slurm_miso.runner.script.batch_script import batch_script_of
 from slurm_miso.runner.script.host import Host
-from slurm_miso.runner.script.problem import VOUCH, Problem
+from slurm_miso.runner.script.problem import ONCE, VOUCH, Problem
 from slurm_miso.runner.script.scope import Scope
 from slurm_miso.runner.script.syntax import Line
 from slurm_miso.runner.script.values import Value
@@ -21,6 +21,7 @@ from slurm_miso.runner.script.verdict import (
     walk_batch_script,
 )
 from slurm_miso.runner.spec import Spec
+from slurm_miso.slurm.own_job import OwnJobClient
 
 
 def check(spec: Spec, earlier_calls: int, journal: Journal) -> Verdict:
@@ -39,13 +40,25 @@ def _check_batch_script(spec: Spec, earlier_calls: int, host: Host, journal: Jou
     try:
         script = batch_script_of(os.environ["SLURM_JOB_ID"])
     except MisoError as error:
-        return Verdict(Problem(Line(BATCH_SCRIPT, 0, str(error)), "is missing or cannot be read", VOUCH))
+        if _is_interactive():
+            return Verdict(Problem(Line("the job", 0, ""), "is interactive", "submit it with sbatch"))
+        return Verdict(Problem(Line(BATCH_SCRIPT, 0, str(error)), "cannot be read", VOUCH))
     findings = walk_batch_script(script.text, script.arguments, host)
     verdict = verdict_on_call(findings, spec.stage, earlier_calls, spec.command)
     if verdict.problem:
         return verdict
+    for folder, line in verdict.folders:
+        if not host.exists(folder):
+            return Verdict(Problem(line, "would make a folder again that has since been moved", ONCE), verdict.files)
     calls_before = {path: findings.files[path] for path in verdict.files}
     return Verdict(_edited_since_read(calls_before, journal.times_of_calls()), verdict.files)
+
+
+def _is_interactive() -> bool:
+    with suppress(MisoError):
+        own = OwnJobClient().describe()
+        return bool(own and not own.is_batch)
+    return False
 
 
 def _edited_since_read(calls_before: Mapping[str, int], times_of_calls: Sequence[int]) -> Problem | None:

@@ -40,6 +40,7 @@ class Start:
     line: Line
     problem: Problem | None
     files: tuple[str, ...]  # the scripts that have been read by then
+    folders: tuple[tuple[str, Line], ...] = ()  # made by `mkdir -p`, and an earlier stage may have moved them
     command: Command | None = None
     wrapper: WrapperLine | None = None
     scope: Scope | None = None
@@ -55,6 +56,13 @@ class Findings:
     starts: list[Start] = field(default_factory=list)
     files: dict[str, int] = field(default_factory=dict)  # with the number of calls before each is read
     calls: int = 0  # of `slurm-miso run` and `once`
+    _made: list[tuple[str, Line, int]] = field(default_factory=list)
+
+    def note_made(self, folders: list[Value], line: Line) -> None:
+        self._made += [(folder.text, line, self.calls) for folder in folders if folder.is_known]
+
+    def folders_made_before_earlier_calls(self) -> tuple[tuple[str, Line], ...]:
+        return tuple((folder, line) for folder, line, calls in self._made if calls < self.calls - 1)
 
     def note_read(self, path: str) -> None:
         self.files.setdefault(path, self.calls)

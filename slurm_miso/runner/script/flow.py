@@ -172,8 +172,10 @@ class Flow:
         return Value().given(context.scope.status)
 
     def _round_of_loop(self, statement: syntax.Loop, context: Context) -> None:
-        status = self.follow(statement.condition, replace(context, is_tested=True))
+        tested = replace(context, is_tested=True)
+        status = self.follow(statement.condition, tested)
         self.follow(statement.body, context.depending_on(status))
+        self.follow(statement.condition, tested.depending_on(status))  # how often it runs depends on its own result
 
     def _rounds(self, one_round: Callable[[Context], None], context: Context) -> Value:
         """Goes round at least twice, and until no further variable turns out to differ between runs."""

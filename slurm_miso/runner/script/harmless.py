@@ -3,10 +3,11 @@
 import ast
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from slurm_miso.runner.script.problem import Problem
+from slurm_miso.runner.script.scope import Scope
 from slurm_miso.runner.script.syntax import Line
 from slurm_miso.runner.script.values import FAILURE, SUCCESS, UNKNOWN, Value, joined
 
@@ -20,7 +21,7 @@ _PRINTS_A_HOOK = re.compile(
     r"|spack (load|env activate) .*--sh)( .*)?"
 )
 _PRINTS_THE_SAME = re.compile(
-    r"(echo|printf(?! -v)(?!.*%\()|seq|expr|basename|dirname|realpath|readlink|whoami|id|which|type|command -[vV]"
+    r"(echo|printf(?! -v)(?!.*%\()|seq|expr|basename|dirname|whoami|id|which|type|command -[vV]"
     r"|sleep|wait|conda info --base)( .*)?",
     re.DOTALL,
 )
@@ -32,7 +33,8 @@ _DESCRIBES_THE_RUN = re.compile(
     re.DOTALL,
 )
 _READS_FILES = re.compile(
-    r"(ls|du|stat|cat|head|tail|wc|grep|cut|md5sum|sha\d+sum|jq|git (-C \S+ )?(rev-parse|describe|status|log|diff))"
+    r"(ls|realpath|readlink|du|stat|cat|head|tail|wc|grep|cut|md5sum|sha\d+sum|jq"
+    r"|git (-C \S+ )?(rev-parse|describe|status|log|diff))"
     r"(?!.* --output)( .*)?",
     re.DOTALL,
 )
@@ -66,12 +68,16 @@ def sets_up_environment(words: Sequence[Value]) -> bool:
     return bool(_SETS_UP.fullmatch(command_text(words)))
 
 
-def only_prints(words: Sequence[Value], stdin: Value | None, line: Line) -> Outcome | None:
+def only_prints(words: Sequence[Value], stdin: Value | None, line: Line, scope: Scope) -> Outcome | None:
     """None unless the command is known to do nothing else."""
     name, text = words[0].name, command_text(words)
     same = Value().given(*words)
     if name in (":", "true", "false"):
         return Outcome(Value(""), FAILURE if name == "false" else SUCCESS)
+    if name == "pwd":
+        return Outcome(scope.directory, SUCCESS)
+    if name in ("realpath", "readlink") and not scope.host.may_be_link((path := scope.absolute(words[-1])).text):
+        return Outcome(replace(path, is_guess=True).given(*words), same)
     if _PRINTS_A_HOOK.fullmatch(text):
         return Outcome(Value(":").given(*words), SUCCESS)  # `eval` of this does nothing that we need to follow
     if _PRINTS_THE_SAME.fullmatch(text):
@@ -97,8 +103,6 @@ def _printed(name: str, arguments: Sequence[Value]) -> Value:
         path = PurePosixPath(arguments[0].text)
         if name in ("dirname", "basename"):
             return Value(str(path.parent) if name == "dirname" else path.name).given(*arguments)
-        if name == "realpath" and path.is_absolute():
-            return Value(str(path), is_guess=True).given(*arguments)
     return Value().given(*arguments)
 
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from slurm_miso.runner.script.values import UNKNOWN
+
 MAX_SCRIPT_BYTES = 1 << 22  # Slurm's own default limit
 SCRATCH_VARIABLES = (
     *("TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "SLURM_SCRATCH", "SLURM_JOB_TMPDIR", "LOCAL", "LOCAL_SCRATCH"),
@@ -40,6 +42,10 @@ class Host:
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
+
+    def may_be_link(self, path: str) -> bool:
+        """A link such as `latest` may point elsewhere in the next run."""
+        return UNKNOWN in path or os.path.islink(path)  # noqa: PTH114 - it takes any text
 
     def which(self, name: str, search_path: str) -> str | None:
         with suppress(ValueError):

@@ -20,6 +20,7 @@ BATCH_SCRIPT = "the batch script"
 class Verdict:
     problem: Problem | None = None
     files: tuple[str, ...] = ()  # the scripts that the next run would read again
+    folders: tuple[tuple[str, Line], ...] = ()  # those that it would make again
 
 
 def walk_batch_script(text: str, arguments: Sequence[str] | None, host: Host, name: str = BATCH_SCRIPT) -> Findings:
@@ -57,7 +58,8 @@ def _lines_of_call(starts: Sequence[Start], stage: str, earlier_calls: int, comm
 
 def _verdict_on(starts: Sequence[Start]) -> Verdict:
     problem = next((start.problem for start in starts if start.problem), None)
-    return Verdict(problem, tuple(dict.fromkeys(file for start in starts for file in start.files)))
+    files = tuple(dict.fromkeys(file for start in starts for file in start.files))
+    return Verdict(problem, files, starts[0].folders if starts else ())
 
 
 def verdict_on_command(words: Sequence[Value], scope: Scope, signal_number: int | None, saved_exit: int) -> Verdict:

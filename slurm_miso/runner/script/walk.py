@@ -16,6 +16,7 @@ from slurm_miso.runner.script.shells import Shells
 from slurm_miso.runner.script.syntax import Command, Line
 from slurm_miso.runner.script.values import SUCCESS, Value, joined, require_same
 
+_SHELL_FUNCTIONS_OF_TOOLS = ("module", "ml", "conda", "mamba", "micromamba")
 _LEAVING = ("exit", "return", "break", "continue")
 # In a script that the wrapper starts, any other command may be the program that saves.
 _NEVER_SAVES = re.compile(
@@ -68,7 +69,8 @@ class Walk:
         words = expander.fields(command.words)
         streams = streams_of(command.redirects, expander)
         name = words[0].text if words else ""
-        if name in scope.functions or name in ("source", ".", "eval"):
+        is_function = name in scope.functions and name not in _SHELL_FUNCTIONS_OF_TOOLS
+        if is_function or name in ("source", ".", "eval"):
             self._assign_before(command, context.depending_on(Value()))
             return self._flow.redirected(line, streams, context, partial(self._in_this_shell, words, line))
         if name == "exec" and len(words) == 1:
@@ -85,6 +87,8 @@ class Walk:
         call = builtins.Call(words, streams.stdin or context.stdin, expander, context.reached)
         if name in builtins.DECLARATIONS:
             return builtins.declare(call, command.assignments)
+        if name == "mkdir" and context.reached.is_exact:
+            self.findings.note_made([scope.absolute(word) for word in words[1:] if not word.text.startswith("-")], line)
         if name in builtins.BUILTINS:
             return builtins.BUILTINS[name](call)
         if name in _LEAVING:
@@ -151,10 +155,7 @@ class Walk:
     def _harmless(self, line: Line, launch: Launch, streams: Streams, context: Context) -> Value | None:
         """Returns the command's status, or None if it may do harm."""
         words = launch.words
-        if words[0].text == "pwd":
-            outcome: harmless.Outcome | None = harmless.Outcome(context.scope.directory, SUCCESS)
-        else:
-            outcome = harmless.only_prints(words, streams.stdin or context.stdin, line)
+        outcome = harmless.only_prints(words, streams.stdin or context.stdin, line, context.scope)
         if not outcome and (
             harmless.sets_up_environment(words) or (words[0].text == "alias" and context.in_startup_file)
         ):
@@ -189,6 +190,7 @@ class Walk:
         start = Start(
             line,
             problem=findings.problem or of_line or starts.problem_with_inputs(line, launch, streams, context),
+            folders=findings.folders_made_before_earlier_calls(),
             files=tuple(findings.files),
             command=command,
             wrapper=wrapper,
