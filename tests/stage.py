@@ -55,6 +55,18 @@ class Stage:
         self.report(lambda report: report.phase is not Phase.SAVED)
         return saved
 
+    def requeue(self):
+        """Saves and ends the wrapper, as a requeue does. The next `start` is the job's next run."""
+        self.report(lambda report: report.can_save and report.batches > 5)
+        self.order(Verb.SAVE)
+        saved = self.report(lambda report: report.phase is Phase.SAVED)
+        self.order(Verb.GO)
+        self.report(lambda report: report.phase is Phase.PARKED)
+        self.process.terminate()
+        self.process.wait()
+        self.environment["SLURM_MISO_RUN"] = str(saved.run + 1)
+        return saved
+
     def resume_until_it_ends(self):
         """Answers each save that the program makes by itself."""
 

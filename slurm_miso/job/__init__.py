@@ -22,9 +22,9 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, NoReturn, TypeVar
+from typing import Callable, Iterable, Iterator, NoReturn, TypeVar
 
-from slurm_miso.job import _folders
+from slurm_miso.job import _allocator, _folders, _requests
 
 __all__ = [
     "advance",
@@ -42,7 +42,6 @@ __all__ = [
 SAVED_EXIT = 75
 T = TypeVar("T")
 _REPORT_S = 0.1
-_ANSWER_S = 15.0
 
 
 def steps(
@@ -71,6 +70,8 @@ def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | 
     is_whole_job = length >= 0 and (done is not None or not wrapper.batches)  # and not a second epoch
     wrapper.stop = (wrapper.batches if done is None else int(done)) + length if is_whole_job else None
     wrapper.begin(done, total, can_save=save is not None, ranks=1, spans_runs=spans_runs)
+    if save:
+        wrapper.check_start()
     for count, item in enumerate(items, 1):
         yield item
         wrapper.batches += 1
@@ -121,6 +122,7 @@ def advance(batches: int = 1) -> None:
     wrapper = _wrapper()
     if wrapper:
         wrapper.batches += batches
+        wrapper.check_allocations()
         if time.monotonic() >= wrapper.due:
             wrapper.report()
         if wrapper.save_at:
@@ -138,7 +140,7 @@ def is_being_preempted() -> bool:
     The answer is False for `scancel`, for a time limit, and for a program that has called `pin`.
     This asks Slurm, so do not call it at every step.
     """
-    return "SLURM_MISO_GRACE" in os.environ and _request("sigterm", wait=True) == b"preempted"
+    return "SLURM_MISO_GRACE" in os.environ and _requests.ask("sigterm") == b"preempted"
 
 
 def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
@@ -153,11 +155,14 @@ def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
     from slurm_miso.job import _leaving
 
     try:
+        wrapper.check_allocations()
         save()
+        for hook in _after_own_save:
+            hook()
         _leaving.flush_files()
     except Exception as error:
         traceback.print_exc()
-        wrapper.flag = False
+        wrapper.flag, wrapper.can_go_back = False, lambda: False  # the last checkpoint may be half replaced
         pin(f"its save failed ({type(error).__name__})")
         return
     wrapper.confirm_saved()
@@ -170,7 +175,7 @@ def _stop(cause: str) -> NoReturn:
 
     with contextlib.suppress(OSError):
         _leaving.flush_files()
-    if _request("stop", cause, wait=True) != b"noted":
+    if _requests.ask("stop", cause=_requests.as_unicode(cause)) != b"noted":
         print(f"slurm-miso: the job cannot go on: {cause}\n", end="", file=sys.stderr, flush=True)
     _leaving.exit_now(1)
 
@@ -207,7 +212,7 @@ def checkpoint_dir() -> Path:
     global _used_checkpoint_dir
     directory = _folders.of_program(_folders.own_run_id()) / _stage()
     if _is_same_job() and not _used_checkpoint_dir:
-        _request("checkpoint_dir", wait=True)  # the wrapper removes the checkpoint of a training that has finished
+        _requests.ask("checkpoint_dir")  # the wrapper removes the checkpoint of a training that has finished
     _used_checkpoint_dir = str(directory)
     problem = _folders.make(directory, _stage())
     if problem:
@@ -244,11 +249,15 @@ class _Session:
         self.pinned_because = self.resumed_from = self.adapters_dir = ""
         # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
         self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
+        self.can_go_back: Callable[[], bool] = lambda: False  # an adapter's, about its files
+        self.is_below_request = os.environ.get("SLURM_MISO_BELOW_REQUEST") == "1"
+        self.has_checked_start = False
         self.due = 0.0
         self.handler = lambda *_: setattr(self, "flag", True)  # saving waits for a batch boundary
         atexit.register(self.close)
 
     def begin(self, done: int | None, total: int | None, *, can_save: bool, ranks: int, spans_runs: bool) -> None:
+        _begin_loop()
         has_worked = self.batches != self.began_at
         self.batches = self.batches if done is None else int(done)
         self.began_at = self.began_at if has_worked else self.batches
@@ -270,18 +279,38 @@ class _Session:
             "signal": self.signal,
             "ranks": self.ranks,
             "world": int(os.environ.get("WORLD_SIZE", "1")),
-            "peak_mib": max(self.peak_mib, _allocator_peak_mib()),
-            "pinned_because": _as_unicode(self.pinned_because[:200]),
-            "resumed_from": _as_unicode(self.resumed_from[-400:]),
-            "checkpoint_dir": _as_unicode(self.adapters_dir or _used_checkpoint_dir),
+            "peak_mib": max(self.peak_mib, _allocator.peak_mib()),
+            "pinned_because": _requests.as_unicode(self.pinned_because[:200]),
+            "resumed_from": _requests.as_unicode(self.resumed_from[-400:]),
+            "checkpoint_dir": _requests.as_unicode(self.adapters_dir or _used_checkpoint_dir),
             "began_at": self.began_at,
             "spans_runs": self.spans_runs,
             "in_step": "SLURM_STEP_ID" in os.environ,
+            "is_adapted": bool(self.adapters_dir),
+            "sees_failed_allocations": _allocator.counts_failures() and self.can_go_back(),
             "saved": saved,
             "finished": self.finished,
         }
         with contextlib.suppress(OSError):  # a report must never block or fail the training
             self.channel.send(json.dumps(state).encode(), socket.MSG_NOSIGNAL | (0 if saved else socket.MSG_DONTWAIT))
+
+    def check_start(self) -> None:
+        """A program that has not found its checkpoint is stopped before a batch of it can overwrite anything."""
+        if _is_same_job() and not self.has_checked_start:
+            self.has_checked_start = True
+            position = {"batches": self.batches, "stop": self.stop, "spans_runs": self.spans_runs}
+            if _requests.ask("start", position=position, path=_requests.as_unicode(_used_checkpoint_dir)) == b"stop":
+                _stop("it has not resumed where it saved")
+
+    def check_allocations(self) -> None:
+        """On less memory than it asked for, a program must not get by with less, such as by skipping a batch."""
+        if self.is_below_request and self.adapters_dir and _allocator.has_failed():
+            from slurm_miso.job import _leaving
+
+            with contextlib.suppress(OSError):
+                _leaving.flush_files()
+            _requests.ask("failed_allocation")
+            _leaving.exit_now(1)
 
     def check_save_points(self) -> None:
         if self.batches >= self.save_at[0]:
@@ -320,6 +349,7 @@ class _Session:
 
     def close(self) -> None:
         if not self.has_saved and not hasattr(sys, "last_value"):  # Python sets that on an uncaught exception
+            self.check_allocations()
             self.finished = True
             self.report()
         # Python restores the default action as it shuts down, and a late signal would kill a finished program.
@@ -331,33 +361,25 @@ class _Session:
 _session: _Session | None = None
 _looked = False
 _used_checkpoint_dir = ""
+_at_loop_start: list[Callable[[], None]] = []  # each is called once, when the lines that every run repeats are over
+_after_own_save: list[Callable[[], None]] = []
+
+
+def _begin_loop() -> None:
+    while _at_loop_start:
+        _at_loop_start.pop()()
 
 
 def _wrapper() -> _Session | None:
     global _session, _looked
     if not _looked:
-        _looked, name = True, os.environ.get("SLURM_MISO_SOCKET")
-        if name:
-            channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            channel.settimeout(None)
-            if channel.connect_ex("\0" + name) == 0:
-                _session = _Session(channel)
-            else:
-                channel.close()
-                line = "slurm-miso: cannot reach `slurm-miso run`, so this job will not be resized\n"
-                print(line, end="", file=sys.stderr)
+        _looked, channel = True, _requests.connect()
+        if channel:
+            _session = _Session(channel)
+        elif os.environ.get("SLURM_MISO_SOCKET"):
+            line = "slurm-miso: cannot reach `slurm-miso run`, so this job will not be resized\n"
+            print(line, end="", file=sys.stderr)
     return _session
-
-
-def _request(topic: str, text: str = "", *, wait: bool = False) -> bytes:
-    """Sends the wrapper one message on a new connection, which is safe in any thread, process or signal handler."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
-        channel.settimeout(None)
-        channel.connect("\0" + os.environ.get("SLURM_MISO_SOCKET", ""))
-        channel.send(json.dumps({"topic": topic, "path": _as_unicode(text)}).encode(), socket.MSG_NOSIGNAL)
-        channel.settimeout(_ANSWER_S)
-        return channel.recv(16) if wait else b""
-    return b""
 
 
 def _gets_sigterm_when_preempted() -> bool:
@@ -380,30 +402,21 @@ def _on_sigterm(number: int, _frame: object) -> None:
         os.kill(os.getpid(), number)
 
 
-def _as_unicode(text: str) -> str:
-    """A file name may hold bytes that JSON cannot."""
-    return text.encode(errors="replace").decode()
-
-
 def _forget_wrapper() -> None:
     """A forked worker must not hold its parent's connection open."""
     global _session, _looked
     if _session:
         _session.channel.close()
+        _session.is_below_request = False
         if signal.getsignal(signal.SIGTERM) is _on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _session, _looked = None, False
-
-
-def _allocator_peak_mib() -> int:
-    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    return int(cuda.max_memory_allocated()) >> 20 if cuda and cuda.is_initialized() else 0
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_wrapper)
 # These modules install their hooks when they are imported, and only a supervised program needs them.
 if "SLURM_MISO_WATCHED" in os.environ and "SLURM_MISO_SOCKET" in os.environ:
-    importlib.import_module(f"{__name__}._sources")
+    importlib.import_module(f"{__name__}._inputs")
 if _gets_sigterm_when_preempted():
     importlib.import_module(f"{__name__}._loader_workers")

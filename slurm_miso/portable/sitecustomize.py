@@ -1,6 +1,6 @@
 """Python runs this file as it starts, because `slurm-miso run` puts its folder first on PYTHONPATH.
 
-It lets an unmodified Lightning or Trainer program be resized, and then runs the sitecustomize that it has hidden.
+It lets an unmodified program be resumed as it first started, and then runs the sitecustomize that it has hidden.
 Any Python may read it, so it keeps to syntax that all of them know.
 """
 
@@ -10,7 +10,11 @@ import sys
 
 def _prepare_for_resizing():
     # type: () -> None
-    if "SLURM_MISO_SOCKET" in os.environ and "SLURM_MISO_SIGNAL" not in os.environ and sys.version_info >= (3, 8):
+    if "SLURM_MISO_SOCKET" not in os.environ or sys.version_info < (3, 8):
+        return
+    import slurm_miso.job  # noqa: F401 - it tells the wrapper what the program reads
+
+    if "SLURM_MISO_SIGNAL" not in os.environ:
         from slurm_miso.job._resume import automatic, startup
 
         if startup.observe():

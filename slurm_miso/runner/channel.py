@@ -16,6 +16,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from slurm_miso.model.messages import Count
+from slurm_miso.runner.resume import Position
 
 _DELIVERY_S = 5.0  # a request may be waiting for a disk or for Slurm
 
@@ -37,15 +38,35 @@ class Packet:
     spans_runs: bool = False  # the program gave that count itself
     resumed_from: str = ""
     checkpoint_dir: str = ""
+    is_adapted: bool = False  # an adapter saves for it
+    sees_failed_allocations: bool = False
     in_step: bool = False  # it runs under srun, so Slurm signals it directly
 
 
 @dataclass(frozen=True)
 class ProgramRequest:
-    """A message on a connection of its own, from any process of the program. The last two topics await an answer."""
+    """A message on a connection of its own, from any process of the program. All but the first two await an answer."""
 
-    topic: Literal["loaded", "written", "sigterm", "checkpoint_dir", "stop"]
+    topic: Literal[
+        "loaded",  # it reads a file, which is to be watched
+        "written",
+        "keep",  # it reads a small file, of which it may later need a copy
+        "copy",
+        "disregard",  # the file may change
+        "start",  # it is about to do its first batch after a restart
+        "may_checkpoint",  # nobody has asked for this one
+        "forget",  # it has a checkpoint of its own, and requeues itself
+        "stop",
+        "failed_allocation",
+        "sigterm",
+        "checkpoint_dir",
+    ]
     path: str = ""
+    version: tuple[int, int] | None = None  # the file's size and time, as the program sees them
+    appends: bool = False
+    is_in_loop: bool = False
+    position: Position | None = None
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,10 @@ class Member:
         with suppress(OSError):
             self.connection.send(word, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
+    def send_with_file(self, word: bytes, descriptor: int) -> None:
+        with suppress(OSError):
+            socket.send_fds(self.connection, [word], [descriptor], socket.MSG_NOSIGNAL)
+
 
 class Channel:
     def __init__(
@@ -69,7 +94,7 @@ class Channel:
         self._on_packet, self._on_request = on_packet, on_request
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.name}")
-        self._listener.listen()
+        self._listener.listen(socket.SOMAXCONN)
         self._readers: dict[Member, threading.Thread] = {}
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()

@@ -49,7 +49,7 @@ class Program:
         self._asked_s: float | None = None
         self._is_cancelled, self._advances_since_cancel = False, 0
         self._is_in_step = "SLURM_STEP_ID" in os.environ
-        self.a_training_has_finished = False
+        self.a_training_has_finished = self.has_failed_an_allocation = False
         self.meter = Meter()
         self.total = spec.total
         self.stop: int | None = None
@@ -214,6 +214,28 @@ class Program:
         return self._lead.checkpoint_dir if self._lead else ""
 
     @property
+    def is_adapted(self) -> bool:
+        return bool(self._lead and self._lead.is_adapted)
+
+    @property
+    def sees_failed_allocations(self) -> bool:
+        return bool(self._lead and self._lead.sees_failed_allocations)
+
+    @property
+    def has_its_own_use_for_sigusr1(self) -> bool:
+        """As Lightning has, which saves and requeues the job on it. `job` has then taken another signal."""
+        if self._spec.signal == signal.SIGUSR1 or any(it.signal == signal.SIGUSR1 for it in self._members.values()):
+            return False
+        listeners = [member.pid for member, packet in self._members.items() if packet.signal]
+        if not listeners and self.can_save():
+            listeners = [self._listener or self.pid]
+        return any(processes.catches(pid, signal.SIGUSR1) for pid in listeners or [self.pid])
+
+    def end(self) -> None:
+        """For a resumed run that must not train on."""
+        processes.signal_family(signal.SIGKILL)
+
+    @property
     def stalled_since_s(self) -> float | None:
         """When it last made progress, if it has been asked to save and has not clearly gone back to training."""
         return None if self._asked_s is None else max(self._asked_s, self._advanced_s)
@@ -302,6 +324,8 @@ class Program:
                 return Exit.SAVED
         if self._withdrawn_because == _SECOND_TRAINING:
             return Exit.OTHER
+        if self.has_failed_an_allocation:
+            return Exit.OUT_OF_MEMORY
         errors = self._relays[2].tail.decode(errors="replace")
         needs_another_slice = ran_out_of_memory(errors) or (sharing.is_shared() and had_gpu_fault(errors))
         return Exit.OUT_OF_MEMORY if self.status and needs_another_slice else Exit.OTHER

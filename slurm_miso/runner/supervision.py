@@ -57,14 +57,12 @@ class Supervision:
             if rule is PreemptionRule.WITH_GRACE_TIME:
                 watch = PreemptionWatch(OwnJobClient(), journal, self._on_preempted)
                 preemption = stack.enter_context(closing(watch))
-            continuity = stack.enter_context(closing(self._continuity))
-            continuity.start()
             link = spool_link or PlainLink(self._pins)
             supervisor = Supervisor(
                 self._spec,
                 link,
                 self._first,
-                continuity=continuity,
+                continuity=self._continuity,
                 preemption=preemption,
                 has_slice=bool(spool),
             )
@@ -80,6 +78,8 @@ class Supervision:
             self._print_receipt(spool_link, supervisor)
         elif supervisor.exit is Exit.SAVED:
             say(how_to_continue(self._run_id))
+        if supervisor.stopped_because:  # the script's later lines would take half a result for a whole one
+            processes.end_batch_script(marks)
         return status
 
     def _on_preempted(self) -> None:

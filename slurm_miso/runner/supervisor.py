@@ -14,6 +14,7 @@ from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, O
 from slurm_miso.runner import processes, protocol, sharing
 from slurm_miso.runner.channel import Member, ProgramRequest
 from slurm_miso.runner.continuity import Continuity
+from slurm_miso.runner.file_requests import answer_about_file
 from slurm_miso.runner.preemption import PreemptionWatch
 from slurm_miso.runner.program import Program
 from slurm_miso.runner.protocol import Effect, Exit, Step, WrapperState
@@ -25,6 +26,12 @@ _WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}  # with which Slurm
 _TICK_S = 0.1
 _REPORT_S = 0.25
 _PREEMPTED = "Slurm is preempting it"
+_NO_WAY_TO_SAVE = (
+    "its program has declared no way to save (Lightning and the Trainer need nothing; "
+    "otherwise use slurm_miso.job.torch.epochs, job.steps, or `slurm-miso run --signal`)"
+)
+_PATIENCE_S = 300.0  # for a program to declare its save
+_WORTH_A_NOTICE_S = 10.0  # the wrapper waits for the daemon to read a notice, which a short command should not
 
 
 class Link(Protocol):
@@ -66,16 +73,25 @@ class Supervisor:
         self._reported_s = 0.0
         self._order: Order | None = None
         self._reached_program: int | None = None
-        self._ending_signal: int | None = None
+        self.ending_signal: int | None = None
         self.exit: Exit | None = None
         self._status: int | None = None
+        self._stopped_because = self._no_restart_because = ""
+        self._began_s = time.monotonic()
         self.program = self._start_program()
 
     def _start_program(self) -> Program:
         variables = {"SLURM_MISO_HAS_SAVED": "1" if self.report.run else ""}
         variables |= self._continuity.before_start() if self._continuity else {}
         variables |= {"SLURM_MISO_GRACE": "1"} if self._preemption else {}
-        return Program(self._spec, self._calls.put, self._on_exit, variables=variables, on_request=self._on_request)
+        # A start that is refused ends as any other does, with its last report and its receipt.
+        spec = replace(self._spec, command=("/bin/sh", "-c", "exit 1")) if self.stopped_because else self._spec
+        return Program(spec, self._calls.put, self._on_exit, variables=variables, on_request=self._on_request)
+
+    @property
+    def stopped_because(self) -> str:
+        """Why a resumed run may not go on: it is not the continuation of the first."""
+        return (self._continuity.stopped_because if self._continuity else "") or self._stopped_because
 
     def run(self) -> int:
         """Returns the wrapper's exit status, which is negative for a signal."""
@@ -88,14 +104,19 @@ class Supervisor:
         return self._status
 
     def _can_save(self) -> bool:
-        return not self._ending_signal and not self._pinned_because() and self.program.can_save()
+        return not self.ending_signal and not self._pinned_because() and self.program.can_save()
 
     def _never_restarted_because(self) -> str:
-        return self._link.pinned_because() or self.program.pinned_because
+        return self._link.pinned_because() or self.program.pinned_because or self._no_restart_because
 
     def _pinned_because(self) -> str:
-        discontinuity = self._continuity.pinned_because if self._continuity and self._has_slice else ""
-        return self._never_restarted_because() or discontinuity
+        return self._never_restarted_because() or (self._continuity.pinned_because if self._continuity else "")
+
+    def _can_go_back(self) -> bool:
+        """An adapter that can no longer save may still have a good checkpoint, should our slice prove too small."""
+        if not self._continuity or self._continuity.pinned_because or self._link.pinned_because():
+            return False
+        return self.program.sees_failed_allocations and self._continuity.has_saved and not self._no_restart_because
 
     def _tick(self) -> None:
         now_s = time.monotonic()
@@ -104,8 +125,11 @@ class Supervisor:
             self._obey(order, now_s)
         if self.program.pinned_because or (self._pinned_because() and not self._state.interrupted):
             self._take(protocol.on_cannot_save(self._state))
-        # Even a pinned job saves when its owner signals it, or when it is preempted.
-        self._take(protocol.on_tick(self._state, can_save=self.program.can_save(), now_s=now_s))
+        # A pinned job saves when its owner signals it. If it is preempted, it is requeued as it would be without us.
+        may_save = self.program.can_save() and not (self._state.preempted and self._pinned_because())
+        self._take(protocol.on_tick(self._state, can_save=may_save, now_s=now_s))
+        if now_s > self._began_s + _PATIENCE_S:
+            self._tell_if_it_cannot_save()
         if now_s > self._reported_s + _REPORT_S:
             self._publish()
 
@@ -113,19 +137,34 @@ class Supervisor:
         program = self.program
         if self._continuity:
             self._continuity.observe(program)
-            if self._continuity.has_just_lost_progress:
-                self._earlier_batches = 0
+            if self._continuity.stopped_because and program.status is None:
+                program.end()
         if self._preemption and self._preemption.has_begun:
+            if not self._state.preempted:
+                self._check_before_save()
             self._take(protocol.on_preempted(self._state))
         is_working = program.meter.is_working or (program.meter.first is None and program.can_save())
         if self._restarting_since_s is not None and is_working:
             self._stalled_s += now_s - self._restarting_since_s
             self._restarting_since_s = None
 
+    def _check_before_save(self) -> None:
+        if self._continuity and self.program.can_save() and not self._never_restarted_because():
+            self._continuity.check_before_save(self.program)
+
+    def _tell_if_it_cannot_save(self) -> None:
+        if self.program.has_declared_a_save or self._pinned_because() or _NO_WAY_TO_SAVE in self._said_pins:
+            return
+        self._said_pins.add(_NO_WAY_TO_SAVE)
+        cannot = "be resized" if self._has_slice else "save when it is preempted"
+        self._link.say(f"the job cannot {cannot}: {_NO_WAY_TO_SAVE}")
+        if time.monotonic() > self._began_s + _WORTH_A_NOTICE_S:
+            self._add_notice(f"it cannot {cannot}: {_NO_WAY_TO_SAVE}")
+
     def _obey(self, order: Order, now_s: float) -> None:
-        if self._continuity and order.verb is Verb.SAVE and order.move > self._checked_move:
+        if order.verb is Verb.SAVE and order.move > self._checked_move:
             self._checked_move = order.move
-            self._continuity.check_sources()  # the last periodic check may be seconds old
+            self._check_before_save()
         before, self._order = self._state, order
         if order.verb is Verb.GO and self._link.pinned_because():
             order = replace(order, verb=Verb.STAY)
@@ -189,11 +228,16 @@ class Supervisor:
         self.program = self._start_program()
 
     def _finish(self, why: str) -> None:
-        if why:
+        if self.stopped_because:
+            self._link.say(f"the job is stopped, as it would not end like an undisturbed one: {self.stopped_because}")
+            self._add_notice(f"it was stopped after a restart: {self.stopped_because}")
+        elif why:
             lack = "a GPU error under MPS" if sharing.is_shared() else "out of GPU memory"
             self._link.say(why if self.exit is Exit.SAVED or self._order else f"{lack}, and {why}")
         elif self.program.broke_its_promise:
             self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
+        elif self.program.status == 0:
+            self._tell_if_it_cannot_save()
         self._status = SAVED_EXIT if self.exit is Exit.SAVED else self.program.status
 
     def _on_exit(self) -> None:
@@ -201,17 +245,23 @@ class Supervisor:
         if self._continuity:
             self._continuity.observe(self.program)
             if self.exit is Exit.SAVED:
-                self._continuity.after_save(self.program)
+                self._continuity.after_save(self.program, was_preempted=self._state.preempted)
+            elif self.exit is Exit.OUT_OF_MEMORY:
+                self._no_restart_because = self._continuity.obstacle_to_restart(self.program)
+        if self.stopped_because:
+            self.exit = Exit.SAVED  # its checkpoint is kept, and a new job may continue from it
+            self._take(protocol.on_exit(self._state, Exit.OTHER, now_s=time.monotonic()))
+            return
         if self._earlier_batches and self.program.was_warned_too_early:
             self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
         if self.exit is Exit.SAVED and self._asked_s:
             self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
         self._asked_s = self._order = None
         self._publish()
-        how = Exit.OTHER if self._ending_signal else self.exit
+        how = Exit.OTHER if self.ending_signal else self.exit
         is_unfinished = self.exit is Exit.SAVED or self.program.status or self.program.was_cut_short_by_sigterm
         # The signal of the grace time may have ended the program before the wrapper heard of it.
-        if is_unfinished and not self._ending_signal and self._is_in_grace_time():
+        if is_unfinished and not self.ending_signal and self._is_in_grace_time():
             self._state, how = protocol.on_preempted(self._state)[0], Exit.SAVED
         self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
 
@@ -221,25 +271,40 @@ class Supervisor:
     def _on_request(self, member: Member, request: ProgramRequest) -> None:
         """This runs in the thread of the process that asks, so it may wait for a disk or for Slurm."""
         match request.topic:
-            case "loaded" if self._continuity:
-                self._continuity.note_loaded(request.path)
-            case "written" if self._continuity:
-                self._continuity.note_written(request.path)
+            case "loaded" | "keep" | "written" | "copy" | "disregard" if self._continuity:
+                answer_about_file(self._continuity, member, request)
+            case "stop":
+                self._stopped_because = request.cause
+                member.send(b"noted")
+            case "failed_allocation":
+                self.program.has_failed_an_allocation = True
+                member.send(b"noted")
             case "sigterm":
                 is_preempted = self._is_in_grace_time()
-                # A pinned program could not resume correctly from a checkpoint, so the signal takes its course.
-                self._calls.put(
-                    lambda: member.send(b"preempted" if is_preempted and not self.program.pinned_because else b"no")
-                )
-            case "stop":
-                member.send(b"unknown")
-            case "checkpoint_dir":
-                self._calls.put(lambda: self._prepare_checkpoint_dir(member))
+                self._calls.put(lambda: member.send(self._answer_sigterm(is_preempted)))
+            case _:
+                self._calls.put(lambda: member.send(self._answer(request)))
 
-    def _prepare_checkpoint_dir(self, member: Member) -> None:
-        if self._continuity and self.program.a_training_has_finished:
-            self._continuity.set_checkpoint_aside()
-        member.send(b"ready")
+    def _answer_sigterm(self, is_preempted: bool) -> bytes:
+        """A pinned program could not resume correctly from a checkpoint, so the signal takes its course."""
+        if is_preempted:
+            self._check_before_save()
+        return b"preempted" if is_preempted and not self._pinned_because() else b"no"
+
+    def _answer(self, request: ProgramRequest) -> bytes:
+        if not self._continuity:
+            return b"yes"
+        match request.topic:
+            case "start":
+                self._continuity.check_start(request.position, request.path)
+            case "may_checkpoint":
+                self._check_before_save()
+                return b"no" if self._pinned_because() else b"yes"
+            case "forget":
+                self._continuity.forget()
+            case "checkpoint_dir" if self.program.a_training_has_finished:
+                self._continuity.set_checkpoint_aside()
+        return b"stop" if self.stopped_because else b"yes"
 
     def _await_signals(self) -> None:
         while True:
@@ -255,17 +320,16 @@ class Supervisor:
             if number in _ENDING:
                 self._status = -number
             return
-        is_ours = (
-            self._has_slice
-            and number == signal.SIGUSR1
-            and (self.program.can_save() or not processes.catches(self.program.pid, number))
-        )
-        if is_ours:
+        if number == signal.SIGUSR1 and self.program.has_its_own_use_for_sigusr1:
+            if self._continuity and self.program.is_adapted:
+                self._continuity.forget()
+        elif number == signal.SIGUSR1 and self._has_slice:
+            self._check_before_save()
             self._reached_program = number if reached_program else None
             self._state = protocol.on_interrupt(self._state)
             return
         if number == signal.SIGTERM or (number in _ENDING and not processes.catches(self.program.pid, number)):
-            self._ending_signal = number
+            self.ending_signal = number
         if not reached_program:
             if sharing.is_shared() and number in _ENDING and not processes.catches(self.program.pid, number):
                 sharing.disconnect()
@@ -287,7 +351,8 @@ class Supervisor:
             answered=state.answered,
             can_save=self._can_save() and not state.preempted,
             pinned_because=_PREEMPTED if state.preempted else pinned_because,
-            may_restart=bool(pinned_because) and not self._never_restarted_because() and not state.preempted,
+            may_restart=bool(pinned_because) and self._can_go_back() and not state.preempted,
+            sees_failed_allocations=program.sees_failed_allocations,
             stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
             batches=before.batches if program.meter.first is None else offset + program.meter.latest,
             total=program.total
@@ -302,8 +367,6 @@ class Supervisor:
         self._link.publish(self.report)
 
     def _announce(self, pinned_because: str) -> None:
-        while self._continuity and self._continuity.notices:
-            self._add_notice(self._continuity.notices.popleft())
         if pinned_because and pinned_because not in self._said_pins:
             self._said_pins.add(pinned_because)
             outcome = "be resized" if self._has_slice else "save when it is preempted"

@@ -39,9 +39,14 @@ def run(directory, *arguments, save_at=(), python=sys.executable, **variables):
 def files_in(directory):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    found, boards = {}, set()
+    found, boards, times = {}, set(), {}
+
+    def numbered(time):
+        """A second folder that is named by the clock gets another number, and so is a difference."""
+        return f"TIME{times.setdefault(time[0], len(times))}"
+
     for file in sorted(directory.rglob("*")):
-        name = re.sub(r"(runs/)[^/]+", r"\1TIME", str(file.relative_to(directory)))
+        name = re.sub(r"(?<=runs/)[^/]+|(?<=outputs/)[^/]+/[^/]+", numbered, str(file.relative_to(directory)))
         if not file.is_file() or Path(name).parts[0] in ("spool", "private", "log") or "training_args" in name:
             continue
         if "tfevents" not in name:
@@ -64,6 +69,8 @@ def _content(file):
 
     if file.suffix in (".pt", ".ckpt", ".pth"):
         return torch.load(file, weights_only=False)
+    if file.name == "hydra.yaml" or file.suffix == ".log":
+        return re.sub(r"\d{4}-\d\d-\d\d[ /][\d:,-]+", "TIME", file.read_text())
     return json.loads(file.read_text()) if file.suffix == ".json" else file.read_bytes()
 
 

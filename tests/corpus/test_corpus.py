@@ -20,6 +20,11 @@ RESIZED = {
     "resumes_by_itself": (6, 28),
     "phases_and_a_first_best": (6, 23),
     "mixed_precision": (6, 28),
+    "folder_by_the_clock": (6, 28),
+    "next_free_folder": (6, 28),
+    "hydra_application": (6, 28),
+    "named_by_the_second": (6, 28),
+    "batch_inference": (6, 28),
     "lightning_callbacks": (6, 22),
     "lightning_cli": (6, 28),
     "lightning_gan": (6, 28),
@@ -28,8 +33,7 @@ RESIZED = {
 }
 PINNED = {
     "endless_iterator": "`batches` is an iterator",
-    "next_free_folder": "is not taken, so a resumed run would not write to try0",
-    "folder_by_the_clock": "is named by the clock",
+    "sweep_worker": "it consults and appends to journal.txt before its loop",
 }
 
 
@@ -71,3 +75,10 @@ def test_a_release_that_we_do_not_know_is_pinned_and_runs_as_it_would_have(tmp_p
     asked = run(tmp_path / "asked", tmp_path / "future.py", save_at=(3,))
     assert "it uses pytorch_lightning 9.1.0" in asked.pinned_because
     assert (asked.resumes, asked.result) == (0, undisturbed.result)
+
+
+def test_a_sweep_worker_is_resized_once_it_is_given_its_trial(tmp_path):
+    """That is the change which its log names."""
+    undisturbed = run(tmp_path / "undisturbed", PROGRAMS / "sweep_worker.py", 1)
+    resized = run(tmp_path / "resized", PROGRAMS / "sweep_worker.py", 1, save_at=seeded_points("worker", 6, 28))
+    assert (resized.resumes, resized.result, resized.files) == (3, undisturbed.result, undisturbed.files)

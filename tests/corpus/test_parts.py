@@ -4,11 +4,9 @@ import collections
 import copy
 import io
 import itertools
-import os
 import pickle
 import random
 import threading
-import time
 from types import SimpleNamespace
 
 import numpy
@@ -17,11 +15,10 @@ import pytest
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch", reason="needs the libraries that `make test-frameworks` installs")
 
-from slurm_miso.job._resume import frames, hazards, imports, stand_in  # noqa: E402
+from slurm_miso.job._resume import frames, imports, stand_in  # noqa: E402
 from slurm_miso.job._resume.digest import digest  # noqa: E402
 from slurm_miso.job._resume.errors import NotResumable  # noqa: E402
 from slurm_miso.job._resume.snapshot import ObjectSnapshot  # noqa: E402
-from slurm_miso.job._resume.written_files import Creation  # noqa: E402
 
 
 class Slotted:
@@ -226,60 +223,3 @@ def test_a_library_that_pip_put_beside_the_users_modules_is_not_the_users(tmp_pa
     (tmp_path / "library-1.0.dist-info/RECORD").write_text("library/core.py,sha256=0,1\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert [imports.is_user_file(str(tmp_path / name)) for name in ("library/core.py", "train.py")] == [False, True]
-
-
-def startup_problem(path, source=None, line=1):
-    path.mkdir()
-    stack = ()
-    if source:
-        (script := path / "train.py").write_text(source)
-        stack = ((str(script), line),)
-    files = SimpleNamespace(creations=[Creation(str(path), stack, True)], stable_names=[], started_s=time.time())
-    try:
-        hazards._check_names(files)
-    except NotResumable as error:
-        return str(error)
-    return ""
-
-
-@pytest.fixture(autouse=True)
-def run_id(monkeypatch):
-    monkeypatch.setenv("SLURM_MISO_RUN_ID", f"12-{int(time.time())}")
-
-
-@pytest.mark.parametrize(
-    "pattern", ["%Y%m%d-%H%M%S", "%b%d_%H-%M-%S_node7", "run-%s", "%H-%M-%S", "%Y-%m-%d", "%d.%m.%Y %H:%M"]
-)
-def test_a_folder_named_by_the_clock_is_found(tmp_path, pattern):
-    assert "named by the clock" in startup_problem(tmp_path / time.strftime(pattern))
-
-
-@pytest.mark.parametrize("name", ["lr0.001_seed42", "2019-03-01", "version_12", "run-{SLURM_MISO_RUN_ID}"])
-def test_a_fixed_name_is_no_obstacle(tmp_path, name):
-    assert startup_problem(tmp_path / name.format_map(os.environ)) == ""
-
-
-@pytest.mark.parametrize(
-    ("source", "is_an_obstacle"),
-    [
-        ("if __name__ == '__main__':\n    os.makedirs(out)", True),
-        ("if not os.path.isdir(out):\n    os.makedirs(out)", False),
-        ("try:\n    os.mkdir(out)\nexcept OSError: pass", False),
-        ("shutil.rmtree(out, ignore_errors=True)\nos.mkdir(out)", False),
-    ],
-)
-def test_a_folder_that_must_be_new_is_found(tmp_path, source, is_an_obstacle):
-    assert ("train.py:2 creates out" in startup_problem(tmp_path / "out", source, line=2)) == is_an_obstacle
-
-
-@pytest.mark.parametrize(
-    ("source", "is_an_obstacle"),
-    [
-        ("while os.path.exists(out): out += '2'", True),
-        ("for n in range(99):\n    if not Path(f'out{n}').exists(): break", True),
-        ("while not os.path.exists(data): time.sleep(1)", False),
-        ("for name in names:\n    if not os.path.exists(name): continue", False),
-    ],
-)
-def test_a_search_for_a_free_name_is_found(tmp_path, source, is_an_obstacle):
-    assert ("train.py:1 looks for a name" in startup_problem(tmp_path / "out", source)) == is_an_obstacle

@@ -1,113 +1,19 @@
-"""The wrapper notices edited source and lost progress, and keeps checkpoints apart."""
+"""The wrapper stops a run that has lost progress, and keeps checkpoints apart."""
 
+import gzip
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from slurm_miso.model.messages import Order, Phase, Verb
 from slurm_miso.runner.resume import Position, lost_progress
 from slurm_miso.runner.run_ids import Claim, ClaimState, may_continue
-from slurm_miso.runner.sources import named_in
 from tests.helpers import ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
-TRAIN = """
-import json, os, sys, time
-import early
-from slurm_miso import job
-mark = job.checkpoint_dir() / "done"
-start = int(mark.read_text()) if mark.exists() else 0
-for step in job.steps(range(start, 10**6), save=lambda done: mark.write_text(str(done))):
-    time.sleep(0.01)
-    if step >= 3:
-        import late
-    with open(sys.argv[1], "w") as scores:
-        json.dump(step, scores)
-    with open("generated.py", "w") as generated:
-        generated.write(f"STEP = {step}")
-    import generated
-"""
-
-
-@pytest.fixture
-def training(stage):
-    """A program with modules and a configuration of its own, which also writes a module and a file that it is given."""
-    for name in ("early.py", "late.py", "run.yaml", "scores.json", "generated.py"):
-        (stage.directory / name).write_text("A = 1\n")
-    (stage.directory / "train.py").write_text(TRAIN)
-    stage.start(sys.executable, "train.py", "scores.json", "--config=run.yaml")
-    stage.report(lambda report: report.batches > 5)
-    return stage
-
-
-def edit(path):
-    """Keeps the size and the time stamp, so that only the content tells."""
-    before = path.stat()
-    path.write_text(path.read_text().replace("1", "2", 1))
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-def next_run(stage):
-    """Saves and ends the wrapper, as a requeue does."""
-    stage.report(lambda report: report.can_save and report.batches > 5)
-    stage.order(Verb.SAVE)
-    saved = stage.report(lambda report: report.phase is Phase.SAVED)
-    stage.order(Verb.GO)
-    stage.report(lambda report: report.phase is Phase.PARKED)
-    stage.process.terminate()
-    stage.process.wait()
-    stage.environment["SLURM_MISO_RUN"] = str(saved.run + 1)
-    return saved
-
-
-@pytest.mark.parametrize("name", ["train.py", "early.py", "late.py", "run.yaml"])
-def test_p13_an_edit_pins_the_job_until_it_is_undone(training, name):
-    path = training.directory / name
-    original = path.read_text()
-    edit(path)
-    training.order(Verb.SAVE)
-    report = training.report(lambda report: report.move == 1)
-    assert (report.phase, report.can_save, report.may_restart) == (Phase.RUNNING, False, True)
-    assert report.pinned_because.startswith(f"{name} changed") and f"not be resized: {name}" in training.log
-    path.write_text(original)
-    training.order(Verb.SAVE)
-    assert training.report(lambda report: report.phase is Phase.SAVED)
-
-
-def test_what_the_program_writes_itself_or_is_only_touched_does_not_pin_it(training):
-    (training.directory / "train.py").touch()
-    saved = training.restart_in_place()
-    wait_for(lambda: f"resumed at batch {saved.batches} from {training.directory}/checkpoints/7-1\n" in training.log)
-    training.restart_in_place()
-    assert "changed" not in training.log
-
-
-def test_p13_a_run_that_resumes_on_edited_source_says_so(training):
-    next_run(training)
-    edit(training.directory / "late.py")
-    training.start(sys.executable, "train.py", "scores.json", "--config=run.yaml")
-    report = training.report(lambda report: report.run == 1 and report.notices)
-    assert report.notices == ("it resumed on an edited late.py",) and report.can_save
-    assert f"warning: {training.directory}/late.py has changed" in training.log
-
-
-@pytest.mark.parametrize(
-    ("command", "expected"),
-    [
-        ("python train.py --config a.yaml --lr 0.1", ["train.py", "a.yaml"]),
-        ("./sim --params=run.txt data.csv cfg=b.toml @more", ["run.txt", "b.toml", "more"]),
-        ("./sim --log run.json --out=best.yaml -o x.xml --metrics_file m.json state.json", []),
-        ("./sim --log-config log.ini", ["log.ini"]),
-        (["bash", "-c", "python a.py; python b.py > out.json"], ["a.py", "b.py"]),
-    ],
-)
-def test_the_command_line_names_sources_but_not_outputs(command, expected):
-    words = command.split() if isinstance(command, str) else command
-    assert [Path(path).name for path in named_in(words, "state.*")] == expected
 
 
 @pytest.mark.parametrize(
@@ -127,20 +33,28 @@ def test_lost_progress(saved, resumed, is_gone, is_lost):
     assert bool(lost_progress(saved, resumed, checkpoint_is_gone=is_gone)) is is_lost
 
 
-def test_p13_a_lost_checkpoint_pins_all_later_runs_and_stages(stage):
+@pytest.mark.parametrize("loss", ["moved", "removed", "older"])
+def test_p13_a_run_that_has_lost_its_checkpoint_stops_before_its_first_batch(stage, loss):
     stage.start(*STEP)
-    saved = next_run(stage)
-    stage.environment["SLURM_MISO_CHECKPOINTS"] = "scratch"
+    saved = stage.requeue()
+    if loss == "moved":
+        stage.environment["SLURM_MISO_CHECKPOINTS"] = "scratch"
+    elif loss == "removed":
+        (stage.directory / "checkpoints/7-1/done").unlink()
+    else:
+        (stage.directory / "checkpoints/7-1/done").write_text("2")
+    assert stage.start(*STEP).wait() == 75
+    cause = "the checkpoint that it saved is gone" if loss == "removed" else f"it saved at batch {saved.batches} but"
+    assert cause in stage.log and cause in stage.report().notices[0]
+    assert len(steps_of(stage.directory, "a")) == saved.batches
+
+
+def test_p13_the_later_lines_of_a_stopped_run_do_not_run(stage):
     stage.start(*STEP)
-    report = stage.report(lambda report: report.run == 1 and report.pinned_because)
-    loss = f"it saved at batch {saved.batches} but resumed at batch 0"
-    assert loss in report.pinned_because and loss in report.notices[0] and loss in stage.log
-    assert report.total == 20_000
-    stage.process.terminate()
-    stage.process.wait()
-    stage.environment["SLURM_MISO_RUN"] = "2"
-    stage.start("--stage=other", *STEP)
-    assert loss in stage.report(lambda report: report.run == 2 and report.batches).pinned_because
+    stage.requeue()
+    (stage.directory / "checkpoints/7-1/done").unlink()
+    assert stage.start(*STEP, within=("bash", "-c", '"$@"; touch published', "bash")).wait() != 0
+    assert not (stage.directory / "published").exists()
 
 
 @pytest.mark.parametrize("is_lost", [False, True])
@@ -150,19 +64,61 @@ def test_p13_a_program_that_only_prints_its_progress_is_checked_too(stage, is_lo
     stage.order(Verb.SAVE)
     stage.report(lambda report: report.phase is Phase.SAVED)
     if is_lost:
-        (stage.directory / "count-7-1.txt").unlink()
+        (stage.directory / "count-7-1.txt").write_text("1")
     stage.order(Verb.STAY)
     wait_for(lambda: "resumed at batch" in stage.log)
-    assert ("lost progress" in stage.log) is is_lost and "count-*" in stage.log
+    assert ("the job is stopped" in stage.log) is is_lost
+    assert not is_lost or stage.process.wait() == 75
 
 
-def test_p13_the_log_warns_if_the_command_skips_the_training_after_a_restart(stage):
-    wrapper = stage.start("--rerunnable", "sh", "-c", '[ -e model ] || "$@" > model', "sh", *STEP)
+def test_p13_a_command_that_skips_its_training_after_a_restart_fails(stage):
+    program = "import os, runpy, sys; os.path.exists('a.steps') or runpy.run_path(sys.argv.pop(1))"
+    wrapper = stage.start(sys.executable, "-c", program, STEPPER, "a")
     stage.report(lambda report: report.batches > 5)
     saved = stage.restart_in_place()
-    assert wrapper.wait() == 0
-    assert stage.log.count(f"warning: the job may be unfinished: it saved at batch {saved.batches},") == 1
-    assert "may be unfinished" in stage.report().notices[0]
+    assert wrapper.wait() == 75
+    assert stage.log.count(f"it saved at batch {saved.batches}, but after the restart it ended without training") == 1
+
+
+def test_a_program_with_no_way_to_save_is_told_so(stage):
+    assert stage.run("true", text=True).stderr.count("has declared no way to save") == 1
+    assert "no way to save" not in stage.run("--stage=b", *STEP, "--steps=2", text=True).stderr
+
+
+FINALLY = """
+import atexit, gzip, time
+from slurm_miso import job
+mark = job.checkpoint_dir() / "done"
+atexit.register(print, "at exit")
+try:
+    with open("rows", "a") as rows, gzip.open("rows.gz", "at") as packed:
+        start = int(mark.read_text()) if mark.exists() else 0
+        for step in job.steps(range(start, 12), save=lambda n: mark.write_text(str(n))):
+            print(step, file=rows)
+            print(step, file=packed)
+finally:
+    print("finally")
+"""
+
+
+def test_p13_nothing_of_a_program_runs_after_its_save_and_its_files_are_whole(stage):
+    stage.environment["SLURM_MISO_SAVE_AT"] = "3,7"
+    stage.start(sys.executable, "-c", FINALLY)
+    stage.resume_until_it_ends()
+    assert stage.printed == "finally\nat exit\n" and stage.log.count("on the same slice") == 2
+    rows = "".join(f"{step}\n" for step in range(12))
+    assert (stage.directory / "rows").read_text() == rows
+    assert gzip.decompress((stage.directory / "rows.gz").read_bytes()).decode() == rows
+
+
+def test_a_program_with_its_own_use_for_sigusr1_is_not_saved_on_it(stage):
+    own = "import runpy, signal, sys; signal.signal(signal.SIGUSR1, lambda *_: print('mine', flush=True))"
+    wrapper = stage.start(sys.executable, "-c", f"{own}; runpy.run_path(sys.argv.pop(1))", STEPPER, "a")
+    before = stage.report(lambda report: report.can_save)
+    wrapper.send_signal(signal.SIGUSR1)
+    wait_for(lambda: "mine" in stage.log)
+    stage.report(lambda report: report.batches > before.batches + 50)
+    assert stage.log.count("a from step") == 1
 
 
 def test_p13_a_second_training_does_not_resume_from_the_checkpoint_of_a_resize(stage):

@@ -44,7 +44,7 @@ def namespaces(mapping):
 
 
 def own_lines(output):
-    return b"".join(line for line in output.splitlines(keepends=True) if not line.startswith(b"slurm-miso: receipt"))
+    return b"".join(line for line in output.splitlines(keepends=True) if not line.startswith(b"slurm-miso: "))
 
 
 @pytest.mark.parametrize("options", [[], ["--progress", r"step (\d+)"]])

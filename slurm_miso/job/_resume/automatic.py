@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from slurm_miso import job
+from slurm_miso.job._resume.errors import say
 from slurm_miso.job._resume.imports import after_import, is_user_module
 
 _depth = 0
@@ -41,8 +43,26 @@ def _saves_by_itself() -> bool:
     if job._session and job._session.can_save and "slurm_miso.job._resume.training" not in sys.modules:
         return True
     files = (vars(sys.modules[name]).get("__file__") for name in list(sys.modules) if is_user_module(name))
-    sources = (Path(file) for file in files if file and file.endswith(".py"))
-    return any(source.is_file() and b"save_and_exit" in source.read_bytes() for source in sources)
+    for source in (Path(file) for file in files if file and file.endswith(".py")):
+        if line := _line_that_saves(source):
+            say(f"{source.name}:{line} uses job.save_and_exit, so the program and not the adapter saves for a resize")
+            return True
+    return False
+
+
+def _line_that_saves(source: Path) -> int | None:
+    content = source.read_bytes() if source.is_file() else b""
+    if b"save_and_exit" not in content:
+        return None
+    nodes = list(ast.walk(ast.parse(content)))
+    names_of_job = {"job"} | {it.asname for it in nodes if isinstance(it, ast.alias) and it.name.endswith("job")}
+    imports_ours = any("slurm_miso" in ast.dump(it) for it in nodes if isinstance(it, (ast.Import, ast.ImportFrom)))
+    for node in nodes if imports_ours else ():
+        is_imported = isinstance(node, ast.alias) and node.name == "save_and_exit"
+        owner = node.value if isinstance(node, ast.Attribute) and node.attr == "save_and_exit" else None
+        if is_imported or getattr(owner, "id", getattr(owner, "attr", "")) in names_of_job:
+            return int(getattr(node, "lineno", 1))
+    return None
 
 
 def _adapt_lightning(module: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import re
 import sys
@@ -12,53 +11,100 @@ from typing import Collection
 
 import torch
 
+from slurm_miso import job
+from slurm_miso.job import _paths, _requests
 from slurm_miso.job._resume.errors import NotResumable
-from slurm_miso.job._resume.imports import is_user_file
+from slurm_miso.job._resume.folder_answers import MOST_ANSWERS
 from slurm_miso.job._resume.startup import Startup
-from slurm_miso.job._resume.written_files import Creation, WrittenFiles, text_descriptors
+from slurm_miso.job._resume.written_files import WrittenFiles, text_descriptors
 
 _SCRIPT_START_S = 600  # the batch script may have read the clock this long before it started Python
+_MOST_BUILT_BYTES = 1 << 28
+_PASS_THE_TASK = "do that in the batch script under `slurm-miso once`, and pass the result as an argument"
 _EVENT_FILE = "tfevents"  # TensorBoard reads all the event files of a folder as one run
 
 
 def check_startup(startup: Startup) -> None:
     """Raises NotResumable."""
     check_trackers()
+    if startup.effects.first:
+        raise NotResumable(startup.effects.first)
+    if startup.folders.is_incomplete:
+        raise NotResumable(f"it looks for over {MOST_ANSWERS:,} files before its loop (list their folders instead)")
     if not startup.is_resuming:
-        _check_names(startup.files)
+        _check_creations(startup.files)
+        _check_seed(startup.files)
+        _check_what_it_has_built(startup)
 
 
 def check_before_save(startup: Startup, reopened: Collection[str]) -> None:
     check_trackers()
     check_open_files(startup.files, reopened)
+    if not startup.is_resuming:
+        _check_used_up(startup)
+        _check_temporary_folders(startup.files)
+    is_asked_for = job._session and job._session.flag
+    if not is_asked_for and _requests.ask("may_checkpoint") == b"no":
+        raise NotResumable("a restart would not repeat its start, for the reason above")
 
 
-def _check_names(files: WrittenFiles) -> None:
+def _check_creations(files: WrittenFiles) -> None:
     for creation in reversed(files.creations):  # a folder before its parents
-        if _EVENT_FILE in creation.path or not os.path.lexists(creation.path):
+        if _EVENT_FILE in creation.path or not os.path.lexists(creation.path) or _paths.is_temporary(creation.path):
             continue
         name = Path(creation.path).name
-        is_stable = any(name in Path(stable).parts for stable in files.stable_names)
+        if creation.fails_if_it_exists:
+            raise NotResumable(f"it creates {name[:40]} and expects it not to exist (open it with 'w' instead of 'x')")
+        is_stable = any(name in stable or (len(stable) > 3 and stable in name) for stable in files.stable_names)
         if not is_stable and _holds_the_time(name, files.started_s):
             raise NotResumable(
-                f"{name[:60]} is named by the clock, so a resumed run would write elsewhere "
-                "(name it with os.environ['SLURM_MISO_RUN_ID'])"
+                f"{name[:60]} is named by the clock in a way that a resumed run cannot repeat "
+                "(format the time with strftime)"
             )
-        if Path(creation.path).is_dir() and (line := _search_for_a_free_name(creation)):
-            raise NotResumable(
-                f"{line} looks for a name that is not taken, so a resumed run would not write to {name[:40]} "
-                "(name it with os.environ['SLURM_MISO_RUN_ID'], and use exist_ok=True)"
-            )
-        if line := _line_that_needs_a_new_path(creation):
-            raise NotResumable(
-                f"{line} creates {name[:40]} and expects it not to exist, but a resumed run would find it "
-                "(use a fixed name, and exist_ok=True)"
-            )
-    window = files.started_s - _SCRIPT_START_S, time.time() + 1
-    if any(window[0] <= torch.initial_seed() / unit <= window[1] for unit in (1, 1e3, 1e6, 1e9)):
+        if os.getpid() > 999 and str(os.getpid()) in re.findall(r"\d+", name):
+            raise NotResumable(f"{name[:60]} is named by the process id (use os.environ['SLURM_MISO_RUN_ID'])")
+
+
+def _check_seed(files: WrittenFiles) -> None:
+    seed, earliest_s = torch.initial_seed(), files.started_s - _SCRIPT_START_S
+    is_a_time = any(earliest_s <= seed / unit <= time.time() + 1 for unit in (1, 1e3, 1e6, 1e9))
+    if is_a_time and str(seed)[:10] not in files.stable_names and str(seed) not in " ".join(sys.argv):
         raise NotResumable(
             "its seed comes from the clock, so a resumed run would draw other data (fix it, or set none)"
         )
+
+
+def _check_what_it_has_built(startup: Startup) -> None:
+    """A resumed run is told that these files are missing, as the first was, and would build them again."""
+    built = [Path(it.path) for it in startup.files.creations if startup.folders.was_missed(it.path)]
+    sizes = {path: path.stat().st_size for path in built if path.is_file()}
+    if sum(sizes.values()) > _MOST_BUILT_BYTES:
+        raise NotResumable(
+            f"it has built {max(sizes, key=sizes.__getitem__).name[:40]} before its loop, and a resumed run would "
+            "build it again (prepare it in the batch script, under `slurm-miso once`)"
+        )
+
+
+def _check_used_up(startup: Startup) -> None:
+    """A worker takes its task from a journal or a folder that others share, and must not take one twice."""
+    files = startup.files
+    for path in sorted(files.removed_first):
+        if not os.path.lexists(path):
+            raise NotResumable(f"it moves or removes {Path(path).name[:40]} before its loop ({_PASS_THE_TASK})")
+    read = set(map(os.path.realpath, files.read_first)) if files.appended_first else set()
+    for path in sorted(files.appended_first):
+        if path in read or (startup.folders.was_missed(path) and not files.is_written_by_loop(path)):
+            name = Path(path).name[:40]
+            raise NotResumable(f"it consults and appends to {name} before its loop, as to a journal ({_PASS_THE_TASK})")
+
+
+def _check_temporary_folders(files: WrittenFiles) -> None:
+    for path in files.outputs_and_their_folders():
+        if _paths.is_temporary(path) and Path(path).is_file():
+            raise NotResumable(
+                f"it writes {Path(path).name[:40]} to a folder from tempfile, and a resumed run would get another "
+                "(write to job.checkpoint_dir())"
+            )
 
 
 def check_trackers() -> None:
@@ -107,49 +153,3 @@ def _holds_the_time(name: str, started_s: float) -> bool:
     # A date that the user has typed stays the same after midnight.
     is_typed = name in " ".join([*sys.argv, *os.environ.values()])
     return not is_typed and any(time.strftime("%Y%m%d", minute) in digits for minute in minutes)
-
-
-def _search_for_a_free_name(creation: Creation) -> str:
-    """A loop such as `while os.path.exists(name)`, in a source file of the user's that has created this path."""
-    for path in dict.fromkeys(path for path, _ in creation.stack if is_user_file(path) and Path(path).is_file()):
-        for loop in ast.walk(ast.parse(Path(path).read_bytes())):
-            if isinstance(loop, (ast.While, ast.For)) and _ends_when_a_path_is_free(loop):
-                return f"{Path(path).name[:30]}:{loop.lineno}"
-    return ""
-
-
-def _ends_when_a_path_is_free(loop: ast.While | ast.For) -> bool:
-    if isinstance(loop, ast.While) and _asks_whether_it_exists(loop.test):
-        return True
-    return any(
-        isinstance(it, ast.If)
-        and isinstance(it.test, ast.UnaryOp)
-        and _asks_whether_it_exists(it.test.operand)
-        and isinstance(it.body[-1], (ast.Break, ast.Return))
-        for it in loop.body
-    )
-
-
-def _asks_whether_it_exists(test: ast.expr) -> bool:
-    return isinstance(test, ast.Call) and getattr(test.func, "attr", "") in ("exists", "isdir", "is_dir")
-
-
-def _line_that_needs_a_new_path(creation: Creation) -> str:
-    """Such as `os.makedirs(path)` under no `if` and no `try`. It fails at a resume, or its loop picks another name."""
-    callers = [(path, line) for path, line in creation.stack if not _is_plumbing(path)]
-    if not (creation.fails_if_it_exists and callers and is_user_file(callers[0][0]) and Path(callers[0][0]).is_file()):
-        return ""
-    path, line = callers[0]
-    tree = ast.parse(Path(path).read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.If, ast.Try)) and node.lineno <= line <= (node.end_lineno or 0):
-            is_a_test_of_the_path = isinstance(node, ast.If) and re.search("exists|is_?dir", ast.dump(node.test))
-            if is_a_test_of_the_path or (isinstance(node, ast.Try) and node.handlers):
-                return ""
-        elif isinstance(node, ast.Attribute) and node.attr == "rmtree" and line - 5 <= node.lineno <= line:
-            return ""  # the folder is cleared first, and what was in it is put back
-    return f"{Path(path).name[:30]}:{line}"
-
-
-def _is_plumbing(path: str) -> bool:
-    return bool(re.search(r"^<frozen |/(os|pathlib)\.py$|/pathlib/|/job/_resume/", path))

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
+from slurm_miso.job import _paths
+
 _LIBRARY_FOLDERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))  # noqa: PTH120
 
 
@@ -26,7 +28,8 @@ def is_user_file(path: str) -> bool:
 @lru_cache(maxsize=None)
 def _installed_files(folder: str) -> frozenset[str]:
     """What `pip install --target` has put in a folder, which may also hold the user's own modules."""
-    records = (record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD"))
+    with _paths.for_ourselves():
+        records = [record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD")]
     return frozenset(line.partition(",")[0] for record in records for line in record.splitlines())
 
 

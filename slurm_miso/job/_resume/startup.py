@@ -1,13 +1,12 @@
 """Makes the lines before the training loop do in every run what they did in the first.
 
-The first run is only observed: it keeps the seeds that Python, numpy and PyTorch chose, and the names that loggers gave
-their folders. These are stored with each checkpoint, and a later run of the same script is given them again.
+The first run is only observed: it keeps the seeds that Python, numpy and PyTorch chose, the names that were made from
+the clock, and what the folders held. These are stored with each checkpoint, and a later run is given them again.
 """
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import os
 import pickle
@@ -18,8 +17,11 @@ from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 from slurm_miso import job
-from slurm_miso.job import _folders
+from slurm_miso.job import _folders, _paths, _requests
+from slurm_miso.job._resume.clock_names import ClockNames
+from slurm_miso.job._resume.folder_answers import FolderAnswers
 from slurm_miso.job._resume.imports import after_import
+from slurm_miso.job._resume.outside_effects import OutsideEffects
 from slurm_miso.job._resume.written_files import WrittenFiles
 
 T = TypeVar("T")
@@ -37,15 +39,23 @@ class Startup:
         self._identity = _process_identity()
         self._name = f"startup-{zlib.crc32(self._identity.encode(errors='replace')):08x}"
         self.directory = directory = _folders.of_adapter(_folders.own_run_id(), job._stage())
+        self._path = directory / f"{self._name}.pickle"
         stored: dict[str, Any] = {}
-        with contextlib.suppress(OSError):  # the directory is private to the user, so the pickle is trusted
-            if not (directory / claim_marker()).exists():  # a process that starts after the training repeats nothing
-                stored = pickle.loads((directory / f"{self._name}.pickle").read_bytes())
-        self.is_resuming = bool(stored)
+        # A process that starts after the training repeats nothing.
+        if _folders.is_own(self._path) and not (directory / claim_marker()).exists():
+            with _paths.for_ourselves():
+                stored = pickle.loads(self._path.read_bytes())
+        self.is_resuming = "files" in stored
         self._earlier: dict[str, list[Any]] = stored.get("answers", {})
         self._answers: dict[str, list[Any]] = {}
         self.has_begun_training = False
-        self.files = WrittenFiles(directory, f"{self._name}.kept", stored.get("files"))
+        self.files = WrittenFiles(directory, self._name, stored.get("files"))
+        self.folders = FolderAnswers(str(directory), stored.get("folders"), is_resuming=self.is_resuming)
+        is_same_command = self.is_resuming or stored.get("arguments") == sys.argv
+        self.clock = ClockNames(stored.get("clock", {}) if is_same_command else None)
+        self.effects = OutsideEffects()
+        job._at_loop_start.append(self._stop_observing)
+        job._after_own_save.append(self._store_clock_names)
         if self.is_resuming:
             atexit.register(self.files.put_back_if_still_aside)
 
@@ -68,29 +78,54 @@ class Startup:
         except FileExistsError:
             return "it trains a second model (give each its own `slurm-miso run --stage`)"
         if wrapper := job._wrapper():
-            wrapper.adapters_dir = str(self.directory)
+            wrapper.adapters_dir, wrapper.can_go_back = str(self.directory), self.files.can_go_back
+        job._after_own_save[:] = [self.files.note_exit_after_save]
         return ""
 
     def begin_loop(self) -> None:
+        job._begin_loop()
+
+    def _stop_observing(self) -> None:
         self.has_begun_training = True
+        for observer in (self.folders, self.clock, self.effects):
+            observer.end()
+        self.files.stable_names += self.clock.repeated(it.path for it in self.files.creations)
         self.files.begin_loop()
 
     def end_replay(self) -> list[str]:
         """The program is back where it saved. Returns the files that it wrote before, and that are now missing."""
-        return self.files.put_back()
+        missing = self.files.put_back()
+        if doubled := self.files.undo_lost_work():
+            job._stop(f"it has gone back to its last checkpoint, and would append the later rows to {doubled} again")
+        return missing
 
     def disregard(self, path: str) -> None:
         """For an input of which the adapter keeps a copy, so that it may change."""
+        _requests.ask("disregard", path=_requests.name_of(_paths.absolute(path)))
 
     def discard(self, checkpoints: list[Path]) -> None:
         """The program has a newer checkpoint of its own, so its next start is a first one."""
-        for path in (*checkpoints, self.directory / f"{self._name}.pickle"):
+        for path in (*checkpoints, self._path):
             path.unlink(missing_ok=True)
+        _requests.ask("forget")
 
     def store(self) -> None:
-        content = {"version": _VERSION, "answers": self._answers, "files": self.files.record()}
-        with job.atomic_path(self.directory / f"{self._name}.pickle") as draft:
-            draft.write_bytes(pickle.dumps(content, protocol=4))
+        """With each checkpoint of an adapter."""
+        files = self.files.record()
+        self._write(answers=self._answers, files=files, folders=self.folders.record(), clock=self._clock_names())
+
+    def _store_clock_names(self) -> None:
+        """A program that saves by itself answers for its own first lines, but it too should keep its folder."""
+        names = self._clock_names()
+        if names and not _folders.make(self.directory, job._stage()):
+            self._write(clock=names, arguments=sys.argv)
+
+    def _clock_names(self) -> object:
+        return self.clock.record(it.path for it in self.files.creations)
+
+    def _write(self, **content: object) -> None:
+        with job.atomic_path(self._path) as draft:
+            draft.write_bytes(pickle.dumps({"version": _VERSION, **content}, protocol=4))
 
     def repeat_seeds(self) -> None:
         # A rehearsal sets this variable, so that its two runs of an unseeded program can be compared.
@@ -128,7 +163,8 @@ class Startup:
 
             def write(*arguments: Any, **options: Any) -> Any:
                 if len(arguments) > 1 and isinstance(arguments[1], (str, os.PathLike)):
-                    self.files.before_native_write(arguments[1])
+                    # The library opens the file in C, where no audit hook would see it.
+                    sys.audit("open", arguments[1], "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
                 return original(*arguments, **options)  # type: ignore[misc]
 
             if original:

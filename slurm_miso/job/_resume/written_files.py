@@ -8,7 +8,6 @@ place where it saved, the files are put back.
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import os
 import re
@@ -18,27 +17,24 @@ import sys
 import time
 import zlib
 from pathlib import Path
-from types import FrameType
-from typing import Any, Iterator, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from slurm_miso import job
+from slurm_miso.job import _paths
+from slurm_miso.job._leaving import python_files
+from slurm_miso.job._resume.lost_work import LostWork, checksum_before
 
-_EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rename", "shutil.rmtree"))
+_EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rmdir", "os.rename", "shutil.rmtree"))
 _WRITING = os.O_WRONLY | os.O_RDWR
-# What libraries keep for themselves is no result of the program's.
-_NOT_OUTPUT = re.compile(
-    r"^/(dev|proc|sys|run)/|/(__pycache__|\.cache|\.config|\.triton|\.nv|torchinductor_[^/]*|wandb)(/|$)|\.lock$"
-)
 _TIME_STAMP = re.compile(rb"\d+[:/-]\d\d[:/-]\d\d([.,]\d+)?")
 _LONGEST_COMPARED_LOG = 1 << 28
+_MOST_NOTED = 200_000  # the wrapper pins a program that reads more before its loop
 
 
 class Creation(NamedTuple):
     """A file or folder that the lines before the loop have made."""
 
     path: str
-    stack: tuple[tuple[str, int], ...]  # the file and line of each caller, innermost first
     fails_if_it_exists: bool
 
 
@@ -49,14 +45,20 @@ class OpenFile(NamedTuple):
 
 
 class WrittenFiles:
-    def __init__(self, checkpoints: Path, kept_name: str, record: dict[str, Any] | None) -> None:
+    def __init__(self, checkpoints: Path, name: str, record: dict[str, Any] | None) -> None:
         """`record` is what `record()` returned when the program last saved."""
-        self._checkpoints, self._kept = str(checkpoints), checkpoints / kept_name
+        self._checkpoints, self._kept = str(checkpoints), checkpoints / f"{name}.kept"
         self._at_save: dict[str, tuple[int, int]] = record["sizes"] if record else {}
         self._names = {Path(path).name for path in self._at_save}
         self.is_replaying = record is not None
-        self._is_in_loop = self._is_busy = self.has_read_its_output = False
-        self._written = set(self._at_save)  # in the loop, in any run
+        self._is_in_loop = self.has_read_its_output = False
+        self._only_first = set(record.get("only_first", ())) if record else set()
+        self._written = set(self._at_save) - self._only_first  # in the loop, in any run
+        self._written_first: set[str] = set()  # by the lines before the loop
+        self.appended_first: set[str] = set()
+        self.read_first: set[str] = set()
+        self.removed_first: set[str] = set()
+        self._lost_work = LostWork(checkpoints / name, record)
         self._appended_from: dict[str, int] = {}
         self._pid = os.getpid()
         self.started_s = time.time()
@@ -72,13 +74,29 @@ class WrittenFiles:
 
     def begin_loop(self) -> None:
         self._is_in_loop = True
+        held = self.open_for_writing()
+        appended = (it.path for it in held if it.appends and (it.path, it.descriptor) not in self.inherited)
+        self._lost_work.note_held_open(appended, self.stable_names)
 
     def _is_output(self, path: str) -> bool:
-        return not (_NOT_OUTPUT.search(path) or path.startswith(self._checkpoints + os.sep))
+        """What libraries keep for themselves is no result of the program's."""
+        is_a_librarys = not _paths.is_users(path) or "/.config/" in path
+        return not (is_a_librarys or path.startswith(self._checkpoints + os.sep))
 
-    def before_native_write(self, path: object) -> None:
-        """For a library that opens the file in C, where the audit hook does not see it."""
-        self._on_event("open", (path, "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+    def is_written_by_loop(self, path: str) -> bool:
+        return path in self._written or any(file.path == path for file in self.open_for_writing())
+
+    def can_go_back(self) -> bool:
+        """Whether the files could be made as they were at the last checkpoint."""
+        return not self._lost_work.shares_a_file
+
+    def note_exit_after_save(self) -> None:
+        self._lost_work.note_none()
+
+    def undo_lost_work(self) -> str:
+        """Returns the name of a file for which that cannot be done, if there is one."""
+        with _paths.for_ourselves():
+            return self._lost_work.undo(self._at_save)
 
     def outputs_and_their_folders(self) -> set[str]:
         """The files that the loop has written or holds open, and their folders apart from the working directory."""
@@ -87,29 +105,52 @@ class WrittenFiles:
         return files | set(map(str, folders))
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or self._is_busy or isinstance(arguments[0], int):
+        if event not in _EVENTS or _paths.is_for_ourselves() or isinstance(arguments[0], int):
             return
-        if event == "open" and not arguments[2] & _WRITING:
-            if self.is_replaying and not self._is_in_loop and Path(os.fsdecode(arguments[0])).name in self._names:
-                self.has_read_its_output |= os.path.realpath(os.fsdecode(arguments[0])) in self._at_save
+        is_reading = event == "open" and not arguments[2] & _WRITING
+        if os.getpid() != self._pid or (is_reading and self._is_in_loop):
             return
-        if os.getpid() != self._pid:
-            return
-        self._is_busy = True
-        try:
-            path = os.path.realpath(os.fsdecode(arguments[0]))
-            if event == "os.rename" and arguments[2:] == (-1, -1):
+        with _paths.for_ourselves():
+            if is_reading:
+                self._before_reading(_paths.absolute(arguments[0]))
+            else:
+                self._before_change(event, arguments)
+
+    def _before_reading(self, path: str) -> None:
+        if len(self.read_first) < _MOST_NOTED and _paths.is_users(path):
+            self.read_first.add(path)
+        if self.is_replaying and Path(path).name in self._names:
+            self.has_read_its_output |= os.path.realpath(path) in self._at_save
+
+    def _before_change(self, event: str, arguments: tuple[Any, ...]) -> None:
+        path = os.path.realpath(os.fsdecode(arguments[0]))
+        if event == "os.rename":
+            if arguments[2:] == (-1, -1):
+                self._note_removal(path)
                 self._before_rename(path, os.path.realpath(os.fsdecode(arguments[1])))
-            if event == "os.rename" or not self._is_output(path):
-                return
-            if event == "open":
-                self._before_open(path, arguments[2])
-            elif event == "os.mkdir":
-                self._before_creation(path, _must_not_exist(sys._getframe(1)))
-            elif self.is_replaying and (event == "shutil.rmtree" or arguments[1] in (-1, None)):
+        elif not self._is_output(path):
+            return
+        elif event == "open":
+            self._before_open(path, arguments[2])
+        elif event == "os.mkdir":
+            self._before_creation(path, fails_if_it_exists=False)
+        elif event == "shutil.rmtree" or arguments[1] in (-1, None):
+            self._note_removal(path)
+            if self.is_replaying:
                 self._before_removal(Path(path))
-        finally:
-            self._is_busy = False
+            else:
+                self._keep_for_going_back(Path(path))
+
+    def _keep_for_going_back(self, path: Path) -> None:
+        """A run that goes back to the last checkpoint needs the files that were there then, such as the best model."""
+        for file in (path, *path.rglob("*")) if self._at_save and path.is_dir() else (path,):
+            if str(file) in self._at_save and file.is_file():
+                self._set_aside(file, may_link=True)
+
+    def _note_removal(self, path: str) -> None:
+        is_its_own = path in self._written_first or any(path == it.path for it in self.creations[-1000:])
+        if not self._is_in_loop and not is_its_own and self._is_output(path) and os.path.lexists(path):
+            self.removed_first.add(path)
 
     def _before_open(self, path: str, flags: int) -> None:
         if flags & os.O_CREAT:
@@ -119,21 +160,24 @@ class WrittenFiles:
                 self._set_aside(Path(path), may_link=False)
             elif flags & os.O_APPEND:
                 self._appended_from.setdefault(path, Path(path).stat().st_size)
-        if self._is_in_loop:
-            self._written.add(path)
+        self._note_written(path)
+        if flags & os.O_APPEND and not self._is_in_loop:
+            self.appended_first.add(path)
+        self._lost_work.note_open(path, flags, self.stable_names, is_in_loop=self._is_in_loop)
+
+    def _note_written(self, path: str) -> None:
+        (self._written if self._is_in_loop else self._written_first).add(path)
 
     def _before_rename(self, source: str, target: str) -> None:
         for path in filter(self._is_output, (source, target) if self.is_replaying else ()):
             self._before_removal(Path(path), may_link=False)
-        if self._is_in_loop and self._is_output(target):
-            self._written.add(target)
+        if self._is_output(target):
+            self._note_written(target)
+            self._lost_work.note_open(target, os.O_CREAT, self.stable_names, is_in_loop=self._is_in_loop)
 
     def _before_creation(self, path: str, fails_if_it_exists: bool) -> None:
         if not self._is_in_loop and not os.path.lexists(path):
-            callers = list(_callers(sys._getframe()))
-            if not any(frame.f_code is job.checkpoint_dir.__code__ for frame in callers):
-                stack = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in callers)
-                self.creations.append(Creation(path, stack, fails_if_it_exists))
+            self.creations.append(Creation(path, fails_if_it_exists))
 
     def _before_removal(self, path: Path, *, may_link: bool = True) -> None:
         made_by_this_run = {creation.path for creation in self.creations}
@@ -158,6 +202,10 @@ class WrittenFiles:
 
     def put_back(self) -> list[str]:
         """Undoes what the repeated lines have done to the files. Returns those that are missing all the same."""
+        with _paths.for_ourselves():
+            return self._put_all_back()
+
+    def _put_all_back(self) -> list[str]:
         self.is_replaying = False
         flush_open_files()
         for label in self._kept.glob("*/path"):
@@ -165,10 +213,10 @@ class WrittenFiles:
         shutil.rmtree(self._kept, ignore_errors=True)
         for path, size in self._appended_from.items():
             _drop_repeated_lines(Path(path), size)
-        for file in _python_files():
+        for file in python_files():
             if os.path.realpath(f"/proc/self/fd/{file.fileno()}") in self._at_save:
                 file.seek(0, os.SEEK_END)
-        return sorted(path for path in self._at_save if not os.path.lexists(path))
+        return sorted(path for path in self._at_save.keys() - self._only_first if not os.path.lexists(path))
 
     def put_back_if_still_aside(self) -> None:
         """For a process that ends before it reaches the place where the program saved."""
@@ -182,7 +230,7 @@ class WrittenFiles:
         else:
             shutil.move(str(kept), file)
         size, ending = self._at_save.get(str(file), (0, None))
-        if size < file.stat().st_size and _checksum_before(file, size) == ending:
+        if size < file.stat().st_size and checksum_before(file, size) == ending:
             os.truncate(file, size)  # the rows after the checkpoint are about to be written again
 
     def open_for_writing(self) -> list[OpenFile]:
@@ -200,46 +248,23 @@ class WrittenFiles:
     def record(self) -> dict[str, Any]:
         flush_open_files()
         own = {file.path for file in self.open_for_writing() if (file.path, file.descriptor) not in self.inherited}
-        files = (Path(path) for path in self._written | own)
+        only_first = {it for it in self._written_first - self._written - own if not _paths.is_temporary(it)}
+        files = (Path(path) for path in self._written | own | only_first)
         sizes = {file: file.stat().st_size for file in files if file.is_file()}
-        return {"sizes": {str(file): (size, _checksum_before(file, size)) for file, size in sizes.items()}}
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def _must_not_exist(caller: FrameType) -> bool:
-    return not (caller.f_code.co_name in ("makedirs", "mkdir") and caller.f_locals.get("exist_ok"))
-
-
-def _python_files() -> list[Any]:
-    """The open files that Python code writes to, text files before the buffers under them."""
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    files = sorted((it for it in gc.get_objects() if type(it) in kinds), key=lambda file: kinds.index(type(file)))
-    found = []
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):  # closed, detached, or not on a disk
-            if file.writable() and file.fileno() > 2 and file.seekable():
-                found.append(file)
-    return found
+        with _paths.for_ourselves():
+            endings = {str(file): (size, checksum_before(file, size)) for file, size in sizes.items()}
+            shutil.rmtree(self._kept, ignore_errors=True)
+        self._at_save = endings
+        return {"sizes": endings, "only_first": sorted(only_first), **self._lost_work.record(own)}
 
 
 def flush_open_files() -> None:
-    for file in _python_files():
+    for file in python_files():
         file.flush()
 
 
 def text_descriptors() -> set[int]:
-    return {file.fileno() for file in _python_files() if type(file) is io.TextIOWrapper}
-
-
-def _checksum_before(file: Path, size: int) -> int:
-    with file.open("rb") as content:
-        content.seek(max(0, size - 256))
-        return zlib.crc32(content.read(min(size, 256)))
+    return {file.fileno() for file in python_files() if type(file) is io.TextIOWrapper}
 
 
 def _drop_repeated_lines(file: Path, size_before: int) -> None:

@@ -1,0 +1,128 @@
+"""Gives the lines before the loop the names that the first run made from the clock, so that a run has one folder.
+
+A formatted time is always repeated. A reading of `time.time()` is repeated only if it has gone into a name or a seed,
+because most are for stopwatches.
+"""
+
+from __future__ import annotations
+
+import calendar
+import collections
+import sys
+import time
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import Any, Callable, Iterable, Iterator, Tuple
+
+from slurm_miso.job._interception import Interception
+from slurm_miso.job._resume.imports import after_import, is_user_file
+
+_Place = Tuple[str, str, str]  # the function that is called, and the file and function that call it
+_MOST_AT_ONE_PLACE = 100
+_NAMING_PACKAGES = ("hydra", "omegaconf", "timm", "ultralytics", "mmengine", "stable_baselines3")
+
+
+class ClockNames:
+    def __init__(self, record: dict[_Place, list[Any]] | None) -> None:
+        """`record` is what `record()` returned in the first run."""
+        self._is_recording = record is None
+        self._answers: dict[_Place, list[Any]] = record or {}
+        self._calls: collections.Counter[_Place] = collections.Counter()
+        self._formats_data: set[_Place] = set()
+        self._variables = ""
+        self._now = time.time
+        self._started_s = time.time()
+        self._interceptions = [
+            Interception(time, "time", self._read),
+            Interception(time, "time_ns", self._read),
+            Interception(time, "strftime", self._format),  # datetime's formatting ends up here too
+        ]
+        after_import("uuid", self._intercept_uuid)
+
+    def _intercept_uuid(self, module: Any) -> None:
+        if self._interceptions:
+            self._interceptions.append(Interception(module, "uuid4", self._read))
+
+    def end(self) -> None:
+        if self._interceptions and self._is_recording:
+            self._variables = " ".join(_names_and_seeds(sys._getframe()))
+        while self._interceptions:
+            self._interceptions.pop().end()
+
+    def record(self, paths: Iterable[str]) -> dict[_Place, list[Any]]:
+        """`paths` are those that the program has made. None stands for a reading that is not to be repeated."""
+        if not self._is_recording:
+            return self._answers
+        used_in = " ".join([self._variables, *paths])
+        kept = {
+            place: [it if type(it) not in (int, float) or _seconds(it) in used_in else None for it in answers]
+            for place, answers in self._answers.items()
+            if place not in self._formats_data
+        }
+        return {place: answers for place, answers in kept.items() if any(it is not None for it in answers)}
+
+    def repeated(self, paths: Iterable[str]) -> list[str]:
+        """As they would stand in a name."""
+        answers = (it for answers in self.record(paths).values() for it in answers if it is not None)
+        return [_seconds(it) if type(it) in (int, float) else str(it) for it in answers]
+
+    def _answer(self, place: _Place, real: Any) -> Any:
+        number = self._calls[place]
+        self._calls[place] += 1
+        if self._is_recording:
+            if number < _MOST_AT_ONE_PLACE:
+                self._answers.setdefault(place, []).append(real)
+            return real
+        earlier = self._answers.get(place, [])
+        return earlier[number] if number < len(earlier) and earlier[number] is not None else real
+
+    def _read(self, original: Callable[[], Any]) -> Any:
+        place = _place_of(original.__name__, sys._getframe(1).f_back)
+        return self._answer(place, original()) if place else original()
+
+    def _format(self, original: Callable[..., str], *arguments: Any) -> str:
+        text, place = original(*arguments), _place_of("strftime", sys._getframe(1).f_back)
+        if not place:
+            return text
+        if self._is_recording and len(arguments) > 1 and not self._is_present(arguments[1]):
+            self._formats_data.add(place)
+        return str(self._answer(place, text))
+
+    def _is_present(self, moment: Any) -> bool:
+        """Whether it is a reading of the clock since Python started, or today's date."""
+        for clock in (time.localtime, time.gmtime):
+            first, last = clock(self._started_s - 1), clock(self._now() + 1)
+            is_today = tuple(moment[3:6]) == (0, 0, 0) and tuple(moment[:3]) in (first[:3], last[:3])
+            if is_today or calendar.timegm(first) <= calendar.timegm(moment) <= calendar.timegm(last):
+                return True
+        return False
+
+
+def _place_of(function: str, caller: FrameType | None) -> _Place | None:
+    """None for a library, whose readings are for its logs and its timeouts."""
+    if caller is None:
+        return None
+    code, package = caller.f_code, str(caller.f_globals.get("__name__")).partition(".")[0]
+    names_a_folder = function == "strftime" and package in _NAMING_PACKAGES
+    if not names_a_folder and not is_user_file(code.co_filename):
+        return None
+    return function, Path(code.co_filename).name, code.co_name
+
+
+def _seconds(reading: float) -> str:
+    """Its first digits, which are the same in seconds, milliseconds and nanoseconds."""
+    return str(int(reading))[:10]
+
+
+def _names_and_seeds(frame: FrameType | None) -> Iterator[str]:
+    """The texts and whole numbers in the variables of the user's running functions, and in their arguments' object."""
+    while frame:
+        if is_user_file(frame.f_code.co_filename):
+            values = [*frame.f_globals.values(), *frame.f_locals.values()]
+            settings = [it for it in values if type(it).__name__ in ("Namespace", "SimpleNamespace", "Args", "Config")]
+            for value in (*values, *(it for holder in settings for it in getattr(holder, "__dict__", {}).values())):
+                if issubclass(type(value), PurePath) or (type(value) is int and value < 1 << 64):
+                    yield str(value)
+                elif type(value) is str:
+                    yield value[:1000]
+        frame = frame.f_back

@@ -1,0 +1,2 @@
+rate: 0.05
+epochs: 5
