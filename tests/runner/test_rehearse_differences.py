@@ -202,6 +202,6 @@ def test_caches_and_temporary_files_are_not_compared(work, monkeypatch):
 
 
 def test_a_stopped_resume_is_reported_with_its_cause(work):
-    findings = rehearse(work, before="if state['step']: raise SystemExit('slurm-miso: config.yaml has changed.')")
+    findings = rehearse(work, before="if state['step']: job._stop('config.yaml has changed')")
     assert findings["verdict"] == "not ready"
     assert findings["problem"] == "it saved, but was stopped when it resumed: config.yaml has changed."

@@ -129,6 +129,8 @@ class Director:
 
     def _problem(self, report: Report, program: Program) -> str:
         plan, is_over = self._plan, report.phase not in (Phase.RUNNING, Phase.SAVING)
+        if self._supervisor and self._supervisor.stopped_because:
+            return f"it saved, but was stopped when it resumed: {self._supervisor.stopped_because.rstrip('.')}."
         if plan.resumes and (is_over or program.meter.is_working) and (slip := self._resume_problem(plan.resumes)):
             return slip
         if report.pinned_because:
