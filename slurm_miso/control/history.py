@@ -69,6 +69,8 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
 
 def _whole_need_mib(ended: JobRecord, peaks: Sequence[Peak]) -> int:
     """0 unless the allocator's peak of every stage is known. The driver's samples can miss a peak."""
+    if ended.has_refused_restarts:  # the next such job could not recover, and some of its programs may go unmeasured
+        return 0
     if not peaks or not all(it.peak_mib and it.peak_is_exact for it in peaks):
         return 0
     needs_mib = memory_needed_mib(max(it.peak_mib or 0 for it in peaks), is_exact=True)

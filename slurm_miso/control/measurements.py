@@ -70,6 +70,7 @@ def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
         share = model.share(place.billed_profile(model))
         known = _updated_knowledge(known, report, model, place, tick.config.measure_s) if report else known
     has_died = bool(report and report.phase is Phase.OUT_OF_MEMORY)
+    refuses_restarts = bool(report and report.pinned_because and not report.may_restart)
     return replace(
         record,
         admitted_s=None,
@@ -77,6 +78,7 @@ def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
         served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
         could_save=record.could_save or bool(report and report.can_save),
         failed_under_mps=record.failed_under_mps or (has_died and not place.is_dedicated),
+        has_refused_restarts=record.has_refused_restarts or refuses_restarts,
         died_run=job.run if has_died else record.died_run,
         knowledge=known,
     )

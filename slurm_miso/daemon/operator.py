@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.controls import Controls, Drain, Hold
 from slurm_miso.model.geometry import GpuId, Profile, gpu_key
 from slurm_miso.model.sizes import floor_of
+from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 
 _ANSWER_S = 15
@@ -77,7 +79,9 @@ class Operator:
         if why := why_slurm_would_not_requeue(job):
             return why
         # The submit plugin sees only the batch script, so a wrapper in another script is detected by its report.
-        report = self._spool.read_report(job.uid, job.id)
+        report = None
+        with suppress(BadMessage):  # the daemon treats a job without a readable report as pinned in any case
+            report = self._spool.read_report(job.uid, job.id)
         if report and report.run == job.run and report.since in (0, job.ticket.since):
             return "".join(filter(str.isprintable, report.pinned_because)).rstrip(".")
         return "" if report or job.ticket.wrapped else "the job does not run under `slurm-miso run`"

@@ -79,7 +79,8 @@ class JobRecord(Struct, frozen=True):
     preempted_s: float | None = None  # when the daemon began this run's grace time
     died_run: int | None = None  # the latest run whose program died for lack of GPU memory, or under MPS
     command: Command | None = None  # set if a successful end would prove how much memory the command needs
-    pinned_because: str = ""  # the reason that the job's wrapper has given in its latest run
+    pinned_because: str = ""  # the reason that the job's wrapper has given last
+    has_refused_restarts: bool = False  # its wrapper has ruled out a restart, even after running out of memory
 
     def was_told_to_go(self, run: int) -> bool:
         return self.order is not None and (self.order.run, self.order.verb) == (run, Verb.GO)

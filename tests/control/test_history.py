@@ -79,6 +79,11 @@ def test_only_a_successful_end_with_known_peaks_proves_that_less_is_enough(scene
     assert smallest(seen(scene, "2")) == compute
 
 
+def test_a_command_that_cannot_be_restarted_keeps_the_default_memory(scene):
+    run_to_its_end(scene, "1", pinned_because="its script runs several programs at once")
+    assert smallest(seen(scene, "2")) == 3
+
+
 def test_a_job_that_is_still_running_proves_nothing(scene):
     submit(scene, "1", RIGHT)
     scene.says("1", Phase.RUNNING, rate=5.0, rate_s=60, peak_mib=3000, peak_is_exact=True)
