@@ -67,7 +67,7 @@ class Supervision:
                 has_slice=bool(spool),
             )
             status = supervisor.run()
-        self.was_terminated = bool(supervisor._ending_signal) or signal.SIGTERM in signal.sigpending()
+        self.was_terminated = bool(supervisor.ending_signal) or signal.SIGTERM in signal.sigpending()
         self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)
         if self.is_being_requeued:
             processes.end_batch_script(marks)
