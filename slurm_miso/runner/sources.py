@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 import shlex
+import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ _OUTPUT_OPTION = re.compile(
     r"(^-o|\b(out|output|log|logs|save|ckpt|checkpoint|resume|state|results?|metrics|report|history))"
     r"([-_.]?(file|path|json|to))?$"
 )
+_SYSTEM_PROGRAMS = ("/usr/bin/", "/bin/")  # each node has its own
 FileVersion = tuple[int, int, int, int]
 
 
@@ -27,7 +29,8 @@ def version_of(path: str) -> FileVersion | None:
 
 def named_in(command: Sequence[str], saved_file: str | None = None) -> list[str]:
     """The absolute paths that the command line may name, apart from those of outputs. Some may not exist."""
-    found = [command[0]] if "/" in command[0] else []
+    program = shutil.which(command[0]) or ""
+    found = [program] if program and not program.startswith(_SYSTEM_PROGRAMS) else []
     for option, value in _arguments(command[1:]):
         is_output = _OUTPUT_OPTION.search(option.replace("_", "-")) or fnmatch.fnmatch(value, saved_file or "")
         if value.isprintable() and not is_output:

@@ -139,13 +139,15 @@ def test_the_digests_that_an_earlier_release_recorded_still_count(stage):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("python train.py --config a.yaml", ["train.py", "a.yaml"]),
+        ("sh train.py --config a.yaml", ["train.py", "a.yaml"]),
         ("./sim --params=run.txt data.csv cfg=b.toml @more", ["sim", "run.txt", "data.csv", "b.toml", "more"]),
         ("sim --log run.json --out=best.yaml -o x.xml --metrics_file m.json state.json", []),
         ("sim --log-config log.ini", ["log.ini"]),
     ],
 )
-def test_the_command_line_names_inputs_but_not_outputs(command, expected):
+def test_the_command_line_names_inputs_but_not_outputs(tmp_path, monkeypatch, command, expected):
+    monkeypatch.chdir(tmp_path)
+    Path("sim").touch(mode=0o755)
     assert [Path(path).name for path in named_in(command.split(), "state.*")] == expected
 
 

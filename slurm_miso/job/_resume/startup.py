@@ -26,6 +26,14 @@ from slurm_miso.job._resume.written_files import WrittenFiles
 
 T = TypeVar("T")
 _VERSION = 1
+_H5PY_FLAGS = {
+    "r": os.O_RDONLY,
+    "r+": os.O_RDWR,
+    "a": os.O_RDWR | os.O_CREAT,
+    "w": os.O_RDWR | os.O_CREAT | os.O_TRUNC,
+    "x": os.O_RDWR | os.O_CREAT | os.O_EXCL,
+    "w-": os.O_RDWR | os.O_CREAT | os.O_EXCL,
+}
 _LIGHTNING_LOGGERS = (
     ("lightning.fabric.loggers.csv_logs", "CSVLogger"),
     ("lightning.pytorch.loggers.tensorboard", "TensorBoardLogger"),
@@ -174,6 +182,18 @@ class Startup:
             if writer := getattr(module, "_open_zipfile_writer_file", None):
                 announce(writer, "__init__")
 
+        def in_h5py(module: Any) -> None:
+            original = module.File.__init__
+
+            @functools.wraps(original)
+            def initialise(file: Any, name: Any, mode: Any = "r", *arguments: Any, **options: Any) -> None:
+                if isinstance(name, (str, os.PathLike)) and mode in _H5PY_FLAGS:
+                    sys.audit("open", name, None, _H5PY_FLAGS[mode])
+                original(file, name, mode, *arguments, **options)
+
+            module.File.__init__ = initialise
+
+        after_import("h5py", in_h5py)
         after_import("torch.serialization", in_torch)
         for module_name in ("safetensors.torch", "safetensors.numpy"):
             after_import(module_name, lambda module: announce(module, "serialize_file"))
