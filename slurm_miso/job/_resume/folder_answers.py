@@ -19,7 +19,7 @@ from slurm_miso.job import _paths
 from slurm_miso.job._interception import Interception
 
 MOST_ANSWERS = 2_000_000
-_EVENTS = frozenset(("open", "os.rename", "os.symlink", "os.link"))
+_EVENTS = frozenset(("open", "os.rename", "os.link"))
 
 
 class _GoneEntry:
@@ -91,7 +91,7 @@ class FolderAnswers:
         self.is_incomplete = False
         self._exists = os.access
         replacements = {"stat": self._stat, "lstat": self._stat, "access": self._access, "mkdir": self._mkdir}
-        replacements.update(listdir=self._listdir, scandir=self._scandir)
+        replacements.update(listdir=self._listdir, scandir=self._scandir, symlink=self._symlink)
         self._interceptions = [Interception(os, name, it) for name, it in replacements.items()]  # type: ignore[arg-type]
         sys.addaudithook(self._on_event)
 
@@ -156,16 +156,22 @@ class FolderAnswers:
         return True  # the real call will tell
 
     def _mkdir(self, original: Callable[..., None], path: Any, *arguments: Any, **options: Any) -> None:
-        watched = self._watched(path, options)
+        self._make(self._watched(path, options), lambda: original(path, *arguments, **options))
+
+    def _symlink(self, original: Callable[..., None], src: Any, dst: Any, *arguments: Any, **options: Any) -> None:
+        self._make(self._watched(dst, options), lambda: original(src, dst, *arguments, **options))
+
+    def _make(self, path: str, make: Callable[[], None]) -> None:
+        """What the first run could make, a later one finds made."""
         try:
-            original(path, *arguments, **options)
+            make()
         except FileExistsError:
-            if watched not in self._to_make:
+            if path not in self._to_make:
                 raise
-        self._to_make.discard(watched)
-        self._absences_to_give.pop(watched, None)
-        if watched and self._is_recording:
-            self._made.add(watched)
+        self._to_make.discard(path)
+        self._absences_to_give.pop(path, None)
+        if path and self._is_recording:
+            self._made.add(path)
 
     def _as_first_listed(self, path: str, entries: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
         """Each entry is a name, and whether it is a folder's."""
@@ -204,21 +210,3 @@ class FolderAnswers:
                 raise _not_found(arguments[0])
             return
         self._absences_to_give.pop(path, None)
-        if event == "os.symlink":
-            self._before_link(path)
-
-    def _before_link(self, path: str) -> None:
-        """A link such as `latest` is made again, since these lines were told that there is none."""
-        if self._is_recording:
-            self._made.add(path)
-        elif path in self._to_make:
-            self._to_make.discard(path)
-            if _is_link(path):
-                os.unlink(path)
-
-
-def _is_link(path: str) -> bool:
-    try:
-        return bool(os.readlink(path))
-    except OSError:
-        return False

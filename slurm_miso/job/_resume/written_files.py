@@ -123,6 +123,8 @@ class WrittenFiles:
             self.has_read_its_output |= os.path.realpath(path) in self._at_save
 
     def _before_change(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("os.remove", "os.rename") and Path(os.fsdecode(arguments[0])).is_symlink():
+            return  # this does nothing to the file that the link names
         path = os.path.realpath(os.fsdecode(arguments[0]))
         if event == "os.rename":
             if arguments[2:] == (-1, -1):
@@ -225,10 +227,10 @@ class WrittenFiles:
 
     def _put_back(self, kept: Path, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        if file.exists():
-            shutil.copy2(kept, file)  # into the same inode, which the program may hold open
-        else:
+        if not file.exists():
             shutil.move(str(kept), file)
+        elif not file.samefile(kept):  # it is the same if its removal has failed
+            shutil.copy2(kept, file)  # into the same inode, which the program may hold open
         size, ending = self._at_save.get(str(file), (0, None))
         if size < file.stat().st_size and checksum_before(file, size) == ending:
             os.truncate(file, size)  # the rows after the checkpoint are about to be written again
