@@ -185,3 +185,35 @@ def test_a_simulator_that_cannot_be_seen_into_pins_the_job_before_any_save_is_as
     (tmp_path / "late.py").write_text("calls = []\n")
     outcome = run(tmp_path / "run", tmp_path / "train.py")
     assert "`simulator` is a C library" in outcome.pinned_because and outcome.result
+
+
+CURRICULUM = """
+import pytorch_lightning as pl, torch
+
+class Data(pl.LightningDataModule):
+    def collate(self, rows):
+        return torch.stack(rows) * (1 + self.trainer.current_epoch)
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(list(torch.rand(8, 2)), 2, shuffle=True, collate_fn=self.collate)
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch):
+        self.log("loss", loss := self.layer(batch).square().mean(), on_epoch=True)
+        return loss
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+model = Model()
+pl.Trainer(max_epochs=3, logger=False, enable_checkpointing=False).fit(model, Data())
+print("\\nRESULT", model.layer.weight.tolist())
+"""
+
+
+def test_a_loader_that_reads_the_trainers_state_is_resumed(tmp_path):
+    (tmp_path / "train.py").write_text(CURRICULUM)
+    undisturbed = run(tmp_path / "undisturbed", tmp_path / "train.py")
+    resized = run(tmp_path / "resized", tmp_path / "train.py", save_at=(6,))
+    assert (resized.pinned_because, resized.resumes, resized.result) == ("", 1, undisturbed.result)

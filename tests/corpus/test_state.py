@@ -292,6 +292,7 @@ def test_dropout_in_cudnn_is_an_obstacle(monkeypatch):
 
 PINNED_AT_A_SAVE = {
     "an object in a set": (lambda: {Node()}, lambda it: setattr(next(iter(it.x)), "visits", 1), "only a set"),
+    "cached draws": (lambda: functools.cache(lambda n: random.random()), lambda it: it.x(1), "caches random results"),
     "a hash": (hashlib.md5, lambda it: it.x.update(b"a"), "has changed in C"),
     "a table's reader": (lambda: csv.reader(["a", "b"]), lambda it: next(it.x), "is an iterator"),
     "a generator that has ended": (lambda: (n for n in range(2)), lambda it: list(it.x), "is an iterator"),
@@ -332,6 +333,7 @@ def test_ordinary_objects_are_no_obstacle():
     variables = {"before": [*ordinary(), *tools, *functions, torch.jit.script(torch.nn.Linear(1, 1)), torch.no_grad()]}
     snapshot = ObjectSnapshot({"program": Globals(variables)})
     variables.update(made=ordinary(), start=torch.Event(), stream=torch.Stream(), mode=contextlib.nullcontext())
+    functions[-1](3)
     snapshot.check()
     later = {"before": variables["before"]}
     assert ObjectSnapshot({"program": Globals(later)}).restore(snapshot.changes()) == []

@@ -12,6 +12,7 @@ from slurm_miso.nvidia import driver
 from slurm_miso.nvidia.call_times import timing_nvml_calls
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
 from slurm_miso.runner.output import ran_out_of_memory
+from tests.corpus.comparison import run
 from tests.helpers import wait_for
 
 pytestmark = pytest.mark.frameworks
@@ -108,3 +109,45 @@ def test_the_acceptance_tests_cuda_program_runs_as_another_user():
     with cuda_process("MIG-00000000-0000-0000-0000-000000000000", os.geteuid()) as process:
         assert process.compute().error.startswith("cuInit")
     assert calls["nvmlDeviceGetMemoryInfo"].count == 1
+
+
+ON_THE_GPU = """
+import sys, torch
+from slurm_miso.job.torch import epochs
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(16))).cuda()
+recurrent = torch.nn.LSTM(2, 2, 2, dropout=float(sys.argv[1])).cuda()
+optimizer, order = torch.optim.AdamW(model.parameters()), torch.arange(5000, device="cuda")
+for epoch, loader in epochs(2, range(3), model, optimizer):
+    for batch in loader:
+        start = torch.cuda.Event(enable_timing=True)
+        optimizer.zero_grad()
+        model(torch.randn(2, 2048, device="cuda")).square().mean().backward()
+        optimizer.step()
+        order.data.copy_(order.roll(1))  # which changes neither its version nor its sum
+        print("PEAK", max(torch.cuda.max_memory_allocated(), peak_before_reset), flush=True)
+devices = {name: it.device.type for name, it in optimizer.state[model[0].weight].items()}
+print("RESULT", sum(it.double().sum().item() for it in model.parameters()), order[0].item(), devices)
+"""
+# The adapter resets the allocator's peak after a resume, and the test must see what it was.
+NOTING_THE_PEAK = """
+import builtins, torch
+builtins.peak_before_reset, reset = 0, torch.cuda.reset_peak_memory_stats
+def note_and_reset():
+    builtins.peak_before_reset = torch.cuda.max_memory_allocated()
+    reset()
+torch.cuda.reset_peak_memory_stats = note_and_reset
+"""
+
+
+def test_a_resume_on_the_gpu_is_exact_and_needs_no_more_memory_than_training(tmp_path):
+    (tmp_path / "train.py").write_text(NOTING_THE_PEAK + ON_THE_GPU)
+    undisturbed = run(tmp_path / "undisturbed", tmp_path / "train.py", "0")
+    resized = run(tmp_path / "resized", tmp_path / "train.py", "0", save_at=(2, 3))
+    assert (resized.pinned_because, resized.resumes, resized.result) == ("", 2, undisturbed.result)
+    peaks = [max(map(int, re.findall(r"PEAK (\d+)", it.log))) for it in (resized, undisturbed)]
+    assert peaks[0] <= 1.15 * peaks[1]
+
+
+def test_dropout_in_cudnn_pins_the_job(tmp_path):
+    (tmp_path / "train.py").write_text(NOTING_THE_PEAK + ON_THE_GPU)
+    assert "`recurrent` has dropout in cuDNN" in run(tmp_path / "run", tmp_path / "train.py", "0.1").pinned_because

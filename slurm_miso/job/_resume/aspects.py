@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import gc
-import io
 import threading
 import types
 import weakref
@@ -95,8 +95,15 @@ def unordered_references(value: Any) -> list[Any]:
     if issubclass(kind, weakref.ref):
         return [weakref.ref.__call__(value)]
     if kind is functools._lru_cache_wrapper and is_user_module(value.__module__ or ""):
-        return [it for it in gc.get_referents(value) if not isinstance(it, (type, io.IOBase))]
+        return _cached_results(value)
     return []
+
+
+def _cached_results(function: Any) -> list[Any]:
+    """The cache itself may grow, since a resumed run fills it again."""
+    held = [it for it in gc.get_referents(function) if it is not vars(function)]
+    cache = next(it for it in reversed(held) if type(it) is dict)
+    return [*(it for it in held if it is not cache), *cache.values()]
 
 
 def globals_used_by(value: Any) -> list[contents.NamedGlobals]:
@@ -106,10 +113,16 @@ def globals_used_by(value: Any) -> list[contents.NamedGlobals]:
     if issubclass(type(value), type):
         methods = [it for name, it in vars(value).items() if name.startswith("__") and name != "__init__"]
         return [used for it in methods if type(it) is types.FunctionType for used in globals_used_by(it)]
-    names = names_in(value.__code__)
-    named = [it for name, it in value.__globals__.items() if name in names]
+    variables = _globals_in(value.__code__)
+    named = [it for name, it in value.__globals__.items() if name in variables]
     modules = [vars(it) for it in named if type(it) is types.ModuleType and is_user_module(it.__name__)]
-    return [contents.NamedGlobals(namespace, names) for namespace in (value.__globals__, *modules)]
+    in_modules = [contents.NamedGlobals(namespace, names_in(value.__code__)) for namespace in modules]
+    return [contents.NamedGlobals(value.__globals__, variables), *in_modules]
+
+
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_globals_in(it) for it in code.co_consts if isinstance(it, types.CodeType))
+    return frozenset(it.argval for it in dis.get_instructions(code) if it.opname.endswith("_GLOBAL")).union(*inner)
 
 
 def names_in(code: types.CodeType) -> frozenset[str]:

@@ -21,7 +21,7 @@ from slurm_miso.job._resume.imports import is_user_module
 _NUMBERS = (bool, int, float)
 _LAYER_SETTINGS = ("p", "dropout", "eps", "momentum", "label_smoothing", "negative_slope")
 _LONGEST_LIST = 1000  # the snapshot has a checksum of any longer one
-_UNINITIALISED = re.compile(rb"empty(_like|_strided)?\(\s*[^)\s]|\b(ndarray|\w*Tensor)\(")
+_UNINITIALISED = re.compile(rb"empty(_like|_strided)?\(\s*[^)\s]|\bndarray\(|Tensor\((\d|[\w.]+,)")
 _UNINITIALISED_BYTES = 32 << 20
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import array
 import contextlib
 import ctypes
+import functools
 import inspect
 import io
 import mmap
 import operator
 import pickle
 import random
+import re
 import sys
 import types
+import weakref
 import zlib
 from typing import Any, Callable
 
@@ -20,12 +23,15 @@ import torch
 
 from slurm_miso.job._resume import checksums, kinds
 from slurm_miso.job._resume.contents import ArrayData, Aspect, ContentSummary
+from slurm_miso.job._resume.imports import is_user_module
 
 _CTYPES = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData)
 _ADDRESS_CODES = "zZPO"
 ITERATOR = "is an iterator, whose position cannot be saved (draw the batches from the loader that epochs() yields)"
 _READER = "is a file whose position cannot be saved (read it with readline(), or read all of it before the loop)"
 _LAZY = "got its shape inside the loop (run the model on one batch before the loop)"
+_CACHE = "caches random results, which cannot be saved (keep them in a dict)"
+_DRAWING = re.compile("rand|rng|shuffle|sample|choice|normal_|uniform|generator", re.IGNORECASE)
 _IN_C = "has changed in C, where a saved state cannot be put back (name an object whose state_dict covers it)"
 
 
@@ -80,7 +86,7 @@ def state_of(value: Any) -> Hidden | None:
         return _of_generator(value)
     if issubclass(type(value), torch.Tensor):  # a lazy one, which has no shape yet to load values into
         return _only_noticed(value, lambda: torch.nn.parameter.is_lazy(value), _LAZY)
-    for reader in (_of_array, _of_table, _of_image, _of_file, _of_iterator):
+    for reader in (_of_array, _of_table, _of_image, _of_file, _of_iterator, _of_cache):
         if state := reader(value):
             return state
     if not kinds.has_unknown_state_in_c(type(value)):
@@ -202,9 +208,10 @@ def _of_file(value: Any) -> Hidden | None:
 
 def is_opaque_iterator(value: object) -> bool:
     kind: type = type(value)
-    if not hasattr(kind, "__next__") or issubclass(kind, io.IOBase):
+    if not hasattr(kind, "__next__") or issubclass(kind, (io.IOBase, *weakref.ProxyTypes)):
         return False
-    return kinds.has_unknown_state_in_c(kind) or str(kind.__module__).startswith("torch.utils.data")
+    is_in_c = type(kind.__next__) is not types.FunctionType  # type: ignore[attr-defined]
+    return is_in_c or kinds.is_listed(kind, ("torch.utils.data", "pandas", "pyarrow"))
 
 
 def _of_iterator(value: Any) -> Hidden | None:
@@ -222,6 +229,16 @@ def _of_iterator(value: Any) -> Hidden | None:
         return remaining if remaining >= 0 else object()  # it may have moved since any earlier look
 
     return _only_noticed(value, position, ITERATOR)
+
+
+def _of_cache(value: Any) -> Hidden | None:
+    """A resumed run fills a cache again, which gives the same results unless they are drawn at random."""
+    if type(value) is not functools._lru_cache_wrapper or not is_user_module(value.__module__ or ""):
+        return None
+    names = getattr(getattr(value.__wrapped__, "__code__", None), "co_names", ())
+    if not any(_DRAWING.search(name) for name in names):
+        return None
+    return _only_noticed(value, lambda: value.cache_info().misses, _CACHE)
 
 
 def _of_buffer(value: Any) -> Hidden | None:

@@ -21,7 +21,7 @@ REPORTING_PACKAGES = frozenset(
 _UNWATCHED = (
     *REPORTING_PACKAGES,
     *("tqdm", "rich", "logging", "loguru", "matplotlib", "psutil", "pynvml", "requests", "urllib3", "httpx", "fsspec"),
-    *("os", "typing", "jsonargparse", "filelock", "cProfile", "slurm_miso", "csv.DictWriter", "_csv.writer"),
+    *("os._Environ", "typing", "jsonargparse", "filelock", "cProfile", "slurm_miso", "csv.DictWriter", "_csv.writer"),
     *("_thread.lock", "_thread.RLock", "threading.Condition", "multiprocessing.synchronize", "multiprocessing.context"),
     *("builtins.module", "builtins.frame", "builtins.code", "builtins.traceback", "tempfile.TemporaryDirectory"),
     *("torch.utils.tensorboard", "torch.distributed", "torch.profiler", "torch.autograd.profiler", "weakref.finalize"),
@@ -37,7 +37,7 @@ _WATCHED_ALL_THE_SAME = (
 _VALUES = ("pathlib", "re", "enum", "datetime", "decimal", "fractions", "uuid", "builtins.slice", "pandas.Timestamp")
 # These never change either, or only fill a cache. Some are large, or cannot be pickled.
 _CONSTANTS = (
-    *("pyarrow", "tokenizers", "sentencepiece", "tiktoken", "regex", "zoneinfo", "dateutil", "pytz", "numba", "triton"),
+    *("pyarrow", "tokenizers", "sentencepiece", "tiktoken", "regex", "zoneinfo", "dateutil", "pytz", "triton"),
     *("h5py", "lmdb", "builtins.Environment", "builtins.safe_open", "safetensors", "pydantic_core", "jinja2"),
     *("torch.dtype", "torch.device", "torch.layout", "torch.memory_format", "torch.finfo", "torch.iinfo"),
     *("numpy.dtypes", "numpy.dtype", "numpy.ufunc", "numpy._ArrayFunctionDispatcher", "numpy.finfo", "_struct"),
@@ -53,7 +53,7 @@ _CONSTANTS = (
     *("builtins.getset_descriptor", "builtins.member_descriptor", "builtins.method_descriptor"),
     *("builtins.wrapper_descriptor", "builtins.classmethod_descriptor", "collections._tuplegetter"),
     *("_collections._tuplegetter", "_ctypes.CField", "ctypes.CField", "_cffi_backend.CType", "_cffi_backend.FFI"),
-    *("cffi.api.FFI", "cv2.CLAHE", "_json", "numpy.void", "numpy.record"),
+    *("cffi.api.FFI", "cv2.CLAHE", "numba.core", "numba.np", "_json", "numpy.void", "numpy.record"),
 )
 # What these classes keep in C is read by an aspect or followed as a reference, or it is no training's state.
 _SEEN_IN_C = (
@@ -63,7 +63,7 @@ _SEEN_IN_C = (
     *(f"builtins.{name}dict_{view}" for name in ("", "o") for view in ("keys", "values", "items")),
     *("builtins.builtin_function_or_method", "builtins.builtin_method", "builtins.weakref", "builtins.weakproxy"),
     *("collections", "functools", "types.SimpleNamespace", "weakref", "_weakref", "_thread._local"),
-    *("_random.Random", "_contextvars", "torch", "pandas", "sklearn", "scipy", "yaml", "google._upb"),
+    *("_random.Random", "torch", "pandas", "sklearn", "scipy", "yaml", "google._upb"),
 )
 _POINTER = struct.calcsize("P")
 
@@ -122,7 +122,7 @@ def is_numpy_scalar(kind: type) -> bool:
 @cached
 def is_constant(kind: type) -> bool:
     is_compiled_function = kind.__name__ in ("cython_function_or_method", "fused_cython_function", "nb_func")
-    return is_value(kind) or is_compiled_function or is_listed(kind, _CONSTANTS)
+    return (is_value(kind) or is_compiled_function or is_listed(kind, _CONSTANTS)) and not hasattr(kind, "__next__")
 
 
 @cached

@@ -157,7 +157,7 @@ class _Fit:
         is_unsized = any(loaders.length_of(loader) is None for loader in flattened)
         if is_unsized and len(flattened) > 1:
             self._training.pin("one of its several training loaders has no length (give its data set a __len__)")
-        return loaders.LoaderPosition(flattened, looks_ahead=is_unsized)
+        return loaders.LoaderPosition(flattened, looks_ahead=is_unsized, skips=_skips)
 
     def _setup_data(self, setup_data: Callable[[], None]) -> None:
         before, random_state = self._fit_loop._combined_loader, randomness.current()

@@ -7,6 +7,7 @@ import itertools
 import time
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
+import torch
 from torch.utils.data import DataLoader
 
 from slurm_miso.job._resume import digest, randomness, worker_probe
@@ -22,13 +23,27 @@ _MOST_CHILDREN_IN_FORMAT_2 = 64
 class LoaderPosition:
     """The adapter calls `begin_pass` just before `iter(loader)`, and `fetch` for each batch."""
 
-    def __init__(self, loaders: Sequence[object], *, looks_ahead: bool = False) -> None:
-        """`looks_ahead` says that a fetch also loads the batch after it, which may draw random numbers."""
+    def __init__(
+        self,
+        loaders: Sequence[object],
+        *,
+        looks_ahead: bool = False,
+        skips: Callable[[object, Any], bool] = lambda owner, key: False,
+    ) -> None:
+        """`looks_ahead` says that a fetch also loads the batch after it, which may draw random numbers.
+
+        `skips` is as for the training's snapshot, since a data set may refer to the trainer.
+        """
         self._loaders, self._looks_ahead = loaders, looks_ahead
         self._obstacle = ""
         self._snapshot = self._snapshot_in_format_2 = ObjectSnapshot({})
         with self._noting_obstacle():
-            self._snapshot = ObjectSnapshot({"loaders": list(loaders)}, follows_globals=True)
+            self._snapshot = ObjectSnapshot(
+                {"loaders": list(loaders)},
+                skips=lambda owner, key: _is_only_for_optimizing(owner, key) or skips(owner, key),
+                follows_globals=True,
+            )
+        self._lasting_obstacle = self._obstacle
         lengths = [length_of(loader) for loader in loaders]
         self._restarts_every = [length for length in lengths if length] if len(loaders) > 1 else []
         self.fetched = 0
@@ -50,7 +65,7 @@ class LoaderPosition:
             self._obstacle = f"its loader could not be examined ({type(error).__name__}; use job.steps)"
 
     def _new_pass(self) -> None:
-        self.fetched, self._latest = 0, {}
+        self.fetched, self._latest, self._obstacle = 0, {}, self._lasting_obstacle
         self._pass = {"random": {_AT_ITER: randomness.current()}, "warm": list(map(has_live_workers, self._loaders))}
 
     def begin_pass(self) -> None:
@@ -133,6 +148,13 @@ class LoaderPosition:
             self._is_from_format_2 = False
             return bookmark.get("first_batch") in (None, self._first_batch_in_format_2)
         return bookmark.get("batch") in (None, self._pass.get("batch"))
+
+
+def _is_only_for_optimizing(owner: object, key: str) -> bool:
+    """No loader reads these, and a copy for each pass would take much of the GPU's memory."""
+    kind = type(owner)
+    is_gradient = key == "grad" and issubclass(kind, torch.Tensor)
+    return is_gradient or (key == "state" and issubclass(kind, torch.optim.Optimizer))
 
 
 def bookmark_of_format_1(old: dict[str, Any]) -> dict[str, Any]:

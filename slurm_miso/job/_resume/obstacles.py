@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 import types
 from typing import Any, Callable, Iterable
 
@@ -24,6 +25,7 @@ _CONNECTION = "is an open connection, and what is behind it cannot be saved (ope
 PAGED = "is paged optimizer state, which cannot be put back in managed memory (use an optimizer that is not paged)"
 _GPU_LIBRARY = re.compile(r"lib(cuda|nvidia|nvToolsExt|nvtx)")
 _BACKGROUND_WRITE_S = 30.0
+_LOOK_AGAIN_S = 0.05
 
 
 def _is_open_database(connection: Any) -> bool:
@@ -47,7 +49,7 @@ _HANDLES: dict[str, tuple[Callable[[Any], object], str]] = {
     "concurrent.futures.process.ProcessPoolExecutor": (lambda it: not it._shutdown_thread, _PROCESS),
     "concurrent.futures.thread.ThreadPoolExecutor": (lambda it: not (it._shutdown or it._work_queue.empty()), _THREAD),
     "concurrent.futures._base.Future": (lambda it: not it.done(), _THREAD),
-    "threading.Thread": (lambda it: it.is_alive() and _runs_the_users_code(it), _THREAD),
+    "threading.Thread": (lambda it: it.is_alive() and it is not threading.current_thread(), _THREAD),
     "_socket.socket": (lambda it: it.fileno() >= 0, _CONNECTION),
     "sqlite3.Connection": (_is_open_database, _CONNECTION),
     "sqlite3.Cursor": (lambda it: _is_open_database(it.connection), _CONNECTION),
@@ -123,21 +125,23 @@ def _links_to_torch(file: str) -> bool:
 
 
 def _runs_the_users_code(thread: Any) -> bool:
+    """As its whole task, or at this moment as a task of a pool."""
     target = vars(thread).get("_target") or vars(thread).get("function") or type(thread).run
-    target = getattr(target, "func", target)
-    return is_user_module(getattr(target, "__module__", None) or "")
+    if is_user_module(getattr(getattr(target, "func", target), "__module__", None) or ""):
+        return True
+    frame = sys._current_frames().get(thread.ident)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(is_user_module(str(it.f_globals.get("__name__"))) for it, _ in stack)
 
 
 def check_threads(*, waits: bool) -> None:
-    """Raises NotResumable. `waits` lets a thread end first, such as one that writes a file in the background."""
+    """Raises NotResumable. `waits` lets a task end first, such as one that writes a file in the background."""
     deadline_s = time.monotonic() + _BACKGROUND_WRITE_S
     for thread in threading.enumerate():
-        if thread is threading.current_thread() or not _runs_the_users_code(thread):
-            continue
-        if waits and not thread.daemon:
-            thread.join(max(0.0, deadline_s - time.monotonic()))
-        if thread.is_alive():
-            raise NotResumable(f"`{thread.name[:40]}` {_THREAD}")
+        while thread is not threading.current_thread() and thread.is_alive() and _runs_the_users_code(thread):
+            if not waits or thread.daemon or time.monotonic() > deadline_s:
+                raise NotResumable(f"`{thread.name[:40]}` {_THREAD}")
+            thread.join(_LOOK_AGAIN_S)
 
 
 def attributes_in_state_dict(part: Any) -> dict[str, Any]:

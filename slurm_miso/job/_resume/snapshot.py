@@ -31,6 +31,7 @@ class ObjectChange(NamedTuple):
     removed: list[Any]
     left_alone: list[Any]  # changed too, but to something that a resumed run makes for itself
     order: list[Any] | None = None  # of a dict's keys, if that has changed
+    is_unchanged: bool = False  # and saved because a later run may begin with other content
 
 
 class ObjectSnapshot:
@@ -96,16 +97,19 @@ class ObjectSnapshot:
         changes = {}
         for name, (_, aspect, before, _) in watches.items():
             now = self._walk.read(aspect)
-            is_wanted = id(aspect.owner) in always
-            changed = {
-                key: it for key, it in now.items() if is_wanted or key not in before or not matches(before[key], it)
-            }
+            changed = {key: it for key, it in now.items() if key not in before or not matches(before[key], it)}
+            is_unchanged = not changed
+            if id(aspect.owner) in always and type(aspect) is not contents.Attributes:
+                changed = now
             left_alone = [key for key in changed if _is_data(aspect, key) and is_saved_elsewhere(aspect.owner)]
             values = {key: _saved_form(it) for key, it in changed.items() if key not in left_alone}
             removed = [key for key in before if key not in now]
             is_reordered = type(aspect) is contents.Items and not _is_in_order(now, _natural_order(before, now))
             if changed or removed or is_reordered:
-                changes[name] = ObjectChange(values, removed, left_alone, list(now) if is_reordered else None)
+                order = list(now) if is_reordered else None
+                changes[name] = ObjectChange(
+                    values, removed, left_alone, order, is_unchanged and not (removed or order)
+                )
         return changes
 
     def _drawn_by_chance(self) -> set[int]:
@@ -137,8 +141,8 @@ class ObjectSnapshot:
                     _leave_alone(change, key)
             if not watches[name].has_a_name and (change.values or change.removed):
                 raise NotResumable(
-                    f"`{self.readable(watches[name].path)[-60:]}` has changed, and only a set, a cache, a weak reference or "
-                    "a dict's keys hold it (keep it in a list too)"
+                    f"`{self.readable(watches[name].path)[-60:]}` has changed, and only a set, a cache, "
+                    "a weak reference or a dict's keys hold it (keep it in a list too)"
                 )
         changes = {name: change for name, change in changes.items() if watches[name].has_a_name}
         pickler = self._pickler(knows_records=bool(changes))
@@ -212,16 +216,20 @@ class ObjectSnapshot:
         pickled: pickling.Pickled,
         namespaces: Mapping[str, Aspect] | None = None,
         adopter: pickling.Adopter | None = None,
+        *,
+        is_same_job: bool = True,
     ) -> list[str]:
         """Also undoes whatever else has changed since the snapshot. Returns what this run has no object for."""
         stored, missing = pickling.unpickled(pickled, self._walk.find, adopter)
-        watches = self._with(namespaces)
+        watches, by_chance = self._with(namespaces), self._drawn_by_chance()
         saved: list[tuple[Watch, ObjectChange]] = []
-        for name, change in stored.items():
-            if watch := watches.get(name) or self._walk.watch_of(name):
-                saved.append((watch, ObjectChange(*change)))
-            elif ":" in name:
-                missing.append(name.rpartition(":")[0])
+        for name, fields in stored.items():
+            watch, change = watches.get(name) or self._walk.watch_of(name), ObjectChange(*fields)
+            if watch is None:
+                if ":" in name and not change.is_unchanged:
+                    missing.append(name.rpartition(":")[0])
+            elif is_same_job or not change.is_unchanged or id(watch.contents.owner) in by_chance:
+                saved.append((watch, change))
         saved = [(watch, change) for watch, change in saved if _fits(watch, change, missing)]
         changes = {id(watch): change for watch, change in saved}
         for name, watch in watches.items():

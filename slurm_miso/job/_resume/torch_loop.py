@@ -90,7 +90,6 @@ class Loop:
             self._epoch, self._done = saved["epoch"], saved["done"]
             if saved["bookmark"]:
                 self.position.expect(saved["bookmark"])
-                self._training.snapshot.keep_copies(of_tensors=False)
             missing = self._restore(saved)
             if self._outer and "format" in saved:
                 self._outer_loop.set_counts(saved["outer_counts"])
@@ -151,7 +150,6 @@ class Loop:
         if self._resuming and saved.get("format", 1) > 2 and (changed := snapshot.not_restored()):
             problem = f"the lines that start an epoch have changed `{snapshot.readable(changed[0])}` a second time"
         self._resuming = None
-        snapshot.drop_copies()
         self._training.finish_resuming(saved, missing, has_same_data=has_same_data, problem=problem)
 
     def _begin_pass(self) -> Iterator[Any]:

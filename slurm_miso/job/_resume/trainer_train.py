@@ -153,7 +153,7 @@ class _Train:
         names = ("state", "control", "optimizer", "lr_scheduler", "accelerator", "model_wrapped")
         made = {f"trainer.{name}": getattr(trainer, name) for name in names}
         self._training.snapshot.objects.update(made, train_dataloader=self._loader)
-        self._position = loaders.LoaderPosition([self._loader], looks_ahead=True)
+        self._position = loaders.LoaderPosition([self._loader], looks_ahead=True, skips=self._skips)
         saved = self._load()
         if saved and saved["bookmark"]:
             self._interrupted = saved

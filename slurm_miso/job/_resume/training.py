@@ -104,6 +104,7 @@ class Training:
         if not path.exists():
             return None
         self.checkpoint = checkpoint.Checkpoint(path)
+        self.snapshot.keep_copies(of_tensors=False)  # what runs before the place of the save must be undone
         return self.checkpoint.state
 
     def write(self, path: Path, state: dict[str, Any]) -> None:
@@ -157,7 +158,7 @@ class Training:
         self.checkpoint.begin_again()
         try:
             late = {**(calls or {}), **namespaces.of_modules(state.get("late_modules", []))}
-            missing = self.snapshot.restore(state["changes"], late, self.checkpoint)
+            missing = self.snapshot.restore(state["changes"], late, self.checkpoint, is_same_job=job._is_same_job())
         except Exception as error:  # this run has built other objects than the first, in any way
             traceback.print_exc()
             self.stop(f"the saved state does not fit this run's objects ({type(error).__name__}, see above)")
@@ -217,6 +218,7 @@ class Training:
         if self.checkpoint:
             self.checkpoint.close()
             self.checkpoint = None
+        self.snapshot.drop_copies()
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

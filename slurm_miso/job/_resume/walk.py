@@ -187,7 +187,7 @@ class Walk:
 
     def read(self, aspect: Aspect) -> dict[Any, Any]:
         values = aspect.read()
-        if type(aspect) is not contents.Attributes:
+        if type(aspect) not in (contents.Attributes, contents.Tensor):
             return values
         owner = aspect.owner
         return {key: it for key, it in values.items() if not (_is_machinery(owner, key) or self._skips(owner, key))}
