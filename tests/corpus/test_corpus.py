@@ -25,6 +25,8 @@ RESIZED = {
     "hydra_application": (6, 28),
     "named_by_the_second": (6, 28),
     "batch_inference": (6, 28),
+    "simulator_in_c": (6, 28),
+    "reweighted_records": (6, 28),
     "lightning_callbacks": (6, 22),
     "lightning_cli": (6, 28),
     "lightning_gan": (6, 28),
