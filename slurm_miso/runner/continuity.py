@@ -81,7 +81,7 @@ class Continuity:
         self._written_in_loop: dict[str, str] = {}  # a file of each folder
         self._appended = ""
         self._obstacle = ""
-        self._awaits_resume = False
+        self._awaits_resume = self._is_python = False
         self.stopped_because = ""
 
     @property
@@ -130,6 +130,9 @@ class Continuity:
 
     def note_read(self, path: str, version: tuple[int, int] | None, *, may_keep: bool) -> None:
         """The shell would read an edited script file in spite of any copy."""
+        if may_keep and self.inputs.is_first_start and not self._is_python:
+            self._is_python = True
+            self.inputs.forget_named_text(apart_from=self._script_files)
         if not self.inputs.note_read(path, version, may_keep=may_keep and path not in self._script_files):
             self.stopped_because = f"{_names([path])} has changed since the first run, and there is no copy of it"
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,6 +52,12 @@ def _differs(path: str, first: Input) -> bool:
     return not now or now.size != first.size or first.mtime_ns not in (None, now.mtime_ns)
 
 
+def _is_text(path: str) -> bool:
+    with suppress(OSError), Path(path).open("rb") as file:
+        return b"\0" not in file.read(1024)
+    return False
+
+
 def is_code(path: str) -> bool:
     return path.endswith((".py", ".so"))
 
@@ -78,6 +84,12 @@ class Inputs:
             content = _content(path, _LARGEST_DIGESTED_BYTES) if number < _MOST_DIGESTED_FILES else None
             if found := _as_it_is(path, content):
                 self._add(path, replace(found, is_only_named=True))
+
+    def forget_named_text(self, apart_from: Container[str]) -> None:
+        """For a Python program, which tells what text it reads. The rest may be a table that other jobs append to."""
+        with self._lock:
+            named = [path for path, first in self._inputs.items() if first.is_only_named and path not in apart_from]
+        self.disregard(filter(_is_text, named))
 
     def note_read(self, path: str, version: tuple[int, int] | None, *, may_keep: bool) -> bool:
         """Returns False if the file is out of our sight, and is not the one that the first start read."""

@@ -224,12 +224,10 @@ class Program:
     @property
     def has_its_own_use_for_sigusr1(self) -> bool:
         """As Lightning has, which saves and requeues the job on it. `job` has then taken another signal."""
-        if self._spec.signal == signal.SIGUSR1 or any(it.signal == signal.SIGUSR1 for it in self._members.values()):
-            return False
-        listeners = [member.pid for member, packet in self._members.items() if packet.signal]
-        if not listeners and self.can_save():
-            listeners = [self._listener or self.pid]
-        return any(processes.catches(pid, signal.SIGUSR1) for pid in listeners or [self.pid])
+        registered = {member.pid: packet.signal for member, packet in self._members.items() if packet.signal}
+        if not registered:
+            return not self.can_save() and processes.catches(self.pid, signal.SIGUSR1)
+        return any(it != signal.SIGUSR1 and processes.catches(pid, signal.SIGUSR1) for pid, it in registered.items())
 
     def end(self) -> None:
         """For a resumed run that must not train on."""

@@ -112,6 +112,15 @@ def test_p13_such_a_change_while_the_job_waits_stops_it_with_its_checkpoint(proj
     assert len(rows_of(project)) == saved.batches == int((project.directory / "state.json").read_text())
 
 
+def test_a_table_on_the_command_line_that_other_jobs_append_to_is_no_input(stage):
+    (table := stage.directory / "a").write_text("rate,loss\n")
+    stage.start(sys.executable, STEPPER, "a")
+    saved = stage.requeue()
+    table.write_text("rate,loss\n0.1,2\n")
+    stage.start(sys.executable, STEPPER, "a")
+    assert stage.report(lambda report: report.run == 1 and report.batches > saved.batches).can_save
+
+
 def test_p13_another_command_line_stops_the_job(stage):
     stage.start(sys.executable, STEPPER, "a", "--steps=9000")
     stage.requeue()

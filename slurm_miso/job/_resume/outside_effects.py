@@ -15,7 +15,7 @@ from slurm_miso.job._resume.imports import is_user_file
 _COMMAND_EVENTS = {"subprocess.Popen": 1, "os.system": 0, "os.posix_spawn": 1}  # where each has its command
 _EVENTS = frozenset((*_COMMAND_EVENTS, "socket.connect", "sqlite3.connect"))
 _ONLY_LOOKS = re.compile(
-    r"(hostname|uname|lscpu|nproc|free|df|du|id|whoami|which|echo|ls|cat|wc|env|printenv|file|ldd|fc-list|nvidia-smi)"
+    r"(hostname|uname|lscpu|nproc|free|df|id|whoami|which|echo|env|printenv|file|ldd|fc-list|nvidia-smi)"
     r"|ldconfig -p|nvcc (-V|--version)|scontrol show|squeue|mkdir -p|(python\S* -m )?pip3? (freeze|list|show)"
     r"|git( -C \S+)? (rev-parse|describe|log|diff|status|show|version|--version|branch --show-current)"
 )
@@ -26,17 +26,21 @@ _HARMLESS_MODULES = (
     *("huggingface_hub", "datasets.load", "wandb", "mlflow", "albumentations.check_version", "slurm_miso.job._inputs"),
     *(f"{package}.strategies.launchers" for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")),
 )
+_LAUNCHERS = ("torch", "accelerate", "submitit", "slurm_miso", "lightning", "conda", "uv", "poetry", "pipenv")
 _STARTED_BY = "SLURM_MISO_STARTED_BY"
 
 
 class OutsideEffects:
-    def __init__(self) -> None:
-        self.first = _driver()  # the reason to pin the job
-        self._is_watching = True
+    def __init__(self, program: str) -> None:
+        """`program` is the script or the module that this Python runs."""
+        self.first = _driver(program)  # the reason to pin the job
+        self._is_watching, self._pid = True, os.getpid()
         sys.addaudithook(self._on_event)
 
     def end(self) -> None:
         self._is_watching = False
+        if os.getpid() != self._pid:
+            self.first = "it trains in a forked process, whose first lines we cannot follow (train in the main one)"
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _EVENTS or not self._is_watching or self.first:
@@ -84,14 +88,18 @@ def _only_looks(words: Sequence[str]) -> bool:
     return bool(known and line[known.end()] == " " and not starts_another and "--output" not in line)
 
 
-def _driver() -> str:
+def _driver(program: str) -> str:
     """A script of the user's that starts the training as another process would be run again, out of our sight."""
     socket = os.environ.get("SLURM_MISO_SOCKET", "")
     started_by_socket, _, driver = os.environ.get(_STARTED_BY, "").partition(" ")
-    script = os.path.abspath(sys.argv[0])
+    if sys.argv[0] == "-m":
+        script, is_users = program, program.partition(".")[0] not in _LAUNCHERS
+    else:
+        script = os.path.abspath(program)
+        is_users = script.endswith(".py") and is_user_file(script)
     if started_by_socket != socket:  # it is another job's
         driver = ""
-    if not driver and script.endswith(".py") and is_user_file(script):
+    if not driver and is_users:
         os.environ[_STARTED_BY] = f"{socket} {script}"
     if driver in ("", script):  # Lightning starts its other ranks from the same script
         return ""

@@ -61,7 +61,7 @@ class Startup:
         self.folders = FolderAnswers(str(directory), stored.get("folders"), is_resuming=self.is_resuming)
         is_same_command = self.is_resuming or stored.get("arguments") == sys.argv
         self.clock = ClockNames(stored.get("clock", {}) if is_same_command else None)
-        self.effects = OutsideEffects()
+        self.effects = OutsideEffects(_program())
         job._at_loop_start.append(self._stop_observing)
         job._after_own_save.append(self._store_clock_names)
         if self.is_resuming:
@@ -248,11 +248,15 @@ def claim_marker() -> str:
     return "-".join([".claimed", *(os.environ.get(name, "") for name in names)])
 
 
+def _program() -> str:
+    """The script, or the module of `python -m`, which `sys.argv` does not hold yet."""
+    words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]
+    return words[max(0, len(words) - len(sys.argv))]
+
+
 def _process_identity() -> str:
     """The script and the rank. Other processes of the job keep their own seeds, as they would without us."""
-    words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]
-    script = words[max(0, len(words) - len(sys.argv))]
-    return " ".join([script, *(os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))])
+    return " ".join([_program(), *(os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))])
 
 
 _startup: Startup | None = None
