@@ -120,6 +120,10 @@ def test_a_like_job_starts_at_the_size_that_history_calls_for_until_it_is_forgot
     cluster.release("a")
     wait_for(lambda: any(use["proved_mib"] for use in history(user=NOBODY)[0]["footprints"].values()))
     (cluster.directory / "a.stop").unlink()
+    job, _ = first_size()
+    cluster.run("slurm-miso", "resize", job, "1g")  # which it may have, now that the command has completed
+    wait_for(lambda: any(rate["profile"] == "1g.5gb" for rate in history(user=NOBODY)[0]["rates"]))
+    cluster.run("scancel", job)
     cluster.assert_clean()
     assert history() == [] and history(user=1234) == []
     assert cluster.run(
