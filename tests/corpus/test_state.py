@@ -10,6 +10,7 @@ import decimal
 import functools
 import gzip
 import hashlib
+import importlib
 import io
 import logging
 import mmap
@@ -234,6 +235,10 @@ class Handle(ctypes.c_void_p):
     pass
 
 
+def contours():
+    return importlib.import_module("contourpy").contour_generator(z=numpy.eye(2))
+
+
 def paged_tensor():
     tensor = torch.zeros(2)
     tensor.is_paged = True
@@ -245,6 +250,8 @@ PINNED_AT_ONCE = {
     "a pointer": (lambda: ctypes.pointer(ctypes.c_int()), "whose state in C cannot be seen"),
     "a subclass of a class in C": (Handle, "whose state in C cannot be seen"),
     "a C library": (lambda: ctypes.CDLL(None), "is a C library"),
+    "a compiled module": (lambda: importlib.import_module("contourpy._contourpy"), "is compiled code"),
+    "an object of pybind11": (contours, "whose state in C cannot be seen"),
     "a function of a C library": (lambda: ctypes.CDLL(None).rand, "whose state in C cannot be seen"),
     "a pipe to a process": (lambda: multiprocessing.Pipe()[0], "reaches another process"),
     "a socket": (lambda: socket.socketpair()[0], "is an open connection"),

@@ -54,8 +54,9 @@ class Checkpoint(pickling.Adopter):
         return storage
 
     def _own_part(self, path: Path, stored: dict[str, Any]) -> dict[str, Any]:
-        if len(stored["ranks"]) != ranks.count():
-            job._stop(f"it has {ranks.count()} ranks, and its checkpoint has {len(stored['ranks'])}")
+        saved_ranks = len(stored["ranks"])
+        if ranks.count() > saved_ranks or (ranks.count() < saved_ranks and job._is_same_job()):
+            job._stop(f"it has {ranks.count()} ranks, and its checkpoint has {saved_ranks}")
         part = stored["ranks"][ranks.own()]
         return self._read(path.with_name(part)) if isinstance(part, str) else part
 

@@ -24,6 +24,7 @@ _KNOWN_LIBRARIES = kinds.REPORTING_PACKAGES | {
     *("PIL", "cv2", "skimage", "imageio", "soundfile", "librosa", "matplotlib", "seaborn", "plotly", "lightgbm"),
     *("hydra", "omegaconf", "yaml", "jsonargparse", "pydantic", "click", "typer", "tyro", "absl", "typing_extensions"),
     *("tqdm", "rich", "loguru", "psutil", "pynvml", "requests", "fsspec", "regex", "submitit", "xgboost", "slurm_miso"),
+    *("ujson", "orjson", "msgpack", "xxhash", "zstandard", "lz4", "lmdb", "pycocotools", "av", "pydantic_core"),
 }
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
@@ -39,7 +40,7 @@ class ModuleData(Globals):
 def of_libraries(users: Iterable[Aspect]) -> dict[str, Aspect]:
     """The modules of each installed package that these namespaces import from, unless we know the package."""
     values = (value for namespace in users for value in namespace.read().values())
-    packages = set(filter(_is_unknown_library, {_package_of(value) for value in values}))
+    packages = set(filter(is_unknown_library, {_package_of(value) for value in values}))
     modules = {name: it for name, it in sorted(sys.modules.copy().items()) if name.partition(".")[0] in packages}
     return {name: ModuleData(vars(it)) for name, it in modules.items() if isinstance(it, types.ModuleType)}
 
@@ -53,7 +54,7 @@ def _package_of(value: Any) -> str:
     return str(name).partition(".")[0]
 
 
-def _is_unknown_library(package: str) -> bool:
+def is_unknown_library(package: str) -> bool:
     if package in _KNOWN_LIBRARIES or is_user_module(package):
         return False
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")

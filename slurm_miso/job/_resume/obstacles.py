@@ -14,7 +14,7 @@ from typing import Any, Callable, Iterable
 
 import torch
 
-from slurm_miso.job._resume import aspects, contents, kinds
+from slurm_miso.job._resume import aspects, contents, kinds, namespaces
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_module
 
@@ -90,8 +90,8 @@ def problem_with(value: Any) -> str:
         return "has dropout in cuDNN, whose random state cannot be saved (stack single layers, with nn.Dropout between)"
     if is_library(kind) and not _GPU_LIBRARY.search(repr(value)):
         return f"is a C library, whose state cannot be seen ({_COVER_IT})"
-    if _is_users_extension(value):
-        return f"is compiled code of the program's, whose state cannot be seen ({_COVER_IT})"
+    if _is_unknown_extension(value):
+        return f"is compiled code, whose state cannot be seen ({_COVER_IT})"
     if kinds.full_name(kind) == "numpy.memmap" and value.mode in ("r+", "w+"):
         return "maps a file for writing (open it with mode='r', or write it in one go with numpy.save)"
     return ""
@@ -110,12 +110,15 @@ def _has_dropout_in_cudnn(layer: Any) -> bool:
     return bool(layer.dropout and layer.num_layers > 1 and is_on_gpu and torch.backends.cudnn.enabled)
 
 
-def _is_users_extension(value: object) -> bool:
+def _is_unknown_extension(value: object) -> bool:
     if type(value) is not types.ModuleType:
         return False
     file = str(vars(value).get("__file__"))
     is_compiled = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
-    return is_compiled and is_user_module(value.__name__) and not _links_to_torch(file)
+    if not is_compiled:
+        return False
+    is_unknown = is_user_module(value.__name__) or namespaces.is_unknown_library(value.__name__.partition(".")[0])
+    return is_unknown and not _links_to_torch(file)
 
 
 def _links_to_torch(file: str) -> bool:

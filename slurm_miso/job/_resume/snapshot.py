@@ -7,6 +7,7 @@ by their paths. So a resumed run keeps its own objects, and whatever refers to o
 
 from __future__ import annotations
 
+import contextlib
 import re
 import types
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Tuple
@@ -297,8 +298,10 @@ class ObjectSnapshot:
         total = 0
         for place, summary in sorted(summaries, key=lambda it: it[1].size):
             total += summary.size
-            if (total <= _COPIED_BYTES or place in also) and type(summary.fetch()) is not Unsaveable:
-                summary.keep_a_copy()
+            if total <= _COPIED_BYTES or place in also:
+                with contextlib.suppress(Exception):  # an object's own copying may raise anything
+                    if type(summary.fetch()) is not Unsaveable:
+                        summary.keep_a_copy()
 
     def drop_copies(self) -> None:
         for watch in self._watches.values():
@@ -431,5 +434,8 @@ def _is_spent(value: object) -> bool:
 
 
 def _holds_hidden_state(value: object) -> bool:
-    inside = ObjectSnapshot({"it": value})
-    return bool(inside._obstacles()) or any(hidden.is_open_reader(it) for it in inside.objects.values())
+    try:
+        inside = ObjectSnapshot({"it": value})
+        return bool(inside._obstacles()) or any(hidden.is_open_reader(it) for it in inside.objects.values())
+    except Exception:  # we look into an arbitrary object, and must not be what ends the program
+        return True

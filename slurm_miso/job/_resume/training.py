@@ -131,6 +131,7 @@ class Training:
             return {
                 "changes": changes,
                 "late_modules": late_modules,
+                "slurm_run": _slurm_run(),
                 "checksums": self._checksums(),
                 "settings": self._settings,
                 "first_values": first_values.record(self.snapshot, self.startup.files),
@@ -158,7 +159,7 @@ class Training:
         self.checkpoint.begin_again()
         try:
             late = {**(calls or {}), **namespaces.of_modules(state.get("late_modules", []))}
-            missing = self.snapshot.restore(state["changes"], late, self.checkpoint, is_same_job=job._is_same_job())
+            missing = self.snapshot.restore(state["changes"], late, self.checkpoint, is_same_job=_is_same_job(state))
         except Exception as error:  # this run has built other objects than the first, in any way
             traceback.print_exc()
             self.stop(f"the saved state does not fit this run's objects ({type(error).__name__}, see above)")
@@ -180,7 +181,7 @@ class Training:
             "a file that it wrote before is missing:": lost_files,
             "its output is split, because the lines before the loop have now created": self._second_outputs,
         }
-        if job._is_same_job():
+        if _is_same_job(state):
             different = [*self._other_settings(state), *self._other_content(state)]
             found["the lines before the loop have computed another"] = [
                 f"`{self.snapshot.readable(it)}`" for it in different
@@ -266,6 +267,16 @@ class Training:
 
 def _to_an_available_device(storage: Any, location: str) -> Any:
     return None if torch.cuda.is_available() else storage  # None leaves it to PyTorch, which takes the saved device
+
+
+def _slurm_run() -> tuple[str | None, str | None]:
+    return os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")
+
+
+def _is_same_job(state: dict[str, Any]) -> bool:
+    """A job that has lost its node may go on from a checkpoint that the wrapper never asked for."""
+    (job_id, restarts), (saved_job_id, saved_restarts) = _slurm_run(), state.get("slurm_run", (None, None))
+    return job._is_same_job() or (job_id is not None and job_id == saved_job_id and restarts != saved_restarts)
 
 
 def _differs_in_format_2(owner: Any, first_checksum: object) -> bool:
