@@ -99,15 +99,6 @@ class Journal:
             return (self.directory / f"pinned.{self.run}").read_text()
         return ""
 
-    def note_lost_progress(self, description: str) -> None:
-        """This pins the job in all of its later runs and stages."""
-        replace_file(self.directory / "lost-progress", description.encode(), mode=0o600)
-
-    def lost_progress(self) -> str:
-        with suppress(FileNotFoundError):
-            return (self.directory / "lost-progress").read_text()
-        return ""
-
     def stints(self) -> list[Stint]:
         return read_message(self.directory / "stints.json", list[Stint], max_bytes=1 << 22) or []
 

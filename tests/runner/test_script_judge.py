@@ -321,3 +321,10 @@ def test_a_script_gets_the_same_verdict_however_it_was_saved(tmp_path, encoding,
     (tmp_path / "job.sh").write_text(script, encoding=encoding, newline=newline)
     found = json.loads(miso("rehearse", "job.sh", "--json", cwd=tmp_path).stdout)
     assert found["verdict"] == "ready" and note in "".join(found["notes"])
+
+
+@pytest.mark.parametrize(("old", "new", "note"), [("\n", "\r", "carriage returns"), (" ", "\xa0", "no-break spaces")])
+def test_rehearse_names_characters_that_the_shell_would_misread(tmp_path, old, new, note):
+    (tmp_path / "job.sh").write_bytes(f"#!/bin/bash\n{RUN}\n".replace(old, new).encode())
+    done = miso("rehearse", "job.sh", cwd=tmp_path)
+    assert done.returncode == 1 and note in done.stdout

@@ -63,7 +63,7 @@ def preview(path: Path, arguments: Sequence[str]) -> Preview:
         raise MisoError(f"{path} is not plain text. If it was saved as UTF-16, save it as UTF-8.")
     problems = problems_of(text, path.name, arguments or None, _host_of_job(text))
     pins = [Pin(it.line.file, it.line.number, it.line.text, it.why, it.fix) for it in problems]
-    notes = _why_sbatch_refuses(path.read_bytes())
+    notes = _notes_on_encoding(path.read_bytes())
     if problems:
         return Preview("not ready", problems[0].reason, pins, notes)
     return Preview("ready", "", notes=notes)
@@ -108,10 +108,14 @@ def _host_of_job(text: str) -> Host:
     return Host(environment, work_dir)
 
 
-def _why_sbatch_refuses(content: bytes) -> list[str]:
+def _notes_on_encoding(content: bytes) -> list[str]:
     notes = []
     if b"\r\n" in content:
         notes.append("sbatch will refuse its DOS line breaks. `dos2unix` removes them.")
+    elif b"\r" in content and b"\n" not in content:
+        notes.append("Its lines end with carriage returns, so a shell reads it as one line. `mac2unix` replaces them.")
+    if "\N{NO-BREAK SPACE}".encode() in content:
+        notes.append("It has no-break spaces, as text from a web page does. A shell does not take them for spaces.")
     if not content.startswith(b"#!"):
         notes.append("sbatch needs #! as its first two bytes, with no byte order mark or blank line before them.")
     return notes
