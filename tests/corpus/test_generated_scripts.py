@@ -44,8 +44,8 @@ SURROUNDINGS = [
 PROGRAM = 'slurm-miso run -- python train.py {} "$a" $b "$c" "${{list[@]}}" "$@"'
 LAST_LINES = [
     *(PROGRAM.format("rows"), f"time {PROGRAM.format('rows')} && echo well >> notes"),
-    *(f"{PROGRAM.format('/dev/stdout')} {ending}" for ending in ("> rows", ">> rows", "| tee -a rows")),
-    *(f"{PROGRAM.format('/dev/stdout')} | tee rows", f"[ -e rows ] || {PROGRAM.format('rows')}"),
+    *(f"{PROGRAM.format('-')} {ending}" for ending in ("> rows", ">> rows", "| tee -a rows")),
+    *(f"{PROGRAM.format('-')} | tee rows", f"[ -e rows ] || {PROGRAM.format('rows')}"),
 ]
 
 

@@ -186,6 +186,7 @@ if [[ -f done ]]; then exit 0; fi; RUN                  => tests a file
 if test -f last; then flag=--resume; fi; RUN $flag      => tests a file
 while n=$((n + 1)); [ -e $n ]; do :; done; RUN $n     => tests a file
 RUN $(readlink -f latest)                               => `readlink`
+[ -e rows ] && mkdir -p again; RUN                      => tests a file
 ls out || RUN                                           => `ls`
 [ -d data ] || tar xf data.tar; RUN                     => in place of the test
 [ -z "$SLURM_RESTART_COUNT" ] && module load a; RUN     => SLURM_RESTART_COUNT

@@ -164,6 +164,9 @@ def _mkdir(call: Call) -> Value:
     if not any(re.fullmatch(r"-v?pv?|--parents", word.text) for word in call.words):
         raise Unsafe(Problem(call.line, "runs `mkdir`, which would fail in the next run", "add -p"))
     require_same(*call.words, call.scope.directory)
+    folders = [call.scope.absolute(word).text for word in call.words[1:] if not word.text.startswith("-")]
+    if call.condition.varies and folders != [call.condition.varies.tested_path]:  # as in: [ -d out ] || mkdir -p out
+        raise Unsafe(call.condition.varies)
     return Value()
 
 

@@ -58,7 +58,7 @@ def _of_files(values: Sequence[Value], expander: Expander) -> Value:
     if not (expander.files_are_fixed or (is_single and is_setup_file(path))):
         why = "tests a file, which may differ in the next run"
         fix = f"remove the test, since `once` and --stage skip finished work, or {VOUCH}"
-        return Value(varies=Problem(expander.line, why, fix))
+        return Value(varies=Problem(expander.line, why, fix, tested_path=path.text if is_single else ""))
     if is_single and path.is_known and not path.varies and not expander.scope.host.exists(path.text):
         return status_of(values[0].text == "!")
     if is_single and path.is_known and not path.varies and values[-2].text in ("-e", "-f", "-r"):

@@ -16,6 +16,7 @@ class Problem:
     line: Line
     why: str  # continues "line 3 of job.sh ..."
     fix: str
+    tested_path: str = ""  # if the line tests just one
 
     @property
     def reason(self) -> str:

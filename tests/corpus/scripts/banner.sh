@@ -6,5 +6,5 @@ Devices:   $CUDA_VISIBLE_DEVICES
 END
 nvidia-smi
 env | grep ^SLURM_JOB_ | sort
-slurm-miso run -- python train.py /dev/stdout > rows.txt
+slurm-miso run -- python train.py - > rows.txt
 echo "It took $SECONDS s"

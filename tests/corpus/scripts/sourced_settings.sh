@@ -1,3 +1,3 @@
 #!/bin/bash
 . ./settings.env
-slurm-miso run -- srun python train.py /dev/stdout --lr "$LR" | tee -a rows.txt
+slurm-miso run -- srun python train.py - --lr "$LR" | tee -a rows.txt

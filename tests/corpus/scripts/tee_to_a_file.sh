@@ -1,2 +1,2 @@
 #!/bin/bash
-slurm-miso run -- python train.py /dev/stdout | tee rows.txt
+slurm-miso run -- python train.py - | tee rows.txt

@@ -15,7 +15,7 @@ checkpoint = job.checkpoint_dir() / "done"
 start = int(checkpoint.read_text()) if checkpoint.exists() else 0
 
 for step in job.steps(range(start, 20), save=lambda done: checkpoint.write_text(str(done))):
-    if out == "/dev/stdout":
+    if out == "-":
         print(step, *settings, flush=True)
     else:
         with Path(out).open("a") as rows:
