@@ -56,8 +56,9 @@ def finishes_in_time(tick: Tick, job: SlurmJob, place: Place) -> bool:
 
 
 def _restart_s(tick: Tick, job: SlurmJob) -> float:
-    resumes = job.state is not State.PENDING or (job.run and not budget.starts_afresh(job, tick.record(job)))
-    return requirements.restart_s(tick, job) if resumes else 0.0
+    # The node requeues a routed job itself, so the daemon has no record that the requeue was ours.
+    is_our_restart = job.run and (job.ticket.routed or not budget.starts_afresh(job, tick.record(job)))
+    return requirements.restart_s(tick, job) if is_our_restart or job.state is not State.PENDING else 0.0
 
 
 def _without_limit_s(tick: Tick, job: SlurmJob) -> float:
