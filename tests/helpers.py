@@ -15,6 +15,8 @@ SHARED = Path(os.environ.get("SLURM_MISO_SHARED", ROOT.parent / "shared"))
 WRAPPERS = ROOT / "wrappers"
 STEPPER = ROOT / "tests/programs/stepper.py"
 MISO = [sys.executable, "-m", "slurm_miso"]
+# `slurm_miso.job` runs in the user's Python. Name other releases in this variable to try them too.
+PYTHONS = [sys.executable, *filter(None, os.environ.get("SLURM_MISO_TEST_PYTHONS", "").split(":"))]
 OVER = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"}
 WHOLE = "7g.40gb"
 WAIT_S = float(os.environ.get("SLURM_MISO_TEST_WAIT_S", 90))

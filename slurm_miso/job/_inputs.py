@@ -1,8 +1,8 @@
-"""Tells the wrapper which files the program reads before its loop, and reads the first run's copies after a restart.
+"""Tells the wrapper which files the program reads, and reads the first run's copies after a restart.
 
 People edit code and configuration for their next experiment while this one runs or waits. The wrapper keeps the small
-files, and notices a change to the others. A file that the loop reads is no input in this sense, since an undisturbed
-run would see an edit to it too. A module is one whenever it is imported.
+files, and notices a change to the others. A module is such an input whenever it is imported. A file that the loop
+reads again and again is none, since an undisturbed run would see an edit to it too.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import socket
 import stat
 import sys
 import threading
+import time
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -29,6 +30,7 @@ from slurm_miso.job._interception import Interception
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _EVENTS = frozenset(("open", "import", "os.rename", "os.remove", "os.truncate"))
+_MOST_FOLDERS, _MOST_OF_ONE_FOLDER = 50, 4  # of the files that the loop reads; more are a data set
 
 # The wrapper gives the mode, "first" or "again", and a key for each file of which it has a copy.
 # The mode becomes "loop" when the loop begins.
@@ -38,6 +40,8 @@ _pid = os.getpid()
 _checkpoints = f"{_folders.of_program(_folders.own_run_id())}{os.sep}"
 _versions: dict[str, list[int]] = {}  # of the files that it has read
 _written: set[str] = set()  # before the loop
+_read_in_loop: dict[str, set[str]] = {}  # by folder
+_started_ns = time.time_ns()
 _serving = threading.local()
 _notes = _requests.connect()  # for the messages that need no answer
 _copies_asked_for = itertools.count()
@@ -149,6 +153,25 @@ def _before_reading(path: str, mode: str | None) -> None:
         job._stop(f"{Path(path).name} has been edited, and the program reads it in a way that cannot be redirected")
 
 
+def _before_reading_in_loop(path: str) -> None:
+    """The program may keep what it reads once, as a cached function does. A resumed run would read it again."""
+    folder = os.path.dirname(path)
+    seen = _read_in_loop.get(folder, set())
+    is_full = len(seen) > _MOST_OF_ONE_FOLDER if seen else len(_read_in_loop) >= _MOST_FOLDERS
+    if is_full or os.getpid() != _pid or not _is_input(path) or path in _versions or _has_copy(path):
+        return
+    is_again = path in seen
+    seen.add(path)
+    _read_in_loop[folder] = seen
+    if is_again or len(seen) > _MOST_OF_ONE_FOLDER:
+        for live in [path] if is_again else seen.copy():
+            _note("read_again", live)
+    else:
+        with contextlib.suppress(OSError, ValueError):
+            if os.stat(path).st_mtime_ns < _started_ns:  # otherwise something that this run started has written it
+                _note("read_once", path)
+
+
 def _before_writing(path: str, *, appends: bool = False) -> None:
     if _paths.is_users(path):
         if _mode != "loop" or path.endswith(".py"):
@@ -168,9 +191,10 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         if arguments[1]:  # only an extension module is named by its file here
             _note_loaded(arguments[1])
         return
-    if event == "open" and _mode == "loop" and not arguments[2] & _WRITING:
-        return
     path = _paths.absolute(arguments[0])
+    if event == "open" and _mode == "loop" and not arguments[2] & _WRITING:
+        _before_reading_in_loop(path)
+        return
     if event == "os.rename":
         _before_writing(_paths.absolute(arguments[1]))
     if event != "open":

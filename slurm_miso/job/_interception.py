@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -46,6 +48,26 @@ class Interception:
             holder = getattr(sys.modules.get(module_name), class_name, None)
             if getattr(holder, self._name, None) is old:
                 setattr(holder, self._name, staticmethod(new))  # type: ignore[arg-type]
+
+
+class ClassMethodInterception:
+    """The same for a class in C, such as `datetime`, which refuses assignments and must keep its identity."""
+
+    def __init__(self, kind: type, name: str, replacement: Callable[..., Any]) -> None:
+        self._kind, self._name, self._original = kind, name, vars(kind)[name]
+
+        def method(called_on: type, *arguments: Any, **options: Any) -> Any:
+            return replacement(self._original.__get__(None, called_on), *arguments, **options)
+
+        self._set(classmethod(method))
+
+    def end(self) -> None:
+        self._set(self._original)
+
+    def _set(self, method: object) -> None:
+        (attributes,) = gc.get_referents(vars(self._kind))  # the dict behind the read-only view
+        attributes[self._name] = method
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self._kind))
 
 
 def _look_up(module: str, name: str) -> Any:

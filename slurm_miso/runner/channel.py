@@ -45,10 +45,12 @@ class Packet:
 
 @dataclass(frozen=True)
 class ProgramRequest:
-    """A message on a connection of its own, from any process of the program. All but the first two await an answer."""
+    """From any process of the program, on a connection without packets. Those from "keep" on await an answer."""
 
     topic: Literal[
         "loaded",  # it reads a file, which is to be watched
+        "read_once",  # in its loop
+        "read_again",
         "written",
         "keep",  # it reads a small file, of which it may later need a copy
         "copy",

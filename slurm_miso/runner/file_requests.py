@@ -12,6 +12,10 @@ def answer_about_file(continuity: Continuity, member: Member, request: ProgramRe
     match request.topic:
         case "loaded":
             continuity.note_read(path, request.version, may_keep=False)
+        case "read_once":
+            continuity.inputs.note_read_once(path)
+        case "read_again":
+            continuity.inputs.note_read_again(path)
         case "written":
             continuity.note_written(path, appends=request.appends, is_in_loop=request.is_in_loop)
         case "keep":

@@ -25,6 +25,7 @@ class Input:
     digest: str = ""  # a file that has one is compared by it
     is_kept: bool = False  # a restarted program is given a copy, so an edit does no harm
     is_only_named: bool = False  # on the command line, so it may turn out to be an output
+    is_read_in_loop: bool = False  # only once so far
     is_out_of_sight: bool = False  # in a container, so that only the program can tell its version
 
 
@@ -113,6 +114,16 @@ class Inputs:
             self._add(path, replace(found, digest=first.digest if first else ""))
         return True
 
+    def note_read_once(self, path: str) -> None:
+        found = _as_it_is(path)
+        if found and path not in self._inputs:
+            self._add(path, replace(found, is_read_in_loop=True))
+
+    def note_read_again(self, path: str) -> None:
+        first = self._inputs.get(path)
+        if first and first.is_read_in_loop:
+            self.disregard([path])
+
     def _add(self, path: str, first: Input) -> None:
         with self._lock:
             if len(self._inputs) < MOST_INPUTS:
@@ -136,7 +147,7 @@ class Inputs:
             return {
                 path: first
                 for path, first in self._inputs.items()
-                if path not in self._outputs or (is_adapted and not first.is_only_named)
+                if path not in self._outputs or (is_adapted and not first.is_only_named and not first.is_read_in_loop)
             }
 
     def edited(self, *, is_adapted: bool) -> list[str]:

@@ -271,7 +271,7 @@ class Supervisor:
     def _on_request(self, member: Member, request: ProgramRequest) -> None:
         """This runs in the thread of the process that asks, so it may wait for a disk or for Slurm."""
         match request.topic:
-            case "loaded" | "keep" | "written" | "copy" | "disregard" if self._continuity:
+            case "loaded" | "read_once" | "read_again" | "keep" | "written" | "copy" | "disregard" if self._continuity:
                 answer_about_file(self._continuity, member, request)
             case "stop":
                 self._stopped_because = request.cause

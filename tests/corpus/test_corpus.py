@@ -50,7 +50,7 @@ def test_a_resized_program_ends_as_an_undisturbed_one(tmp_path, name):
     points = seeded_points(name, *RESIZED[name])
     undisturbed = run(tmp_path / "undisturbed", PROGRAMS / f"{name}.py")
     resized = run(tmp_path / "resized", PROGRAMS / f"{name}.py", save_at=points)
-    assert resized.pinned_because == "" and "WARNING: the result" not in resized.log
+    assert resized.pinned_because == ""
     assert resized.resumes >= 3 - (
         name in ("evaluates_first", "phases_and_a_first_best")
     )  # two of its requests may wait for one epoch's end

@@ -67,7 +67,11 @@ def test_the_first_lines_find_the_folders_and_files_as_the_first_run_did(tmp_pat
         ("os.system('rm -rf out; mkdir out')", "pass", "train.py:4 runs a shell command before the loop"),
         ("sqlite3.connect('study.db')", "pass", "train.py:4 opens a database"),
         ("os.rename('task', 'taken')", "pass", "it moves or removes task"),
-        ("os.mkdir(datetime.datetime.now().isoformat())", "pass", "named by the clock"),
+        (
+            "os.mkdir(str(int(os.stat('.').st_mtime)))",
+            "pass",
+            "named by the clock",
+        ),
         ("out = tempfile.mkdtemp(dir='.')", "open(f'{out}/a', 'w').close()", "a folder from tempfile"),
     ],
 )

@@ -11,7 +11,7 @@ import pytest
 from slurm_miso.model.messages import Order, Phase, Verb
 from slurm_miso.runner.resume import Position, lost_progress
 from slurm_miso.runner.run_ids import Claim, ClaimState, may_continue
-from tests.helpers import ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
+from tests.helpers import PYTHONS, ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
 
@@ -267,3 +267,32 @@ for _ in job.steps(iter(int, 1), save=save):
     resumed = stage.report(lambda report: report.save_s and report.batches > stalled.batches + 20)
     assert resumed.save_s > 1 and resumed.stalled_s > stalled.stalled_s
     assert stage.report(lambda report: report.batches > resumed.batches).stalled_s == resumed.stalled_s
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "time.strftime('%Y%m%d-%H%M%S')",
+        "f'{datetime.datetime.now():%S.%f}'",
+        "datetime.datetime.now().isoformat()",
+        "'{0.month}-{0.day}_{0.hour}-{0.minute}-{0.microsecond}'.format(datetime.datetime.now())",
+        "f'run-{time.time_ns()}'",
+        "uuid.uuid4().hex",
+    ],
+)
+@pytest.mark.parametrize("python", PYTHONS)
+def test_a_folder_named_by_the_clock_stays_one(stage, name, python):
+    program = f"""
+import datetime, os, time, uuid
+from slurm_miso import job
+os.makedirs(out := "runs/" + {name}, exist_ok=True)
+for step in job.steps(range(len(os.listdir(out)), 4), save=print):
+    open(f"{{out}}/{{step}}", "x").close()
+    time.sleep(0.6 if step < 2 else 0)  # so that the clock shows another second
+assert type(vars(datetime.datetime)["now"]).__name__ == "classmethod_descriptor"
+"""
+    stage.environment["SLURM_MISO_SAVE_AT"] = "2"
+    wrapper = stage.start(python, "-c", program)
+    stage.resume_until_it_ends()
+    (folder,) = (stage.directory / "runs").iterdir()
+    assert wrapper.returncode == 0 and len(list(folder.iterdir())) == 4 and "on the same slice" in stage.log

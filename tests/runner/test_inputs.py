@@ -1,6 +1,5 @@
 """A resumed run reads what the first run read. Where it could not, the job is pinned, or stopped."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,10 +11,10 @@ from slurm_miso.runner import disks
 from slurm_miso.runner.continuity import SaveRecord, StageRecord
 from slurm_miso.runner.sources import named_in
 from slurm_miso.spool.files import write_message
-from tests.helpers import STEPPER, text_of, wait_for
+from tests.helpers import PYTHONS, STEPPER, text_of, wait_for
 
 TRAIN = """
-import inspect, json, os, pathlib, sys, time
+import functools, inspect, json, os, pathlib, sys, time
 import early, installed
 from slurm_miso import job
 SCRIPT = 1
@@ -25,17 +24,18 @@ with open("run.yaml") as file:
 source = inspect.getsource(early).strip()
 large = len(open("large.bin", "rb").read())
 raw = os.read(os.open("raw.txt", os.O_RDONLY), 99)
+cached = functools.lru_cache(None)(lambda: open('cached.json').read())
 start = json.load(open("state.json"))
 for step in job.steps(range(start, 10**6), save=lambda done: json.dump(done, open("state.json", "w"))):
     import late
+    cached()
     values = SCRIPT, early.A, late.A, found, named, name, source, __name__, sys.argv[0]
     with open("rows", "a") as rows:
         print(*values, os.path.basename(__file__), sys.path[0] == os.getcwd(), open("live.txt").read(), file=rows)
     time.sleep(0.01)
 """
 SMALL = "train.py", "early.py", "late.py", "run.yaml", "conf/found.yaml"
-WITHOUT_A_COPY = "large.bin", "raw.txt", "env/site-packages/installed.py"
-PYTHONS = [sys.executable, *filter(None, os.environ.get("SLURM_MISO_TEST_PYTHONS", "").split(":"))]
+WITHOUT_A_COPY = "large.bin", "raw.txt", "cached.json", "env/site-packages/installed.py"
 
 
 def start(stage, python=sys.executable):

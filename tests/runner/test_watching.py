@@ -71,10 +71,12 @@ def test_a_bar_that_starts_again_each_epoch_keeps_its_rate():
     assert meter.rate()[0] == pytest.approx(2.0)
 
 
-def test_job_is_one_standard_library_file_for_python_3_8():
-    for path in (ROOT / "slurm_miso/job").glob("*.py"):
+def test_job_needs_only_the_standard_library_of_python_3_8():
+    for path in (ROOT / "slurm_miso/job").rglob("*.py"):
         ast.parse(path.read_text(), feature_version=(3, 8))
-    nodes = list(ast.walk(ast.parse((ROOT / "slurm_miso/job/__init__.py").read_text())))
+    files = [ROOT / "slurm_miso/job/__init__.py", *(ROOT / "slurm_miso/job").glob("_[a-z]*.py")]
+    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     imported = {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported = {name.partition(".")[0] for name in imported if not re.match(r"slurm_miso(\.job|$)", name)}
     assert imported <= sys.stdlib_module_names

@@ -1,6 +1,6 @@
 """Gives the lines before the loop the names that the first run made from the clock, so that a run has one folder.
 
-A formatted time is always repeated. A reading of `time.time()` is repeated only if it has gone into a name or a seed,
+A formatted time is always repeated. A reading of the clock is repeated only if it has gone into a name or a seed,
 because most are for stopwatches.
 """
 
@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import calendar
 import collections
+import datetime
+import re
 import sys
 import time
 from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any, Callable, Iterable, Iterator, Tuple
 
-from slurm_miso.job._interception import Interception
+from slurm_miso.job._interception import ClassMethodInterception, Interception
 from slurm_miso.job._resume.imports import after_import, is_user_file
 
 _Place = Tuple[str, str, str]  # the function that is called, and the file and function that call it
 _MOST_AT_ONE_PLACE = 100
+_MOST_NAMES = 2000  # a name after these is not repeated, and `hazards` pins the job for it
 _NAMING_PACKAGES = ("hydra", "omegaconf", "timm", "ultralytics", "mmengine", "stable_baselines3")
 
 
@@ -29,10 +32,13 @@ class ClockNames:
         self._answers: dict[_Place, list[Any]] = record or {}
         self._calls: collections.Counter[_Place] = collections.Counter()
         self._formats_data: set[_Place] = set()
-        self._variables = ""
-        self._now = time.time
+        self._variables: list[str] = []
+        self._now, self._local_time = time.time, time.localtime
         self._started_s = time.time()
-        self._interceptions = [
+        self._interceptions: list[Interception | ClassMethodInterception] = [
+            ClassMethodInterception(datetime.datetime, "now", self._read),
+            ClassMethodInterception(datetime.datetime, "utcnow", self._read),
+            Interception(time, "localtime", self._read),
             Interception(time, "time", self._read),
             Interception(time, "time_ns", self._read),
             Interception(time, "strftime", self._format),  # datetime's formatting ends up here too
@@ -45,7 +51,7 @@ class ClockNames:
 
     def end(self) -> None:
         if self._interceptions and self._is_recording:
-            self._variables = " ".join(_names_and_seeds(sys._getframe()))
+            self._variables = list(_names_and_seeds(sys._getframe()))
         while self._interceptions:
             self._interceptions.pop().end()
 
@@ -53,18 +59,29 @@ class ClockNames:
         """`paths` are those that the program has made. None stands for a reading that is not to be repeated."""
         if not self._is_recording:
             return self._answers
-        used_in = " ".join([self._variables, *paths])
+        names = self._unexplained([*self._variables, *(Path(path).name for path in paths)])
         kept = {
-            place: [it if type(it) not in (int, float) or _seconds(it) in used_in else None for it in answers]
+            place: [it if not _is_a_reading(it) or any(_is_in(it, name) for name in names) else None for it in answers]
             for place, answers in self._answers.items()
             if place not in self._formats_data
         }
         return {place: answers for place, answers in kept.items() if any(it is not None for it in answers)}
 
-    def repeated(self, paths: Iterable[str]) -> list[str]:
-        """As they would stand in a name."""
-        answers = (it for answers in self.record(paths).values() for it in answers if it is not None)
-        return [_seconds(it) if type(it) in (int, float) else str(it) for it in answers]
+    def _unexplained(self, names: list[str]) -> list[str]:
+        """The names with a digit, less the formatted times in them."""
+        formatted = {it for answers in self._answers.values() for it in answers if type(it) is str and len(it) > 3}
+        names = [it for it in names[:_MOST_NAMES] if re.search(r"\d", it)]
+        for text in formatted:
+            names = [name.replace(text, "") for name in names]
+        return names
+
+    def repeated(self, paths: list[str]) -> list[str]:
+        """The names, and the parts of names, that every run will make alike."""
+        answers = [it for answers in self.record(paths).values() for it in answers if it is not None]
+        readings = [it for it in answers if _is_a_reading(it)]
+        made_of_fields = [Path(path).name for path in paths if any(_is_in(it, Path(path).name) for it in readings)]
+        seconds = [_seconds(it) for it in readings if type(it) in (int, float)]
+        return [*(str(it) for it in answers if not _is_a_reading(it)), *seconds, *made_of_fields]
 
     def _answer(self, place: _Place, real: Any) -> Any:
         number = self._calls[place]
@@ -76,9 +93,12 @@ class ClockNames:
         earlier = self._answers.get(place, [])
         return earlier[number] if number < len(earlier) and earlier[number] is not None else real
 
-    def _read(self, original: Callable[[], Any]) -> Any:
-        place = _place_of(original.__name__, sys._getframe(1).f_back)
-        return self._answer(place, original()) if place else original()
+    def _read(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        reading = original(*arguments, **options)
+        if arguments and original is self._local_time:
+            return reading  # it converts another reading
+        place = _place_of(original.__name__, sys._getframe(1).f_back) if self._interceptions else None
+        return self._answer(place, reading) if place else reading
 
     def _format(self, original: Callable[..., str], *arguments: Any) -> str:
         text, place = original(*arguments), _place_of("strftime", sys._getframe(1).f_back)
@@ -90,7 +110,7 @@ class ClockNames:
 
     def _is_present(self, moment: Any) -> bool:
         """Whether it is a reading of the clock since Python started, or today's date."""
-        for clock in (time.localtime, time.gmtime):
+        for clock in (self._local_time, time.gmtime):
             first, last = clock(self._started_s - 1), clock(self._now() + 1)
             is_today = tuple(moment[3:6]) == (0, 0, 0) and tuple(moment[:3]) in (first[:3], last[:3])
             if is_today or calendar.timegm(first) <= calendar.timegm(moment) <= calendar.timegm(last):
@@ -107,6 +127,22 @@ def _place_of(function: str, caller: FrameType | None) -> _Place | None:
     if not names_a_folder and not is_user_file(code.co_filename):
         return None
     return function, Path(code.co_filename).name, code.co_name
+
+
+def _is_a_reading(answer: object) -> bool:
+    return isinstance(answer, (int, float, datetime.datetime, time.struct_time))
+
+
+def _is_in(reading: Any, name: str) -> bool:
+    """As a count of seconds, or as a day and a month, or as an hour and a minute."""
+    if isinstance(reading, (int, float)):
+        if _seconds(reading) in name:
+            return True
+        reading = time.localtime(int(_seconds(reading)))
+    _, month, day, hour, minute, *_ = reading.timetuple() if isinstance(reading, datetime.datetime) else reading
+    pairs = ((hour, minute), (month, day), (day, month))
+    patterns = (rf"(?<![\d.])0?{first}[-_:h]0?{second}(?!\d)|{first:02}{second:02}" for first, second in pairs)
+    return any(re.search(pattern, name) for pattern in patterns)
 
 
 def _seconds(reading: float) -> str:

@@ -97,7 +97,7 @@ class Startup:
         self.has_begun_training = True
         for observer in (self.folders, self.clock, self.effects):
             observer.end()
-        self.files.stable_names += self.clock.repeated(it.path for it in self.files.creations)
+        self.files.stable_names += self.clock.repeated([it.path for it in self.files.creations])
         self.files.begin_loop()
 
     def end_replay(self) -> list[str]:
