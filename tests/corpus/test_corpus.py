@@ -84,3 +84,23 @@ def test_a_sweep_worker_is_resized_once_it_is_given_its_trial(tmp_path):
     undisturbed = run(tmp_path / "undisturbed", PROGRAMS / "sweep_worker.py", 1)
     resized = run(tmp_path / "resized", PROGRAMS / "sweep_worker.py", 1, save_at=seeded_points("worker", 6, 28))
     assert (resized.resumes, resized.result, resized.files) == (3, undisturbed.result, undisturbed.files)
+
+
+def test_an_endless_iterator_is_resized_once_its_batches_come_from_epochs(tmp_path):
+    """That is the change which its log names."""
+    original = PROGRAMS / "endless_iterator.py"
+    start = original.read_text().partition("batches = ")[0].replace("import steps", "import epochs")
+    (tmp_path / "common.py").symlink_to(PROGRAMS / "common.py")
+    (tmp_path / "changed.py").write_text(
+        f"{start}loader = torch.utils.data.DataLoader(Noisy(), 8, shuffle=True)\n"
+        "for _, loader in epochs(5, loader, model, optimizer):\n"
+        "    for batch in loader:\n"
+        "        optimizer.zero_grad()\n"
+        "        loss_of(model, batch).backward()\n"
+        "        optimizer.step()\n"
+        "print('RESULT', weights(model))\n"
+    )
+    undisturbed = run(tmp_path / "undisturbed", original)
+    resized = run(tmp_path / "resized", tmp_path / "changed.py", save_at=seeded_points("endless", 6, 28))
+    assert (resized.pinned_because, resized.resumes) == ("", 3)
+    assert resized.result == undisturbed.result != []

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from slurm_miso.job._resume import contents, hidden, kinds
+from slurm_miso.job._resume import contents, figures, hidden, kinds
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.imports import is_user_module
 
@@ -31,6 +31,10 @@ def of(value: Any) -> list[Aspect] | None:
     if kind is types.FunctionType:
         is_users = is_user_module(value.__module__ or "")
         return [contents.Closure(value), contents.Attributes(value)] if is_users else []
+    if is_a_counting_bar(value):
+        return [contents.Count(value)]
+    if figures.figure_around(value):
+        return []  # its figure is watched as a whole
     has_attributes = bool(kind.__dictoffset__ or contents.slots_of(kind))
     if state := hidden.state_of(value):
         is_subclass = is_user_module(kind.__module__) or kind.__name__ == "MaskedArray"
@@ -47,6 +51,12 @@ def of(value: Any) -> list[Aspect] | None:
     return found
 
 
+def is_a_counting_bar(value: Any) -> bool:
+    """A tqdm bar that the program updates itself, and whose `n` it may use as its step."""
+    kind: type = type(value)
+    return kinds.is_of_tqdm(kind) and getattr(value, "iterable", ()) is None and hasattr(value, "n")
+
+
 def fixed_references(value: Any) -> list[Any]:
     """Such as a tuple's elements, a method's object, or a class of the user's."""
     kind = type(value)
@@ -54,6 +64,8 @@ def fixed_references(value: Any) -> list[Any]:
         return list(value)
     if kind is types.MethodType or kind.__name__ == "partial":
         return gc.get_referents(value)
+    if figure := figures.figure_around(value):
+        return [figure]
     classes = value.__bases__ if issubclass(kind, type) else (kind,)
     return [*(it for it in classes if is_user_module(it.__module__)), *_held_in_c(value)]
 

@@ -211,6 +211,13 @@ class Attributes(Aspect):
                 self._dict()[name] = value
 
 
+class Count(Attributes):
+    """Of a progress bar."""
+
+    def read(self) -> dict[Any, Any]:
+        return {"n": self.owner.n}
+
+
 class ClassAttributes(Aspect):
     def read(self) -> dict[Any, Any]:
         return {name: value for name, value in vars(self.owner).items() if not name.startswith(("__", "_abc_"))}

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import torch
 
-from slurm_miso.job._resume import checksums, contents, kinds
+from slurm_miso.job._resume import checksums, contents, figures, kinds
 from slurm_miso.job._resume.bulk import without_its_folder
 
 _LONGEST = 60
@@ -88,7 +88,8 @@ def _describe(value: Any) -> str | None:
         return f"tensor{list(value.shape)} with checksum {checksums.of_tensor(value.detach().cpu()) or 0:08x}"
     if _is_numpy(value) and not value.dtype.hasobject:
         return repr(value.item()) if value.size == 1 else f"array with checksum {zlib.crc32(value.tobytes()):08x}"
-    return kind.__name__ if kinds.is_unwatched(value) or kinds.is_constant(kind) else None
+    is_opaque = kinds.is_unwatched(value) or kinds.is_constant(kind) or figures.is_of_matplotlib(kind)
+    return kind.__name__ if is_opaque else None
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import types
 from types import FrameType
 from typing import Any, Iterator
 
-from slurm_miso.job._resume import namespaces
+from slurm_miso.job._resume import figures, namespaces
 from slurm_miso.job._resume.contents import Aspect, Globals, Locals
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_file, is_user_module
@@ -64,7 +64,7 @@ def program_variables(frames: list[FrameType]) -> dict[str, Aspect]:
     modules.pop("__mp_main__", None)  # multiprocessing's second name for __main__
     modules.update({_module_of(it): it.f_globals for it in frames if is_user_file(it.f_code.co_filename)})
     own = {**variables_of(frames, "frame"), **{name: Globals(namespace) for name, namespace in modules.items()}}
-    return {**namespaces.of_libraries(own.values()), **own, "torch": namespaces.TorchSwitches()}
+    return {**namespaces.of_libraries(own.values()), **own, **figures.of_pyplot(), "torch": namespaces.TorchSwitches()}
 
 
 def places(frames: list[FrameType]) -> list[tuple[types.CodeType, int]]:

@@ -21,7 +21,7 @@ from typing import Any, Callable
 
 import torch
 
-from slurm_miso.job._resume import checksums, kinds
+from slurm_miso.job._resume import checksums, figures, kinds
 from slurm_miso.job._resume.contents import ArrayData, Aspect, ContentSummary
 from slurm_miso.job._resume.imports import is_user_module
 
@@ -86,7 +86,7 @@ def state_of(value: Any) -> Hidden | None:
         return _of_generator(value)
     if issubclass(type(value), torch.Tensor):  # a lazy one, which has no shape yet to load values into
         return _only_noticed(value, lambda: torch.nn.parameter.is_lazy(value), _LAZY)
-    for reader in (_of_array, _of_table, _of_image, _of_file, _of_iterator, _of_cache):
+    for reader in (_of_array, _of_table, _of_image, _of_plot, _of_file, _of_iterator, _of_cache):
         if state := reader(value):
             return state
     if not kinds.has_unknown_state_in_c(type(value)):
@@ -178,6 +178,13 @@ def _of_image(value: Any) -> Hidden | None:
         return None
 
     return Hidden(value, value.copy, value.paste, pixels, size=value.width * value.height * 4, is_repeatable=False)
+
+
+def _of_plot(value: Any) -> Hidden | None:
+    kind: type = type(value)
+    if not figures.is_of_matplotlib(kind):
+        return None
+    return _only_noticed(value, lambda: figures.fingerprint(value), figures.DRAWN_ON)
 
 
 def _is_a_file(value: object) -> bool:

@@ -20,15 +20,18 @@ REPORTING_PACKAGES = frozenset(
 # Each run makes its own. A name is a package, a module or a class.
 _UNWATCHED = (
     *REPORTING_PACKAGES,
-    *("tqdm", "rich", "logging", "loguru", "matplotlib", "psutil", "pynvml", "requests", "urllib3", "httpx", "fsspec"),
+    *("tqdm", "rich", "logging", "loguru", "psutil", "pynvml", "requests", "urllib3", "httpx", "fsspec"),
     *("os._Environ", "typing", "jsonargparse", "filelock", "cProfile", "slurm_miso", "csv.DictWriter", "_csv.writer"),
     *("_thread.lock", "_thread.RLock", "threading.Condition", "multiprocessing.synchronize", "multiprocessing.context"),
     *("builtins.module", "builtins.frame", "builtins.code", "builtins.traceback", "tempfile.TemporaryDirectory"),
     *("torch.utils.tensorboard", "torch.distributed", "torch.profiler", "torch.autograd.profiler", "weakref.finalize"),
-    "_multiprocessing.SemLock",
+    *("_multiprocessing.SemLock", "matplotlib.RcParams", "matplotlib.backend_bases", "matplotlib.backends"),
     *("torch.Event", "torch.Stream", "torch.cuda.streams", "torch.cuda.graphs"),
 )
+# These collect rows that are shown later, so those from before the loop are watched.
+_TABLES = ("wandb.sdk.data_types.table.Table", "wandb.data_types.Table")
 _WATCHED_ALL_THE_SAME = (
+    *("rich.table", "rich.tree"),
     *("torch.distributed.algorithms", "torch.distributed.optim"),
     *("multiprocessing.context.Process", "multiprocessing.context.ForkProcess"),
     *("multiprocessing.context.SpawnProcess", "multiprocessing.context.ForkServerProcess"),
@@ -54,6 +57,7 @@ _CONSTANTS = (
     *("builtins.wrapper_descriptor", "builtins.classmethod_descriptor", "collections._tuplegetter"),
     *("_collections._tuplegetter", "_ctypes.CField", "ctypes.CField", "_cffi_backend.CType", "_cffi_backend.FFI"),
     *("cffi.api.FFI", "cv2.CLAHE", "numba.core", "numba.np", "_json", "numpy.void", "numpy.record"),
+    *("matplotlib.colors.ListedColormap", "matplotlib.colors.LinearSegmentedColormap", "matplotlib.font_manager"),
 )
 # What these classes keep in C is read by an aspect or followed as a reference, or it is no training's state.
 _SEEN_IN_C = (
@@ -96,6 +100,16 @@ def _is_unwatched(kind: type) -> bool:
         or issubclass(kind, types.ModuleType)
         or getattr(kind, "_slurm_miso_stand_in", False) is True
     )
+
+
+@cached
+def is_a_trackers_table(kind: type) -> bool:
+    return is_listed(kind, _TABLES)
+
+
+@cached
+def is_of_tqdm(kind: type) -> bool:
+    return is_listed(kind, ("tqdm",))
 
 
 def is_left_to_the_file_checks(file: io.IOBase | object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Callable, List, Mapping, Tuple
 
 import torch
 
-from slurm_miso.job._resume import contents, kinds, obstacles
+from slurm_miso.job._resume import contents, data_files, figures, kinds, obstacles
 from slurm_miso.job._resume.checksums import address_of
 from slurm_miso.job._resume.contents import ArrayData, TensorData
 from slurm_miso.job._resume.imports import is_user_module
@@ -86,7 +86,7 @@ class Pickler:
             return None
 
         stream = io.BytesIO()
-        members = {"persistent_id": staticmethod(reference), "reducer_override": staticmethod(_by_its_attributes)}
+        members = {"persistent_id": staticmethod(reference), "reducer_override": staticmethod(_reduced)}
         type("Pickler", (pickle.Pickler,), members)(stream, 4).dump(value)
         return stream.getvalue(), tensors
 
@@ -157,10 +157,12 @@ def _may_pickle_only_a_part(kind: type) -> bool:
     )
 
 
-def _by_its_attributes(value: object) -> Any:
+def _reduced(value: object) -> Any:
     kind: type = type(value)
+    if figures.is_figure(value):
+        return figures.reduced(value)
     if not _may_pickle_only_a_part(kind):
-        return NotImplemented
+        return data_files.reduced(value)
     return _empty, (kind,), contents.Attributes(value).read(), None, None, _set_attributes
 
 

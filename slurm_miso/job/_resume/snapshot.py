@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Named
 
 import torch
 
-from slurm_miso.job._resume import contents, hidden, kinds, obstacles, pickling
+from slurm_miso.job._resume import contents, data_files, figures, hidden, kinds, obstacles, pickling
 from slurm_miso.job._resume.bulk import Bulk, MemberIndex
 from slurm_miso.job._resume.contents import Aspect, ContentSummary, is_same
 from slurm_miso.job._resume.errors import NotResumable
@@ -137,8 +137,9 @@ class ObjectSnapshot:
         always = self._drawn_by_chance().union(also)
         changes = self._changes(watches, always=always, is_saved_elsewhere=is_saved_elsewhere)
         for name, change in changes.items():
+            opens_lmdb = data_files.only_opens_lmdb(change.values.values())
             for key, value in list(change.values.items()):
-                if self._is_made_by_each_run(value, recreated):
+                if opens_lmdb or self._is_made_by_each_run(value, recreated):
                     _leave_alone(change, key)
             if not watches[name].has_a_name and (change.values or change.removed):
                 raise NotResumable(
@@ -171,6 +172,10 @@ class ObjectSnapshot:
     def _is_made_by_each_run(self, value: Any, recreated: Collection[int]) -> bool:
         if type(value) is Unsaveable:
             return id(value.owner) in recreated
+        if data_files.is_open_csv_writer(value):
+            return False
+        if data_files.is_closed_hdf5(value):
+            return self.is_new(value)
         if kinds.is_unwatched(value) and type(value) is not contents.ArrayData:
             return self.is_new(value) and not pickling.is_passed_by_value(value)
         if obstacles.is_handle(type(value)):
@@ -417,6 +422,8 @@ def _why_it_cannot_be_saved(value: Any, error: Exception) -> str:
         return str(value.problem)
     if hidden.is_opaque_iterator(value):
         return hidden.ITERATOR
+    if figures.holds_a_plot(value):
+        return figures.NOT_PICKLED
     if error.args == (obstacles.PAGED,):
         return obstacles.PAGED
     return (
@@ -427,7 +434,7 @@ def _why_it_cannot_be_saved(value: Any, error: Exception) -> str:
 def _is_spent(value: object) -> bool:
     """What the body of a loop leaves in a variable, and makes again before it next uses that variable."""
     is_finished_generator = type(value) is types.GeneratorType and value.gi_frame is None
-    if is_finished_generator or type(value) is types.FunctionType:
+    if is_finished_generator or type(value) is types.FunctionType or figures.is_closed(value):
         return True
     # A simulator or an open file is a context manager too, and may be used again by a later step.
     return hasattr(type(value), "__exit__") and not _holds_hidden_state(value)

@@ -252,6 +252,8 @@ def _numbered(path: str, references: list[Any]) -> Iterator[tuple[str, Any]]:
 
 def _is_left_out(value: object) -> bool:
     kind: type = type(value)
+    if kinds.is_a_trackers_table(kind) or aspects.is_a_counting_bar(value):
+        return False
     return (
         kinds.is_unwatched(value) or kinds.is_constant(kind) or obstacles.is_handle(kind) or obstacles.is_library(kind)
     )
