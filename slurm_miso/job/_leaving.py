@@ -37,7 +37,7 @@ def python_files() -> list[Any]:
     """The open files on a disk that Python code writes to, text files before the buffers under them."""
     found = []
     for file in _instances_of(_BUFFERED):
-        with contextlib.suppress(OSError, ValueError):  # closed, detached, or not on a disk
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, detached, or not on a disk
             if file.writable() and file.fileno() > 2 and file.seekable():
                 found.append(file)
     return found

@@ -29,6 +29,7 @@ from slurm_miso.spool.files import read_message, write_message
 _CHECK_S = 5.0
 _MAX_CHECKPOINT_FILES = 2000
 _FILES_NAMED = 3
+_MOVED = "a link to its directory or its script leads elsewhere than when it started"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class StageRecord:
     outputs: list[str] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
     command: tuple[str, ...] = ()
+    places: list[str] = field(default_factory=list)  # where its directory and the files of its command really are
 
     def all_inputs(self) -> dict[str, Input]:
         digested = {path: Input(digest=it) for path, it in self.digests.items() if path not in self.outputs}
@@ -72,6 +74,9 @@ class Continuity:
         self._spec, self._journal, self._path, self._script_files = spec, journal, path, script_files
         self._record = read_message(path, StageRecord, max_bytes=1 << 27) or StageRecord()
         self._disks = Disks(journal.spool.root, _folders.work_dir(), os.environ) if journal.spool else None
+        by_its_links = os.environ.get("PWD", "")
+        is_current = Path(by_its_links).is_dir() and Path(by_its_links).samefile(".")
+        self._directory = by_its_links if is_current else "."
         self.inputs = Inputs(journal.directory, {})
         self._storing = threading.Lock()
         self._files_before_save: dict[str, FileVersion] | None = None
@@ -81,6 +86,7 @@ class Continuity:
         self._written_in_loop: dict[str, str] = {}  # a file of each folder
         self._appended = ""
         self._obstacle = ""
+        self._first_places = self._places()
         self._awaits_resume = self._is_python = False
         self.stopped_because = ""
 
@@ -117,13 +123,20 @@ class Continuity:
     def _difference_from_first_start(self) -> str:
         if self._record.command not in ((), self._command()) and not self._spec.rerunnable:
             return "its command line is not the first run's"
+        if self._record.places not in ([], self._places()) and not self._spec.rerunnable:
+            return _MOVED
         lost = self.inputs.lost(self.inputs.edited(is_adapted=True))
         if self._spec.rerunnable:  # its owner has vouched that the script copies these to the node again
             lost = [path for path in lost if self._is_shared(path)]
-        return f"{_names(lost)} changed while the job waited, and there is no copy of the old version" if lost else ""
+        return f"{_names(lost)} changed or was removed while the job waited" if lost else ""
 
     def _command(self) -> tuple[str, ...]:
         return tuple(map(ascii, self._spec.command))
+
+    def _places(self) -> list[str]:
+        """A link such as `current` may be pointed at the next version of the code."""
+        code = filter(is_code, sources.named_in(self._spec.command))
+        return [ascii(os.path.realpath(path)) for path in (self._directory, *code)]
 
     def _is_shared(self, path: str) -> bool:
         return not self._disks or self._disks.is_shared(path)
@@ -147,7 +160,7 @@ class Continuity:
         """Sets `pinned_because`. If that stays empty, all that the next start needs of us is stored."""
         self._edited_before_save = self.inputs.edited(is_adapted=program.is_adapted)
         self._lost_inputs, self._checked_s = self.inputs.lost(self._edited_before_save), time.monotonic()
-        self._obstacle = self._disk_obstacle(program)
+        self._obstacle = _MOVED if self._places() != self._first_places else self._disk_obstacle(program)
         if not self.pinned_because:
             try:
                 self._store_inputs(program)
@@ -166,7 +179,8 @@ class Continuity:
     def _store_inputs(self, program: Program) -> None:
         with self._storing:
             inputs = self.inputs.store(is_adapted=program.is_adapted, is_shared=self._is_shared)
-            self._record = replace(self._record, inputs=inputs, command=self._command(), digests={}, outputs=[])
+            self._record = replace(self._record, inputs=inputs, digests={}, outputs=[])
+            self._record = replace(self._record, command=self._command(), places=self._first_places)
             write_message(self._path, self._record, mode=0o600)
 
     def _try_to_write_record(self) -> None:
@@ -177,6 +191,8 @@ class Continuity:
         """Logs and checks a resume, as soon as the program has shown where it began."""
         if self._lost_inputs and time.monotonic() > self._checked_s + _CHECK_S:  # an edit may have been undone
             self._lost_inputs, self._checked_s = self.inputs.lost(self._lost_inputs), time.monotonic()
+        if self._obstacle == _MOVED and self._places() == self._first_places:
+            self._obstacle = ""
         if not self._awaits_resume or self.stopped_because:
             return
         last_save = self._record.last_save

@@ -15,6 +15,7 @@ from slurm_miso.spool.files import replace_file
 MOST_INPUTS = 200_000
 _MOST_KEPT_BYTES = 1 << 25
 _LARGEST_DIGESTED_BYTES = 1 << 24
+_CHECKPOINT_ENDINGS = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 _MOST_DIGESTED_FILES = 50
 
 
@@ -51,6 +52,12 @@ def _differs(path: str, first: Input) -> bool:
         return _digest(_content(path, _LARGEST_DIGESTED_BYTES)) != first.digest
     now = _as_it_is(path)
     return not now or now.size != first.size or first.mtime_ns not in (None, now.mtime_ns)
+
+
+def _is_needed_as_it_was(path: str, first: Input) -> bool:
+    """For a file that the program has overwritten. What it loads from its own checkpoint, the adapter's replaces."""
+    is_own_checkpoint = not first.is_kept and path.endswith(_CHECKPOINT_ENDINGS)
+    return not (first.is_only_named or first.is_read_in_loop or is_own_checkpoint)
 
 
 def _is_text(path: str) -> bool:
@@ -147,7 +154,7 @@ class Inputs:
             return {
                 path: first
                 for path, first in self._inputs.items()
-                if path not in self._outputs or (is_adapted and not first.is_only_named and not first.is_read_in_loop)
+                if path not in self._outputs or (is_adapted and _is_needed_as_it_was(path, first))
             }
 
     def edited(self, *, is_adapted: bool) -> list[str]:

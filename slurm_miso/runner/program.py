@@ -286,7 +286,8 @@ class Program:
         registered = {member: packet.signal for member, packet in self._members.items() if packet.signal}
         for member, number in registered.items():
             member.send(b"save")
-            processes.send(member.pid, number)
+            if processes.catches(member.pid, number):  # a library may have restored the default action, which kills
+                processes.send(member.pid, number)
         # A second signal tells many programs to stop without saving.
         if not registered and self._files_when_asked is None and self._listener and self._spec.signal:
             self._files_when_asked = self._saved_files()

@@ -33,7 +33,7 @@ def named_in(command: Sequence[str], saved_file: str | None = None) -> list[str]
     found = [program] if program and not program.startswith(_SYSTEM_PROGRAMS) else []
     for option, value in _arguments(command[1:]):
         is_output = _OUTPUT_OPTION.search(option.replace("_", "-")) or fnmatch.fnmatch(value, saved_file or "")
-        if value.isprintable() and not is_output:
+        if value.isprintable() and not is_output and not value.startswith(("/dev/", "/proc/")):
             found.append(value)
     return [os.path.abspath(path) for path in found]  # noqa: PTH100 - resolving would hide a change to a link
 

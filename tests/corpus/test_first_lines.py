@@ -82,6 +82,29 @@ def test_first_lines_that_cannot_be_repeated_pin_the_job(tmp_path, before, insid
     assert asked.resumes == 0 and reason in asked.pinned_because and asked.result
 
 
+def test_a_library_finds_the_cache_that_it_built_in_the_first_run(tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "caching.py").write_text(
+        "import os\n"
+        "if not os.path.exists('cache'):\n"
+        "    os.makedirs('cache.incomplete/part')\n"
+        "    os.rename('cache.incomplete', 'cache')\n"
+    )
+    resized = run(tmp_path / "resized", program(tmp_path, "import caching"), save_at=(3,), PYTHONPATH=str(library))
+    assert (resized.resumes, resized.pinned_because) == (1, "")
+
+
+def test_a_program_that_loads_and_overwrites_its_own_large_checkpoint_is_resized(tmp_path):
+    import torch
+
+    inside = "torch.save({'step': step, 'large': torch.zeros(2_000_000)}, 'last.pt')"
+    (tmp_path / "resized").mkdir()
+    torch.save({"step": 0, "large": torch.zeros(2_000_000)}, tmp_path / "resized/last.pt")
+    path = program(tmp_path, "first = torch.load('last.pt')['step']", f"{inside}; print('RESULT', first)")
+    resized = run(tmp_path / "resized", path, save_at=(3,))
+    assert (resized.resumes, resized.pinned_because, resized.result[:-1]) == (1, "", ["RESULT 0"] * 12)
+
+
 def test_a_driver_that_starts_the_training_pins_the_job(tmp_path):
     (driver := tmp_path / "driver.py").write_text(
         "import subprocess, sys; subprocess.run([sys.executable, sys.argv[1]])"

@@ -90,6 +90,8 @@ import atexit, gzip, time
 from slurm_miso import job
 mark = job.checkpoint_dir() / "done"
 atexit.register(print, "at exit")
+with gzip.open("closed.gz", "wt") as closed:
+    pass
 try:
     with open("rows", "a") as rows, gzip.open("rows.gz", "at") as packed:
         start = int(mark.read_text()) if mark.exists() else 0

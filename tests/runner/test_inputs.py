@@ -107,7 +107,7 @@ def test_p13_such_a_change_while_the_job_waits_stops_it_with_its_checkpoint(proj
     saved = project.requeue()
     edit(project.directory / name) if name in WITHOUT_A_COPY else (project.directory / name).unlink()
     assert start(project).wait() == 75
-    assert f"{Path(name).name} changed while the job waited" in project.log
+    assert f"{Path(name).name} changed or was removed while the job waited" in project.log
     assert "export SLURM_MISO_RUN_ID=7-1" in project.log
     assert len(rows_of(project)) == saved.batches == int((project.directory / "state.json").read_text())
 
@@ -119,6 +119,27 @@ def test_a_table_on_the_command_line_that_other_jobs_append_to_is_no_input(stage
     table.write_text("rate,loss\n0.1,2\n")
     stage.start(sys.executable, STEPPER, "a")
     assert stage.report(lambda report: report.run == 1 and report.batches > saved.batches).can_save
+
+
+def test_p13_a_link_that_leads_to_the_next_version_of_the_code_pins_or_stops_the_job(stage):
+    def point_at(version):
+        (stage.directory / "current").unlink(missing_ok=True)
+        (stage.directory / "current").symlink_to(version)
+
+    for version in ("v1", "v2"):
+        (stage.directory / version).mkdir()
+        shutil.copy(STEPPER, stage.directory / version)
+    point_at("v1")
+    stage.start(sys.executable, "current/stepper.py", "a")
+    stage.report(lambda report: report.batches > 5)
+    point_at("v2")
+    stage.order(Verb.SAVE)
+    assert "leads elsewhere" in stage.report(lambda report: report.move).pinned_because
+    point_at("v1")
+    stage.report(lambda report: report.can_save)
+    stage.requeue()
+    point_at("v2")
+    assert stage.start(sys.executable, "current/stepper.py", "a").wait() == 75
 
 
 def test_p13_another_command_line_stops_the_job(stage):
@@ -151,7 +172,7 @@ def test_the_digests_that_an_earlier_release_recorded_still_count(stage):
         ("sh train.py --config a.yaml", ["train.py", "a.yaml"]),
         ("./sim --params=run.txt data.csv cfg=b.toml @more", ["sim", "run.txt", "data.csv", "b.toml", "more"]),
         ("sim --log run.json --out=best.yaml -o x.xml --metrics_file m.json state.json", []),
-        ("sim --log-config log.ini", ["log.ini"]),
+        ("sim /dev/stdout --log-config log.ini", ["log.ini"]),
     ],
 )
 def test_the_command_line_names_inputs_but_not_outputs(tmp_path, monkeypatch, command, expected):

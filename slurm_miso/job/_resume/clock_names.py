@@ -22,7 +22,7 @@ from slurm_miso.job._resume.imports import after_import, is_user_file
 _Place = Tuple[str, str, str]  # the function that is called, and the file and function that call it
 _MOST_AT_ONE_PLACE = 100
 _MOST_NAMES = 2000  # a name after these is not repeated, and `hazards` pins the job for it
-_NAMING_PACKAGES = ("hydra", "omegaconf", "timm", "ultralytics", "mmengine", "stable_baselines3")
+NAMING_PACKAGES = ("hydra", "omegaconf", "timm", "ultralytics", "mmengine", "stable_baselines3")
 
 
 class ClockNames:
@@ -123,7 +123,7 @@ def _place_of(function: str, caller: FrameType | None) -> _Place | None:
     if caller is None:
         return None
     code, package = caller.f_code, str(caller.f_globals.get("__name__")).partition(".")[0]
-    names_a_folder = function == "strftime" and package in _NAMING_PACKAGES
+    names_a_folder = function == "strftime" and package in NAMING_PACKAGES
     if not names_a_folder and not is_user_file(code.co_filename):
         return None
     return function, Path(code.co_filename).name, code.co_name

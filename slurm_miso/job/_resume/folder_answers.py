@@ -13,10 +13,13 @@ import pickle
 import stat
 import sys
 import zlib
+from types import FrameType
 from typing import Any, Callable, Iterator
 
 from slurm_miso.job import _paths
 from slurm_miso.job._interception import Interception
+from slurm_miso.job._resume.clock_names import NAMING_PACKAGES
+from slurm_miso.job._resume.imports import is_user_file
 
 MOST_ANSWERS = 2_000_000
 _EVENTS = frozenset(("open", "os.rename", "os.link"))
@@ -76,6 +79,18 @@ def _not_found(path: Any) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
+def _is_asked_by_program() -> bool:
+    """Or by a library that names its output folder."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_standard = file.startswith(("<frozen", _paths.STANDARD_LIBRARY)) and not _paths.is_installed(file)
+        if not is_standard and package != "slurm_miso":
+            return package in NAMING_PACKAGES or is_user_file(file)
+        frame = frame.f_back
+    return False
+
+
 class FolderAnswers:
     def __init__(self, checkpoints: str, record: dict[str, Any] | None, *, is_resuming: bool) -> None:
         """`record` is what `record()` returned in the first run. A checkpoint of format 2 may have none."""
@@ -87,6 +102,7 @@ class FolderAnswers:
         self._made: set[str] = record.get("made", set())
         self._absences_to_give = collections.Counter(self._absences if is_resuming else {})
         self._listings_given: collections.Counter[str] = collections.Counter()
+        self._missed_by_program: set[str] = set()
         self._to_make = set(self._made)
         self.is_incomplete = False
         self._exists = os.access
@@ -98,6 +114,11 @@ class FolderAnswers:
     def end(self) -> None:
         while self._interceptions:
             self._interceptions.pop().end()
+        if self._is_recording:
+            # What a library has missed and then built is its cache, which it could not build over the first one.
+            for path in self._absences.keys() - self._missed_by_program:
+                if os.path.lexists(path):
+                    del self._absences[path]
 
     def record(self) -> dict[str, Any]:
         return {"absences": self._absences, "modes": self._modes, "listings": self._listings, "made": self._made}
@@ -123,8 +144,13 @@ class FolderAnswers:
             return question()
         except FileNotFoundError:
             if self._is_recording:
-                self._absences[path] += 1
+                self._note_absence(path)
             raise
+
+    def _note_absence(self, path: str) -> None:
+        self._absences[path] += 1
+        if _is_asked_by_program():
+            self._missed_by_program.add(path)
 
     def _stat(self, original: Callable[..., os.stat_result], path: Any, **options: Any) -> os.stat_result:
         watched = self._watched(path, options)
@@ -152,7 +178,7 @@ class FolderAnswers:
             self._absences_to_give[path] -= 1
             return False
         if self._is_recording and not self._exists(path, os.F_OK):
-            self._absences[path] += 1
+            self._note_absence(path)
         return True  # the real call will tell
 
     def _mkdir(self, original: Callable[..., None], path: Any, *arguments: Any, **options: Any) -> None:

@@ -32,7 +32,7 @@ def check_startup(startup: Startup) -> None:
     if startup.folders.is_incomplete:
         raise NotResumable(f"it looks for over {MOST_ANSWERS:,} files before its loop (list their folders instead)")
     if not startup.is_resuming:
-        _check_creations(startup.files)
+        _check_creations(startup.files, has_asked_git=startup.effects.has_asked_git)
         _check_seed(startup.files)
         _check_what_it_has_built(startup)
 
@@ -48,7 +48,7 @@ def check_before_save(startup: Startup, reopened: Collection[str]) -> None:
         raise NotResumable("a restart would not repeat its start, for the reason above")
 
 
-def _check_creations(files: WrittenFiles) -> None:
+def _check_creations(files: WrittenFiles, *, has_asked_git: bool) -> None:
     for creation in reversed(files.creations):  # a folder before its parents
         if _EVENT_FILE in creation.path or not os.path.lexists(creation.path) or _paths.is_temporary(creation.path):
             continue
@@ -61,6 +61,8 @@ def _check_creations(files: WrittenFiles) -> None:
                 f"{name[:60]} is named by the clock in a way that a resumed run cannot repeat "
                 "(format the time with strftime)"
             )
+        if has_asked_git and not is_stable and re.search(r"(?=\d*[a-f])[0-9a-f]{7}", name):
+            raise NotResumable(f"{name[:40]} is named by git, whose answer a commit would change ({_PASS_THE_TASK})")
         if os.getpid() > 999 and str(os.getpid()) in re.findall(r"\d+", name):
             raise NotResumable(f"{name[:60]} is named by the process id (use os.environ['SLURM_MISO_RUN_ID'])")
 

@@ -216,6 +216,9 @@ class _Fit:
         done = self._epoch_loop.batch_progress.total.completed
         job.begin(done, min(limits, default=None), ranks=ranks.count(), resumed_from=resumed_from)
         self._save_when_preempted()
+        # When `fit` ends, Lightning restores the handlers that it found, and a late request would kill the program.
+        if job._session and job._session.signal:
+            trainer._signal_connector._original_handlers.pop(job._session.signal, None)
 
     def _save_when_preempted(self) -> None:
         """Lightning answers SIGTERM by exiting without a save. It removes its handler, and so ours, when `fit` ends."""

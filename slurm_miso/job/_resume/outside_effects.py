@@ -23,7 +23,8 @@ _ONLY_LOOKS = re.compile(
 _HARMLESS_MODULES = (
     *("torch.distributed", "torch._inductor", "torch._dynamo", "torch.utils.cpp_extension", "torch.hub", "triton"),
     *("torch.utils.data", "multiprocessing", "ctypes.util", "platform", "matplotlib", "cpuinfo", "joblib", "filelock"),
-    *("huggingface_hub", "datasets.load", "wandb", "mlflow", "albumentations.check_version", "slurm_miso.job._inputs"),
+    *("huggingface_hub", "datasets", "wandb", "mlflow", "albumentations.check_version", "slurm_miso.job._inputs"),
+    "multiprocess",
     *(f"{package}.strategies.launchers" for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning")),
 )
 _LAUNCHERS = ("torch", "accelerate", "submitit", "slurm_miso", "lightning", "conda", "uv", "poetry", "pipenv")
@@ -34,6 +35,7 @@ class OutsideEffects:
     def __init__(self, program: str) -> None:
         """`program` is the script or the module that this Python runs."""
         self.first = _driver(program)  # the reason to pin the job
+        self.has_asked_git = False
         self._is_watching, self._pid = True, os.getpid()
         sys.addaudithook(self._on_event)
 
@@ -47,6 +49,7 @@ class OutsideEffects:
             return
         effect = _describe(event, arguments)
         if not effect:
+            self.has_asked_git |= event in _COMMAND_EVENTS and "git" in str(arguments[_COMMAND_EVENTS[event]])
             return
         frame: FrameType | None = sys._getframe(1)
         while frame and not is_user_file(frame.f_code.co_filename):
