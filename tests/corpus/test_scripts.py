@@ -22,7 +22,11 @@ PINNED = {
         r"(?s)trap '(.*)' EXIT\n(.*)",
         r"\2\1\n",
     ),
-    "skips_finished_work": ("line 2 .* tests a file.*remove the test", r"\[.*\|\| ", ""),
+    "skips_finished_work": (
+        "line 2 .* tests a file.*keep its first answer",
+        r"\[.*\]",
+        r"[ $(slurm-miso once -- sh -c '\g<0>; echo $?') = 0 ]",
+    ),
     "stages_data_locally": (r"line 2 .* uses \$SLURM_TMPDIR.*--rerunnable", "run --", "run --rerunnable --"),
 }
 JOBS_AT_ONCE = 4

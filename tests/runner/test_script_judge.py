@@ -5,9 +5,11 @@ import os
 import re
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from slurm_miso.runner.script import check
 from slurm_miso.runner.script.host import Host
 from slurm_miso.runner.script.preview import problems_of
 from slurm_miso.runner.script.scope import Scope
@@ -79,6 +81,12 @@ python -c "import torch; print(torch.__version__, torch.cuda.is_available())"; p
 start=$(date +%s); RUN; echo $(( $(date +%s) - start )) > took; rm -rf scratch; sbatch next.sh
 if [ -n "$SLURM_RESTART_COUNT" ]; then echo restarted; fi; RUN
 [ -d out ] || mkdir -p out; RUN
+[ -f config.yaml ] || exit 1; test -d "$1" || { echo "no $1" >&2; exit 2; }; RUN
+if [ ! -f config.yaml ]; then echo missing; exit 1; fi; [[ ! -d data ]] && exit 1; RUN
+if ! [ -r a ]; then exit 1; fi; if [[ -s b ]]; then RUN; else echo missing; exit 1; fi
+die() { echo "$*" >&2; exit 1; }; [ -f a ] || die missing; set -e; [ -d data ]; RUN
+export $(slurm-miso once -- sh -c 'grep -v "^#" .env | xargs'); RUN
+[ $(slurm-miso once -- sh -c '[ -e out ]; echo $?') = 0 ] && exit 1; RUN
 [ $# -lt 1 ] && { echo usage >&2; exit 2; }; name=${1:?}; shift; RUN "$name" "$@"
 RATES=(0.1 0.01); i=$((SLURM_ARRAY_TASK_ID % 2)); RUN ${RATES[$i]} "${RATES[SLURM_ARRAY_TASK_ID / 2]}" ${#RATES[@]}
 IFS=, read -r a b <<< "0.1,32"; RUN $a $b $(echo "$a" | tr . _ | sed 's/_/-/g') $(printf %03d $SLURM_ARRAY_TASK_ID)
@@ -188,7 +196,23 @@ while n=$((n + 1)); [ -e $n ]; do :; done; RUN $n     => tests a file
 RUN $(readlink -f latest)                               => `readlink`
 [ -e rows ] && mkdir -p again; RUN                      => tests a file
 ls out || RUN                                           => `ls`
-[ -d data ] || tar xf data.tar; RUN                     => in place of the test
+[ -d data ] || tar xf data.tar; RUN                     => tests a file.*keep its first answer
+[ -e out ] && exit 1; RUN                               => keep its first answer
+if [ -d out ]; then echo exists; exit 1; fi; RUN        => tests a file
+[ ! -e out ] || exit 1; RUN                             => tests a file
+set -e; [ ! -e out ]; RUN                               => tests a file
+[ -f config ] || exit 0; RUN                            => tests a file
+[ -f config ] || { touch config; exit 1; }; RUN         => tests a file
+[ -f a -a ! -f b ] || exit 1; RUN                       => tests a file
+[ -f $RANDOM ] || exit 1; RUN                           => tests a file
+[ -d /scratch/local/data ] || exit 1; RUN               => tests a file
+([ -f last ] || exit 1) && flag=--resume; RUN $flag     => tests a file
+[ -z "$SLURM_RESTART_COUNT" ] || { [ -f a ] || exit 1; }; RUN => SLURM_RESTART_COUNT
+export $(grep -v '^#' .env | xargs); RUN                => substitution as \$\(slurm-miso once -- sh -c '...'\)
+x=$(python choose.py); RUN $x                           => substitution as \$\(slurm-miso once
+x=$(echo a > f); RUN                                    => substitution as \$\(slurm-miso once
+a=1; echo $a > f; RUN                                   => only that command .* variables exported
+RUN $SECONDS                                            => do without it
 [ -z "$SLURM_RESTART_COUNT" ] && module load a; RUN     => SLURM_RESTART_COUNT
 RUN | tee rows                                          => use `tee -a`
 RUN |& tee -a log > copy                                => use >>
@@ -261,6 +285,44 @@ def test_a_login_shell_reads_the_profile(host):
     assert not reasons("#!/bin/bash -l\nRUN", host)
     host.environment["HOME"] += "/noisy"
     assert "line 1 of .bash_profile uses the output of `date`" in reasons("#!/bin/bash -l\nRUN", host)[0]
+
+
+STOCK_BASHRC = """
+if [ -d ~/.bashrc.d ]; then
+    for rc in ~/.bashrc.d/*; do
+        if [ -f "$rc" ]; then
+            . "$rc"
+        fi
+    done
+fi
+unset rc
+"""
+
+
+def test_the_files_of_bashrc_d_are_judged(host, tmp_path):
+    (tmp_path / ".bashrc").write_text(STOCK_BASHRC)
+    folder, script = tmp_path / ".bashrc.d", ". ~/.bashrc; RUN"
+    assert not reasons(script, host)
+    folder.mkdir()
+    assert not reasons(script, host)
+    (folder / "aliases").write_text("alias ll='ls -l'\nexport EDITOR=vi\n")
+    (folder / ".hidden").write_text("rm x\n")
+    assert not reasons(script, host)
+    assert str(folder / "aliases") in walk_batch_script(f"#!/bin/bash\n. ~/.bashrc; {RUN}", [], host).starts[0].files
+    (folder / "clean").write_text("rm x\n")
+    assert "line 1 of clean runs `rm`" in reasons(script, host)[0]
+
+
+def test_a_guard_pins_once_its_file_has_been_moved(host, tmp_path, monkeypatch):
+    text = f"#!/bin/bash\n[ -f settings.sh ] || exit 1\nslurm-miso once -- mv settings.sh used\n{RUN}\n"
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_MISO_WORK_DIR", host.work_dir)
+    monkeypatch.setattr(check, "batch_script_of", lambda _: SimpleNamespace(text=text, arguments=[]))
+    spec = SimpleNamespace(stage="", command=["python", "train.py"], signal=None, saved_exit=75, rerunnable=False)
+    journal = SimpleNamespace(times_of_calls=list)
+    assert not check.check(spec, 0, journal).problem
+    (tmp_path / "settings.sh").rename(tmp_path / "used")
+    assert "line 2 of the batch script would end the next run" in check.check(spec, 0, journal).problem.reason
 
 
 def test_each_call_is_judged_by_what_precedes_it(host):

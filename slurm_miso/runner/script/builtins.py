@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from slurm_miso.runner.script.expansion import Expander
-from slurm_miso.runner.script.problem import VOUCH, Problem, Unsafe, unreadable
+from slurm_miso.runner.script.problem import ONCE, VOUCH, Problem, Unsafe, unreadable
 from slurm_miso.runner.script.scope import Scope, on_local_disk
 from slurm_miso.runner.script.syntax import Assignment, Line
 from slurm_miso.runner.script.values import SUCCESS, Value, joined, one_of, require_same
@@ -162,7 +162,8 @@ def _trap(call: Call) -> Value:
 
 def _mkdir(call: Call) -> Value:
     if not any(re.fullmatch(r"-v?pv?|--parents", word.text) for word in call.words):
-        raise Unsafe(Problem(call.line, "runs `mkdir`, which would fail in the next run", "add -p"))
+        fix = f"add -p, or if the folder must be new, {ONCE}"
+        raise Unsafe(Problem(call.line, "runs `mkdir`, which would fail in the next run", fix))
     require_same(*call.words, call.scope.directory)
     folders = [call.scope.absolute(word).text for word in call.words[1:] if not word.text.startswith("-")]
     if call.condition.varies and folders != [call.condition.varies.tested_path]:  # as in: [ -d out ] || mkdir -p out

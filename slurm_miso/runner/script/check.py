@@ -50,6 +50,10 @@ def _check_batch_script(spec: Spec, earlier_calls: int, host: Host, journal: Jou
     for folder, line in verdict.folders:
         if not host.exists(folder):
             return Verdict(Problem(line, "would make a folder again that has since been moved", ONCE), verdict.files)
+    for path, line in verdict.guarded:
+        if not host.exists(path):
+            why = "would end the next run, since the file that it tests is gone"
+            return Verdict(Problem(line, why, "leave the file there until the job ends"), verdict.files)
     calls_before = {path: findings.files[path] for path in verdict.files}
     return Verdict(_edited_since_read(calls_before, journal.times_of_calls()), verdict.files)
 

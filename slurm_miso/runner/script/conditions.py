@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from slurm_miso.runner.script.expansion import Expander
-from slurm_miso.runner.script.problem import VOUCH, Problem
+from slurm_miso.runner.script.problem import EXPORTED, Problem
 from slurm_miso.runner.script.setup_files import is_setup_file
 from slurm_miso.runner.script.syntax import Text, Word
 from slurm_miso.runner.script.values import Value, has_succeeded, status_of
@@ -54,13 +54,18 @@ def test_status(words: Sequence[Word], expander: Expander) -> Value:
 def _of_files(values: Sequence[Value], expander: Expander) -> Value:
     """A job may change the files that its script tests, but not those that set up its shell."""
     path = expander.scope.absolute(values[-1])
-    is_single = [value.text for value in values[:-2]] in ([], ["!"])
+    is_single = len(values) > 1 and [value.text for value in values[:-2]] in ([], ["!"])
     if not (expander.files_are_fixed or (is_single and is_setup_file(path))):
         why = "tests a file, which may differ in the next run"
-        fix = f"remove the test, since `once` and --stage skip finished work, or {VOUCH}"
-        return Value(varies=Problem(expander.line, why, fix, tested_path=path.text if is_single else ""))
-    if is_single and path.is_known and not path.varies and not expander.scope.host.exists(path.text):
-        return status_of(values[0].text == "!")
-    if is_single and path.is_known and not path.varies and values[-2].text in ("-e", "-f", "-r"):
-        return status_of(values[0].text != "!")
+        fix = f"keep its first answer: [ $(slurm-miso once -- sh -c 'TEST; echo $?') = 0 ], {EXPORTED}"
+        tested_path = path.text if is_single and not path.varies else ""
+        return Value(varies=Problem(expander.line, why, fix, tested_path))
+    if is_single and path.is_known and not path.varies:
+        host, operator, is_negated = expander.scope.host, values[-2].text, values[0].text == "!"
+        if not host.exists(path.text):
+            return status_of(is_negated)
+        is_folder = host.is_folder(path.text)
+        answers = {"-e": True, "-r": True, "-d": is_folder, "-f": not is_folder}
+        if operator in answers:
+            return status_of(answers[operator] != is_negated)
     return Value().given(*values)

@@ -18,6 +18,7 @@ class Context:
     repeats: bool = False  # in a loop whose rounds we cannot count
     is_tested: bool = False  # a failure here does not end the script, even with `set -e`
     in_substitution: bool = False
+    exit_ends_job: bool = True  # not in a subshell or another script
     in_other_script: bool = False
     in_startup_file: bool = False
     depth: int = 0
@@ -26,7 +27,7 @@ class Context:
         return replace(self, condition=Value().given(self.condition, status))
 
     def in_subshell(self) -> "Context":
-        return replace(self, scope=self.scope.subshell())
+        return replace(self, scope=self.scope.subshell(), exit_ends_job=False)
 
     @property
     def reached(self) -> Value:
@@ -41,6 +42,7 @@ class Start:
     problem: Problem | None
     files: tuple[str, ...]  # the scripts that have been read by then
     folders: tuple[tuple[str, Line], ...] = ()  # made by `mkdir -p`, and an earlier stage may have moved them
+    guarded: tuple[tuple[str, Line], ...] = ()  # the script exits if one of these is missing
     command: Command | None = None
     wrapper: WrapperLine | None = None
     scope: Scope | None = None
@@ -56,6 +58,7 @@ class Findings:
     starts: list[Start] = field(default_factory=list)
     files: dict[str, int] = field(default_factory=dict)  # with the number of calls before each is read
     calls: int = 0  # of `slurm-miso run` and `once`
+    guarded: list[tuple[str, Line]] = field(default_factory=list)
     _made: list[tuple[str, Line, int]] = field(default_factory=list)
 
     def note_made(self, folders: list[Value], line: Line) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from slurm_miso.runner.script import syntax
-from slurm_miso.runner.script.problem import VOUCH, Problem
+from slurm_miso.runner.script.problem import EXPORTED, VOUCH, Problem
 from slurm_miso.runner.script.scope import Scope
 from slurm_miso.runner.script.syntax import Line, Parameter, Statement, Text, Word
 from slurm_miso.runner.script.values import UNKNOWN, Value, joined, one_of
@@ -48,14 +48,25 @@ class Expander:
                     fields[-1].append(piece)
         values = [joined(field) for field in fields if field]
         if _PATTERN.search(unquoted):
-            return [Value(varies=None if self.files_are_fixed else self._pattern_problem()).given(*values)]
+            if self.files_are_fixed:
+                return self._fixed_matches(values)
+            return [Value(varies=self._pattern_problem()).given(*values)]
         if _BRACES.search("".join(part.text for part in word if isinstance(part, Text) and not part.is_quoted)):
             return [replace(value, text=_BRACES.sub(UNKNOWN, value.text)) for value in values]
         return values
 
     def _pattern_problem(self) -> Problem:
         why = "has a pattern of file names, which may match other files in the next run"
-        return Problem(self.line, why, "write $(slurm-miso once -- sh -c 'echo PATTERN') in its place")
+        return Problem(self.line, why, f"write $(slurm-miso once -- sh -c 'echo PATTERN'), {EXPORTED}")
+
+    def _fixed_matches(self, patterns: list[Value]) -> list[Value]:
+        """Lists a folder of start-up files, as in `for rc in ~/.bashrc.d/*`."""
+        path = self.scope.absolute(patterns[0])
+        folder, _, pattern = patterns[0].text.rpartition("/")
+        if len(patterns) > 1 or not path.is_known or not folder.startswith("/") or _PATTERN.search(folder):
+            return [Value().given(*patterns)]
+        names = self.scope.host.names_matching(folder, pattern) or [pattern]
+        return [Value(f"{folder}/{name}", is_guess=True).given(path) for name in names]
 
     def _with_home(self, word: Word) -> Word:
         first = word[0] if word else None

@@ -4,14 +4,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from slurm_miso.runner.script import syntax
+from slurm_miso.runner.script import guards, syntax
 from slurm_miso.runner.script.conditions import matches, negated, test_status
 from slurm_miso.runner.script.context import Context, Findings, Leave
 from slurm_miso.runner.script.expansion import Expander
-from slurm_miso.runner.script.problem import APPEND, ONCE_IN_A_SHELL, VOUCH, Problem, Unsafe, unreadable
+from slurm_miso.runner.script.problem import APPEND, VOUCH, Problem, Unsafe, once_in_a_shell, unreadable
 from slurm_miso.runner.script.redirections import Streams, streams_of, written_by_tee
 from slurm_miso.runner.script.syntax import Line, Statement
-from slurm_miso.runner.script.values import SUCCESS, Value, has_succeeded, joined, one_of, require_same
+from slurm_miso.runner.script.values import (
+    SUCCESS,
+    UNKNOWN,
+    Value,
+    has_succeeded,
+    joined,
+    one_of,
+    require_same,
+    status_of,
+)
 
 _MAX_STEPS = 20_000
 _MAX_ROUNDS_FOLLOWED = 32
@@ -22,9 +31,10 @@ class TooLong(Exception):
         self.line = line
 
 
-def writes_a_file(line: Line, streams: Streams) -> Unsafe:
+def writes_a_file(line: Line, streams: Streams, context: Context) -> Unsafe:
     verb = "empty" if streams.truncated else "add to"
-    return Unsafe(Problem(line, f"would {verb} a file again in the next run", ONCE_IN_A_SHELL))
+    fix = once_in_a_shell(in_substitution=context.in_substitution)
+    return Unsafe(Problem(line, f"would {verb} a file again in the next run", fix))
 
 
 class Flow:
@@ -69,6 +79,10 @@ class Flow:
     def follow(self, statement: Statement, context: Context) -> Value:
         try:
             status = self._status_of(statement, context)
+            is_one_test = isinstance(statement, syntax.Test | syntax.Command)
+            is_one_test = is_one_test and guards.holds_if_present(statement) is not None
+            if is_one_test and "errexit" in context.scope.options and not context.is_tested:
+                require_same(self._past_guard(statement, status, context, exits_if=False))
         except Unsafe as unsafe:
             self._note(unsafe)
             status = Value()
@@ -100,6 +114,8 @@ class Flow:
                 return self._pipeline(statement, context)
             case syntax.AndOr():
                 left = self.follow(statement.left, tested)
+                if guards.only_fails(statement.right, context.scope):
+                    left = self._past_guard(statement.left, left, context, exits_if=statement.is_and)
                 if has_succeeded(left) is None:
                     return Value().given(left, self.follow(statement.right, context.depending_on(left)))
                 return self.follow(statement.right, context) if has_succeeded(left) == statement.is_and else left
@@ -107,11 +123,14 @@ class Flow:
                 return negated(self.follow(statement.body, tested))
             case syntax.Background():
                 why = "runs a command in the background, so a requeue could repeat it or run later lines"
-                self._note(Unsafe(Problem(statement.line, why, "remove the &")))
+                self._note(Unsafe(Problem(statement.line, why, "remove the &, if the command ends by itself")))
                 self.until("exit", statement.body, context.in_subshell())
                 return SUCCESS
             case syntax.If():
                 status = self.follow(statement.condition, tested)
+                for branch, runs_if in ((statement.then, True), (statement.otherwise, False)):
+                    if guards.only_fails(branch, context.scope):
+                        status = self._past_guard(statement.condition, status, context, exits_if=runs_if)
                 return self._first_that_holds([(status, statement.then), (SUCCESS, statement.otherwise)], context)
             case syntax.Case():
                 return self._case(statement, context)
@@ -126,6 +145,18 @@ class Flow:
                 return SUCCESS
             case syntax.Unreadable():
                 raise unreadable(statement.line)
+
+    def _past_guard(self, condition: Statement, status: Value, context: Context, *, exits_if: bool) -> Value:
+        """The status of a condition on which the script exits. A guard has it in every run that gets further."""
+        problem, holds_if_present = status.varies, guards.holds_if_present(condition)
+        if not problem or not problem.tested_path or holds_if_present in (None, exits_if):
+            return status
+        path = problem.tested_path
+        if not context.exit_ends_job or context.condition.varies or context.scope.host.is_node_local(path):
+            return status
+        if UNKNOWN not in path:
+            self._findings.guarded.append((path, problem.line))
+        return status_of(not exits_if)
 
     def _first_that_holds(self, branches: Sequence[tuple[Value, Statement]], context: Context) -> Value:
         """What one branch does is no problem for another."""
@@ -198,7 +229,7 @@ class Flow:
         require_same(*streams.files)
         status = body(replace(context, stdin=streams.stdin or context.stdin, output=output))
         if streams.files and len(self._findings.starts) == before:
-            raise writes_a_file(line, streams)
+            raise writes_a_file(line, streams, context)
         return status
 
     def _pipeline(self, pipeline: syntax.Pipeline, context: Context) -> Value:
@@ -241,7 +272,7 @@ class Flow:
         streams = streams_of(reader.redirects, expander)
         if tee.truncated or streams.truncated:
             why = "pipes the program's output to a file that the next run would empty"
-            raise Unsafe(Problem(line, why, "use `tee -a`" if tee.truncated else APPEND))
+            raise Unsafe(Problem(line, why, "use `tee -a`, with a new file for each job" if tee.truncated else APPEND))
         return tee.appended + streams.appended
 
 

@@ -1,5 +1,6 @@
 """What the test needs from the machine on which a script runs."""
 
+import glob
 import os
 import re
 import shutil
@@ -42,6 +43,12 @@ class Host:
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)  # noqa: PTH112 - it takes any text
+
+    def names_matching(self, folder: str, pattern: str) -> list[str]:
+        return sorted(glob.glob(pattern, root_dir=folder))  # noqa: PTH207 - like a shell, it leaves hidden files out
 
     def may_be_link(self, path: str) -> bool:
         """A link such as `latest` may point elsewhere in the next run."""

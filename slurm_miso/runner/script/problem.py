@@ -6,9 +6,16 @@ from slurm_miso.runner.script.syntax import Line
 
 VOUCH = "if that is safe, add --rerunnable to `run`"
 ONCE = "put `slurm-miso once --` before it"
-ONCE_IN_A_SHELL = "run the line as `slurm-miso once -- sh -c '...'`"
+EXPORTED = "with its variables exported"  # another shell would take the rest for empty
 TO_A_SHARED_DISK = f"use a shared disk, or {VOUCH}"
-APPEND = "use >>"
+APPEND = "use >>, with a new file for each job"
+
+
+def once_in_a_shell(*, in_substitution: bool) -> str:
+    """Never the whole line: what it assigns or exports would be lost with the other shell."""
+    if in_substitution:
+        return f"write the substitution as $(slurm-miso once -- sh -c '...'), {EXPORTED}"
+    return f"run only that command or pipeline as `slurm-miso once -- sh -c '...'`, {EXPORTED}"
 
 
 @dataclass(frozen=True)
@@ -16,7 +23,7 @@ class Problem:
     line: Line
     why: str  # continues "line 3 of job.sh ..."
     fix: str
-    tested_path: str = ""  # if the line tests just one
+    tested_path: str = ""  # if the line tests just one, and the same one in each run
 
     @property
     def reason(self) -> str:

@@ -32,6 +32,8 @@ def _variation_of(name: str, line: Line) -> Problem | None:
     if name in SCRATCH_VARIABLES:
         return on_local_disk(line, f"${name}")
     why = f"uses ${name}, which differs in the next run"
+    if name in ("!", "_", "PPID", "SECONDS"):  # in another shell, these mean something else
+        return Problem(line, why, f"do without it, or {VOUCH}")
     if _OF_ONE_SHELL.fullmatch(name):
         return Problem(line, why, f"write $(slurm-miso once -- bash -c 'echo ${name}'), or use $SLURM_JOB_ID")
     if _OF_ONE_RUN.fullmatch(name) and not _OF_THE_JOB.fullmatch(name):

@@ -113,7 +113,7 @@ class Shells:
             self._findings.note_read(shell.path)
         scope = context.scope.new_shell(script, arguments)
         inner = replace(_deeper(context, line), scope=scope, is_tested=False, in_other_script=True)
-        return self._begin(shell, line, replace(inner, condition=context.reached))
+        return self._begin(shell, line, replace(inner, condition=context.reached, exit_ends_job=False))
 
     def _begin(self, shell: Shell, line: Line, context: Context) -> Value:
         scope = context.scope

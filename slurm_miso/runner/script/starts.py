@@ -24,7 +24,8 @@ def problem_with_srun(launch: Launch, line: Line, scope: Scope, *, may_have_seve
 
     counts = setting("--ntasks", "SLURM_NTASKS") or setting("--ntasks-per-node", "SLURM_NTASKS_PER_NODE")
     if counts not in ("", "1") and not may_have_several_tasks:
-        return Problem(line, "starts several tasks, which would not save together", "use `srun --ntasks=1`")
+        fix = "use `srun --ntasks=1`, if one task does all the work"
+        return Problem(line, "starts several tasks, which would not save together", fix)
     has_files = not {"--output", "--error"}.isdisjoint(options)
     has_slice = scope.is_set("SLURM_MISO_SPOOL")  # then cli_filter.lua makes a resumed step append
     appends = setting("--open-mode", "SLURM_OPEN_MODE").startswith("a") or (has_slice and "--open-mode" not in options)

@@ -21,6 +21,7 @@ class Verdict:
     problem: Problem | None = None
     files: tuple[str, ...] = ()  # the scripts that the next run would read again
     folders: tuple[tuple[str, Line], ...] = ()  # those that it would make again
+    guarded: tuple[tuple[str, Line], ...] = ()  # the files without which it would exit
 
 
 def walk_batch_script(text: str, arguments: Sequence[str] | None, host: Host, name: str = BATCH_SCRIPT) -> Findings:
@@ -59,7 +60,9 @@ def _lines_of_call(starts: Sequence[Start], stage: str, earlier_calls: int, comm
 def _verdict_on(starts: Sequence[Start]) -> Verdict:
     problem = next((start.problem for start in starts if start.problem), None)
     files = tuple(dict.fromkeys(file for start in starts for file in start.files))
-    return Verdict(problem, files, starts[0].folders if starts else ())
+    if not starts:
+        return Verdict()
+    return Verdict(problem, files, starts[0].folders, starts[-1].guarded)
 
 
 def verdict_on_command(words: Sequence[Value], scope: Scope, signal_number: int | None, saved_exit: int) -> Verdict:

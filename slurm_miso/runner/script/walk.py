@@ -10,7 +10,7 @@ from slurm_miso.runner.script.conditions import test_status
 from slurm_miso.runner.script.context import Context, Findings, Leave, Start
 from slurm_miso.runner.script.flow import Flow, TooLong, writes_a_file
 from slurm_miso.runner.script.launchers import Launch, WrapperLine, without_launchers, wrapper_line
-from slurm_miso.runner.script.problem import ONCE, ONCE_IN_A_SHELL, TO_A_SHARED_DISK, VOUCH, Opaque, Problem, Unsafe
+from slurm_miso.runner.script.problem import ONCE, TO_A_SHARED_DISK, VOUCH, Opaque, Problem, Unsafe, once_in_a_shell
 from slurm_miso.runner.script.redirections import Streams, streams_of
 from slurm_miso.runner.script.shells import Shells
 from slurm_miso.runner.script.syntax import Command, Line
@@ -83,7 +83,7 @@ class Walk:
             status = self._external(command, words, streams, inner)
             return self._leave("exit", status, context) if name == "exec" else status
         if streams.files:
-            self._note(writes_a_file(line, streams))
+            self._note(writes_a_file(line, streams, context))
         call = builtins.Call(words, streams.stdin or context.stdin, expander, context.reached)
         if name in builtins.DECLARATIONS:
             return builtins.declare(call, command.assignments)
@@ -164,7 +164,7 @@ class Walk:
         if not outcome:
             return None
         if streams.files or not {"--output", "--error"}.isdisjoint(launch.srun_options):
-            self._note(writes_a_file(line, streams))
+            self._note(writes_a_file(line, streams, context))
         if context.output is not None and "1" not in streams.moved:
             printed = Value().given(outcome.output) if context.repeats else outcome.output
             context.output.append(
@@ -191,6 +191,7 @@ class Walk:
             line,
             problem=findings.problem or of_line or starts.problem_with_inputs(line, launch, streams, context),
             folders=findings.folders_made_before_earlier_calls(),
+            guarded=tuple(findings.guarded),
             files=tuple(findings.files),
             command=command,
             wrapper=wrapper,
@@ -221,8 +222,8 @@ def _repeated(line: Line, words: Sequence[Value], streams: Streams, context: Con
     fix = ONCE
     if program.name == "mktemp":
         fix = "write $(slurm-miso once -- mktemp ... -p FOLDER), with a folder on a shared disk"
-    elif context.condition.varies:
-        fix = "put `slurm-miso once --` before the command, in place of the test"
-    elif streams.files or context.stdin:
-        fix = ONCE_IN_A_SHELL
+    elif context.condition.varies:  # the test comes first: without it, the command might overwrite something
+        return Unsafe(context.condition.varies)
+    elif streams.files or context.stdin or context.in_substitution:
+        fix = once_in_a_shell(in_substitution=context.in_substitution)
     return Unsafe(Problem(line, f"runs `{harmless.shown(program)}`, which a requeue would repeat", fix))
