@@ -26,6 +26,10 @@ _KNOWN_LIBRARIES = kinds.REPORTING_PACKAGES | {
     *("tqdm", "rich", "loguru", "psutil", "pynvml", "requests", "fsspec", "regex", "submitit", "xgboost", "slurm_miso"),
     *("ujson", "orjson", "msgpack", "xxhash", "zstandard", "lz4", "lmdb", "pycocotools", "av", "pydantic_core"),
 }
+_OF_THIS_PROCESS = (
+    *(f"{package.upper().partition('_')[0]}_" for package in kinds.REPORTING_PACKAGES),
+    *("SLURM", "TORCH", "TRITON_", "CUDA_", "NCCL_", "MASTER_", "KMP_", "RAY_"),
+)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
@@ -75,6 +79,24 @@ def imported_since(earlier: Collection[str]) -> list[str]:
 
 def of_modules(names: Iterable[str]) -> dict[str, Aspect]:
     return {f"module {name}": ModuleData(vars(importlib.import_module(name))) for name in names}
+
+
+def environment() -> dict[str, str]:
+    """Without the variables in which libraries and launchers note the sockets, ids and folders of this process."""
+    return {name: value for name, value in os.environ.items() if not name.lstrip("_").startswith(_OF_THIS_PROCESS)}
+
+
+def environment_changes(before: dict[str, str]) -> dict[str, str | None]:
+    now = environment()
+    return {name: now.get(name) for name in {*before, *now} if now.get(name) != before.get(name)}
+
+
+def change_environment(changes: dict[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _switch(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:

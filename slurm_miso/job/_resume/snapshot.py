@@ -172,6 +172,8 @@ class ObjectSnapshot:
     def _is_made_by_each_run(self, value: Any, recreated: Collection[int]) -> bool:
         if type(value) is Unsaveable:
             return id(value.owner) in recreated
+        if _only_notes_that_a_step_was_taken(value):
+            return self.is_new(value)
         if data_files.is_open_csv_writer(value):
             return False
         if data_files.is_closed_hdf5(value):
@@ -368,6 +370,12 @@ class ObjectSnapshot:
             elif has_a_name:
                 for position, (key, value) in enumerate(change.values.items()):
                     yield readable(aspect.name(path, key, position)), value
+
+
+def _only_notes_that_a_step_was_taken(value: object) -> bool:
+    """A new scheduler wraps the `step` of its optimizer, only to warn of calls in the wrong order."""
+    is_a_function = type(value) is types.FunctionType
+    return is_a_function and "_wrapped_by_lr_sched" in vars(value) and value.__module__.startswith("torch.optim")
 
 
 def _is_data(aspect: Aspect, key: Any) -> bool:

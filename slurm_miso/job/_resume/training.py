@@ -56,6 +56,8 @@ class Training:
         self._second_outputs: list[str] = []
         self._settings: dict[str, object] = {}
         self._modules: set[str] = set()
+        self._environment: dict[str, str] = {}
+        self._working_directory: Path | None = None
         self._compared: set[str] | None = None  # the names that the first run had checksums for
 
     @property
@@ -72,7 +74,9 @@ class Training:
     def watch(self, roots: Mapping[str, object], **options: Any) -> None:
         """Takes the snapshot. Every run must call this at the same place, before it loads a checkpoint of ours."""
         self._modules = set(sys.modules)
+        self._environment = namespaces.environment()
         with self._pinning_on_failure():
+            self._working_directory = Path.cwd()
             self.snapshot = ObjectSnapshot(roots, **options)
             self._settings = differences.settings_of(self.snapshot.objects)
 
@@ -119,6 +123,8 @@ class Training:
         random_state = randomness.current()
         try:
             hazards.check_before_save(self.startup, self._reopened)
+            if self._working_directory not in (None, Path.cwd()):
+                raise NotResumable("it has changed its working directory inside the loop (do that before the loop)")
             obstacles.check_threads(waits=True)
             self.snapshot.check()
             loaders.check_workers([*data_loaders.values(), *other_loaders])
@@ -131,6 +137,7 @@ class Training:
             return {
                 "changes": changes,
                 "late_modules": late_modules,
+                "environment": namespaces.environment_changes(self._environment),
                 "slurm_run": _slurm_run(),
                 "checksums": self._checksums(),
                 "settings": self._settings,
@@ -155,6 +162,7 @@ class Training:
                 loaders.set_workers(self.snapshot.objects[path], live=True)
         created = {creation.path for creation in self.startup.files.creations}
         self._second_outputs += first_values.restore_paths(self.snapshot, state["first_values"], created)
+        namespaces.change_environment(state.get("environment", {}))
         assert self.checkpoint
         self.checkpoint.begin_again()
         try:
