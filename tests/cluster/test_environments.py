@@ -39,15 +39,14 @@ def test_a_portals_job_with_a_module_and_a_sub_script(cluster):
     assert list(project.glob("checkpoints/*/done")) and not (cluster.directory / "checkpoints").exists()
 
 
-def test_p13_explain_tells_of_a_last_short_run_on_edited_source(cluster):
-    script = cluster.directory / "train.py"
-    script.write_text(STEPPER.read_text())
-    edit = '[ -z "$SLURM_RESTART_COUNT" ] || { echo >> train.py; touch a.stop; }'
-    job = cluster.submit(f"{edit}\nslurm-miso run --rerunnable -- python train.py a")
+def test_p13_a_run_that_is_stopped_fails_the_job_and_explain_says_why(cluster):
+    loss = '[ -z "$SLURM_RESTART_COUNT" ] || rm checkpoints/*/done'
+    job = cluster.submit(f"{loss}\nslurm-miso run --rerunnable -- {stepper('a')}\ntouch published")
     cluster.await_profile("a", bool)
-    cluster.run("slurm-miso", "resize", job, "1g")
-    assert cluster.ended(job) == "COMPLETED"
-    assert "it resumed on an edited train.py" in cluster.run("slurm-miso", "explain", job).stdout
+    cluster.run("slurm-miso", "resize", job, "3g")
+    assert cluster.ended(job) == "FAILED" and not (cluster.directory / "published").exists()
+    assert "the checkpoint that it saved is gone" in cluster.run("slurm-miso", "explain", job).stdout
+    assert_each_step_ran_once(cluster.directory, "a")
 
 
 def test_p13_a_wrapper_that_the_script_does_not_call_itself_is_pinned(cluster):

@@ -74,11 +74,11 @@ def rehearse(work, *options, before="", each="", after="", steps="range(state['s
         ),
         pytest.param(
             {
-                "before": "out = pathlib.Path(f'run-{time.time()}'); out.mkdir()",
+                "before": "out = pathlib.Path(f'run-{time.clock_gettime(0)}'); out.mkdir()",
                 "each": "append(out / 'loss.txt', step)",
             },
             "run-<time>/loss.txt: the resumed program began a second folder",
-            id="a folder named by the clock",
+            id="a folder named by a clock that is not repeated",
         ),
         pytest.param(
             {"before": "seen = 0", "each": "seen += 1", "after": "print('seen', seen)"},
@@ -152,9 +152,11 @@ def test_each_start_has_the_environment_of_a_job(work):
     def changed(one, other):
         return {name: other.get(name) for name in one | other if one.get(name) != other.get(name)}
 
-    assert changed(undisturbed, first).keys() == {"SLURM_MISO_SOCKET"}
+    assert changed(undisturbed, first).keys() == {"SLURM_MISO_SOCKET", "SLURM_MISO_STARTED_BY"}
     assert changed(first, resumed) == {
         "SLURM_MISO_SOCKET": resumed["SLURM_MISO_SOCKET"],
+        "SLURM_MISO_STARTED_BY": resumed["SLURM_MISO_STARTED_BY"],
+        "SLURM_MISO_HAS_SAVED": "1",
         "SLURM_MISO_RUN": "1",
         "SLURM_RESTART_COUNT": "1",
         "SLURM_MISO_SEED": None,

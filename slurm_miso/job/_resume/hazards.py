@@ -136,7 +136,7 @@ def check_open_files(files: WrittenFiles, reopened: Collection[str]) -> None:
             continue
         name = Path(file.path).name[:60]
         if file.descriptor not in text:
-            raise NotResumable(f"the binary file {name} is open for writing (open it for each write, in append mode)")
+            raise NotResumable(f"the binary file {name} is open for writing (close it after each write)")
         if file.path not in reopened and not file.appends:
             raise NotResumable(f"{name} was opened inside the loop and is still open (open it before the loop)")
 
