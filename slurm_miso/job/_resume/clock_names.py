@@ -9,6 +9,7 @@ from __future__ import annotations
 import calendar
 import collections
 import datetime
+import functools
 import re
 import sys
 import time
@@ -122,11 +123,15 @@ def _place_of(function: str, caller: FrameType | None) -> _Place | None:
     """None for a library, whose readings are for its logs and its timeouts."""
     if caller is None:
         return None
-    code, package = caller.f_code, str(caller.f_globals.get("__name__")).partition(".")[0]
-    names_a_folder = function == "strftime" and package in NAMING_PACKAGES
-    if not names_a_folder and not is_user_file(code.co_filename):
+    return _place_in(function, caller.f_code.co_filename, caller.f_code.co_name, str(caller.f_globals.get("__name__")))
+
+
+@functools.lru_cache(maxsize=None)
+def _place_in(function: str, file: str, caller: str, module: str) -> _Place | None:
+    names_a_folder = function == "strftime" and module.partition(".")[0] in NAMING_PACKAGES
+    if not names_a_folder and not is_user_file(file):
         return None
-    return function, Path(code.co_filename).name, code.co_name
+    return function, Path(file).name, caller
 
 
 def _is_a_reading(answer: object) -> bool:
