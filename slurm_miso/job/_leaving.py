@@ -24,6 +24,7 @@ _NEED_CLOSING = (
     ("bz2", "BZ2File"),
     ("lzma", "LZMAFile"),
 )
+_THREADS_S = 25.0  # the wrapper kills the program after 30 s
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -65,8 +66,18 @@ def close_archives() -> None:
 
 
 def exit_after_save(status: int) -> NoReturn:
+    """A thread may be writing the checkpoint in the background, or waiting for a `finally` block to stop it."""
+    impatience = threading.Timer(_THREADS_S, _close_and_exit, [status])
+    impatience.daemon = True
+    impatience.start()
     try:
-        threading._shutdown()  # type: ignore[attr-defined]  # waits for files that are being written in the background
+        threading._shutdown()  # type: ignore[attr-defined]
+    finally:
+        _close_and_exit(status)
+
+
+def _close_and_exit(status: int) -> NoReturn:
+    try:
         flush_files()
         close_archives()
         flush_files()

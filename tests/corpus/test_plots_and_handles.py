@@ -100,6 +100,16 @@ def test_a_table_and_a_bar_that_the_loop_fills_are_carried():
     assert list(variables["table"].columns[0].cells) == ["1", "2", "3"]
 
 
+def test_a_bar_that_the_loop_has_made_pins_a_program_that_reads_its_count():
+    variables, snapshot = start("import io, tqdm; bar = None")
+    exec("bar = tqdm.tqdm(total=3, file=io.StringIO()); bar.update()", variables)
+    assert variables["bar"].n == 1
+    with pytest.raises(NotResumable, match="`bar` would start empty"):
+        snapshot.changes()
+    variables["bar"].close()
+    snapshot.changes()
+
+
 def test_a_writer_that_is_made_at_the_first_row_writes_one_header(tmp_path):
     before = f"file = open({str(tmp_path / 'rows.csv')!r}, 'a', buffering=1); writer = None"
     epoch = (

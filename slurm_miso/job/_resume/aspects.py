@@ -7,6 +7,7 @@ import dis
 import functools
 import gc
 import threading
+import traceback
 import types
 import weakref
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 
 from slurm_miso.job._resume import contents, figures, hidden, kinds
 from slurm_miso.job._resume.contents import Aspect
-from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.imports import is_user_file, is_user_module
 
 _SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, types.CellType, types.MethodWrapperType)
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -55,6 +56,21 @@ def is_a_counting_bar(value: Any) -> bool:
     """A tqdm bar that the program updates itself, and whose `n` it may use as its step."""
     kind: type = type(value)
     return kinds.is_of_tqdm(kind) and getattr(value, "iterable", ()) is None and hasattr(value, "n")
+
+
+def is_a_tally_in_use(value: Any) -> bool:
+    """A tracker's table, or an open bar whose count the program's running code may read."""
+    kind: type = type(value)
+    if kinds.is_a_trackers_table(kind):
+        return True
+    if not kinds.is_of_tqdm(kind) or getattr(value, "disable", True):
+        return False
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any("n" in names_of_attributes(code) for code in codes if is_user_file(code.co_filename))
+
+
+def names_of_attributes(code: types.CodeType) -> set[str]:
+    return {it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_ATTR"}
 
 
 def fixed_references(value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Named
 
 import torch
 
-from slurm_miso.job._resume import contents, data_files, figures, hidden, kinds, obstacles, pickling
+from slurm_miso.job._resume import aspects, contents, data_files, figures, hidden, kinds, obstacles, pickling
 from slurm_miso.job._resume.bulk import Bulk, MemberIndex
 from slurm_miso.job._resume.contents import Aspect, ContentSummary, is_same
 from slurm_miso.job._resume.errors import NotResumable
@@ -139,6 +139,8 @@ class ObjectSnapshot:
         for name, change in changes.items():
             opens_lmdb = data_files.only_opens_lmdb(change.values.values())
             for key, value in list(change.values.items()):
+                if self.is_new(value) and aspects.is_a_tally_in_use(value) and id(value) not in recreated:
+                    raise NotResumable(f"`{str(key)[:40]}` would start empty after a restart (make it before the loop)")
                 if opens_lmdb or self._is_made_by_each_run(value, recreated):
                     _leave_alone(change, key)
             if not watches[name].has_a_name and (change.values or change.removed):
@@ -189,7 +191,7 @@ class ObjectSnapshot:
 
     def would_lose_its_state(self, value: object) -> bool:
         """For an object that a resumed run makes again, and that the loop may have changed since."""
-        if hidden.is_opaque_iterator(value):
+        if hidden.is_opaque_iterator(value) or aspects.is_a_tally_in_use(value):
             return True
         if type(value) in kinds.PLAIN or self._is_made_by_each_run(value, ()) or _is_spent(value):
             return False
