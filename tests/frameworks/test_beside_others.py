@@ -13,7 +13,7 @@ TORCH = """
 import os, sys, torch
 from slurm_miso.job.torch import steps
 for step in steps(4, torch.nn.Linear(1, 1)):
-    print("step", step, flush=True)
+    os.write(1, f"step {step}\\n".encode())  # in one write, as the wrapper shares the log
 """
 
 
