@@ -45,7 +45,7 @@ test-accounting: .venv/dev
 
 # A second release of Slurm, 24.11, with pyslurm. Both live in a Debian 13 under build/, and that needs root.
 test-pyslurm: build/trixie/ready
-	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 tests/slurm tests/site/test_guide.py tests/site/test_dedicated_gpus.py
+	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 tests/slurm/test_*contract.py tests/slurm/test_accounting.py tests/slurm/install/test_guide.py tests/slurm/install/test_dedicated_gpus.py
 
 # Four virtual machines with systemd, cgroups, NFS and the newest Slurm that Debian has. Building them needs root.
 VM_TESTS = tests/vm

@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from slurm_miso.install.inventory import slurmd_release
 from slurm_miso.nvidia import driver
-from slurm_miso.site.inventory import slurmd_release
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("SLURM_MISO_SHARED", ROOT.parent / "shared"))

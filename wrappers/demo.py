@@ -14,10 +14,10 @@ import numpy as np
 from rich.console import Console, Group
 from rich.live import Live
 
+from slurm_miso.cli.status.facts import gather
+from slurm_miso.cli.status.render import render
 from slurm_miso.config import load_config
 from slurm_miso.slurm.commands import SlurmCommands
-from slurm_miso.status.facts import gather
-from slurm_miso.status.render import render
 
 TRAIN = Path(__file__).with_name("train.py").absolute()
 STEPS = 1100

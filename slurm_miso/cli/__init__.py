@@ -1,4 +1,4 @@
-"""The `slurm-miso` command. Each module of `commands/` defines one subcommand, as `command`."""
+"""The `slurm-miso` command. Each module of `user/`, `admin/` and `research/` defines one subcommand, as `command`."""
 
 import importlib
 import pkgutil
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from slurm_miso.cli import commands
+from slurm_miso.cli import admin, research, user
 from slurm_miso.errors import MisoError
 
 # What `--help` lists, in order. A summary must fit beside its name in 80 columns.
@@ -61,18 +61,23 @@ _SUMMARIES = {name: summary for section in SECTIONS.values() for name, summary i
     "sandbox down": "Stop a sandbox and remove its files.",
     "trace info": "Summarise the jobs in a trace.",
 }
+_MODULES = {
+    module.name: f"{package.__name__}.{module.name}"
+    for package in (user, admin, research)
+    for module in pkgutil.iter_modules(package.__path__)
+}
 
 
 class _Commands(click.Group):
     """Imports a subcommand only when it is used, so that the wrapper never loads numpy."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+        return sorted(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _MODULES:
             return None
-        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        command: click.Command = importlib.import_module(_MODULES[cmd_name]).command
         command.short_help = _SUMMARIES.get(cmd_name)
         for name, subcommand in command.commands.items() if isinstance(command, click.Group) else ():
             subcommand.short_help = _SUMMARIES.get(f"{cmd_name} {name}")

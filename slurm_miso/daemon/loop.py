@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from slurm_miso.config import Config
-from slurm_miso.control.lease_queue import EDITS
-from slurm_miso.control.reconcile import Decision, reconcile
-from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.control.leases.lease_queue import EDITS
+from slurm_miso.daemon.control.reconcile import Decision, reconcile
+from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.departures import Departures
 from slurm_miso.daemon.metrics import Metrics
 from slurm_miso.daemon.publisher import Publisher

@@ -9,9 +9,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
-from slurm_miso.control.measurements import restart_cost_s
-from slurm_miso.control.reconcile import Decision
-from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.control.learning.measurements import restart_cost_s
+from slurm_miso.daemon.control.reconcile import Decision
+from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import SendOrder, SubmitLease
 from slurm_miso.model.cluster import State

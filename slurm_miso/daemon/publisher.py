@@ -7,9 +7,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
-from slurm_miso.control import start_estimates
-from slurm_miso.control.reconcile import Decision
-from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.control.reconcile import Decision
+from slurm_miso.daemon.control.slurm_rules import start_estimates
+from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.submit_rules import RoutingRules, publish_gpu_defaults, publish_next_starts
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry

@@ -11,9 +11,9 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Policy
 from slurm_miso.policies import make_policy, require_live
 from slurm_miso.policies.config_checks import config_problems
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.policies.speed.profiles import miso_curves, read_profiles
 from slurm_miso.slurm.leases import lease_user
-from slurm_miso.speed.estimator import Prior
-from slurm_miso.speed.profiles import miso_curves, read_profiles
 from slurm_miso.spool.layout import Spool
 
 _NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address")

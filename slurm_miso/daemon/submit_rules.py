@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from slurm_miso.config import Config
-from slurm_miso.control import start_estimates
+from slurm_miso.daemon.control.slurm_rules import start_estimates
 from slurm_miso.model.cluster import Cluster, PerGpu
 from slurm_miso.model.lease import LEASE_RAM_MIB
 from slurm_miso.model.sizes import floor_of

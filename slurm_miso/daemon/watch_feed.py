@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from slurm_miso.config import Config
-from slurm_miso.control.evidence import usual_use
+from slurm_miso.daemon.control.routing.evidence import usual_use
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster
 from slurm_miso.model.watched import WatchedRun

@@ -80,7 +80,7 @@ class SlurmJob:
 
     @property
     def claim(self) -> Place | None:
-        """The place for which the job waits in Slurm's own queue. See `control/claims.py`."""
+        """The place for which the job waits in Slurm's own queue. See `daemon/control/slurm_rules/claims.py`."""
         is_claiming = self.ticket.claims and self.state is State.PENDING and not self.gated
         return self.ticket.place_in(self.run) if is_claiming else None
 
@@ -154,7 +154,7 @@ class Cluster:
     bills_slices: bool = False  # whether a partition's TRESBillingWeights name gres/mig
     may_rebill: bool = True  # false with disable_job_shrink, which forbids the edit that corrects a bill
     requeue_delay_s: int = 120  # how long Slurm holds a requeued job back
-    withdraws_starts_without_prolog: bool = False  # see `control/skipped_prologs.py`
+    withdraws_starts_without_prolog: bool = False  # see `daemon/control/gate/skipped_prologs.py`
     precedence: Precedence = field(default_factory=Precedence)  # each partition's tier, and who may preempt whom
     gpu_quotas: Mapping[str, GpuQuota] = field(default_factory=dict)
     gpu_defaults: Mapping[str, PerGpu] = field(default_factory=dict)  # by partition

@@ -1,4 +1,4 @@
-"""What a node has measured of a job that has one GPU or one slice. `slurm_miso.watch` makes these records."""
+"""What a node has measured of a job that has one GPU or one slice. `slurm_miso.node.watch` makes these records."""
 
 import re
 from enum import StrEnum

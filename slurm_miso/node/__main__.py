@@ -55,20 +55,20 @@ def _sync(config: Config, config_path: Path, node: str) -> None:
 
 
 def _borrow(config: Config, node: str) -> None:
-    from slurm_miso.node import leased_gpu, leases
+    from slurm_miso.node.leases import borrowed_gpus, leased_gpu
 
     if gpus := leased_gpu.leased_gpus(config, node, os.environ):
-        leases.borrow(config, node, os.environ["SLURM_JOB_ID"], gpus)
+        borrowed_gpus.borrow(config, node, os.environ["SLURM_JOB_ID"], gpus)
 
 
 def _return(config: Config, node: str) -> None:
-    from slurm_miso.node import leases
+    from slurm_miso.node.leases import borrowed_gpus
 
-    print(leases.give_back(config, node, os.environ["SLURM_JOB_ID"]))
+    print(borrowed_gpus.give_back(config, node, os.environ["SLURM_JOB_ID"]))
 
 
 def _return_overdue(config: Config, node: str, *job_ids: str) -> None:
-    from slurm_miso.node import overdue_leases
+    from slurm_miso.node.leases import overdue_leases
     from slurm_miso.slurm.shell import Shell
 
     print(*overdue_leases.finish(config, node, job_ids, Shell()), sep="\n")
@@ -82,7 +82,7 @@ def _epilog(config: Config, node: str) -> None:
 
 
 def _boot(config: Config, node: str) -> None:
-    from slurm_miso.node.overdue_leases import restore_after_reboot
+    from slurm_miso.node.leases.overdue_leases import restore_after_reboot
 
     print(*restore_after_reboot(config, node), sep="\n")
 

@@ -11,7 +11,8 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel, Place, slot_mask
 from slurm_miso.model.lease import LeaseReport, LeaseState
 from slurm_miso.model.messages import GpuReport, NodeReport, SliceReport, SliceState
-from slurm_miso.node import lease_markers, sharing
+from slurm_miso.node import sharing
+from slurm_miso.node.leases import lease_markers
 from slurm_miso.node.records import Fault, NodeRecords, RecordFile, SliceRecord, boot_id
 from slurm_miso.nvidia import device_access, driver
 from slurm_miso.nvidia.driver import Device, DriverError, Instance

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.model.messages import HookState, NodeReport
-from slurm_miso.node import hooks, overdue_leases, plugin
+from slurm_miso.node import hooks, plugin
+from slurm_miso.node.leases import overdue_leases
 from slurm_miso.slurm.commands import SlurmCommands
 
 

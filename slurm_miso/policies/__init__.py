@@ -10,8 +10,8 @@ from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.policies.builtin import BUILT_IN
 from slurm_miso.policies.definition import PolicyDefinition
 from slurm_miso.policies.registry import behind_admission, make_policy, require_known, require_live
+from slurm_miso.policies.speed.estimator import Speeds
 from slurm_miso.policies.validation import PlanRefused, validate
-from slurm_miso.speed.estimator import Speeds
 
 NAMES = tuple(BUILT_IN)
 

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Rules
 from slurm_miso.policies.adaptive import Adaptive
+from slurm_miso.policies.baselines.fixed import Static, cut
+from slurm_miso.policies.baselines.miso import Miso
+from slurm_miso.policies.baselines.mps import MpsPacking
 from slurm_miso.policies.definition import PolicyDefinition, SimulationOptions, whole_gpu_only
-from slurm_miso.policies.fixed import Static, cut
-from slurm_miso.policies.miso import Miso
-from slurm_miso.policies.mps import MpsPacking
 
 _PAPER_PROFILING_S = 30.0
 _BASELINE = SimulationOptions(paper_rules=True, default_memory=False)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.plan import Policy, Rules
-from slurm_miso.speed.estimator import Speeds
+from slurm_miso.policies.speed.estimator import Speeds
 
 PolicyFactory = Callable[[Rules, Speeds], Policy]
 SizesOf = Callable[[GpuModel, Rules], Collection[int]]

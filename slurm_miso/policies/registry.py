@@ -12,8 +12,8 @@ from slurm_miso.policies.borrowing import PoolPlanner
 from slurm_miso.policies.builtin import BUILT_IN
 from slurm_miso.policies.definition import PolicyDefinition, every_size
 from slurm_miso.policies.order import InOrder
+from slurm_miso.policies.speed.estimator import Speeds
 from slurm_miso.policies.validation import describe_exception
-from slurm_miso.speed.estimator import Speeds
 
 ENTRY_POINT_GROUP = "slurm_miso.policies"
 

@@ -4,7 +4,7 @@ import math
 
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Job
-from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
+from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
 
 
 def longest_run_s(job: Job, model: GpuModel, profile: Profile) -> float:

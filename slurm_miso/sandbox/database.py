@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from secrets import token_hex
 
-from slurm_miso.site.changes import File
+from slurm_miso.install.changes import File
 
 PACKAGES = {
     "slurmdbd": "slurmdbd slurm-wlm-mysql-plugin",

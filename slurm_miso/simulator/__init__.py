@@ -1,1 +1,1 @@
-"""Replays a trace under the same policies that the daemon runs. docs/simulator.md describes the model."""
+"""All research code: replays of traces under the daemon's own policies and published ones. Nothing here needs root."""

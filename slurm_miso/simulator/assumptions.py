@@ -9,10 +9,10 @@ from typing import Literal
 
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.snapshot import Floor
-from slurm_miso.speed.curve import Curve
-from slurm_miso.speed.fit import worst_slowdown
-from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.records import TraceRecord
+from slurm_miso.policies.speed.curve import Curve
+from slurm_miso.policies.speed.fit import worst_slowdown
+from slurm_miso.simulator.traces.jobs import TraceJob
+from slurm_miso.simulator.traces.records import TraceRecord
 
 MULTI_GPU, FILLS_MEMORY, KEEPS_BUSY = "use several GPUs", "need a whole GPU's memory", "keep a whole GPU busy"
 HAD_LARGEST_SLICE = "had the largest slice"

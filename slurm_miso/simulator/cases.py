@@ -9,10 +9,10 @@ from msgspec import Struct, field
 from slurm_miso.errors import MisoError
 from slurm_miso.simulator.experiment import Setup, simulate, summarise
 from slurm_miso.simulator.outputs import write_outputs
+from slurm_miso.simulator.published.choice import System
+from slurm_miso.simulator.published.running import SystemRun
+from slurm_miso.simulator.published.settings import SystemSettings
 from slurm_miso.simulator.schedule import PlotData, plot_data_of, schedule_on_slices, schedule_on_whole_gpus
-from slurm_miso.simulator.systems.choice import System
-from slurm_miso.simulator.systems.running import SystemRun
-from slurm_miso.simulator.systems.settings import SystemSettings
 from slurm_miso.simulator.workload import Workload
 
 Policy = str | System  # the name of a MIG policy, or a whole-GPU system

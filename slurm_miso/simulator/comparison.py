@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from slurm_miso.errors import MisoError
 from slurm_miso.simulator.experiment import RunSummary, Setup, simulate, summarise
-from slurm_miso.traces.jobs import TraceJob
+from slurm_miso.simulator.traces.jobs import TraceJob
 
 Case = tuple[Setup, str, Sequence[TraceJob]]
 _WATCH_INTERVAL_S = 0.5

@@ -15,11 +15,11 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.policies.speed import similar_jobs
+from slurm_miso.policies.speed.curve import Curve
 from slurm_miso.policies.time_limits import longest_run_s
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
-from slurm_miso.speed import similar_jobs
-from slurm_miso.speed.curve import Curve
-from slurm_miso.traces.jobs import TraceJob
+from slurm_miso.simulator.traces.jobs import TraceJob
 
 NODE = "sim"
 _EPSILON = 1e-7

@@ -11,11 +11,11 @@ from slurm_miso.model.plan import Policy, Rules
 from slurm_miso.model.snapshot import Job
 from slurm_miso.policies import PlanRefused, make_policy
 from slurm_miso.policies.registry import definition_of
+from slurm_miso.policies.speed.curve import Curve
+from slurm_miso.policies.speed.estimator import Belief, Prior, Speeds
+from slurm_miso.policies.speed.profiles import miso_curves
 from slurm_miso.simulator.engine import Engine, EngineSettings, SimulationResult
-from slurm_miso.speed.curve import Curve
-from slurm_miso.speed.estimator import Belief, Prior, Speeds
-from slurm_miso.speed.profiles import miso_curves
-from slurm_miso.traces.jobs import TraceJob
+from slurm_miso.simulator.traces.jobs import TraceJob
 
 _PREDICTION_ERROR = 0.016, 0.0032  # mean and standard deviation, from MISO's paper
 

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from slurm_miso.policies.speed.curve import Vector
 from slurm_miso.simulator.engine import Segment, SimulationResult
 from slurm_miso.simulator.experiment import Setup, summarise
-from slurm_miso.speed.curve import Vector
+from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.tables.rows import write_rows
-from slurm_miso.traces.jobs import TraceJob
 
 _STEP_S, _PROGRESS_STEP_S = 10.0, 60.0  # MISO's control interval, and its interval for logging progress
 _MAX_SAMPLES = 100_000

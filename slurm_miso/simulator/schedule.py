@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from slurm_miso.policies.speed.curve import Vector
 from slurm_miso.simulator.engine import Segment, SimulationResult
 from slurm_miso.simulator.experiment import Setup
-from slurm_miso.simulator.systems.loop import ANYWHERE, Log
+from slurm_miso.simulator.published.loop import ANYWHERE, Log
+from slurm_miso.simulator.traces.clusters import ClusterSpec
+from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import Site, SiteJob
-from slurm_miso.speed.curve import Vector
-from slurm_miso.traces.clusters import ClusterSpec
-from slurm_miso.traces.jobs import TraceJob
 
 _POINTS, _MAX_BARS = 400, 1500
 _MIG_GPUS_SHOWN, _SITE_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 16, 32

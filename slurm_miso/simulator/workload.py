@@ -12,11 +12,11 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.simulator.assumptions import Assumptions, assume, whole_gpu_reason
 from slurm_miso.simulator.experiment import Setup
-from slurm_miso.traces.blox_stream import Stream
-from slurm_miso.traces.formats import OWN, SITE, read_history
-from slurm_miso.traces.generator import generate
-from slurm_miso.traces.jobs import TraceJob, with_named_workloads
-from slurm_miso.traces.records import History, TraceRecord
+from slurm_miso.simulator.traces.blox_stream import Stream
+from slurm_miso.simulator.traces.formats import OWN, SITE, read_history
+from slurm_miso.simulator.traces.generator import generate
+from slurm_miso.simulator.traces.jobs import TraceJob, with_named_workloads
+from slurm_miso.simulator.traces.records import History, TraceRecord
 
 ASSUMED_CURVES = (
     "The trace has no speeds on slices, so each job is assigned a random curve from the profiles. "

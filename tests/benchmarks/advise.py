@@ -20,7 +20,7 @@ from slurm_miso.simulator.advice.arrangements import as_pool, as_today, run_arra
 from slurm_miso.simulator.advice.site import site_of
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
-from slurm_miso.traces.formats import read_history
+from slurm_miso.simulator.traces.formats import read_history
 from tests.benchmarks.scheduling import header, row
 from tests.helpers import MISO, SHARED
 

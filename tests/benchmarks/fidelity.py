@@ -20,9 +20,9 @@ from slurm_miso import catalogue
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
 from slurm_miso.simulator.experiment import Setup, simulate, summarise
-from slurm_miso.traces.generator import generate
-from slurm_miso.traces.jobs import TraceJob
-from slurm_miso.traces.profiles import miso_curves
+from slurm_miso.simulator.traces.generator import generate
+from slurm_miso.simulator.traces.jobs import TraceJob
+from slurm_miso.simulator.traces.profiles import miso_curves
 from tests.helpers import ROOT, Cluster, text_of, wait_for
 
 A100, GPUS, SCALE = catalogue.gpu_model("A100-40GB"), 2, 10

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from slurm_miso.speed.predictor import shipped
-from slurm_miso.traces.mixes import MEASURED, read_mixes
-from slurm_miso.traces.profiles import miso_curves
-from slurm_miso.training.examples import Examples
-from slurm_miso.training.fit import descend, fit
+from slurm_miso.policies.speed.predictor import shipped
+from slurm_miso.simulator.predictor_training.examples import Examples
+from slurm_miso.simulator.predictor_training.fit import descend, fit
+from slurm_miso.simulator.traces.mixes import MEASURED, read_mixes
+from slurm_miso.simulator.traces.profiles import miso_curves
 
 EPOCHS = 100  # for the models that are trained once for each family
 

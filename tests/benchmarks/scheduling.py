@@ -11,9 +11,9 @@ from slurm_miso import catalogue
 from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.comparison import summaries
 from slurm_miso.simulator.experiment import Setup, simulate, summarise
-from slurm_miso.traces.generator import generate
-from slurm_miso.traces.jobs import read_trace
-from slurm_miso.traces.profiles import miso_curves
+from slurm_miso.simulator.traces.generator import generate
+from slurm_miso.simulator.traces.jobs import read_trace
+from slurm_miso.simulator.traces.profiles import miso_curves
 from tests.helpers import SHARED
 
 A100 = catalogue.gpu_model("A100-40GB")

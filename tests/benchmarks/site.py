@@ -23,12 +23,12 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.model.pool import LeaseTerm, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Floor, Gpu, Job, Snapshot
 from slurm_miso.policies import make_policy
+from slurm_miso.policies.speed.estimator import Prior
 from slurm_miso.policies.validation import call_policy, validate
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.traces.profiles import miso_curves
 from slurm_miso.simulator.whole_site import Site, SiteJob, estimate_site, simulate_site, site_jobs
 from slurm_miso.simulator.workload import read_workload
-from slurm_miso.speed.estimator import Prior
-from slurm_miso.traces.profiles import miso_curves
 from tests.benchmarks.scheduling import header, row
 from tests.helpers import MISO, SHARED
 

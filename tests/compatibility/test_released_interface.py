@@ -11,11 +11,11 @@ import msgspec
 import pytest
 
 from slurm_miso.config import load_config
+from slurm_miso.install.manifest import read_manifest
 from slurm_miso.model.ticket import read_ticket, write_ticket
 from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.node.records import RecordFile
-from slurm_miso.runner.journal import Journal
-from slurm_miso.site.manifest import read_manifest
+from slurm_miso.wrapper.journal import Journal
 from tests.compatibility import interface
 from tests.compatibility.tour import take_tour
 from tests.formats.test_formats import as_json, assert_holds_all_of
@@ -44,7 +44,7 @@ def test_every_released_call_is_still_accepted(module, functions):
 
 @pytest.mark.parametrize("name", ["rehearse", "as_lines", "Findings"])
 def test_names_of_a_module_that_became_a_package_are_importable(name):
-    assert callable(getattr(importlib.import_module("slurm_miso.runner.rehearsal"), name))
+    assert callable(getattr(importlib.import_module("slurm_miso.wrapper.rehearsal"), name))
 
 
 @pytest.mark.parametrize(("command", "before"), released("commands").items(), ids=released("commands"))

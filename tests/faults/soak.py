@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
-from slurm_miso.daemon.operator import Operator
+from slurm_miso.cli.operator import Operator
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import State
 from slurm_miso.sandbox import control

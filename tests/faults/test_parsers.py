@@ -18,16 +18,16 @@ from slurm_miso.model.messages import Report
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.ticket import read_ticket, write_ticket
 from slurm_miso.policies import make_policy
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.simulator.traces.formats import read_history
+from slurm_miso.simulator.traces.mixes import MEASURED, read_mixes
+from slurm_miso.simulator.traces.profiles import miso_curves, read_profiles
 from slurm_miso.simulator.workload import in_order
 from slurm_miso.slurm import listings
 from slurm_miso.slurm.commands import SlurmCommands
-from slurm_miso.speed.estimator import Prior
 from slurm_miso.spool.files import read_message
-from slurm_miso.traces.formats import read_history
-from slurm_miso.traces.mixes import MEASURED, read_mixes
-from slurm_miso.traces.profiles import miso_curves, read_profiles
-from tests.control.scene import CONFIG, LEFT, RIGHT, Scene
-from tests.traces.samples import HEADER, SAMPLES, row
+from tests.unit.daemon.control.scene import CONFIG, LEFT, RIGHT, Scene
+from tests.unit.simulator.traces.samples import HEADER, SAMPLES, row
 
 A100 = catalogue.gpu_model("A100-40GB")
 ADAPTIVE = make_policy("adaptive", CONFIG.rules, Prior(miso_curves().values()))

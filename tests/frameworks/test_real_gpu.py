@@ -11,7 +11,7 @@ import pytest
 from slurm_miso.nvidia import driver
 from slurm_miso.nvidia.call_times import timing_nvml_calls
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
-from slurm_miso.runner.output import ran_out_of_memory
+from slurm_miso.wrapper.program.output import ran_out_of_memory
 from tests.corpus.comparison import run
 from tests.helpers import wait_for
 

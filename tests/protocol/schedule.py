@@ -4,8 +4,8 @@ import random
 from dataclasses import replace
 
 from slurm_miso.config import Config
-from slurm_miso.control import reconcile
-from slurm_miso.control.tick import TickInput
+from slurm_miso.daemon.control import reconcile
+from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.daemon.ticket_keeper import TicketKeeper
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
@@ -16,9 +16,9 @@ from slurm_miso.model.messages import Phase, Report, SliceState, Verb
 from slurm_miso.model.plan import Change, Plan, Rules
 from slurm_miso.model.ticket import Ticket
 from slurm_miso.policies import make_policy
-from slurm_miso.runner import protocol
-from slurm_miso.speed.estimator import Prior
-from slurm_miso.traces.profiles import miso_curves
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.simulator.traces.profiles import miso_curves
+from slurm_miso.wrapper import protocol
 from tests.protocol.site import A100, Job, Site, promise
 
 PRIOR = Prior(miso_curves().values())

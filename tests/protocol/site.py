@@ -16,8 +16,8 @@ from slurm_miso.model.messages import (
 )
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.ticket import Ticket, rebuilt_ticket
-from slurm_miso.runner import protocol
-from slurm_miso.runner.protocol import Effect, Exit
+from slurm_miso.wrapper import protocol
+from slurm_miso.wrapper.protocol import Effect, Exit
 
 A100 = catalogue.gpu_model("A100-40GB")
 STARTUP_S, REQUEUE_DELAY_S = 1.0, 121

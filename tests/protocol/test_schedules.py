@@ -5,12 +5,16 @@ import textwrap
 
 import pytest
 
-from slurm_miso.control import budget, gate, gpu_memory, held_leases, lease_queue, moves, requirements, stopped_jobs
-from slurm_miso.control.capacity import Capacity
-from slurm_miso.control.pool_facts import PoolFacts
-from slurm_miso.control.tick import Tick
+from slurm_miso.daemon.control.gate import admission
+from slurm_miso.daemon.control.leases import held_leases, lease_queue
+from slurm_miso.daemon.control.leases.pool_facts import PoolFacts
+from slurm_miso.daemon.control.moves import protocol as moves
+from slurm_miso.daemon.control.moves import stopped_jobs
+from slurm_miso.daemon.control.planning import budget, gpu_memory, requirements
+from slurm_miso.daemon.control.planning.capacity import Capacity
+from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.ticket_copy import Proposal
-from slurm_miso.runner import protocol
+from slurm_miso.wrapper import protocol
 from tests.protocol.site import Broken
 from tests.protocol.soak import is_pooled, run
 
@@ -20,7 +24,7 @@ RULES = {
     "only a parked job is requeued": (stopped_jobs.answer, "is Phase.PARKED", "in (Phase.PARKED, Phase.SAVED)", "P1"),
     "only a gated job is requeued": (stopped_jobs.answer, "and job.gated", "", "P3"),
     "a report is of one run": (Tick.report, "and report.run == job.run", "", "P1"),
-    "a later second": (gate.may_start, "job.run == 0", "True", "P1"),
+    "a later second": (admission.may_start, "job.run == 0", "True", "P1"),
     "a place must be free": (Capacity.claim, "or slots & taken", "", "P4"),
     "the request is a floor": (gpu_memory._requested, "else job.ticket.request", "else '1'", "P4"),
     "--no-requeue pins": (requirements.why_slurm_would_not_requeue, "if job.requeue", "if True", "P2"),
@@ -41,7 +45,7 @@ RULES = {
         "P1",
     ),
     "running jobs are gated again": (
-        gate.keep_closed,
+        admission.keep_closed,
         "if job.gated or",
         "if job.state is State.RUNNING or job.gated or",
         "P3",

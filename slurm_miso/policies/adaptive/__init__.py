@@ -18,7 +18,7 @@ from slurm_miso.policies.adaptive.reservation import reserve
 from slurm_miso.policies.adaptive.scoring import Scores
 from slurm_miso.policies.adaptive.search import Search
 from slurm_miso.policies.builder import PlanBuilder
-from slurm_miso.speed.estimator import Speeds
+from slurm_miso.policies.speed.estimator import Speeds
 
 
 class Adaptive:

@@ -12,7 +12,7 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job, Snapshot
 from slurm_miso.policies.growth import keeps_to_its_floor
 from slurm_miso.policies.packing import Values
-from slurm_miso.speed.estimator import Speeds
+from slurm_miso.policies.speed.estimator import Speeds
 
 _MAX_CACHED = 1 << 15
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Profile
 from slurm_miso.model.snapshot import Floor, Gpu, Job, Snapshot
-from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
+from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
 
 OfferedSizes = Callable[[GpuModel], Collection[int]]
 _ROUNDING_S = 60  # Slurm's time limits are whole minutes
@@ -104,7 +104,7 @@ class Forecast:
         return min(times_s, default=None)
 
     def _when_cpus_and_ram_are_free_s(self, job: Job, node: str) -> float | None:
-        """None if jobs without slices hold them. Slurm itself then keeps the job's turn: see `control/claims.py`."""
+        """None if jobs without slices hold them. Slurm itself then keeps the job's turn, through a claim."""
         cpus, ram_mib = self._free.get(node, (math.inf, math.inf))
         if job.cpus <= cpus and job.ram_mib <= ram_mib:
             return self._now_s

@@ -6,15 +6,15 @@ from typing import Literal
 
 from slurm_miso.config import Config
 from slurm_miso.model.snapshot import Floor
+from slurm_miso.policies.speed import fit
 from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.assumptions import Assumptions, use_at_most
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.schedule import PlotData, plot_data_of, schedule_of_site
+from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.simulator.whole_site import Site, SiteFigures, SiteJob, estimate_site, simulate_site, site_jobs
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Resizable
 from slurm_miso.simulator.workload import Workload
-from slurm_miso.speed import fit
-from slurm_miso.traces.records import TraceRecord
 
 Method = Literal["replay", "estimate"]
 

@@ -6,7 +6,7 @@ from itertools import combinations_with_replacement
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.policies.fixed import cut
+from slurm_miso.policies.baselines.fixed import cut
 from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
 from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Replay, ReplayResult, Scenario, run_replay
 from slurm_miso.simulator.assumptions import Assumptions, assume

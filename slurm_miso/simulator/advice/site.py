@@ -15,9 +15,9 @@ from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.assumptions import whole_gpu_reason
+from slurm_miso.simulator.traces.formats import OWN, SITE
+from slurm_miso.simulator.traces.records import MAX_GPUS, History, TraceRecord
 from slurm_miso.simulator.workload import in_order
-from slurm_miso.traces.formats import OWN, SITE
-from slurm_miso.traces.records import MAX_GPUS, History, TraceRecord
 
 _MODEL_OF_TYPE = (
     (r"a100.*80|a100l|80.*a100", "A100-80GB"),

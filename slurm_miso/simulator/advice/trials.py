@@ -11,13 +11,13 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
 from slurm_miso.simulator.assumptions import Assumptions, assume
 from slurm_miso.simulator.experiment import Setup, simulate
+from slurm_miso.simulator.published.choice import system_named
+from slurm_miso.simulator.published.loop import replay
+from slurm_miso.simulator.published.settings import SystemSettings
 from slurm_miso.simulator.schedule import PlotData, Schedule, plot_data_of, schedule_on_slices, schedule_on_whole_gpus
-from slurm_miso.simulator.systems.choice import system_named
-from slurm_miso.simulator.systems.loop import replay
-from slurm_miso.simulator.systems.settings import SystemSettings
+from slurm_miso.simulator.traces.clusters import cluster_of
+from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.simulator.workload import faster
-from slurm_miso.traces.clusters import cluster_of
-from slurm_miso.traces.records import TraceRecord
 
 AS_TODAY, STATIC, ADAPTIVE = "as today", "static", "adaptive"
 _UNITS = 28  # units in one GPU, so that both sevenths and quarters are whole numbers

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
-from slurm_miso.traces.records import History, TraceRecord
+from slurm_miso.simulator.traces.records import History, TraceRecord
 
 _ZONE_S = 15 * 3600.0  # sacct prints local times with no zone, and a node records Unix time
 _REQUEUE_GAP_S = 30 * 86400.0

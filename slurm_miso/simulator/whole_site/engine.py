@@ -15,9 +15,9 @@ from slurm_miso.model.snapshot import Gpu, Snapshot
 from slurm_miso.policies import PlanRefused
 from slurm_miso.simulator.engine import Engine, EngineSettings, Segment
 from slurm_miso.simulator.experiment import settings_and_policy
+from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
-from slurm_miso.traces.jobs import TraceJob
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
 _SLICE_JOBS_SHOWN, _SHOWN_PER_GPU, _WHOLE_JOBS_SHOWN = 256, 8, 100

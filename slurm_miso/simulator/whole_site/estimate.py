@@ -16,10 +16,10 @@ import numpy as np
 from slurm_miso.errors import MisoError
 from slurm_miso.policies.adaptive.feasibility import RESERVED_SHARE
 from slurm_miso.policies.borrowing.requests import MAX_QUEUED
+from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
 from slurm_miso.simulator.whole_site.cards import SlicedCard, SlicedCards, SliceRun
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
-from slurm_miso.speed.similar_jobs import SLOWDOWN_MARGIN
 
 _LOOKAHEAD = 8  # the waiting MIG jobs that may go before one that finds no room
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from slurm_miso.simulator.assumptions import Assumptions, assume, whole_gpu_reason
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.traces.jobs import with_named_workloads
+from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.simulator.whole_site.description import SiteJob
 from slurm_miso.simulator.workload import Workload
-from slurm_miso.traces.jobs import with_named_workloads
-from slurm_miso.traces.records import TraceRecord
 
 _LIMIT_FACTOR, _LEAST_LIMIT_S = 2.0, 3600.0
 ASSUMED_LIMITS = "A job with no recorded time limit is assumed to ask for twice its length, and at least an hour."

@@ -1,0 +1,1 @@
+"""The administrator's commands, one to a module. They may run as root."""

@@ -1,0 +1,1 @@
+"""The users' commands, one to a module."""

@@ -1,0 +1,44 @@
+"""Times restarts so that slurmd seldom skips the site's Prolog, where a start without it has to be withdrawn.
+
+Up to Slurm 23.02, slurmd runs no prolog for a job that it still remembers. It forgets a requeued job as that starts
+again, unless it has cleared its list within the last two seconds, which any launch or end on the node makes it do.
+The hooks see to it that no script starts without its Prolog: see docs/hooks.md.
+"""
+
+from slurm_miso.daemon.control.tick import Tick
+from slurm_miso.model.actions import Update
+from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.messages import Verb
+
+_QUIET_S = 3
+_QUICK_TRIES = 3
+_EXPIRY_SLACK_S = 5
+
+
+def is_too_soon(tick: Tick, job: SlurmJob, node: str) -> bool:
+    """A resize gets a few quick tries. Any other restart waits until slurmd has forgotten the job, as Slurm's do."""
+    cluster = tick.input.cluster
+    if not cluster.withdraws_starts_without_prolog or _last_node(job) != node:
+        return False
+    if tick.now_s > job.submitted_s + cluster.requeue_delay_s + _EXPIRY_SLACK_S:
+        return False
+    order = tick.record(job).order
+    may_try = order and order.verb is Verb.GO and job.run - order.run <= _QUICK_TRIES
+    return not (may_try and _is_quiet(tick, node))
+
+
+def _is_quiet(tick: Tick, node: str) -> bool:
+    """Whether none of our jobs is starting or ending on the node, or has just done so."""
+    if any(isinstance(action, Update) and action.node == node for action in tick.actions):
+        return False
+    return all(_is_settled(tick, job) for job in tick.jobs.values() if _last_node(job) == node)
+
+
+def _is_settled(tick: Tick, job: SlurmJob) -> bool:
+    if job.waiting:
+        return tick.now_s >= job.submitted_s + _QUIET_S
+    return job.state in (State.RUNNING, State.PAUSED) and job.used_s >= _QUIET_S
+
+
+def _last_node(job: SlurmJob) -> str | None:
+    return job.ticket.assignment.place.node if job.ticket.assignment else None

@@ -1,0 +1,1 @@
+"""Records what jobs and nodes report, and keeps each user's history."""

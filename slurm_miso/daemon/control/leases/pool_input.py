@@ -1,0 +1,144 @@
+"""Adds the pool to the snapshot: the leases of the borrowed GPUs, the GPUs that Slurm has, and who waits for them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache
+
+from msgspec.structs import replace
+
+from slurm_miso.daemon.control.leases.lenders import Stock
+from slurm_miso.daemon.control.planning.requirements import satisfies
+from slurm_miso.daemon.control.tick import Tick
+from slurm_miso.model.cluster import SlurmJob, SlurmNode
+from slurm_miso.model.geometry import GpuId
+from slurm_miso.model.lease import LEASE_RAM_MIB
+from slurm_miso.model.pool import LeaseTerm, Lender, Pool, WholeGpuJob
+from slurm_miso.model.pool_listing import GpuJob, LeaseStage
+from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+
+_SCHEDULING_S = 10  # by then Slurm has started a lease, unless it is keeping the GPU for another job
+_LEAVING_S = 120  # for the requeue and the epilog of a job that has saved
+_WAITING_SHOWN = 500
+_EVICTING = ("requeue", "cancel")  # a suspended job keeps its GPU
+_NEEDS_A_WHOLE_NODE = (
+    "the job asks for a whole node (--exclusive, or all of its CPUs or memory), but the lease that borrows its GPU "
+    "needs one core there too. Ask for less, or for --gres=gpu:1"
+)
+
+
+def notice_s(tick: Tick) -> float:
+    return tick.config.save_timeout_s + _LEAVING_S
+
+
+def with_pool(tick: Tick, snapshot: Snapshot, stocks: Mapping[str, Stock], occupied: set[GpuId]) -> Snapshot:
+    if not tick.pool.gpus:
+        return snapshot
+    shown = (
+        it for it in snapshot.gpus if it.id not in tick.pool.gpus or tick.is_in_service(it.id) or it.id in occupied
+    )
+    gpus = tuple(_with_lease(tick, it) if it.id in tick.pool.gpus else it for it in shown)
+    pool = Pool(tuple(_lenders(tick, stocks)), _waiting(tick, stocks), tick.config.max_leases or None, notice_s(tick))
+    return replace(snapshot, gpus=gpus, jobs=tuple(_beside_leases(tick, snapshot)), pool=pool)
+
+
+def _with_lease(tick: Tick, gpu: Gpu) -> Gpu:
+    lease = tick.pool.lease_on(gpu.id)
+    if not (lease and tick.pool.is_borrowed(gpu.id)):
+        return replace(gpu, lease=LeaseTerm(tick.now_s))
+    mode = tick.input.cluster.precedence.preempt_mode(lease.partitions, lease.qos)
+    return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=mode in _EVICTING))
+
+
+def _lenders(tick: Tick, stocks: Mapping[str, Stock]) -> Iterator[Lender]:
+    ends_s: defaultdict[str, list[float]] = defaultdict(list)
+    for job in (job for job in tick.pool.gpu_jobs if job.is_running):
+        for node in job.nodes:
+            ends_s[node] += [math.inf if job.limit_s is None else job.ends_s or math.inf] * job.gpus_per_node
+    slow = _slow_to_lend(tick)
+    for name, stock in stocks.items():
+        # The list of jobs may be older than the node's count, which decides.
+        busy_until_s = (*sorted(ends_s[name]), *[math.inf] * stock.held_by_jobs)[: stock.held_by_jobs]
+        lends_at_once = not stock.why_closed and not (stock.free and name in slow)
+        yield Lender(name, stock.model, stock.free, busy_until_s, lends_at_once, _lends_only_for_preemption(tick, name))
+
+
+def _lends_only_for_preemption(tick: Tick, node: str) -> bool:
+    """A lease is in its job's partition, and so as safe as that job, unless the site names the partitions."""
+    cluster = tick.input.cluster
+    names = cluster.nodes[node].partitions.intersection(tick.config.lease_partitions)
+    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in _EVICTING for it in names)
+
+
+def _slow_to_lend(tick: Tick) -> set[str]:
+    """The nodes for which a lease has been refused, or has waited for a while."""
+    waiting = (it for it in tick.pool.leases.values() if it.stage is LeaseStage.WAITING)
+    scopes = {it.scope for it in waiting if it.is_blocked or tick.now_s > it.submitted_s + _SCHEDULING_S}
+    return {
+        node for key, nodes in tick.pool.scopes.items() if key in scopes or tick.pool.setback(key) for node in nodes
+    }
+
+
+def _waiting(tick: Tick, stocks: Mapping[str, Stock]) -> tuple[WholeGpuJob, ...]:
+    nodes, tier = [tick.input.cluster.nodes[name] for name in stocks], cache(tick.input.cluster.precedence.tier)
+    pending = (job for job in tick.pool.gpu_jobs if not job.is_running)
+    allowed: dict[object, tuple[frozenset[str], int]] = {}
+    found = []
+
+    def position(job: GpuJob) -> tuple[int, int, int, int]:
+        return tick.qos_depths[job.qos], -tier(job.partitions), -job.priority, job.submitted_s
+
+    for job in sorted(pending, key=position):
+        key = job.partitions, job.constraint, job.reservation, job.gpu_type, job.nodes, job.node_count
+        if key not in allowed:
+            suitable = [node for node in nodes if _suits(job, node)]
+            allowed[key] = frozenset(it.name for it in suitable), max((it.gpus for it in suitable), default=0)
+        names, most = allowed[key]
+        if not most:
+            continue
+        # Slurm shows --gpus=8 as one node, though it spreads the job over as many as it needs.
+        node_count = max(job.node_count, -(-job.gpus_per_node * job.node_count // most))
+        per_node = most if job.exclusive else -(-job.gpus_per_node * job.node_count // node_count)
+        rank = job.limit_s, job.priority, tier(job.partitions), None if len(names) == len(nodes) else names
+        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank, tick.qos_depths[job.qos]))
+        if len(found) == _WAITING_SHOWN:
+            break
+    return tuple(found)
+
+
+def _suits(job: GpuJob, node: SlurmNode) -> bool:
+    return (
+        not node.partitions.isdisjoint(job.partitions)
+        and (len(job.nodes) < job.node_count or node.name in job.nodes)
+        and (not job.gpu_type or job.gpu_type in node.gpu_types)
+        and (job.reservation in node.reservations if job.reservation else not node.reservations)
+        and satisfies(node.features, job.constraint)
+    )
+
+
+def _beside_leases(tick: Tick, snapshot: Snapshot) -> Iterator[Job]:
+    """Keeps a job that leaves no room for a lease away from the nodes that have only the pool's GPUs."""
+    nodes, dedicated = tick.input.cluster.nodes, tick.config.dedicated.nodes
+    lending = [nodes[name] for name in tick.pool.gpus.nodes if name in nodes and name not in dedicated]
+
+    @cache
+    def too_small(needs: tuple[bool, int, int]) -> frozenset[str]:
+        exclusive, cpus, ram_mib = needs
+        return frozenset(
+            it.name
+            for it in lending
+            if exclusive or cpus > it.cpus - it.threads or (it.ram_mib and ram_mib > it.ram_mib - LEASE_RAM_MIB)
+        )
+
+    for job in snapshot.jobs:
+        barred = too_small(_needs(tick.jobs[job.id]))
+        if not barred or job.nodes == frozenset():
+            yield job
+        elif (left := frozenset(job.nodes or tick.models_on) - barred) or job.place:
+            yield replace(job, nodes=left)
+        else:
+            tick.reasons[job.id] = _NEEDS_A_WHOLE_NODE
+
+
+def _needs(job: SlurmJob) -> tuple[bool, int, int]:
+    return job.exclusive, job.cpus, job.ram_mib

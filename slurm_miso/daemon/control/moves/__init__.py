@@ -1,0 +1,1 @@
+"""Moves running jobs by checkpoint and requeue."""

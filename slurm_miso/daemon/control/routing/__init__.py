@@ -1,0 +1,1 @@
+"""Gives slices to jobs that asked for one whole GPU."""

@@ -1,0 +1,127 @@
+"""Merges the settings that slurm-miso needs, listed in `etc/slurm.conf`, into the site's Slurm configuration."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_miso import assets
+from slurm_miso.errors import MisoError
+from slurm_miso.install import plugin
+from slurm_miso.install.changes import File, as_files, read_file
+from slurm_miso.install.files import FORMER_SETTINGS, HOOK_OF, JOINED, LUA_OF
+from slurm_miso.install.gres_layout import GresFiles
+from slurm_miso.install.lua_loading import has_own_code, loading, without_our_lua
+from slurm_miso.install.undo import entry_name
+from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
+from slurm_miso.slurm.gres_syntax import counts_of
+
+_LISTS = ("GresTypes", "Licenses", "SchedulerParameters", "PrologFlags", "AccountingStorageTRES", *LUA_OF)
+_QUEUE_DEPTH = "default_queue_depth"
+
+
+@dataclass
+class Edits:
+    files: dict[Path, File | None] = field(default_factory=dict)  # the contents after editing
+    site_hooks: dict[str, str] = field(default_factory=dict)  # the site's existing hooks, by key of slurm.conf
+    manual_steps: list[str] = field(default_factory=list)
+
+
+def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str], without_plugin: Sequence[str] = ()) -> Edits:
+    """`base` is the site's own slurm.conf and gres.conf, with no edits of ours but those to the nodes' GRES."""
+    edits, present, conf = Edits(), ConfFile(slurm_conf), ConfFile(slurm_conf, base)
+    texts = {}
+    for key, name in LUA_OF.items():
+        path, is_in_use = slurm_conf.with_name(name), _runs_lua(present, key)
+        texts[path] = loading(_text_of(path), hooks / name, is_in_use=is_in_use)
+        if has_own_code(_text_of(path)) and not is_in_use:
+            edits.manual_steps.append(f"Slurm was not running {path}, so its code is commented out until `uninstall`.")
+    plugstack = plugin.plugstack_path(slurm_conf)
+    texts[plugstack] = plugin.with_include(_without_our_lines(plugstack), hooks)
+    former: dict[str, str] = {}
+    if without_plugin and present.value("Prolog").startswith(f"{hooks}/"):
+        former |= FORMER_SETTINGS
+        edits.manual_steps.append(plugin.migration_step(without_plugin))
+    if present.value("JobFileAppend") == "1":
+        former["JobFileAppend"] = "1"  # the first release set it, and the logs of jobs submitted since depend on it
+    _merge_settings(conf, hooks, edits, former)
+    edits.files = as_files(texts | dict(base) | conf.texts())  # slurm.conf goes last: it refers to the others
+    return edits
+
+
+def reverts_for(slurm_conf: Path, base: Mapping[Path, str]) -> Edits:
+    """slurm.conf comes first, so that Slurm is never told to load a file that has gone."""
+    edits, files = Edits(), GresFiles.read(slurm_conf, base)
+    if any(counts_of(gres, "mig") for gres in files.gres_of.values()):
+        _set(files.conf, "GresTypes", _merged_list(files.conf.value("GresTypes"), "mig"))
+    texts = files.conf.texts() | files.gres.texts()
+    for key, name in LUA_OF.items():
+        path = slurm_conf.with_name(name)
+        texts[path] = without_our_lua(_text_of(path))
+        if has_own_code(_text_of(path)) and _runs_lua(ConfFile(slurm_conf), key) and not _runs_lua(files.conf, key):
+            edits.manual_steps.append(f"Slurm no longer runs your code in {path}. To keep it running, set {key}=lua.")
+    plugstack = plugin.plugstack_path(slurm_conf)
+    edits.files = as_files(texts | {plugstack: _without_our_lines(plugstack)})
+    return edits
+
+
+def _text_of(path: Path) -> str:
+    return (read_file(path) or File("")).text
+
+
+def _without_our_lines(path: Path) -> str:
+    return "".join(line for line in logical_lines(_text_of(path)) if ADDED not in line)
+
+
+def _runs_lua(conf: ConfFile, key: str) -> bool:
+    return "lua" in map(entry_name, entries_of(conf.value(key)))
+
+
+def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits, former: Mapping[str, str]) -> None:
+    wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines) | dict(former)
+    if "slurmdbd" in conf.value("AccountingStorageType").lower():
+        wanted["AccountingStorageTRES"] = "gres/mig"
+    for key, ours in wanted.items():
+        theirs = conf.value(key)
+        if key in HOOK_OF:
+            value = _hook(key, theirs, hooks, edits)
+        elif key in _LISTS:
+            value = _merged_list(theirs, ours)
+        else:  # keep the site's value, which `doctor` checks, unless it disables the health check that nodes need
+            value = ours if not theirs or (key, theirs) == ("HealthCheckInterval", "0") else theirs
+        _set(conf, key, value)
+
+
+def _set(conf: ConfFile, key: str, value: str) -> None:
+    if not (line := conf.line_with(key)):
+        conf.add(f"{key}={value}")
+    elif value != conf.value(key):
+        line.set(key, value)
+
+
+def _hook(key: str, theirs: str, hooks: Path, edits: Edits) -> str:
+    if not theirs:
+        return str(hooks / HOOK_OF[key])
+    if Path(theirs).parent != hooks:
+        edits.site_hooks[key] = theirs
+        return str(hooks / (JOINED + HOOK_OF[key]))
+    if Path(theirs).name.startswith(JOINED) and not Path(theirs).exists():
+        raise MisoError(
+            f"slurm.conf has {key}={theirs}, but that file is missing, and the site's original {key} is not recorded. "
+            "Copy that file from a machine that has it, and run this again."
+        )
+    return theirs
+
+
+def _merged_list(theirs: str, ours: str) -> str:
+    entries = entries_of(theirs)
+    for entry in ours.split(","):
+        same = next((it for it in entries if entry_name(it) == entry_name(entry)), None)
+        if same is None:
+            entries.append(entry)
+        elif entry_name(entry) == _QUEUE_DEPTH and _number(same) < _number(entry):
+            entries[entries.index(same)] = entry
+    return ",".join(entries)
+
+
+def _number(entry: str) -> int:
+    return int("".join(filter(str.isdecimal, entry)) or 0)

@@ -1,0 +1,1 @@
+"""The policies that the default one is compared with."""

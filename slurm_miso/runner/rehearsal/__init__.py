@@ -1,6 +1,0 @@
-"""`slurm-miso rehearse`: compares an interrupted run of a program with an undisturbed one. It needs no cluster."""
-
-from slurm_miso.runner.rehearsal.findings import Findings, as_lines
-from slurm_miso.runner.rehearsal.procedure import rehearse
-
-__all__ = ["Findings", "as_lines", "rehearse"]

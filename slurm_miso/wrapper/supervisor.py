@@ -1,0 +1,375 @@
+"""Runs the program, and carries out what `protocol` decides. Other threads only hand calls to the main one."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
+
+from slurm_miso.job import SAVED_EXIT
+from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Order, Phase, Report, Verb
+from slurm_miso.wrapper import protocol
+from slurm_miso.wrapper.continuity.continuity import Continuity
+from slurm_miso.wrapper.continuity.file_requests import answer_about_file
+from slurm_miso.wrapper.preemption import PreemptionWatch
+from slurm_miso.wrapper.program import processes, sharing
+from slurm_miso.wrapper.program.channel import Member, ProgramRequest
+from slurm_miso.wrapper.program.program import Program
+from slurm_miso.wrapper.program.spec import Spec
+from slurm_miso.wrapper.protocol import Effect, Exit, Step, WrapperState
+
+PASSED_ON = {signal.Signals[f"SIG{name}"] for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU")}
+_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}  # with which Slurm may begin the grace time
+_TICK_S = 0.1
+_REPORT_S = 0.25
+_PREEMPTED = "Slurm is preempting it"
+_NO_WAY_TO_SAVE = (
+    "its program has declared no way to save (Lightning and the Trainer need nothing; "
+    "otherwise use slurm_miso.job.torch.epochs, job.steps, or `slurm-miso run --signal`)"
+)
+_PATIENCE_S = 300.0  # for a program to declare its save
+_WORTH_A_NOTICE_S = 10.0  # the wrapper waits for the daemon to read a notice, which a short command should not
+
+
+class Link(Protocol):
+    """How the wrapper talks to the daemon. No call may block."""
+
+    def publish(self, report: Report) -> None: ...
+    def order(self) -> Order | None: ...
+    def pinned_because(self) -> str: ...
+    def used_mib(self) -> int: ...
+    def say(self, text: str) -> None: ...
+    def park(self, report: Report) -> None: ...
+    def requeue(self) -> None: ...
+
+
+class Supervisor:
+    """The signals of `PASSED_ON` must be blocked before any thread starts."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        link: Link,
+        first: Report,
+        *,
+        continuity: Continuity | None = None,
+        preemption: PreemptionWatch | None = None,
+        has_slice: bool = True,
+    ) -> None:
+        """`first` carries over the run, the batches done, and the orders that an earlier stage has seen."""
+        self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
+        self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
+        self._restarting_since_s: float | None = None
+        self._checked_move = 0
+        self._said_pins: set[str] = set()
+        self._spec, self._link, self.report = spec, link, first
+        self._state = WrapperState(move=first.move, answered=first.answered, taken=max(first.move, first.answered))
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._earlier_batches = first.batches
+        self._asked_s: float | None = None
+        self._reported_s = 0.0
+        self._order: Order | None = None
+        self._reached_program: int | None = None
+        self.ending_signal: int | None = None
+        self.exit: Exit | None = None
+        self._status: int | None = None
+        self._stopped_because = self._no_restart_because = ""
+        self._began_s = time.monotonic()
+        self.program = self._start_program()
+
+    def _start_program(self) -> Program:
+        variables = {"SLURM_MISO_HAS_SAVED": "1" if self.report.run else ""}
+        variables |= self._continuity.before_start() if self._continuity else {}
+        variables |= {"SLURM_MISO_GRACE": "1"} if self._preemption else {}
+        # A start that is refused ends as any other does, with its last report and its receipt.
+        spec = replace(self._spec, command=("/bin/sh", "-c", "exit 1")) if self.stopped_because else self._spec
+        return Program(spec, self._calls.put, self._on_exit, variables=variables, on_request=self._on_request)
+
+    @property
+    def stopped_because(self) -> str:
+        """Why a resumed run may not go on: it is not the continuation of the first."""
+        return (self._continuity.stopped_because if self._continuity else "") or self._stopped_because
+
+    def run(self) -> int:
+        """Returns the wrapper's exit status, which is negative for a signal."""
+        threading.Thread(target=self._await_signals, daemon=True).start()
+        while self._status is None:
+            with suppress(queue.Empty):
+                self._calls.get(timeout=_TICK_S)()
+            if self._status is None:
+                self._tick()
+        return self._status
+
+    def _can_save(self) -> bool:
+        return not self.ending_signal and not self._pinned_because() and self.program.can_save()
+
+    def _never_restarted_because(self) -> str:
+        return self._link.pinned_because() or self.program.pinned_because or self._no_restart_because
+
+    def _pinned_because(self) -> str:
+        return self._never_restarted_because() or (self._continuity.pinned_because if self._continuity else "")
+
+    def _can_go_back(self) -> bool:
+        """An adapter that can no longer save may still have a good checkpoint, should our slice prove too small."""
+        if not self._continuity or self._continuity.pinned_because or self._link.pinned_because():
+            return False
+        return self.program.sees_failed_allocations and self._continuity.has_saved and not self._no_restart_because
+
+    def _tick(self) -> None:
+        now_s = time.monotonic()
+        self._follow_program(now_s)
+        if order := self._link.order():
+            self._obey(order, now_s)
+        if self.program.pinned_because or (self._pinned_because() and not self._state.interrupted):
+            self._take(protocol.on_cannot_save(self._state))
+        # A pinned job saves when its owner signals it. If it is preempted, it is requeued as it would be without us.
+        may_save = self.program.can_save() and not (self._state.preempted and self._pinned_because())
+        self._take(protocol.on_tick(self._state, can_save=may_save, now_s=now_s))
+        if now_s > self._began_s + _PATIENCE_S:
+            self._tell_if_it_cannot_save()
+        if now_s > self._reported_s + _REPORT_S:
+            self._publish()
+
+    def _follow_program(self, now_s: float) -> None:
+        program = self.program
+        if self._continuity:
+            self._continuity.observe(program)
+            if self._continuity.stopped_because and program.status is None:
+                program.end()
+        if self._preemption and self._preemption.has_begun:
+            if not self._state.preempted:
+                self._check_before_save()
+            self._take(protocol.on_preempted(self._state))
+        is_working = program.meter.is_working or (program.meter.first is None and program.can_save())
+        if self._restarting_since_s is not None and is_working:
+            self._stalled_s += now_s - self._restarting_since_s
+            self._restarting_since_s = None
+
+    def _check_before_save(self) -> None:
+        if self._continuity and self.program.can_save() and not self._never_restarted_because():
+            self._continuity.check_before_save(self.program)
+
+    def _tell_if_it_cannot_save(self) -> None:
+        if self.program.has_declared_a_save or self._pinned_because() or _NO_WAY_TO_SAVE in self._said_pins:
+            return
+        self._said_pins.add(_NO_WAY_TO_SAVE)
+        cannot = "be resized" if self._has_slice else "save when it is preempted"
+        self._link.say(f"the job cannot {cannot}: {_NO_WAY_TO_SAVE}")
+        if time.monotonic() > self._began_s + _WORTH_A_NOTICE_S:
+            self._add_notice(f"it cannot {cannot}: {_NO_WAY_TO_SAVE}")
+
+    def _obey(self, order: Order, now_s: float) -> None:
+        if order.verb is Verb.SAVE and order.move > self._checked_move:
+            self._checked_move = order.move
+            self._check_before_save()
+        before, self._order = self._state, order
+        if order.verb is Verb.GO and self._link.pinned_because():
+            order = replace(order, verb=Verb.STAY)
+        self._take(protocol.on_order(self._state, order, can_save=self._can_save(), now_s=now_s))
+        if self._state.answered == before.answered:
+            self._order = None
+
+    def _take(self, step: Step) -> None:
+        before, (self._state, effect) = self._state, step
+        why = self._order.reason if self._order else "the daemon did not answer in time"
+        match effect:
+            case Effect.ASK:
+                self._ask_to_save()
+            case Effect.CANCEL:
+                self.program.cancel_save()
+            case Effect.RESTART:
+                self._restart(why if before.phase is Phase.SAVED else "it saved after its move was called off")
+            case Effect.PARK:
+                self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
+                self._link.park(self.report)
+            case Effect.AWAIT_SLURM:
+                self._await_slurm()
+            case Effect.REQUEUE:
+                self._link.requeue()
+            case Effect.FINISH:
+                self._finish(why if before.phase in WAITING else "")
+        if self._state != before:
+            self._publish()
+
+    def _ask_to_save(self) -> None:
+        if self.program.stalled_since_s is None:  # otherwise it may still be busy with an earlier request
+            self._asked_s = time.monotonic()
+        if self._continuity:
+            self._continuity.before_save(self.program)
+        self.program.ask_to_save(has_had=self._reached_program, is_preempted=self._state.preempted)
+
+    def _await_slurm(self) -> None:
+        if self.exit is Exit.SAVED:
+            text = self._saved_line("because Slurm is preempting the job")
+        else:
+            text = f"Slurm is preempting the job, and the program ended with status {self.program.status}"
+        self._link.say(f"{text}. The wrapper now waits for Slurm to requeue or cancel the job.")
+        self._add_notice(text)
+        self._link.park(self.report)
+        if self._preemption:
+            self._preemption.on_parked()
+
+    def _add_notice(self, text: str) -> None:
+        printable = "".join(filter(str.isprintable, text))
+        notice = printable.encode()[:MAX_NOTICE_LENGTH].decode(errors="ignore")  # a report has a limit in bytes
+        self.report = replace(self.report, notices=(*self.report.notices, notice)[:MAX_NOTICES])
+
+    def _saved_line(self, why: str) -> str:
+        at = f"at batch {self.report.batches}" if self.report.batches else "now"
+        return why if why.startswith("saved") else f"saved {at}, {why}"
+
+    def _restart(self, why: str) -> None:
+        self._link.say(f"resuming on the same slice: {why}")
+        self._earlier_batches, self.exit, self._reached_program = self.report.batches, None, None
+        self._restarting_since_s = self._restarting_since_s or self.program.stalled_since_s
+        self.program = self._start_program()
+
+    def _finish(self, why: str) -> None:
+        if self.stopped_because:
+            self._link.say(f"the job is stopped, as it would not end like an undisturbed one: {self.stopped_because}")
+            self._add_notice(f"it was stopped after a restart: {self.stopped_because}")
+        elif why:
+            lack = "a GPU error under MPS" if sharing.is_shared() else "out of GPU memory"
+            self._link.say(why if self.exit is Exit.SAVED or self._order else f"{lack}, and {why}")
+        elif self.program.broke_its_promise:
+            self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
+        elif self.program.status == 0:
+            self._tell_if_it_cannot_save()
+        self._status = SAVED_EXIT if self.exit is Exit.SAVED else self.program.status
+
+    def _on_exit(self) -> None:
+        self.exit = self.program.how_it_ended()
+        if self._continuity:
+            self._continuity.observe(self.program)
+            if self.exit is Exit.SAVED:
+                self._continuity.after_save(self.program, was_preempted=self._state.preempted)
+            elif self.exit is Exit.OUT_OF_MEMORY:
+                self._no_restart_because = self._continuity.obstacle_to_restart(self.program)
+        if self.stopped_because:
+            self.exit = Exit.SAVED  # its checkpoint is kept, and a new job may continue from it
+            self._take(protocol.on_exit(self._state, Exit.OTHER, now_s=time.monotonic()))
+            return
+        if self._earlier_batches and self.program.was_warned_too_early:
+            self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
+        if self.exit is Exit.SAVED and self._asked_s:
+            self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
+        self._asked_s = self._order = None
+        self._publish()
+        how = Exit.OTHER if self.ending_signal else self.exit
+        is_unfinished = self.exit is Exit.SAVED or self.program.status or self.program.was_cut_short_by_sigterm
+        # The signal of the grace time may have ended the program before the wrapper heard of it.
+        if is_unfinished and not self.ending_signal and self._is_in_grace_time():
+            self._state, how = protocol.on_preempted(self._state)[0], Exit.SAVED
+        self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
+
+    def _is_in_grace_time(self) -> bool:
+        return bool(self._preemption and self._preemption.ask_slurm())
+
+    def _on_request(self, member: Member, request: ProgramRequest) -> None:
+        """This runs in the thread of the process that asks, so it may wait for a disk or for Slurm."""
+        match request.topic:
+            case "loaded" | "read_once" | "read_again" | "keep" | "written" | "copy" | "disregard" if self._continuity:
+                answer_about_file(self._continuity, member, request)
+            case "stop":
+                self._stopped_because = request.cause
+                member.send(b"noted")
+            case "failed_allocation":
+                self.program.has_failed_an_allocation = True
+                member.send(b"noted")
+            case "sigterm":
+                is_preempted = self._is_in_grace_time()
+                self._calls.put(lambda: member.send(self._answer_sigterm(is_preempted)))
+            case _:
+                self._calls.put(lambda: member.send(self._answer(request)))
+
+    def _answer_sigterm(self, is_preempted: bool) -> bytes:
+        """A pinned program could not resume correctly from a checkpoint, so the signal takes its course."""
+        if is_preempted:
+            self._check_before_save()
+        return b"preempted" if is_preempted and not self._pinned_because() else b"no"
+
+    def _answer(self, request: ProgramRequest) -> bytes:
+        if not self._continuity:
+            return b"yes"
+        match request.topic:
+            case "start":
+                self._continuity.check_start(request.position, request.path)
+            case "may_checkpoint":
+                self._check_before_save()
+                return b"no" if self._pinned_because() else b"yes"
+            case "forget":
+                self._continuity.forget()
+            case "checkpoint_dir" if self.program.a_training_has_finished:
+                self._continuity.set_checkpoint_aside()
+        return b"stop" if self.stopped_because else b"yes"
+
+    def _await_signals(self) -> None:
+        while True:
+            received = signal.sigwaitinfo(PASSED_ON)
+            reached_program = received.si_pid == 0 or processes.is_whole_job_signal(received.si_pid)
+            is_preempted = received.si_signo in _WARNINGS and self._is_in_grace_time()
+            if is_preempted and received.si_signo == signal.SIGTERM:
+                continue  # the next tick asks the program to save
+            self._calls.put(lambda n=received.si_signo, r=reached_program: self._on_signal(n, r))  # type: ignore[misc]
+
+    def _on_signal(self, number: int, reached_program: bool) -> None:
+        if self.exit:
+            if number in _ENDING:
+                self._status = -number
+            return
+        if number == signal.SIGUSR1 and self.program.has_its_own_use_for_sigusr1:
+            if self._continuity and self.program.is_adapted:
+                self._continuity.forget()
+        elif number == signal.SIGUSR1 and self._has_slice:
+            self._check_before_save()
+            self._reached_program = number if reached_program else None
+            self._state = protocol.on_interrupt(self._state)
+            return
+        if number == signal.SIGTERM or (number in _ENDING and not processes.catches(self.program.pid, number)):
+            self.ending_signal = number
+        if not reached_program:
+            if sharing.is_shared() and number in _ENDING and not processes.catches(self.program.pid, number):
+                sharing.disconnect()
+            self.program.pass_on(number)
+
+    def _publish(self) -> None:
+        pinned_because = self._pinned_because()[:200]
+        self._announce(pinned_because)
+        program, state, before = self.program, self._state, self.report
+        stalled_since_s = self._restarting_since_s or program.stalled_since_s
+        offset = self._earlier_batches if program.counts_from_zero else 0
+        rate, rate_s = program.meter.rate()
+        self._reported_s = time.monotonic()
+        self.report = replace(
+            before,
+            sequence=before.sequence + 1,
+            phase=state.phase,
+            move=state.move,
+            answered=state.answered,
+            can_save=self._can_save() and not state.preempted,
+            pinned_because=_PREEMPTED if state.preempted else pinned_because,
+            may_restart=bool(pinned_because) and self._can_go_back() and not state.preempted,
+            sees_failed_allocations=program.sees_failed_allocations,
+            stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
+            batches=before.batches if program.meter.first is None else offset + program.meter.latest,
+            total=program.total
+            or (program.stop and offset + program.stop)
+            or (None if program.meter.first is not None else before.total),
+            rate=min(rate, 1e9) if rate else before.rate,
+            rate_s=rate_s if rate else before.rate_s,
+            startup_s=program.startup_s or before.startup_s,
+            peak_mib=program.peak_mib or self._link.used_mib() or before.peak_mib,
+            peak_is_exact=bool(program.peak_mib) or (before.peak_is_exact and not self._link.used_mib()),
+        )
+        self._link.publish(self.report)
+
+    def _announce(self, pinned_because: str) -> None:
+        if pinned_because and pinned_because not in self._said_pins:
+            self._said_pins.add(pinned_because)
+            outcome = "be resized" if self._has_slice else "save when it is preempted"
+            self._link.say(f"the job will not {outcome}: {pinned_because}")
+            self._add_notice(f"it will not {outcome}: {pinned_because}")

@@ -1,0 +1,187 @@
+"""`install` and `uninstall` on files alone."""
+
+import os
+import subprocess
+
+import pytest
+from click.testing import CliRunner
+
+from slurm_miso.cli import main
+from slurm_miso.config import load_config
+from slurm_miso.install.lua_loading import with_last_statement
+from slurm_miso.slurm.conf_files import ConfFile
+from tests.helpers import MISO
+
+SLURM_CONF = b"""ClusterName=c # Prolog=/not/this, caf\xe9
+include more.conf
+schedulerparameters=bf_continue,\\
+default_queue_depth=500
+JobRequeue=0
+Licenses=matlab:2
+NodeName=DEFAULT Gres=gpu:a100:3
+NodeName=gpu[01-03] CPUs=8
+NodeName=DEFAULT Gres=nic:1
+NodeName=big[1-2] NodeAddr=10.0.0.[1-2]
+"""
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_CONF", raising=False)
+    (tmp_path / "etc/slurm").mkdir(parents=True)
+    (tmp_path / "etc/slurm/slurm.conf").write_bytes(SLURM_CONF)
+    (tmp_path / "etc/slurm/more.conf").write_text(f"GresTypes=gpu\nProlog={tmp_path}/own\nEpilog={tmp_path}/own\n")
+    (tmp_path / "etc/slurm/more.conf").chmod(0o640)
+    return tmp_path
+
+
+def run(root, command, *options, status=0):
+    result = CliRunner().invoke(main, [command, f"--prefix={root}", *options], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def tree(root, stamp=lambda status: status.st_mode):
+    return {path: (path.is_file() and path.read_bytes(), stamp(path.stat())) for path in root.rglob("*")}
+
+
+def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
+    before, options = tree(root), ("--gpus=gpu02:0,1", "--edit-slurm")
+    diff = run(root, "install", *options, "--dry-run")
+    assert tree(root) == before
+    assert f"+++ {root}/etc/systemd/system/slurm-miso.service" in diff and "+GresTypes=gpu,mig #" in diff
+
+    umask = os.umask(0o077)
+    try:
+        run(root, "install", *options)
+    finally:
+        os.umask(umask)
+    assert all(path.stat().st_mode & 0o005 for path in tree(root).keys() - before)
+    assert list(load_config(root / "etc/slurm-miso/slurm-miso.toml").managed) == [("gpu02", 0), ("gpu02", 1)]
+    assert "@" not in (root / "etc/systemd/system/slurm-miso.service").read_text()
+    installed = tree(root, lambda status: (status.st_ino, status.st_mtime_ns))
+    for again in (options, ()):
+        assert run(root, "install", *again).count("up to date") == 2
+    assert tree(root, lambda status: (status.st_ino, status.st_mtime_ns)) == installed
+
+
+def test_the_sites_values_are_merged_and_can_be_restored(root):
+    before = tree(root / "etc/slurm")
+    said = run(root, "install", "--gpus=gpu02:0", "--gpus=big1:0", "--gpu-model=a30", "--edit-slurm")
+    assert "Slurm's files are up to date" in run(root, "install")
+    conf = ConfFile(root / "etc/slurm/slurm.conf")
+    assert conf.value("SchedulerParameters").startswith("bf_continue,default_queue_depth=100000,batch_sched_delay=0")
+    assert [conf.value(key) for key in ("Licenses", "JobRequeue")] == ["matlab:2,mig_slice:1", "0"]
+    assert [line.code for line in conf.node_lines()][1:] == [
+        "NodeName=gpu[01-03] CPUs=8",
+        "NodeName=DEFAULT Gres=nic:1",
+        "NodeName=big1 NodeAddr=10.0.0.1 Gres=nic:1,mig:4",
+        "NodeName=big2 NodeAddr=10.0.0.2",
+    ]
+    assert "gpu02 is left as it is: it has not reported the device files of GPU 0" in said
+    assert "add --offline" in run(root, "uninstall", status=1)  # it names no controller
+    run(root, "uninstall", "--offline")
+    assert tree(root / "etc/slurm") == before
+
+
+def test_no_gpu_is_managed_and_slurm_is_untouched_until_asked(root):
+    before = tree(root / "etc/slurm")
+    assert "No GPU is managed yet" in run(root, "install", "--role=node")
+    assert tree(root / "etc/slurm") == before
+    assert {unit.name for unit in (root / "etc/systemd/system").iterdir()} == {
+        "slurm-miso-mig.service",
+        "slurm-miso-watch.service",
+    }
+
+
+def test_a_configless_node_is_given_no_edits(root):
+    cache = root / "var/spool/slurmd/conf-cache"
+    cache.parent.mkdir(parents=True)
+    (root / "etc/slurm").rename(cache)
+    before = tree(cache)
+    assert "need these edits" not in run(root, "install", "--role=node")
+    run(root, "install", f"--slurm-conf={cache}/slurm.conf", "--edit-slurm")
+    assert tree(cache) == before and not (root / "etc/slurm").exists()
+
+
+@pytest.mark.parametrize(("hook", "calls"), [("prolog", "own\n"), ("epilog", "ours\nown\n")])
+def test_a_failure_of_the_sites_hook_still_counts(root, hook, calls):
+    """In the first release's layout, which stays until each node has the plugin."""
+    hooks = root / "etc/slurm-miso/hooks"
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"Prolog={hooks}/joined_prolog # added by slurm-miso\n")
+    run(root, "install", "--gpus=gpu02:0")
+    (hooks / hook).write_text("#!/bin/sh\necho ours\n")
+    (root / "own").write_text("#!/bin/sh\necho own\nexit 3\n")
+    (root / "own").chmod(0o755)
+    done = subprocess.run([hooks / f"joined_{hook}"], env={}, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, calls)
+
+
+@pytest.mark.parametrize(
+    ("lua", "expected"),
+    [
+        ("", "X\n"),
+        ("function f()\nreturn 1\nend", "function f()\nreturn 1\nend\nX\n"),
+        ("f()\nreturn 0 -- the end\n--[[\nend\n]]", "f()\nX\nreturn 0 -- the end\n--[[\nend\n]]"),
+    ],
+)
+def test_our_statement_is_the_last_that_lua_runs(lua, expected):
+    assert with_last_statement(lua, "X").replace(" -- added by slurm-miso", "") == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--gpus=gpu01"], "expected NODES:INDEXES"),
+        (["--gpus=gpu[2-1]:0"], "runs backwards"),
+        (["--gpu-model=a10"], "unknown GPU model"),
+        (["--hook-env=1=2"], "expected NAME=VALUE"),
+        (["--spool-owner=no-such-account"], "there is no user"),
+        (["--config={}/a b.toml"], "has a space"),
+        (["--slurm-conf={}/absent.conf", "--edit-slurm"], "Name Slurm's file"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(root, options, message):
+    before = tree(root)
+    assert message in run(root, "install", *(option.format(root) for option in options), status=1)
+    assert tree(root) == before
+
+
+def test_what_is_not_ours_is_never_overwritten_or_removed(root):
+    run(root, "install")
+    home = root / "etc/slurm-miso"
+    assert "List the GPUs under [gpus]" in run(root, "install", "--gpus=gpu01:0", status=1)
+    (home / "hooks/epilog").write_text("the site's")
+    assert "is never overwritten" in run(root, "install", status=1)
+    (root / "etc/slurm/slurm.conf").unlink()  # so that no controller is looked for
+    assert "which has been edited" in run(root, "uninstall")
+    assert {path for path in root.rglob("*") if path.is_file()} == {
+        home / "hooks/epilog",
+        home / "slurm-miso.toml",
+        root / "etc/slurm/more.conf",
+    }
+    assert "nothing is installed" in run(root, "uninstall", status=1)
+
+
+def test_the_shell_completes_commands(root):
+    run(root, "install")
+    script = f"""eval "$({" ".join(MISO)} completion bash)"
+        COMP_WORDS=(slurm-miso doctor --hard); COMP_CWORD=2; _slurm_miso_completion slurm-miso; echo $COMPREPLY"""
+    environment = os.environ | {"PATH": f"{root}/usr/local/bin:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", script], env=environment, text=True) == "--hardware\n"
+
+
+def test_the_plugin_comes_first_in_the_plugstack_that_slurm_conf_names(root):
+    plugstack, theirs = root / "etc/slurm/spank.conf", "required spank_pyxis.so\n"
+    plugstack.write_text(theirs)
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"PlugStackConfig={plugstack}\n")
+    run(root, "install", "--gpus=gpu02:0", "--role=login", "--edit-slurm")
+    hooks = root / "etc/slurm-miso/hooks"
+    assert plugstack.read_text() == f"include {hooks}/plugstack*.conf # added by slurm-miso\n{theirs}"
+    assert not list(hooks.glob("plugstack*.conf"))
+    run(root, "install", "--role=node")
+    assert (hooks / "plugstack.conf").exists() and (hooks / "spank_slurm_miso.so").exists()
+    run(root, "uninstall", "--offline")
+    assert plugstack.read_text() == theirs and not list(hooks.glob("*spank*"))
