@@ -281,11 +281,7 @@ end
 -- Slurm does not pass messages from this function to the user, so the reason goes to the controller's log.
 function gate.modify(edit, job, uid)
     local is_mig_job = #named("mig", job.tres_per_node) > 0
-    -- An admission sets the GRES. That marks a job which an earlier release of slurm-miso accepted.
-    if is_mig_job and (edit.comment or edit.tres_per_node) then
-        local comment = marked(edit.comment or job.comment, job)
-        if comment ~= job.comment or edit.comment then edit.comment = comment end
-    end
+    if is_mig_job and edit.comment then edit.comment = marked(edit.comment, job) end
     if uid == 0 or uid == settings.daemon_uid then return slurm.SUCCESS end
     local forbidden = #named("mig", edit.tres_per_node) > 0 or in_other_tres("mig", edit)
     if is_mig_job then

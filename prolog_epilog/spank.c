@@ -178,7 +178,7 @@ int slurm_spank_job_prolog(spank_t spank, int count, char **arguments)
 int slurm_spank_job_epilog(spank_t spank, int count, char **arguments)
 {
     if (count == ARGUMENT_COUNT)
-        run_as_root(arguments, "epilog", "--no-stand-in", environ);
+        run_as_root(arguments, "epilog", NULL, environ);
     return ESPANK_SUCCESS;
 }
 
@@ -245,7 +245,7 @@ int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
 int slurm_spank_exit(spank_t spank, int count, char **arguments)
 {
     if (count == ARGUMENT_COUNT && replaces_prolog_and_epilog(spank))
-        run_from_step(spank, arguments, "epilog", "--no-stand-in");
+        run_from_step(spank, arguments, "epilog", NULL);
     return ESPANK_SUCCESS;
 }
 

@@ -26,7 +26,7 @@ UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
 JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
-_SCRIPTS = ("outside_job", "stand_in", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
+_SCRIPTS = ("outside_job", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
 LEASE_OVERDUE_S = 30  # how long the epilog of a lease waits for its GPU before it drains the node instead
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 

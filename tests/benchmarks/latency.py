@@ -27,9 +27,9 @@ def hook_s(cluster, name, job):
     """The hook is run by hand, for a job that is running, with what slurmd would give it."""
     given = {"SLURM_JOB_ID": job, "SLURM_JOB_UID": str(os.getuid()), "SLURMD_NODENAME": "n1"}
     given |= {"SLURM_CONF": str(cluster.layout.slurm_conf), "SLURM_JOB_COMMENT": cluster.field(job, "Comment")}
-    option = "--if-marked" if name == "prolog" else "--no-stand-in"
+    options = ["--if-marked"] if name == "prolog" else []
     began_s = time.perf_counter()
-    cluster.run(cluster.layout.directory / "hooks" / name, option, env=given)
+    cluster.run(cluster.layout.directory / "hooks" / name, *options, env=given)
     return time.perf_counter() - began_s
 
 

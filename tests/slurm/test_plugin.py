@@ -160,54 +160,12 @@ def test_an_upgrade_puts_the_new_lua_in_force(cluster):
     lua.write_text(lua.read_text().replace(MARKER, "[older]"))
     manifest.write_text(re.sub(r'(slurm_miso.lua": ")\w+', rf"\g<1>{sha256(lua)}", manifest.read_text()))
     restart(cluster)
-    command = "srun", "--hold", "--gres=mig:1", "sh", "-c", PROFILE
-    with cluster.spawn(*command, stdout=subprocess.PIPE) as queued_before:
-        job = wait_for(lambda: cluster.run("squeue", "-ht", "pending", "-o", "%i").stdout.strip())
-        comments = [cluster.field(job, "Comment")]
-        cluster.run("slurm-miso", "install")
-        comments.append(cluster.field(cluster.submit("true", "--hold"), "Comment"))
-        cluster.run("scontrol", "release", job)
-        assert (comments, queued_before.stdout.read()) == (["[older]", MARKER], "ran on 1g.5gb\n")
+    queued_before = cluster.submit(PROFILE, "--hold")
+    cluster.run("slurm-miso", "install")
+    comments = [cluster.field(job, "Comment") for job in (queued_before, cluster.submit("true", "--hold"))]
+    cluster.run("scontrol", "release", queued_before)
+    assert (comments, output_of(cluster, queued_before)) == (["[older]", MARKER], "ran on 3g.20gb\n")
 
 
 def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def test_the_first_releases_keys_stay_until_every_node_has_the_plugin(start_cluster):
-    cluster = start_cluster(nodes=2)
-    here, conf = cluster.layout.directory, cluster.layout.slurm_conf
-    (here / "own").write_text("#!/bin/sh\necho export SITE=yes\n")
-    (here / "own").chmod(0o755)
-    keys = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "joined_task_prolog"}
-    append(conf, f"#replaced by slurm-miso: TaskProlog={here}/own")
-    append(conf, *(f"{key}={here}/hooks/{name} # added by slurm-miso" for key, name in keys.items()))
-    (here / "plugstack.conf").unlink()
-    (here / "spool/nodes/n2.json").unlink()
-    assert "not loaded on n2" in cluster.run("slurm-miso", "install").stdout
-    restart(cluster)
-
-    def assert_jobs_run():
-        script = "echo $SITE $SLURM_MISO_PROFILE"
-        jobs = cluster.submit(script, "--comment=mine"), cluster.submit(script, gres=None)
-        assert srun(cluster, script, "--gres=mig:1") == "yes 1g.5gb\n"
-        assert [output_of(cluster, job) for job in jobs] == ["yes 3g.20gb\n", "yes\n"]
-
-    assert_jobs_run()
-    (here / "plugstack.conf").write_text("optional spank_pyxis.so\n")
-    assert re.search("failed +hooks +pyxis runs TaskProlog", doctor(cluster))
-    (here / "plugstack.conf").unlink()
-    assert "not loaded on n1,n2" in cluster.run("slurm-miso", "install", "--edit-slurm").stdout
-    restart(cluster)
-    assert f"\nProlog={here}/hooks/prolog" in conf.read_text()
-    assert_jobs_run()  # with both
-
-    running = cluster.occupy("running")
-    wait_for(lambda: cluster.has_begun("running"))
-    cluster.run("slurm-miso", "install", "--edit-slurm")
-    assert re.findall(r"(?m)^(?:\w*Prolog|Epilog|HealthCheck).*", conf.read_text()) == [f"TaskProlog={here}/own"]
-    restart(cluster)
-    cluster.release("running")
-    assert cluster.ended(running) == "COMPLETED"
-    assert_jobs_run()
-    cluster.assert_clean()

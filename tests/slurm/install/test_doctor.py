@@ -102,7 +102,7 @@ def test_our_files_and_slurms(start_cluster):
         edited(here / "gres.conf", ("^", gres)),
         edited(here / "cli_filter.lua", ("^", "-- ")),
         edited(here / "installed.json", ('"version": "[^"]*"', '"version": "0.0.1"')),
-        edited(here / "hooks/stand_in", ("$", "# more")),
+        edited(here / "hooks/outside_job", ("$", "# more")),
         edited(config, ("^", "fence = false\n"), ("/node/%n", "/elsewhere"), ("$", '\n"typo" = [0]')),
         with_mode(config, 0o666),
     ):
@@ -119,7 +119,7 @@ def test_our_files_and_slurms(start_cluster):
             "failed gres-gpu: GPU 0 of n1, /dev/nvidia1, is also gres/gpu in .*gres.conf:1",
             *("failed spool: .*spool has mode 777", "failed spool: .*jobs has mode 777"),
             *("failed nodes: typo has not reported", "warning fencing: fence is off"),
-            *("failed versions: the hooks are from release 0.0.1", "warning versions: .*stand_in has been edited"),
+            *("failed versions: the hooks are from release 0.0.1", "warning versions: .*outside_job has been edited"),
         )
     with edited(config, (r'"n\[.*', "")):
         assert_named(cluster, "warning configuration: no GPU is listed")
