@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from slurm_miso.model.job_kind import JobKind
+
 
 class RunEnd(StrEnum):
     """Only a routed job's node learns how its script ended."""
@@ -39,6 +41,10 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     end: RunEnd = RunEnd.UNKNOWN
     routed_kind: str = ""  # the `Ticket.similar_digest` of a job whose `gpu:1` was routed
     sm_share: float = 1.0
+    job_kind: JobKind = JobKind()
+    limit_s: float | None = None  # the time limit that the job asked for, not one that we raised; None if it has none
+    work_rate: float | None = None  # the mean number of multiprocessors at work, where the card has GPM
+    needs_whole_gpu: str = ""  # what it used that a slice lacks, such as "graphics"
 
     @property
     def key(self) -> tuple[str, str, int, float]:
