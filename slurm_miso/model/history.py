@@ -38,12 +38,35 @@ class ObservedRun(Struct, frozen=True, order=True, array_like=True):
     elapsed_s: float
 
 
-class Evidence(Struct, frozen=True, omit_defaults=True):
-    """What the nodes have seen of similar jobs whose `gpu:1` was routed."""
+class SeenRun(Struct, frozen=True, array_like=True, cache_hash=True):
+    """What routing keeps of a `WatchedRun`."""
+
+    job_id: str
+    began_s: float
+    gpu: str  # the driver's name for the card
+    profile: str  # empty for a real whole GPU
+    numbers: tuple[float, ...]
+    limit_s: float | None
+    peak_mib: int
+    use: float | None
+    work_rate: float | None
+    elapsed_s: float
+    has_ended: bool
+
+    @property
+    def array(self) -> str:
+        array, is_task, _ = self.job_id.partition("_")
+        return array if is_task else ""
+
+
+class Evidence(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """What the nodes have seen of one kind of job that asks for one whole GPU."""
 
     runs: tuple[ObservedRun, ...] = ()  # the latest on each size
     peak_mib: int = 0  # over all runs, however they ended
-    outgrown_by: str = ""  # the first job that ran out of memory on a slice that we chose
+    watched: tuple[SeenRun, ...] = ()  # the latest on each size, oldest first
+    needs_whole_gpu: str = ""  # which job used what that a slice lacks
+    outgrown_by: str = ""  # the first job that failed on a slice that we chose, or met its memory
     failed_s: float = 0.0  # when a job last failed on such a slice, with no sign of the cause
 
 

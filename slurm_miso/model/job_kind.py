@@ -1,4 +1,4 @@
-"""What makes a user's jobs one kind: the same text, but for its numbers. The watcher and the daemon must agree on it."""
+"""What makes jobs one kind: the same text, but for its numbers. The watcher and the daemon both use this."""
 
 import hashlib
 import math

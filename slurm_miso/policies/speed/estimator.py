@@ -47,6 +47,10 @@ class Prior:
     def __call__(self, job: Job, model: GpuModel) -> Belief:
         return self._cached_estimate(job.rates, job.like_rates, job.predicted, job.floor, model)
 
+    def from_work(self, rates: tuple[Rate, ...], floor: Floor, model: GpuModel) -> Belief:
+        """For rates of work, which follow a job's speed as batch rates do, but say nothing of the length of a step."""
+        return self._cached_estimate(rates, (), (), floor, model, counts_batches=False)
+
     def _log_speeds_at(self, shares: tuple[float, ...]) -> Vector:
         return np.log([curve.at(shares) for curve in self._curves])
 
@@ -56,7 +60,13 @@ class Prior:
         return np.where(np.array(is_alike) | bool(floor.memory_share), 1.0, _OTHER_FLOOR_WEIGHT)
 
     def _estimate(
-        self, own: tuple[Rate, ...], like: tuple[Rate, ...], predicted: tuple[float, ...], floor: Floor, model: GpuModel
+        self,
+        own: tuple[Rate, ...],
+        like: tuple[Rate, ...],
+        predicted: tuple[float, ...],
+        floor: Floor,
+        model: GpuModel,
+        counts_batches: bool = True,
     ) -> Belief:
         measured = _of_one_model(similar_jobs.merged(own, like), model)
         shares, measured_shares = tuple(map(model.share, model.profiles)), tuple(share for share, _ in measured)
@@ -71,8 +81,9 @@ class Prior:
             log_rates = np.log([rate for _, rate in measured])
             gaps = log_rates - at_measured
             mismatch += gaps.var(axis=1) * len(measured) / (2 * _MATCH_WIDTH**2)
-            log_step_ratio = gaps.mean(axis=1) + self._log_steps
-            mismatch += np.minimum(log_step_ratio**2 / (2 * _STEP_TIME_WIDTH**2), _MAX_STEP_TIME_MISMATCH)
+            if counts_batches:
+                log_step_ratio = gaps.mean(axis=1) + self._log_steps
+                mismatch += np.minimum(log_step_ratio**2 / (2 * _STEP_TIME_WIDTH**2), _MAX_STEP_TIME_MISMATCH)
             at_sizes = at_sizes + gaps @ _interpolation(
                 measured_shares, shares
             )  # fits each curve through every measurement
