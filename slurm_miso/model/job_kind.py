@@ -1,22 +1,30 @@
-"""What makes jobs one kind: the same text, but for its numbers. The watcher and the daemon both use this."""
+"""What makes a user's jobs one kind: the same text, but for its numbers. The watcher and the daemon must agree on it.
+
+A script may hold a password or a key, so a kind holds only digests, and the names of options and variables.
+"""
 
 import hashlib
-import math
 import re
 from collections.abc import Iterable
+from itertools import islice
 
 from msgspec import Struct
 
 _MAX_NUMBERS = 100  # later ones count as text
 _LABEL_CHARACTERS = 32
-_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
-_LAST_WORD = re.compile(r"([A-Za-z_][A-Za-z_-]*?)[-_=:\s\"']*\Z")
+# A UUID or a hash names one job, as a serial number does.
+_NUMBER = re.compile(
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?<![0-9a-z])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![0-9a-z.])"
+    r"|[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+)
+_OPTION_OR_VARIABLE = re.compile(r"\s(?:--?([A-Za-z][A-Za-z_-]*)[ =]|([A-Za-z_][A-Za-z_.]*)=)[\"']?\Z")
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?!!|SBATCH).*\n")
 
 
 class Number(Struct, frozen=True, array_like=True):
-    label: str  # the word just before it, such as "batch-size"; empty if there is none
-    value: float
+    label: str  # the option or variable that it is given to, such as "batch-size"; empty if there is none
+    value: str  # a digest, which says only whether two jobs of a kind have the same number here
 
 
 class JobKind(Struct, frozen=True):
@@ -24,23 +32,39 @@ class JobKind(Struct, frozen=True):
     numbers: tuple[Number, ...] = ()
 
 
+class Submission(Struct, frozen=True):
+    """A batch job in its owner's own words. It is never stored."""
+
+    job_id: str  # of the whole array, for an array task
+    name: str
+    directory: str
+    script: str
+    command_line: str | None = ""  # empty if the script reads no arguments; None if it does, and Slurm will not say
+
+    @property
+    def kind(self) -> JobKind:
+        if self.command_line is not None:
+            return job_kind((self.name, self.directory, self.command_line, self.script))
+        # Arguments that nobody can see are known to be the same only for the tasks of one array.
+        kind = job_kind((self.name, self.directory, "", self.script))
+        return JobKind(_digest(f"{kind.digest} {self.job_id}")[:12], kind.numbers)
+
+
 def job_kind(parts: Iterable[str]) -> JobKind:
-    """`parts` are the job's name, directory, arguments, script and the variables that it reads, in a fixed order."""
-    digest, numbers = hashlib.sha256(), list[Number]()
-    for part in parts:
-        text, position = _COMMENT.sub("", part), 0
-        for match in _NUMBER.finditer(text):
-            if len(numbers) == _MAX_NUMBERS:
-                break
-            if math.isfinite(value := float(match[0])):
-                before = text[position : match.start()]
-                digest.update(before.encode(errors="replace") + b"\0")
-                numbers.append(Number(_label(before), value))
-                position = match.end()
-        digest.update(text[position:].encode(errors="replace") + b"\1")
-    return JobKind(digest.hexdigest()[:12], tuple(numbers))
+    text = "\0".join(_COMMENT.sub("", part) for part in parts)
+    shape = _NUMBER.sub("\1", text, count=_MAX_NUMBERS)
+    salt = _digest(f"salt {shape}")  # without the text, a short number cannot be found by trying them all
+    numbers = (
+        Number(_label(text, match.start()), _digest(f"{salt} {position} {match[0]}")[:8])
+        for position, match in enumerate(islice(_NUMBER.finditer(text), _MAX_NUMBERS))
+    )
+    return JobKind(_digest(shape)[:12], tuple(numbers))
 
 
-def _label(before: str) -> str:
-    word = _LAST_WORD.search(before[-_LABEL_CHARACTERS:].rpartition("\n")[2])
-    return word[1] if word else ""
+def _label(text: str, position: int) -> str:
+    found = _OPTION_OR_VARIABLE.search(text, max(0, position - _LABEL_CHARACTERS), position)
+    return (found[1] or found[2]) if found else ""
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()

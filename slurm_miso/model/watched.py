@@ -9,18 +9,19 @@ from slurm_miso.model.job_kind import JobKind
 
 
 class RunEnd(StrEnum):
-    """Only a routed job's node learns how its script ended."""
-
     RUNNING = "running"
-    UNKNOWN = "unknown"
+    UNKNOWN = "unknown"  # the watcher stopped first, Slurm did not say, or an `salloc` is between its steps
     COMPLETED = "completed"
     FAILED = "failed"
-    OUT_OF_MEMORY = "out of memory"
+    OUT_OF_MEMORY = "out of memory"  # on the GPU; only a routed job's node looks for that
     STOPPED = "stopped"  # by Slurm or by a signal: cancelled, preempted, requeued or out of time
 
 
 class WatchedRun(Struct, frozen=True, omit_defaults=True):
-    """One start of a job. A restart of the watcher, or a gap between the steps of an `salloc`, splits it in two."""
+    """One start of a job. A restart of the watcher, or a gap between the steps of an `salloc`, splits it in two.
+
+    None means that the fact was not measured, as in a record of an earlier release.
+    """
 
     job_id: str  # as sacct's JobID: "12", or "12_3" for an array task
     raw_id: str  # as sacct's JobIDRaw
@@ -40,11 +41,29 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     is_partial: bool = False  # the job was already running when the watcher started
     end: RunEnd = RunEnd.UNKNOWN
     routed_kind: str = ""  # the `Ticket.similar_digest` of a job whose `gpu:1` was routed
-    sm_share: float = 1.0
+    sm_share: float = 1.0  # its part of the card's multiprocessors
     job_kind: JobKind = JobKind()
     limit_s: float | None = None  # the time limit that the job asked for, not one that we raised; None if it has none
-    work_rate: float | None = None  # the mean number of multiprocessors at work, where the card has GPM
-    needs_whole_gpu: str = ""  # what it used that a slice lacks, such as "graphics"
+    is_batch: bool | None = None  # False for `srun` and `salloc`
+    is_notebook: bool | None = None  # it serves Jupyter, RStudio, a desktop or the like
+    may_requeue: bool | None = None
+    is_repeatable: bool | None = None  # its script can run twice, up to its one GPU program
+    submitted_s: float | None = None  # when it became eligible to start
+    max_time_s: float | None = None  # its partition's MaxTime; None also if that is unlimited
+    cpus: int | None = None
+    ram_mib: int | None = None
+    node_cpus: int | None = None
+    node_ram_mib: int | None = None
+    node_gpus: int | None = None
+    # What it used that a slice may lack, such as "graphics" or "a step that names a GPU". Empty if it is known to
+    # have used nothing of the sort. None on a slice, or if a step or an engine could not be read.
+    needs_whole_gpu: str | None = None
+    idle_s: float | None = None  # the time in which it held the device and computed nothing, for 10 minutes or more
+    # The last two need GPM, and so a Hopper card or a later one. They are means over the samples in which it worked.
+    sm_activity: float | None = None  # the fraction of its own multiprocessors that were active
+    # The activity of its arithmetic pipes, times `sm_share`. For runs of one kind on one model of card, the ratio of
+    # two rates is the ratio of their speeds.
+    work_rate: float | None = None
 
     @property
     def key(self) -> tuple[str, str, int, float]:
@@ -53,6 +72,11 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     @property
     def elapsed_s(self) -> float:
         return max(0.0, self.ended_s - self.began_s)
+
+    @property
+    def is_interactive(self) -> bool:
+        """Somebody is, or may be, at its keyboard."""
+        return self.is_batch is False or bool(self.is_notebook)
 
     @property
     def kind(self) -> str:
@@ -64,7 +88,7 @@ class NodeWatch(Struct, frozen=True):
 
     written_s: float
     running: tuple[WatchedRun, ...] = ()
-    ended: tuple[WatchedRun, ...] = ()  # the latest routed runs, for the daemon
+    ended: tuple[WatchedRun, ...] = ()  # the latest runs that have a kind, for the daemon
 
 
 def kind_of(name: str) -> str:
