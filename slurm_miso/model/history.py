@@ -45,7 +45,7 @@ class SeenRun(Struct, frozen=True, array_like=True, cache_hash=True):
     began_s: float
     gpu: str  # the driver's name for the card
     profile: str  # empty for a real whole GPU
-    numbers: tuple[float, ...]
+    numbers: tuple[float | str, ...]
     limit_s: float | None
     peak_mib: int
     use: float | None

@@ -1,6 +1,7 @@
 """What makes a user's jobs one kind: the same text, but for its numbers. The watcher and the daemon must agree on it.
 
-A script may hold a password or a key, so a kind holds only digests, and the names of options and variables.
+A script may hold a password or a key, so a kind holds only digests, short numbers that are no part of a long word,
+and the names of options and variables.
 """
 
 import hashlib
@@ -19,12 +20,15 @@ _NUMBER = re.compile(
     r"|[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 )
 _OPTION_OR_VARIABLE = re.compile(r"\s(?:--?([A-Za-z][A-Za-z_-]*)[ =]|([A-Za-z_][A-Za-z_.]*)=)[\"']?\Z")
+_QUANTITY = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,20})?(?:[eE][-+]?[0-9]{1,2})?")
+_LONG_WORD = re.compile(r"[A-Za-z0-9+]{16}")
+_SECRET = re.compile(r"(?:key|token|secret|pass|passwd|password|pin)$", re.IGNORECASE)
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?!!|SBATCH).*\n")
 
 
 class Number(Struct, frozen=True, array_like=True):
     label: str  # the option or variable that it is given to, such as "batch-size"; empty if there is none
-    value: str  # a digest, which says only whether two jobs of a kind have the same number here
+    value: float | str  # text is the digest of a name or of what may be a secret, and can only be equal or not
 
 
 class JobKind(Struct, frozen=True):
@@ -54,11 +58,19 @@ def job_kind(parts: Iterable[str]) -> JobKind:
     text = "\0".join(_COMMENT.sub("", part) for part in parts)
     shape = _NUMBER.sub("\1", text, count=_MAX_NUMBERS)
     salt = _digest(f"salt {shape}")  # without the text, a short number cannot be found by trying them all
-    numbers = (
-        Number(_label(text, match.start()), _digest(f"{salt} {position} {match[0]}")[:8])
-        for position, match in enumerate(islice(_NUMBER.finditer(text), _MAX_NUMBERS))
-    )
+    numbers = []
+    for position, match in enumerate(islice(_NUMBER.finditer(text), _MAX_NUMBERS)):
+        value = float(match[0]) if _is_quantity(match) else _digest(f"{salt} {position} {match[0]}")[:8]
+        numbers.append(Number(_label(text, match.start()), value))
     return JobKind(_digest(shape)[:12], tuple(numbers))
+
+
+def _is_quantity(match: re.Match[str]) -> bool:
+    """Routing must know how far a batch size or a model's size lies from those that it has seen."""
+    text, start = match.string, match.start()
+    if not _QUANTITY.fullmatch(match[0]) or _SECRET.search(_label(text, start)):
+        return False
+    return not any(_LONG_WORD.match(text, first) for first in range(max(0, start - 15), start + 1))
 
 
 def _label(text: str, position: int) -> str:

@@ -44,10 +44,12 @@ def with_failure(evidence: Evidence, job_id: str) -> Evidence:
 
 
 def _is_telling(run: WatchedRun) -> bool:
-    """A job that never reached its work, or whose start was missed, may have a higher peak than was seen."""
+    """A job that never reached its work, or was not seen in full, may need more than its record says."""
     if run.end is RunEnd.RUNNING and run.elapsed_s < WATCH_S:
         return False
     if run.end is RunEnd.FAILED or run.is_partial:
+        return False
+    if not run.profile and run.needs_whole_gpu is None:
         return False
     return run.supports_mig and run.samples >= _MIN_SAMPLES and run.peak_mib > 0
 

@@ -85,8 +85,8 @@ def _speeds_by_rate(proof: Proof, model: GpuModel, prior: Prior) -> dict[str, _S
             error = _CONFIDENCE * noise * math.sqrt(1 / count + 1 / whole_count) if tried < _MOST_TRIALS else 0.0
             speeds[size.name] = _Speed(expected * math.exp(-error), expected * math.exp(error), may_be_tried=True)
         else:
-            # A slice cannot keep more multiprocessors at work than it has.
-            most = min(expected * math.exp(_CONFIDENCE * spread), size.sms / rates[-1].batches_per_s)
+            # A slice cannot do more work than its own multiprocessors do when they never rest.
+            most = min(expected * math.exp(_CONFIDENCE * spread), model.share(size) / rates[-1].batches_per_s)
             speeds[size.name] = _Speed(0.0, most, may_be_tried=tried < _MOST_TRIALS)
     return speeds
 

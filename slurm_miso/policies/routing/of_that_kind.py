@@ -34,10 +34,12 @@ def of_that_kind(proof: Proof, job: Candidate) -> Refusal | None:
     return None
 
 
-def _is_covered(number: Number, watched: Collection[float], proof: Proof) -> bool:
+def _is_covered(number: Number, watched: Collection[float | str], proof: Proof) -> bool:
     if number.value in watched:
         return True
-    finite = [value for value in watched if value < math.inf]
+    if isinstance(number.value, str):  # a hash or a serial number
+        return sum(isinstance(value, str) for value in watched) > 1
+    finite = [value for value in watched if not isinstance(value, str) and value < math.inf]
     if len(finite) < 2:
         return False
     low, high = min(finite), max(finite)
@@ -52,11 +54,14 @@ def _minutes(limit_s: float | None) -> float:
     return math.inf if limit_s is None else limit_s / 60
 
 
-def _refusal(name: str, value: float, watched: Collection[float]) -> Refusal:
-    if len(watched) == 1:
-        theirs = f"all the watched jobs of its kind had {_shown(min(watched))}"
+def _refusal(name: str, value: float | str, watched: Collection[float | str]) -> Refusal:
+    known = sorted(it for it in watched if not isinstance(it, str))
+    if isinstance(value, str) or not known:
+        return Refusal(Rule.OF_THAT_KIND, f"{name} is unlike that of the watched jobs of its kind", _REMEDY)
+    if len(known) == 1:
+        theirs = f"the watched jobs of its kind all had {_shown(known[0])}"
     else:
-        theirs = f"the watched jobs of its kind had only {_shown(min(watched))} to {_shown(max(watched))}"
+        theirs = f"the watched jobs of its kind had only {_shown(known[0])} to {_shown(known[-1])}"
     return Refusal(Rule.OF_THAT_KIND, f"{name} is {_shown(value)}, and {theirs}", _REMEDY)
 
 
