@@ -55,7 +55,7 @@ def sole_instance(config: Config) -> Iterator[None]:
         except LockBusy as error:
             raise MisoError(f"a daemon is already running with the spool {spool.root}. Only one may run.") from error
         except OSError as error:
-            raise MisoError(f"cannot write {error.filename}: {error.strerror}. Run the daemon as root.") from error
+            raise MisoError(f"cannot write {error.filename}: {error.strerror}. Run the daemon as SlurmUser.") from error
         yield
 
 

@@ -81,13 +81,16 @@ class Publisher:
         of_user: dict[int, list[HistoryEntry]] = {uid: [] for uid in self._history}
         for entry in history.values():
             of_user.setdefault(entry.uid, []).append(entry)
+        unpublished = set()
         for uid, entries in of_user.items():
             try:
                 if entries != self._history.get(uid):
                     self._spool.write_history(uid, entries)
+            except FileNotFoundError:
+                unpublished.add(uid)  # until a node has made the user's directory
             except OSError as error:
                 yield f"cannot publish the history of user {uid}: {error.strerror}"
-        self._history = {uid: entries for uid, entries in of_user.items() if entries}
+        self._history = {uid: entries for uid, entries in of_user.items() if entries and uid not in unpublished}
 
     def log_event(self, job_id: str, since: int, event: Event) -> None:
         event_log = None

@@ -16,7 +16,7 @@ from slurm_miso.policies.speed.profiles import miso_curves, read_profiles
 from slurm_miso.slurm.leases import lease_user
 from slurm_miso.spool.layout import Spool
 
-_NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address")
+_NEED_A_RESTART = ("spool", "state_dir", "slurm_backend", "metrics_address", "lease_user")
 
 
 @dataclass(frozen=True)

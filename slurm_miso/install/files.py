@@ -2,17 +2,19 @@
 
 import json
 import os
+import pwd
 import re
 import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from slurm_miso import assets
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import plugin
+from slurm_miso.install import ownership, plugin
 from slurm_miso.install.changes import File
 from slurm_miso.install.manifest import Manifest, hooks_dir
 from slurm_miso.node.plugin import PLUGIN_NAME, PLUGSTACK_NAME
@@ -41,6 +43,13 @@ class Site:
     @property
     def hooks(self) -> Path:
         return hooks_dir(self.config_path)
+
+    @cached_property
+    def daemon_user(self) -> pwd.struct_passwd:
+        """Only the controller is sure to have SlurmUser, and only its files name that account."""
+        if "controller" not in self.manifest.roles:
+            return pwd.getpwuid(os.geteuid())
+        return ownership.slurm_user(Path(self.manifest.slurm_conf))
 
     @property
     def has_plugin(self) -> bool:
@@ -91,8 +100,21 @@ class Site:
             "PYTHON": sys.executable,
             "SLURM_BIN": self.slurm_bin,
             "SLURM_CONF": self.manifest.slurm_conf,
+            "STATE_DIR": self.config.state_dir,
+            "DAEMON_IDENTITY": self._daemon_identity(),
         }
         return re.sub(f"@({'|'.join(values)})@", lambda name: str(values[name[1]]), template.read_text())
+
+    def _daemon_identity(self) -> str:
+        """The lines of the daemon's unit that say as whom it starts."""
+        user, spool = self.daemon_user, Path(self.config.spool)
+        if user.pw_uid == 0 or self.config.lease_user not in ("", user.pw_name):
+            return (
+                f"# Root starts it, so that leases can have another user. It then runs as {user.pw_name}.\n"
+                "CapabilityBoundingSet=CAP_SETUID CAP_SETGID CAP_DAC_OVERRIDE"
+            )
+        is_own = spool.exists() and spool.stat().st_uid == user.pw_uid
+        return f"User={user.pw_name}\nGroup={spool.stat().st_gid if is_own else user.pw_gid}\nCapabilityBoundingSet="
 
     def _shell_settings(self) -> str:
         exported = {
@@ -115,7 +137,7 @@ class Site:
 
     def _lua_settings(self) -> str:
         sizes = json.dumps(str(self.config.sizes_path), ensure_ascii=False)
-        return f"-- Written by slurm-miso.\nreturn {{ sizes = {sizes}, daemon_uid = {os.geteuid()} }}\n"
+        return f"-- Written by slurm-miso.\nreturn {{ sizes = {sizes}, daemon_uid = {self.daemon_user.pw_uid} }}\n"
 
 
 def unit_path(manifest: Manifest, name: str) -> Path:

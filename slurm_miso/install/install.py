@@ -1,7 +1,6 @@
 """Plans an installation, then applies it. Running it a second time changes nothing."""
 
 import os
-import pwd
 import re
 import shutil
 from collections import Counter
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import inventory, plugin
+from slurm_miso.install import inventory, ownership, plugin
 from slurm_miso.install.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.install.default_pool import pool_for
 from slurm_miso.install.files import JOINED, Site, command_path
@@ -61,7 +60,7 @@ class Installation:
     config: Config
     manifest: Manifest
     directories: list[Path]
-    spool_owner: pwd.struct_passwd | None
+    handovers: list[ownership.Handover]
     changes: list[FileChange]
     slurm_changes: list[FileChange]
     manual_steps: list[str]
@@ -73,8 +72,8 @@ class Installation:
         spool = Path(self.config.spool)
         for directory in self.directories:
             make_directory(directory)
-            if directory == spool and self.spool_owner:
-                os.chown(spool, self.spool_owner.pw_uid, self.spool_owner.pw_gid)
+        for handover in self.handovers:
+            handover.apply()
         if "controller" in self.manifest.roles:
             Spool(spool).create()
         apply_all(self.changes)
@@ -127,10 +126,10 @@ def plan(request: InstallRequest) -> Installation:
 
     needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
     directories = [directory for directory in needed if not directory.is_dir()]
-    owner = _account(request.spool_owner) if request.spool_owner else None
+    handovers = ownership.handovers(config, site.daemon_user, request.spool_owner) if needed else []
     changes = changes_to(wanted), changes_to(edits.files)
     return Installation(
-        config, manifest, directories, owner, *changes, steps + edits.manual_steps, site, gres, surveyed
+        config, manifest, directories, handovers, *changes, steps + edits.manual_steps, site, gres, surveyed
     )
 
 
@@ -240,10 +239,3 @@ def _slurm_bin() -> Path:
     if squeue := shutil.which("squeue", path=f"{os.environ.get('PATH', '')}:/usr/bin:/bin"):
         return Path(squeue).absolute().parent
     raise MisoError("squeue is not on the PATH, and the hooks need its location. Add Slurm's bin directory to PATH.")
-
-
-def _account(name: str) -> pwd.struct_passwd:
-    try:
-        return pwd.getpwnam(name)
-    except KeyError as error:
-        raise MisoError(f"there is no user {name!r}. Create it first, with the same uid on all machines.") from error

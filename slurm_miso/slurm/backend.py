@@ -8,14 +8,13 @@ from importlib.util import find_spec
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.slurm import Slurm
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.library import SlurmLibrary
 
 log = logging.getLogger(__name__)
 
 
-def connect(config: Config, environment: Mapping[str, str] = os.environ) -> Slurm:
+def connect(config: Config, environment: Mapping[str, str] = os.environ) -> SlurmCommands:
     """Works even while slurmctld is down."""
     if config.slurm_backend == "commands" or (config.slurm_backend == "auto" and not find_spec("pyslurm")):
         return SlurmCommands(environment)

@@ -62,7 +62,7 @@ class LeaseCommands:
                 self._shell.run("scancel", "--quiet", "--batch", f"--signal={RETURN_SIGNAL}", action.lease_id)
 
     def _submit_deferred(self, lease: SubmitLease, config: Config) -> str:
-        """The lease must not start before root has set its priority, and Slurm sets none for a job that is held."""
+        """The lease must not start before its priority is set, and Slurm sets none for a job that is held."""
         scope = lease.scope
         options = {
             "job-name": LEASE_NAME,
@@ -77,10 +77,10 @@ class LeaseCommands:
             "mem": f"{LEASE_RAM_MIB}M",
         }
         fixed = "--gres=gpu:1", "--nodes=1", "--cpus-per-task=1", "--no-requeue", "--output=/dev/null", "--chdir=/"
-        said = self._shell.run_as(
+        said = self._shell.submit_as(
             lease_user(config),
             {name: value for name, value in self._shell.environment.items() if name.startswith(_INHERITED)},
-            *("sbatch", "--parsable", "--begin=now+1day", *fixed),
+            *("--parsable", "--begin=now+1day", *fixed),
             *(f"--{name}={value}" for name, value in options.items() if value),
             *(str(assets.HOOKS / "lease"), config.node_dir, str(math.ceil(config.lease_idle_s))),
         )

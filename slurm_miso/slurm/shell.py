@@ -4,12 +4,13 @@ import os
 import pwd
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from slurm_miso.errors import MisoError
 
 TIMEOUT_S = 30
+Submit = Callable[[Mapping[str, str], Sequence[str]], str]
 
 
 class Shell:
@@ -18,6 +19,7 @@ class Shell:
         filters = ("SQUEUE_", "SINFO_", "SACCT_")
         kept = {name: value for name, value in environment.items() if not name.startswith(filters)}
         self.environment = kept | {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+        self.submitter: Submit | None = None  # of the leases, if they belong to another user
 
     def run(self, *command: str, cwd: str | None = None, timeout_s: float = TIMEOUT_S) -> str:
         return self._run(command, timeout_s, env=self.environment, cwd=cwd)
@@ -28,13 +30,17 @@ class Shell:
         # Reversed so that the first match wins: free text in a later field, such as Reason, may contain KEY=VALUE.
         return [dict(reversed(re.findall(r"(\w+)=(\S*)", line))) for line in lines if "=" in line]
 
-    def run_as(self, user: pwd.struct_passwd, environment: Mapping[str, str], *command: str) -> str:
+    def submit(self, environment: Mapping[str, str], arguments: Sequence[str], **identity: Any) -> str:
+        return self._run(["sbatch", *arguments], TIMEOUT_S, env=environment, cwd="/", **identity)
+
+    def submit_as(self, user: pwd.struct_passwd, environment: Mapping[str, str], *arguments: str) -> str:
         if user.pw_uid == os.geteuid():
-            return self._run(command, TIMEOUT_S, env=environment, cwd="/")
+            return self.submit(environment, arguments)
+        if self.submitter:
+            return self.submitter(environment, arguments)
         if os.geteuid():
-            raise MisoError(f"only root can run {command[0]} as {user.pw_name}")
-        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-        return self._run(command, TIMEOUT_S, env=environment, cwd="/", **identity)
+            raise MisoError(f"only root can run sbatch as {user.pw_name}")
+        return self.submit(environment, arguments, user=user.pw_uid, group=user.pw_gid, extra_groups=[])
 
     def _run(self, command: Sequence[str], timeout_s: float, **options: Any) -> str:
         try:

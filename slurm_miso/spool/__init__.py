@@ -10,5 +10,5 @@
     users/UID/history.json a copy of a user's history written by the daemon    read by that user
     users/UID/forget.json  the entries to delete      written by that user     read by the daemon
 
-A service account owns the spool, and root acts as that account here, so that it works where root is squashed.
+SlurmUser owns the spool, and root acts as that account here, so that it works where root is squashed.
 """

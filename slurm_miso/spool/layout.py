@@ -1,8 +1,9 @@
 """The path of each file in the spool, and the identity with which it is read and written."""
 
 import os
+import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
@@ -25,6 +26,7 @@ _MAX_NODE_BYTES = 1 << 20
 _MAX_STATUS_BYTES = 1 << 26
 # Only the service's group may add to jobs/, so no user can take the name of another's directory.
 FOLDER_MODES = {"nodes": 0o755, "orders": 0o755, "stories": 0o755, "tickets": 0o755, "jobs": 0o2771, "users": 0o2771}
+USERS_FOLDERS = ("jobs", "users")  # what is in them belongs to users
 
 
 class Spool:
@@ -35,8 +37,10 @@ class Spool:
         """Make the folders inside a root directory that the service account already owns."""
         with self.as_service():
             for name, mode in FOLDER_MODES.items():
-                (self.root / name).mkdir(exist_ok=True)
-                (self.root / name).chmod(mode)
+                folder = self.root / name
+                folder.mkdir(exist_ok=True)
+                if stat.S_IMODE(folder.stat().st_mode) != mode:  # the daemon's unit forbids it to set the setgid bit
+                    folder.chmod(mode)
 
     def as_service(self) -> AbstractContextManager[None]:
         status = self._status()
@@ -67,6 +71,8 @@ class Spool:
             directory.mkdir(exist_ok=True)
             if since:
                 write_message(directory / _SINCE_NAME, since, mode=0o600)
+            with suppress(OSError):  # for the history, which the job can do without
+                self._user_dir(uid).mkdir(exist_ok=True)
 
     @contextmanager
     def as_user(self, uid: int) -> Iterator[None]:
@@ -108,7 +114,7 @@ class Spool:
             return read_message(path, Report, max_bytes=_MAX_MESSAGE_BYTES, owner=uid)
 
     def read_peaks(self, uid: int, job_id: str) -> tuple[Peak, ...] | None:
-        with self.as_user(uid):  # only its owner may read the file
+        with self.as_service():
             path = self.job_dir(uid, job_id) / STINTS_NAME
             return read_message(path, tuple[Peak, ...], max_bytes=_MAX_NODE_BYTES, owner=uid)
 
@@ -182,9 +188,9 @@ class Spool:
             )
 
     def write_history(self, uid: int, entries: list[HistoryEntry]) -> None:
-        with self.as_user(uid):
-            self._user_dir(uid).mkdir(exist_ok=True)
-            write_message(self._user_dir(uid) / "history.json", entries, mode=0o600)
+        """The daemon cannot give a file away. The directory keeps it private: only the user and the service enter."""
+        with self.as_service():
+            write_message(self._user_dir(uid) / "history.json", entries)
 
     def read_forgotten(self, uid: int) -> Forgotten:
         with self.as_service():

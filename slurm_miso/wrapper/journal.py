@@ -103,4 +103,4 @@ class Journal:
         return read_message(self.directory / "stints.json", list[Stint], max_bytes=1 << 22) or []
 
     def add_stint(self, stint: Stint) -> None:
-        write_message(self.directory / "stints.json", [*self.stints(), stint], mode=0o600)
+        write_message(self.directory / "stints.json", [*self.stints(), stint], mode=0o640)

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from slurm_miso.cli.options import config_option
-from slurm_miso.daemon.loop import Daemon, sole_instance
-from slurm_miso.daemon.settings import Settings
+from slurm_miso.config import load_config
+from slurm_miso.daemon import identity
 from slurm_miso.errors import MisoError
 from slurm_miso.slurm.backend import connect
 
@@ -20,13 +20,21 @@ from slurm_miso.slurm.backend import connect
 @click.option("--once", is_flag=True, help="Stop after one tick.")
 def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) -> None:
     """Size, admit and resize MIG jobs. Runs on Slurm's controller."""
+    submitter = identity.leave_root(load_config(config_path))
+    # Only now, so that root runs no policy and none of its libraries.
+    from slurm_miso.daemon.loop import Daemon, sole_instance
+    from slurm_miso.daemon.settings import Settings
+
     settings = Settings.load(config_path, policy)
     config = settings.config
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(sole_instance(config))
+            if not submitter:
+                identity.check_can_submit_leases(config)
         slurm = connect(config)
+        slurm.shell.submitter = submitter
         daemon = Daemon(settings, slurm)
         tick = daemon.dry_tick if dry_run else daemon.tick
         if once:

@@ -52,7 +52,11 @@ from slurm_miso.model.words import counted
     ),
     node_option,
     click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share."),
-    click.option("--spool-owner", metavar="USER", help="The service account that will own a new spool."),
+    click.option(
+        "--spool-owner",
+        metavar="USER",
+        help="Who will own a new spool, where SlurmUser is root.",
+    ),
     click.option(
         "--hook-env",
         multiple=True,
@@ -95,9 +99,11 @@ def command(
         installation.write_own_files()
     for directory in installation.directories:
         click.echo(f"{'Would make' if dry_run else 'Made'} {directory}/")
+    for handover in installation.handovers:
+        click.echo(f"{'Would give' if dry_run else 'Gave'} {handover.directory}/ to {handover.owner.pw_name}")
     for change in installation.changes:
         click.echo(change.diff() if dry_run else f"{'Wrote' if change.after else 'Removed'} {change.path}\n", nl=False)
-    if not (installation.directories or installation.changes):
+    if not (installation.directories or installation.handovers or installation.changes):
         click.echo("slurm-miso's own files are up to date.")
 
     edits_now = edit_slurm and not dry_run

@@ -111,7 +111,7 @@ def _refusal_in(context: CheckContext, partition: str) -> str:
     ]
     environment = {name: value for name, value in shell.environment.items() if not name.startswith("SBATCH_")}
     try:
-        shell.run_as(lease_user(config), environment, "sbatch", "--test-only", *options, str(assets.HOOKS / "lease"))
+        shell.submit_as(lease_user(config), environment, "--test-only", *options, str(assets.HOOKS / "lease"))
     except MisoError as error:
         is_passing = "busy" in str(error) or "not available" in str(error)  # as while its nodes are drained
         return "" if is_passing else str(error)

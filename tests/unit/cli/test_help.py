@@ -53,7 +53,7 @@ def test_the_wrapper_loads_no_other_commands_code():
     command = [sys.executable, "-c", f"{listing}; from slurm_miso.__main__ import main; main()", "run", "--help"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     ours = {name.removeprefix("slurm_miso.cli.") for name in loaded if name.startswith("slurm_miso.cli.")}
-    assert ours == {"commands", "commands.run", "options", "program_options"}
+    assert ours == {"user", "admin", "research", "user.run", "options", "options.program_options"}
 
 
 def test_the_reference_is_current():
