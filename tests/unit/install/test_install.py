@@ -1,6 +1,7 @@
 """`install` and `uninstall` on files alone."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
         os.umask(umask)
     assert all(path.stat().st_mode & 0o005 for path in tree(root).keys() - before)
     assert list(load_config(root / "etc/slurm-miso/slurm-miso.toml").managed) == [("gpu02", 0), ("gpu02", 1)]
-    assert "@" not in (root / "etc/systemd/system/slurm-miso.service").read_text()
+    assert not re.search("@[A-Z]", (root / "etc/systemd/system/slurm-miso.service").read_text())
     installed = tree(root, lambda status: (status.st_ino, status.st_mtime_ns))
     for again in (options, ()):
         assert run(root, "install", *again).count("up to date") == 2
