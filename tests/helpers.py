@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from slurm_miso.install.inventory import slurmd_release
+from slurm_miso.install.gpus.inventory import slurmd_release
 from slurm_miso.nvidia import driver
 
 ROOT = Path(__file__).parents[1]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from slurm_miso.errors import MisoError
-from slurm_miso.install.gres_layout import GresFiles
+from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.model import hostlist
 from slurm_miso.model.managed import ManagedGpus
 from slurm_miso.slurm.gres_syntax import minor_in

@@ -16,18 +16,19 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import inventory, ownership, plugin
+from slurm_miso.install import ownership, plugin
 from slurm_miso.install.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.install.default_pool import pool_for
 from slurm_miso.install.files import JOINED, Site, command_path
 from slurm_miso.install.first_config import first_config
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.gres_plan import GresPlan, GresPlanner
-from slurm_miso.install.inventory import Inventory
-from slurm_miso.install.live_nodes import LiveNodes, slurm_for
-from slurm_miso.install.lua_loading import force_reload
+from slurm_miso.install.gpus import inventory
+from slurm_miso.install.gpus.inventory import Inventory
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.gres.live_nodes import LiveNodes, slurm_for
+from slurm_miso.install.gres.plan import GresPlan, GresPlanner
 from slurm_miso.install.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
-from slurm_miso.install.slurm_edits import edits_for
+from slurm_miso.install.slurm_files.edits import edits_for
+from slurm_miso.install.slurm_files.lua_loading import force_reload
 from slurm_miso.model import hostlist
 from slurm_miso.nvidia.driver import DriverError
 from slurm_miso.slurm.conf_files import FETCHED_CONF, is_fetched

@@ -16,8 +16,9 @@ from pathlib import Path
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import install, inventory, plugin
+from slurm_miso.install import install, plugin
 from slurm_miso.install.changes import File, apply_all, changes_to
+from slurm_miso.install.gpus import inventory
 from slurm_miso.sandbox import database
 from slurm_miso.sandbox.database import Database
 from slurm_miso.sandbox.emulator import Emulator

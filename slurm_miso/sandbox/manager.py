@@ -25,7 +25,7 @@ import psutil
 
 from slurm_miso.daemon.publisher import publish_sizes
 from slurm_miso.errors import MisoError
-from slurm_miso.install.daemon_process import running_daemons
+from slurm_miso.install.removal.daemon_process import running_daemons
 from slurm_miso.sandbox.layout import Layout, Shape, program
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.spool.layout import Spool

@@ -10,7 +10,7 @@ from slurm_miso.config import load_config
 from slurm_miso.install.doctor import CHECKS, run_checks
 from slurm_miso.install.doctor.findings import Level
 from slurm_miso.install.doctor.hardware import try_hardware
-from slurm_miso.install.gpu_guard import GpuGuard
+from slurm_miso.install.gpus.gpu_guard import GpuGuard
 
 _COLOURS = {Level.OK: "green", Level.SKIPPED: None, Level.WARNING: "yellow", Level.FAILED: "red"}
 

@@ -17,7 +17,7 @@ from slurm_miso.cli.options.installation_options import (
 )
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.install.gres_plan import how_to_drain
+from slurm_miso.install.gres.plan import how_to_drain
 from slurm_miso.install.install import Installation, InstallRequest, plan
 from slurm_miso.install.manifest import ROLES
 from slurm_miso.model.words import counted

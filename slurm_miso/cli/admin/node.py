@@ -10,7 +10,7 @@ import click
 from slurm_miso.cli.options import config_option
 from slurm_miso.cli.options.installation_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
-from slurm_miso.install.mig_mode import MigModes, Outcome
+from slurm_miso.install.gpus.mig_mode import MigModes, Outcome
 from slurm_miso.node.sync import sync_node
 from slurm_miso.node.watch.watcher import Watcher
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from slurm_miso.cli.options.installation_options import locate, location_options, node_option
-from slurm_miso.install.uninstall import Removal
+from slurm_miso.install.removal.uninstall import Removal
 
 
 @click.command("uninstall")

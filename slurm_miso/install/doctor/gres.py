@@ -2,10 +2,10 @@
 
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, warning
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.gres_plan import misdirection
-from slurm_miso.install.inventory import missing_tokens, read_inventory
-from slurm_miso.install.live_nodes import OUR_REASON
+from slurm_miso.install.gpus.inventory import missing_tokens, read_inventory
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.gres.live_nodes import OUR_REASON
+from slurm_miso.install.gres.plan import misdirection
 from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.slurm.backend import release_of
 from slurm_miso.slurm.gres_syntax import counts_of, files_of, minor_in

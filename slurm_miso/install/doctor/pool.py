@@ -9,9 +9,9 @@ from slurm_miso.errors import MisoError
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.install.files import LEASE_OVERDUE_S
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.gres_plan import pool_misdirection
-from slurm_miso.install.inventory import read_inventory
+from slurm_miso.install.gpus.inventory import read_inventory
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.gres.plan import pool_misdirection
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, LeaseState
 from slurm_miso.slurm.accounting import enforces_limits

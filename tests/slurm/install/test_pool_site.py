@@ -8,9 +8,9 @@ import pytest
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.gres_plan import GresPlanner
-from slurm_miso.install.inventory import Card
+from slurm_miso.install.gpus.inventory import Card
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.gres.plan import GresPlanner
 from tests.helpers import wait_for
 from tests.slurm.install.test_dedicated_gpus import Site
 from tests.slurm.test_lease_hooks import borrow

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from slurm_miso.cli import main
 from slurm_miso.config import load_config
-from slurm_miso.install.lua_loading import with_last_statement
+from slurm_miso.install.slurm_files.lua_loading import with_last_statement
 from slurm_miso.slurm.conf_files import ConfFile
 from tests.helpers import MISO
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from slurm_miso.errors import MisoError
 from slurm_miso.install.changes import apply_all, changes_to
-from slurm_miso.install.gres_layout import GresFiles, MigGres
-from slurm_miso.install.gres_plan import GresPlanner
-from slurm_miso.install.inventory import Card
-from slurm_miso.install.slurm_edits import edits_for, reverts_for
+from slurm_miso.install.gpus.inventory import Card
+from slurm_miso.install.gres.layout import GresFiles, MigGres
+from slurm_miso.install.gres.plan import GresPlanner
+from slurm_miso.install.slurm_files.edits import edits_for, reverts_for
 from slurm_miso.slurm.conf_files import ConfFile, code_for, nodes_of, pairs_of
 
 HOOKS = Path("/etc/slurm-miso/hooks")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import inventory
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.live_nodes import LiveNodes
+from slurm_miso.install.gpus import inventory
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.gres.live_nodes import LiveNodes
 from slurm_miso.install.manifest import read_manifest
 from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.nvidia import driver

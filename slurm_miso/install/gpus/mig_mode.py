@@ -6,8 +6,8 @@ from pathlib import Path
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import inventory
-from slurm_miso.install.gpu_guard import GpuGuard
+from slurm_miso.install.gpus import inventory
+from slurm_miso.install.gpus.gpu_guard import GpuGuard
 from slurm_miso.install.manifest import Manifest, read_manifest
 from slurm_miso.node.records import RecordFile
 from slurm_miso.nvidia import driver

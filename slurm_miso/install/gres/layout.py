@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from slurm_miso.errors import MisoError
-from slurm_miso.install.inventory import Inventory
-from slurm_miso.install.undo import TOOK, UNDETECTED
+from slurm_miso.install.gpus.inventory import Inventory
+from slurm_miso.install.slurm_files.undo import TOOK, UNDETECTED
 from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.slurm.conf_files import TAKEN, Line, code_for, entries_of, nodes_of, with_value
 from slurm_miso.slurm.gres_conf import GresConf

@@ -9,9 +9,9 @@ from slurm_miso.errors import MisoError
 from slurm_miso.install import plugin
 from slurm_miso.install.changes import File, as_files, read_file
 from slurm_miso.install.files import FORMER_SETTINGS, HOOK_OF, JOINED, LUA_OF
-from slurm_miso.install.gres_layout import GresFiles
-from slurm_miso.install.lua_loading import has_own_code, loading, without_our_lua
-from slurm_miso.install.undo import entry_name
+from slurm_miso.install.gres.layout import GresFiles
+from slurm_miso.install.slurm_files.lua_loading import has_own_code, loading, without_our_lua
+from slurm_miso.install.slurm_files.undo import entry_name
 from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
 from slurm_miso.slurm.gres_syntax import counts_of
 

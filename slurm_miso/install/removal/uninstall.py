@@ -13,15 +13,17 @@ from msgspec.structs import replace
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import inventory, lease_ending, plugin
+from slurm_miso.install import plugin
 from slurm_miso.install.changes import File, FileChange, apply_all, changes_to, read_file
-from slurm_miso.install.daemon_process import stop_daemon
 from slurm_miso.install.files import HOOK_OF, JOINED, UNIT_OF, WATCH_UNIT, command_path, unit_path
-from slurm_miso.install.gres_layout import MigGres
-from slurm_miso.install.gres_plan import GresPlan, GresPlanner
-from slurm_miso.install.live_nodes import LiveNodes, slurm_for
+from slurm_miso.install.gpus import inventory
+from slurm_miso.install.gres.layout import MigGres
+from slurm_miso.install.gres.live_nodes import LiveNodes, slurm_for
+from slurm_miso.install.gres.plan import GresPlan, GresPlanner
 from slurm_miso.install.manifest import digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
-from slurm_miso.install.slurm_edits import reverts_for
+from slurm_miso.install.removal import lease_ending
+from slurm_miso.install.removal.daemon_process import stop_daemon
+from slurm_miso.install.slurm_files.edits import reverts_for
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
 from slurm_miso.model.words import counted

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.install.changes import FileChange, apply_all
-from slurm_miso.install.gres_layout import GresFiles, MigGres, TypedGpu, dedicate, offer, removal_for
-from slurm_miso.install.inventory import Inventory
-from slurm_miso.install.live_nodes import OUR_REASON, LiveNodes
-from slurm_miso.install.undo import without_our_edits
+from slurm_miso.install.gpus.inventory import Inventory
+from slurm_miso.install.gres.layout import GresFiles, MigGres, TypedGpu, dedicate, offer, removal_for
+from slurm_miso.install.gres.live_nodes import OUR_REASON, LiveNodes
+from slurm_miso.install.slurm_files.undo import without_our_edits
 from slurm_miso.slurm.conf_files import ConfFile
 from slurm_miso.slurm.gres_syntax import counts_of, file_list, minor_in
 
