@@ -35,6 +35,7 @@ class Segment(NamedTuple):
     place: Place
     is_restart: bool
     speed: float
+    has_failed: bool = False  # the slice did not hold the job, so this work is lost
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class SimulationResult:
 
 
 @dataclass(slots=True)
-class _JobState:
+class JobState:
     job: TraceJob
     curve: Curve
     floor: Floor
@@ -90,9 +91,9 @@ class Engine:
     def __init__(self, settings: EngineSettings, policy: Policy) -> None:
         self._settings, self._policy = settings, policy
         self._gpus = tuple(Gpu(NODE, index, settings.model) for index in range(settings.gpus))
-        self._active: dict[str, _JobState] = {}
-        self._mps_jobs: defaultdict[GpuId, list[_JobState]] = defaultdict(list)
-        self._events: list[tuple[float, int, Callable[[_JobState], None], _JobState, int]] = []
+        self._active: dict[str, JobState] = {}
+        self._mps_jobs: defaultdict[GpuId, list[JobState]] = defaultdict(list)
+        self._events: list[tuple[float, int, Callable[[JobState], None], JobState, int]] = []
         self._order = count()
         self._now_s = 0.0
         self._result = SimulationResult(urgent=settings.urgent)
@@ -121,10 +122,10 @@ class Engine:
             raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
         return self._result
 
-    def _state_of(self, job: TraceJob) -> _JobState:
+    def _state_of(self, job: TraceJob) -> JobState:
         curve = self._settings.curves[job.workload]
         least = max(curve.floor.memory_share, self._settings.pinned_share_of_gpu * (job.id in self._settings.pinned))
-        return _JobState(job, curve, replace(curve.floor, memory_share=least))
+        return JobState(job, curve, replace(curve.floor, memory_share=least))
 
     def _checked_plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
         """Calls the policy. An invalid plan ends the simulation, because skipping it would distort the results."""
@@ -139,7 +140,7 @@ class Engine:
             raise PlanRefused(f"at {self._now_s:,.0f} s: {error}") from error
         return plan
 
-    def _schedule(self, at_s: float, handler: Callable[[_JobState], None], run: _JobState) -> None:
+    def _schedule(self, at_s: float, handler: Callable[[JobState], None], run: JobState) -> None:
         heapq.heappush(self._events, (at_s, next(self._order), handler, run, run.version))
 
     def _advance(self, wake_at_s: float | None, on_finish: Callable[[], object]) -> bool:
@@ -159,10 +160,10 @@ class Engine:
                     on_finish()
         return True
 
-    def _arrive(self, run: _JobState) -> None:
+    def _arrive(self, run: JobState) -> None:
         self._active[run.job.id] = run
 
-    def _finish(self, run: _JobState) -> None:
+    def _finish(self, run: JobState) -> None:
         self._leave(run)
         self._result.restarts[run.job.id] = run.starts - 1
         del self._active[run.job.id]
@@ -170,13 +171,13 @@ class Engine:
         if self._uses_history(run):
             self._totals_by_workload[run.job.workload].append(run.job.duration_s / run.curve.step_s)
 
-    def _uses_history(self, run: _JobState) -> bool:
+    def _uses_history(self, run: JobState) -> bool:
         return self._settings.history and run.job.id not in self._settings.pinned
 
-    def _become_ready(self, run: _JobState) -> None:
+    def _become_ready(self, run: JobState) -> None:
         """Changes no state. The event only triggers a plan, because the job has become movable again."""
 
-    def _measure(self, run: _JobState) -> None:
+    def _measure(self, run: JobState) -> None:
         model = self._settings.model
         assert run.place
         profile = run.place.slice_profile(model)
@@ -214,7 +215,7 @@ class Engine:
         elif run.ready_s > self._now_s and not settings.moves_while_restarting:
             self._schedule(run.ready_s, self._become_ready, run)
 
-    def _leave(self, run: _JobState) -> None:
+    def _leave(self, run: JobState) -> None:
         self._record_progress(run)
         place, run.place, run.waiting_view = run.place, None, None
         if place and place.shared:
@@ -226,11 +227,11 @@ class Engine:
             self._record_progress(run)
             self._set_speed(run, 1 / len(self._mps_jobs[gpu_id]))
 
-    def _set_speed(self, run: _JobState, share: float) -> None:
+    def _set_speed(self, run: JobState, share: float) -> None:
         run.share, run.speed = share, float(run.curve.at(share))
         self._schedule(max(self._now_s, run.ready_s) + (run.job.duration_s - run.work_s) / run.speed, self._finish, run)
 
-    def _record_progress(self, run: _JobState) -> None:
+    def _record_progress(self, run: JobState) -> None:
         """Records the job's progress since its last change, and cancels its scheduled events."""
         run.version += 1
         if not run.place:
@@ -244,7 +245,7 @@ class Engine:
         run.served_s += (self._now_s - working_s) * run.share
         run.since_s = self._now_s
 
-    def _view(self, run: _JobState) -> Job:
+    def _view(self, run: JobState) -> Job:
         settings, job = self._settings, run.job
         ready_s = run.ready_s if run.ready_s > run.since_s else run.since_s
         unrecorded_s = self._now_s - ready_s if run.place and self._now_s > ready_s else 0.0

@@ -98,13 +98,17 @@ def _pinned_and_urgent(
     return frozenset(drawn[: max(pinned, urgent)]), frozenset(drawn[:urgent])
 
 
-def _estimated_speeds(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
-    """The daemon's estimator, with the job's own workload taken out of its prior."""
+def priors_without_own_curve(setup: Setup, jobs: Sequence[TraceJob]) -> dict[str, Prior]:
+    """For each workload, the daemon's estimator with that workload taken out of its prior."""
     known = {**miso_curves(), **setup.prior}
-    priors = {
+    return {
         own: Prior(curve for name, curve in known.items() if name != own and curve != setup.curves[own])
         for own in {job.workload for job in jobs}
     }
+
+
+def _estimated_speeds(setup: Setup, jobs: Sequence[TraceJob]) -> Speeds:
+    priors = priors_without_own_curve(setup, jobs)
     prior_of = {job.id: priors[job.workload] for job in jobs}
     return lambda job, model: prior_of[job.id](job, model)
 

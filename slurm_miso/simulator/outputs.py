@@ -43,6 +43,8 @@ def write_segments(path: Path, segments: Sequence[Segment]) -> None:
 def _segment_row(it: Segment) -> tuple[object, ...]:
     when = round(it.start_s, 6), round(it.end_s, 6)
     kind = "restart" if it.is_restart else "run"
+    if it.has_failed:
+        kind = "failed"
     return it.job_id, *when, it.place.gpu, it.place.profile, it.place.start, kind, int(it.place.shared)
 
 

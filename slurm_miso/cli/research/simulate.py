@@ -6,7 +6,7 @@ import click
 from slurm_miso.cli.options import GroupedCommand, echo_json, json_option
 from slurm_miso.cli.options.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.options.system_options import POLICY_HELP, choices_from, echo_notes, system_options
-from slurm_miso.cli.options.whole_site_options import BACKFILL, replay_site, site_from, whole_site_options
+from slurm_miso.cli.options.whole_site_options import BACKFILL, replay_site, site_from, whole_site_options, with_routing
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.cases import Case, notes_of, run_case
 from slurm_miso.simulator.whole_site.description import Resizable
@@ -23,6 +23,9 @@ _LINES = {
     "makespan_s": "first to last         {:10,.0f} s",
     "gpu_hours": "GPU-hours held        {:10,.0f}",
     "restarts_per_job": "restarts for each job {:10.2f}",
+    "sliced": "one-GPU jobs on slices{:10.1%}",
+    "slowed": "slowed too much       {:10.1%}",
+    "rerun": "run again             {:10.2%}",
     "plan_ms_p99": "one plan, 99th perc.  {:10.1f} ms",
 }
 
@@ -49,6 +52,7 @@ def command(
     pool: bool = False,
     dedicated: int | None = None,
     resizable: Resizable | None = None,
+    route: bool = False,
     estimate: bool = False,
     **options: Any,
 ) -> None:
@@ -59,9 +63,13 @@ def command(
     """
     if pool or dedicated is not None or policy.lower() == BACKFILL:
         site = site_from(policy, options, pool=pool, dedicated=dedicated, resizable=resizable or "all")
+        if route:
+            site = with_routing(site, resizable, estimate=estimate)
         figures, title = replay_site(site, trace, out, estimate=estimate)
         _report(figures, title, as_json)
         return
+    if route:
+        raise click.UsageError("--route needs --pool.")
     if resizable or estimate:
         flag = "--resizable" if resizable else "--estimate"
         raise click.UsageError(f"{flag} is for a whole site. Add --pool, --dedicated N or --policy {BACKFILL}.")

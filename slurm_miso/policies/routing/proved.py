@@ -5,13 +5,13 @@ from statistics import median
 
 from msgspec import Struct
 
-from slurm_miso.model.geometry import GpuModel
+from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.history import Evidence, SeenRun
 from slurm_miso.policies.routing.candidate import Candidate
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 
 WATCHED_JOBS = 5
-MEMORY_MARGIN, SPARE_MIB = 1.25, 512
+_MEMORY_MARGIN, _SPARE_MIB = 1.25, 512
 _AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
 _CUT_SHORT = 0.1  # of the median length
 _ASK_FOR_A_SLICE = "If you know how much a job needs, ask for it, as in --gres=mig:10gb."
@@ -28,12 +28,17 @@ class Proof(Struct, frozen=True, cache_hash=True):
     @property
     def memory_mib(self) -> int:
         """What a slice must have."""
-        return round(self.peak_mib * MEMORY_MARGIN) + SPARE_MIB
+        return round(self.peak_mib * _MEMORY_MARGIN) + _SPARE_MIB
 
     @property
     def tolerance_mib(self) -> float:
         """Peaks that are no further apart than this agree."""
         return max(self.peak_mib * _AGREEMENT, _LEAST_AGREEMENT_MIB)
+
+
+def highest_peak_mib(size: Profile) -> int:
+    """Of a kind that may have this size."""
+    return int((size.memory_mib - _SPARE_MIB) / _MEMORY_MARGIN)
 
 
 def proved(evidence: Evidence, job: Candidate, model: GpuModel) -> Proof | Refusal:

@@ -13,7 +13,7 @@ from slurm_miso.simulator.traces.records import MAX_GPUS, History, TraceRecord
 from slurm_miso.tables.rows import Row, read_rows, write_rows
 
 COLUMNS = ("job_id", "submit_s", "duration_s", "workload")
-SITE_COLUMNS = (*COLUMNS, "gpus")  # and optionally `limit_s`
+SITE_COLUMNS = (*COLUMNS, "gpus")  # and optionally `limit_s` and `kind`
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +58,7 @@ def site_records(rows: Iterable[Row], _: History) -> Iterator[TraceRecord]:
             workload=row.cells.get("workload", ""),
             line=row.line,
             limit_s=row.number("limit_s", positive=True) if row.cells.get("limit_s") else None,
+            kind=row.cells.get("kind", ""),
         )
 
 

@@ -43,6 +43,7 @@ class TraceRecord(Struct, gc=False):
     limit_s: float | None = None  # its --time, where the trace has it
     mean_use: float | None = None  # the average utilisation, from jobstats or `slurm-miso watch`
     nodes: int = 0  # 0 where the trace does not say
+    kind: str = ""  # jobs of one kind differ only in numbers
 
     @property
     def is_inference(self) -> bool:

@@ -4,8 +4,9 @@
 """
 
 from slurm_miso.simulator.whole_site.description import Site, SiteFigures, SiteJob
-from slurm_miso.simulator.whole_site.engine import SiteSchedule, simulate_site
+from slurm_miso.simulator.whole_site.engine import SiteSchedule
 from slurm_miso.simulator.whole_site.estimate import estimate_site
 from slurm_miso.simulator.whole_site.inputs import site_jobs
+from slurm_miso.simulator.whole_site.replay import simulate_site
 
 __all__ = ["Site", "SiteFigures", "SiteJob", "SiteSchedule", "estimate_site", "simulate_site", "site_jobs"]

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
+from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.simulator.experiment import Setup
@@ -26,6 +27,7 @@ class SiteJob:
     limit_s: float | None = None
     workload: str = ""  # the key of its speed curve; a job that has none always takes whole GPUs
     is_scored: bool = True  # the figures leave out a job that only sets the scene
+    kind: str = ""  # for routing; a job that has none is never routed
 
     @property
     def planned_s(self) -> float:
@@ -42,6 +44,8 @@ class Site:
     gpus_per_node: int = 4
     policy: str = "adaptive"
     pinned_floors: Mapping[str, Floor] = field(default_factory=dict)  # by workload, where records show the need
+    routes: bool = False  # every job asks for whole GPUs, and only the router gives slices
+    max_slowdown: float = Config.max_slowdown
 
     def pinned_floor(self, workload: str) -> Floor:
         floor = self.setup.curves[workload].floor
@@ -49,7 +53,7 @@ class Site:
         return self.pinned_floors.get(workload, by_default)
 
     def uses_slices(self, job: SiteJob) -> bool:
-        return self.sharing != "backfill" and job.gpus == 1 and bool(job.workload)
+        return self.sharing != "backfill" and not self.routes and job.gpus == 1 and bool(job.workload)
 
     def is_resizable(self, job: SiteJob, position: int) -> bool:
         if self.resizable != "half":
@@ -92,6 +96,15 @@ class SiteFigures:
     longest_large_wait_s: float
     gpu_hours: float  # for which GPUs were held by jobs or by leases, or were dedicated
     plan_ms_p99: float = 0.0
+
+
+@dataclass(frozen=True)
+class RoutingFigures:
+    """Shares of the one-GPU jobs."""
+
+    sliced: float
+    slowed: float  # by more than `max_slowdown` and the noise of a measurement
+    rerun: float
 
 
 def figures_of(

@@ -3,8 +3,8 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import count, islice
 
 from slurm_miso.errors import MisoError
@@ -14,9 +14,8 @@ from slurm_miso.model.pool import LeaseRequest, LeaseTerm, Lender, Pool, WholeGp
 from slurm_miso.model.snapshot import Gpu, Snapshot
 from slurm_miso.policies import PlanRefused
 from slurm_miso.simulator.engine import Engine, EngineSettings, Segment
-from slurm_miso.simulator.experiment import settings_and_policy
 from slurm_miso.simulator.traces.jobs import TraceJob
-from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
+from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
@@ -30,27 +29,13 @@ class SiteSchedule:
     figures: SiteFigures
     segments: list[Segment]  # a job of several GPUs has one on each; `place.gpu` counts across the site
     restarts: dict[str, int]  # of the jobs that ran on slices
+    routing: RoutingFigures | None = None
+
+    def summary(self) -> dict[str, float]:
+        return asdict(self.figures) | (asdict(self.routing) if self.routing else {})
 
 
-def simulate_site(site: Site, jobs: Sequence[SiteJob], on_finish: Callable[[], object] = lambda: None) -> SiteSchedule:
-    """Calls `on_finish` once for each job. Raises MisoError if a job can never run."""
-    site.require_room_for(jobs)
-    on_slices = [(position, job) for position, job in enumerate(jobs) if site.uses_slices(job)]
-    traced = [TraceJob(job.id, job.submit_s, job.duration_s, job.workload) for _, job in on_slices]
-    settings, policy = settings_and_policy(site.setup, site.policy, traced)
-    settings = replace(
-        settings,
-        pinned=settings.pinned | {job.id for position, job in on_slices if not site.is_resizable(job, position)},
-        pinned_share_of_gpu=max(settings.pinned_share_of_gpu, PINNED_SHARE_OF_GPU),
-        limits_s={job.id: job.planned_s for _, job in on_slices if job.limit_s is not None},
-    )
-    try:
-        return _SiteEngine(site, settings, policy).replay(jobs, on_finish)
-    except PlanRefused as error:
-        raise PlanRefused(f"the plan of the policy {site.policy} was refused {error}") from error
-
-
-class _SiteEngine(Engine):
+class SiteEngine(Engine):
     def __init__(self, site: Site, settings: EngineSettings, policy: Policy) -> None:
         super().__init__(settings, policy)
         self._site, shared = site, settings.gpus - site.dedicated
@@ -103,11 +88,15 @@ class _SiteEngine(Engine):
     def _submit(self, job: SiteJob) -> None:
         if self._site.uses_slices(job):
             self._backlog.append(job)
-            return
+        else:
+            self._queue_for_whole_gpus(job)
+
+    def _queue_for_whole_gpus(self, job: SiteJob) -> Queued:
         shape = self._site.shape(job.gpus)
         queued = Queued(job.submit_s, *shape, job.planned_s, job)
         self._slurm.submit(queued)
         self._whole_views[queued] = WholeGpuJob(job.id, job.submit_s, *shape, job.limit_s and job.planned_s)
+        return queued
 
     def _end_whole_job(self, gpus: list[int]) -> None:
         self._slurm.release(gpus, self._now_s)
@@ -170,9 +159,15 @@ class _SiteEngine(Engine):
             place = Place.whole_gpu((self._names[gpu // per_node], gpu), self._settings.model)
             self._result.segments.append(Segment(job.id, now_s, now_s + job.duration_s, place, False, 1.0))
 
+    def _shown_gpus(self) -> tuple[Gpu, ...]:
+        return (*self._dedicated, *(self._borrowed[number] for number in sorted(self._borrowed)))
+
+    def _whole_jobs_waiting(self) -> Iterator[Queued]:
+        return iter(self._slurm.waiting)
+
     def _snapshot(self) -> Snapshot:
         seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
-        gpus = (*self._dedicated, *(self._borrowed[number] for number in sorted(self._borrowed)))
+        gpus = self._shown_gpus()
         if self._site.sharing != "pool":
             return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s)
         lenders = tuple(
@@ -181,7 +176,7 @@ class _SiteEngine(Engine):
             )
             for node, (free, busy) in enumerate(zip(self._slurm.free, self._busy_until_s, strict=True))
         )
-        waiting = tuple(map(self._whole_views.__getitem__, islice(self._slurm.waiting, _WHOLE_JOBS_SHOWN)))
+        waiting = tuple(map(self._whole_views.__getitem__, islice(self._whole_jobs_waiting(), _WHOLE_JOBS_SHOWN)))
         return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s, pool=Pool(lenders, waiting))
 
     def _carry_out(self, plan: Plan) -> None:

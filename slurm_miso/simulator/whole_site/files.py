@@ -35,4 +35,4 @@ def write_site_outputs(directory: Path, jobs: Sequence[SiteJob], schedule: SiteS
 
     write_segments(directory / "segments.csv", schedule.segments)
     save_rows(directory / "jobs.csv", _JOB_COLUMNS, map(row, jobs))
-    (directory / "summary.json").write_bytes(msgspec.json.encode(schedule.figures) + b"\n")
+    (directory / "summary.json").write_bytes(msgspec.json.encode(schedule.summary()) + b"\n")

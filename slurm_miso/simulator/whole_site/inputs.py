@@ -28,7 +28,9 @@ def site_jobs(workload: Workload, setup: Setup, assumptions: Assumptions | None 
     for record in records:
         job = by_id.get(record.id)
         duration_s, curve = (job.duration_s, job.workload) if job else (record.duration_s, "")
-        jobs.append(SiteJob(record.id, record.submit_s, duration_s, record.gpus, _limit_s(record), curve))
+        jobs.append(
+            SiteJob(record.id, record.submit_s, duration_s, record.gpus, _limit_s(record), curve, kind=record.kind)
+        )
     return setup, jobs
 
 

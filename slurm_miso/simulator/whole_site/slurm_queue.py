@@ -62,6 +62,14 @@ class SlurmQueue:
         self.waiting[job] = None
         self._shapes[job.per_node, job.node_count] += 1
 
+    def withdraw(self, job: Queued) -> None:
+        del self.waiting[job]
+        self._shapes[job.per_node, job.node_count] -= 1
+
+    @property
+    def wanted_gpus(self) -> int:
+        return sum(per_node * nodes * count for (per_node, nodes), count in self._shapes.items())
+
     def gpu_seconds(self, now_s: float) -> float:
         """For how long GPUs have been held so far."""
         self._held_s += (self._gpus - self.free_count) * (now_s - self._counted_to_s)
@@ -116,8 +124,7 @@ class SlurmQueue:
             started.append((job, self._take(job, nodes, now_s)))
         for job, _ in started:
             if job in self.waiting:
-                del self.waiting[job]
-                self._shapes[job.per_node, job.node_count] -= 1
+                self.withdraw(job)
             else:
                 self.leases.remove(job)
         return started
