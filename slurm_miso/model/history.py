@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from slurm_miso.model.messages import Count
+from slurm_miso.model.script_verdict import ScriptVerdict
 from slurm_miso.model.snapshot import Rate
 
 
@@ -66,6 +67,7 @@ class Evidence(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     peak_mib: int = 0  # over all runs, however they ended
     watched: tuple[SeenRun, ...] = ()  # the latest on each size, oldest first
     needs_whole_gpu: str = ""  # which job used what that a slice lacks
+    script: ScriptVerdict | None = None  # on the latest job that a node has tested
     outgrown_by: str = ""  # the first job that failed on a slice that we chose, or met its memory
     failed_s: float = 0.0  # when a job last failed on such a slice, with no sign of the cause
 

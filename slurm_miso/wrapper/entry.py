@@ -25,7 +25,7 @@ from slurm_miso.wrapper.pins import Pins, put_script_to_the_test
 from slurm_miso.wrapper.plain_job import journal_of_plain_job
 from slurm_miso.wrapper.program.program import PYTHON_IGNORES, environment_for
 from slurm_miso.wrapper.program.spec import CannotStart, Spec
-from slurm_miso.wrapper.script.host import Host
+from slurm_miso.script.host import Host
 from slurm_miso.wrapper.supervision import Supervision
 from slurm_miso.wrapper.supervisor import PASSED_ON
 

@@ -1,1 +1,1 @@
-"""The script's test: whether the lines that a requeue repeats are known to be safe. No line of a script is executed."""
+"""Puts the script of a running wrapper, or of a rehearsal, to the test of `slurm_miso.script`."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from slurm_miso.slurm.shell import Shell
-from slurm_miso.wrapper.script.host import decoded
+from slurm_miso.script.host import decoded
 
 _TIMEOUT_S = 10
 

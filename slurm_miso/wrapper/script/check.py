@@ -10,12 +10,12 @@ from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.wrapper.journal import Journal
 from slurm_miso.wrapper.program.spec import Spec
 from slurm_miso.wrapper.script.batch_script import batch_script_of
-from slurm_miso.wrapper.script.host import Host
-from slurm_miso.wrapper.script.problem import ONCE, VOUCH, Problem
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.syntax import Line
-from slurm_miso.wrapper.script.values import Value
-from slurm_miso.wrapper.script.verdict import (
+from slurm_miso.script.host import Host
+from slurm_miso.script.problem import ONCE, VOUCH, Problem
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.syntax import Line
+from slurm_miso.script.values import Value
+from slurm_miso.script.verdict import (
     BATCH_SCRIPT,
     Verdict,
     verdict_on_call,

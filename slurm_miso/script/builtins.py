@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from slurm_miso.wrapper.script.expansion import Expander
-from slurm_miso.wrapper.script.problem import ONCE, VOUCH, Problem, Unsafe, unreadable
-from slurm_miso.wrapper.script.scope import Scope, on_local_disk
-from slurm_miso.wrapper.script.syntax import Assignment, Line
-from slurm_miso.wrapper.script.values import SUCCESS, Value, joined, one_of, require_same
+from slurm_miso.script.expansion import Expander
+from slurm_miso.script.problem import ONCE, VOUCH, Problem, Unsafe, unreadable
+from slurm_miso.script.scope import Scope, on_local_disk
+from slurm_miso.script.syntax import Assignment, Line
+from slurm_miso.script.values import SUCCESS, Value, joined, one_of, require_same
 
 DECLARATIONS = ("export", "declare", "typeset", "readonly", "local")
 _OPTION_NAMES = {"e": "errexit", "a": "allexport", "C": "noclobber"}

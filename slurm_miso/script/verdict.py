@@ -5,13 +5,13 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from slurm_miso.wrapper.script.context import Context, Findings, Start
-from slurm_miso.wrapper.script.host import Host
-from slurm_miso.wrapper.script.problem import VOUCH, Problem
-from slurm_miso.wrapper.script.scope import Scope, on_local_disk
-from slurm_miso.wrapper.script.syntax import Line
-from slurm_miso.wrapper.script.values import Value
-from slurm_miso.wrapper.script.walk import Walk, Wrapped
+from slurm_miso.script.context import Context, Findings, Start
+from slurm_miso.script.host import Host
+from slurm_miso.script.problem import VOUCH, Problem
+from slurm_miso.script.scope import Scope, on_local_disk
+from slurm_miso.script.syntax import Line
+from slurm_miso.script.values import Value
+from slurm_miso.script.walk import Walk, Wrapped
 
 BATCH_SCRIPT = "the batch script"
 
@@ -26,11 +26,14 @@ class Verdict:
 
 def walk_batch_script(text: str, arguments: Sequence[str] | None, host: Host, name: str = BATCH_SCRIPT) -> Findings:
     values = None if arguments is None else [Value(argument) for argument in arguments]
-    own_copy = Value(varies=on_local_disk(Line(name, 0, ""), "$0, the path of Slurm's copy of it"))
-    scope = Scope(host, Value(host.work_dir), values, own_copy, variables={"BASH_SOURCE": [own_copy]})
     walk = Walk()
-    walk.batch_script(text, name, Context(scope))
+    walk.batch_script(text, name, Context(scope_of_batch_script(values, host, name)))
     return walk.findings
+
+
+def scope_of_batch_script(arguments: list[Value] | None, host: Host, name: str = BATCH_SCRIPT) -> Scope:
+    own_copy = Value(varies=on_local_disk(Line(name, 0, ""), "$0, the path of Slurm's copy of it"))
+    return Scope(host, Value(host.work_dir), arguments, own_copy, variables={"BASH_SOURCE": [own_copy]})
 
 
 def verdict_on_call(findings: Findings, stage: str, earlier_calls: int, command: Sequence[str]) -> Verdict:

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from slurm_miso.wrapper.script import syntax
-from slurm_miso.wrapper.script.builtins import apply_settings
-from slurm_miso.wrapper.script.context import Context, Findings
-from slurm_miso.wrapper.script.flow import Flow, TooLong
-from slurm_miso.wrapper.script.harmless import shown
-from slurm_miso.wrapper.script.launchers import SHELLS, ShellStart, shell_start, without_launchers
-from slurm_miso.wrapper.script.parser import parse
-from slurm_miso.wrapper.script.problem import VOUCH, Opaque, Problem
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.setup_files import PROFILES, is_startup_file, is_trusted
-from slurm_miso.wrapper.script.syntax import Line, Statement
-from slurm_miso.wrapper.script.values import UNKNOWN, Value, joined, one_of, require_same
+from slurm_miso.script import syntax
+from slurm_miso.script.builtins import apply_settings
+from slurm_miso.script.context import Context, Findings
+from slurm_miso.script.flow import Flow, TooLong
+from slurm_miso.script.harmless import shown
+from slurm_miso.script.launchers import SHELLS, ShellStart, shell_start, without_launchers
+from slurm_miso.script.parser import parse
+from slurm_miso.script.problem import VOUCH, Opaque, Problem
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.setup_files import PROFILES, is_startup_file, is_trusted
+from slurm_miso.script.syntax import Line, Statement
+from slurm_miso.script.values import UNKNOWN, Value, joined, one_of, require_same
 
 _OTHER_SHELLS = ("zsh", "ksh", "csh", "tcsh", "fish")
 # Sites and version managers install these as shell scripts, which only choose and start the real one.

@@ -9,8 +9,8 @@ from itertools import pairwise
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from slurm_miso.wrapper.script import syntax
-from slurm_miso.wrapper.script.syntax import Line, Redirect, Statement, Text, Word
+from slurm_miso.script import syntax
+from slurm_miso.script.syntax import Line, Redirect, Statement, Text, Word
 
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _PLAIN_TEXT = ("word", "number", "regex", "extglob_pattern", "test_operator", "variable_name", "brace_expression")

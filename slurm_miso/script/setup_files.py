@@ -2,7 +2,7 @@
 
 import re
 
-from slurm_miso.wrapper.script.values import Value
+from slurm_miso.script.values import Value
 
 # These are made to be sourced in every shell, and are too intricate to follow.
 _OF_A_SITE_OR_TOOL = re.compile(

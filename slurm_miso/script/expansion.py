@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from slurm_miso.wrapper.script import syntax
-from slurm_miso.wrapper.script.problem import EXPORTED, VOUCH, Problem
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.syntax import Line, Parameter, Statement, Text, Word
-from slurm_miso.wrapper.script.values import UNKNOWN, Value, joined, one_of
+from slurm_miso.script import syntax
+from slurm_miso.script.problem import EXPORTED, VOUCH, Problem
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.syntax import Line, Parameter, Statement, Text, Word
+from slurm_miso.script.values import UNKNOWN, Value, joined, one_of
 
 _NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*")
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)\s*(?:\[[^]]*\])?\s*(?:\+\+|--|(?:[-+*/%&|^]|<<|>>)?=(?!=))|(?:\+\+|--)\s*(\w+)")

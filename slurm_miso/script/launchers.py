@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from slurm_miso.job import SAVED_EXIT
-from slurm_miso.wrapper.script.harmless import is_python
-from slurm_miso.wrapper.script.values import Value
+from slurm_miso.script.harmless import is_python
+from slurm_miso.script.values import Value
 
 SHELLS = ("sh", "bash", "dash")
 _SRUN_FLAGS = (

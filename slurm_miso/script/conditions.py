@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from slurm_miso.wrapper.script.expansion import Expander
-from slurm_miso.wrapper.script.problem import EXPORTED, Problem
-from slurm_miso.wrapper.script.setup_files import is_setup_file
-from slurm_miso.wrapper.script.syntax import Text, Word
-from slurm_miso.wrapper.script.values import Value, has_succeeded, status_of
+from slurm_miso.script.expansion import Expander
+from slurm_miso.script.problem import EXPORTED, Problem
+from slurm_miso.script.setup_files import is_setup_file
+from slurm_miso.script.syntax import Text, Word
+from slurm_miso.script.values import Value, has_succeeded, status_of
 
 _OF_A_FILE = re.compile(r"-([bcdefghkprsuwxGLNOS]|nt|ot|ef)")
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from slurm_miso.wrapper.script import builtins, harmless, starts
-from slurm_miso.wrapper.script.conditions import test_status
-from slurm_miso.wrapper.script.context import Context, Findings, Leave, Start
-from slurm_miso.wrapper.script.flow import Flow, TooLong, writes_a_file
-from slurm_miso.wrapper.script.launchers import Launch, WrapperLine, without_launchers, wrapper_line
-from slurm_miso.wrapper.script.problem import ONCE, TO_A_SHARED_DISK, VOUCH, Opaque, Problem, Unsafe, once_in_a_shell
-from slurm_miso.wrapper.script.redirections import Streams, streams_of
-from slurm_miso.wrapper.script.shells import Shells
-from slurm_miso.wrapper.script.syntax import Command, Line
-from slurm_miso.wrapper.script.values import SUCCESS, Value, joined, require_same
+from slurm_miso.script import builtins, harmless, starts
+from slurm_miso.script.conditions import test_status
+from slurm_miso.script.context import Context, Findings, Leave, Start
+from slurm_miso.script.flow import Flow, TooLong, writes_a_file
+from slurm_miso.script.launchers import Launch, WrapperLine, without_launchers, wrapper_line
+from slurm_miso.script.problem import ONCE, TO_A_SHARED_DISK, VOUCH, Opaque, Problem, Unsafe, Writes, once_in_a_shell
+from slurm_miso.script.redirections import Streams, streams_of
+from slurm_miso.script.shells import Shells
+from slurm_miso.script.syntax import Command, Line
+from slurm_miso.script.values import SUCCESS, Value, joined, require_same
 
 _SHELL_FUNCTIONS_OF_TOOLS = ("module", "ml", "conda", "mamba", "micromamba")
 _LEAVING = ("exit", "return", "break", "continue")
@@ -23,6 +23,7 @@ _NEVER_SAVES = re.compile(
     r"cp|mv|rm|rmdir|ln|touch|tar|g(un)?zip|(un)?zip|xz|zstd|rsync|scp|chmod|chgrp|tee|sed|sort|awk|mktemp|mail|curl"
     r"|wget|git|pip3?|kill|mount|sbatch|scancel|scontrol|sacct|seff|alias"
 )
+_ONLY_WRITES = ("cp", "touch", "chmod", "chgrp")
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,23 @@ class Walk:
         self._flow = Flow(self.findings, self._command, self._note)
         self._shells = Shells(self._flow, self.findings)
 
-    def batch_script(self, text: str, name: str, context: Context) -> None:
-        self._guarded(partial(self._shells.run_batch_script, text, name, context))
+    def batch_script(self, text: str, name: str, context: Context) -> Value:
+        """Returns the script's exit status."""
+        return self._guarded(partial(self._shells.run_batch_script, text, name, context))
 
     def wrapped_command(self, words: Sequence[Value], line: Line, context: Context) -> None:
         self._guarded(partial(self._external, Command(line, ()), list(words), Streams(), context))
 
-    def _guarded(self, walk: partial[Value]) -> None:
+    def _guarded(self, walk: partial[Value]) -> Value:
         try:
-            walk()
+            return walk()
         except Unsafe as unsafe:
             self._note(unsafe)
         except TooLong as too_long:
             self._note(Opaque(Problem(too_long.line, "repeats too often for slurm-miso to follow", VOUCH)))
-        except Leave:
-            pass
+        except Leave as leave:
+            return leave.status
+        return Value()
 
     def _note(self, unsafe: Unsafe) -> None:
         findings = self.findings
@@ -115,7 +118,8 @@ class Walk:
 
     def _redirect_script(self, line: Line, streams: Streams, context: Context) -> Value:
         require_same(context.condition, *streams.files)
-        if streams.stdin or (streams.files and not streams.is_a_log):
+        self.findings.note_logs(streams, context.scope)
+        if streams.stdin or not streams.may_be_written_again(afresh=context.afresh):
             why = "redirects the whole script, and the next run would use that file again"
             raise Unsafe(Problem(line, why, "use `exec >> FILE 2>&1`"))
         return SUCCESS
@@ -226,4 +230,5 @@ def _repeated(line: Line, words: Sequence[Value], streams: Streams, context: Con
         return Unsafe(context.condition.varies)
     elif streams.files or context.stdin or context.in_substitution:
         fix = once_in_a_shell(in_substitution=context.in_substitution)
-    return Unsafe(Problem(line, f"runs `{harmless.shown(program)}`, which a requeue would repeat", fix))
+    problem = Problem(line, f"runs `{harmless.shown(program)}`, which a requeue would repeat", fix)
+    return Writes(problem) if program.name in _ONLY_WRITES else Unsafe(problem)

@@ -4,10 +4,10 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 
-from slurm_miso.wrapper.script.host import SCRATCH_VARIABLES, Host
-from slurm_miso.wrapper.script.problem import TO_A_SHARED_DISK, VOUCH, Problem
-from slurm_miso.wrapper.script.syntax import Line, Statement
-from slurm_miso.wrapper.script.values import SUCCESS, UNKNOWN, Value, joined, one_of
+from slurm_miso.script.host import SCRATCH_VARIABLES, Host
+from slurm_miso.script.problem import TO_A_SHARED_DISK, VOUCH, Problem
+from slurm_miso.script.syntax import Line, Statement
+from slurm_miso.script.values import SUCCESS, UNKNOWN, Value, joined, one_of
 
 _OF_ONE_SHELL = re.compile(r"[$!_]|S?RANDOM|BASHPID|PPID|SECONDS|EPOCHSECONDS|EPOCHREALTIME")
 _OF_ONE_RUN = re.compile(r"SLURMD?_\w+|HOST(NAME)?|(CUDA|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_MPS_\w+")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slurm_miso.wrapper.script.syntax import Line
+from slurm_miso.script.syntax import Line
 
 VOUCH = "if that is safe, add --rerunnable to `run`"
 ONCE = "put `slurm-miso once --` before it"
@@ -42,6 +42,10 @@ class Unsafe(Exception):
 
 class Opaque(Unsafe):
     """A line that could do anything, even start a program."""
+
+
+class Writes(Unsafe):
+    """A line that writes or copies a file, and removes nothing."""
 
 
 def unreadable(line: Line) -> Opaque:

@@ -2,13 +2,13 @@
 
 import re
 
-from slurm_miso.wrapper.script.context import Context
-from slurm_miso.wrapper.script.launchers import Launch, WrapperLine
-from slurm_miso.wrapper.script.problem import APPEND, VOUCH, Problem, Unsafe
-from slurm_miso.wrapper.script.redirections import Streams
-from slurm_miso.wrapper.script.scope import Scope, on_local_disk
-from slurm_miso.wrapper.script.syntax import Line
-from slurm_miso.wrapper.script.values import Value, first_variation, require_same
+from slurm_miso.script.context import Context
+from slurm_miso.script.launchers import Launch, WrapperLine
+from slurm_miso.script.problem import APPEND, VOUCH, Problem, Unsafe
+from slurm_miso.script.redirections import Streams
+from slurm_miso.script.scope import Scope, on_local_disk
+from slurm_miso.script.syntax import Line
+from slurm_miso.script.values import Value, first_variation, require_same
 
 # These do their work in rounds of their own, or by the clock, and would begin afresh.
 _DRIVERS = ("make", "gmake", "snakemake", "nextflow", "parallel", "xargs", "timeout")
@@ -46,10 +46,10 @@ def problem_with_line(
     is_restored = wrapper and "srun" not in launch.launchers and streams.moved <= {"1", "2"}
     if streams.truncated and not is_restored:
         return Problem(line, "redirects the program's output to a file that the next run would empty", APPEND)
-    return None if wrapper else _problem_with_driver(line, launch)
+    return None if wrapper else problem_with_driver(line, launch)
 
 
-def _problem_with_driver(line: Line, launch: Launch) -> Problem | None:
+def problem_with_driver(line: Line, launch: Launch) -> Problem | None:
     if (name := launch.words[0].name) in _DRIVERS:
         why = f"runs `{name}`, which cannot go on from where a requeue stopped it"
         return Problem(line, why, f"give `slurm-miso run` the program itself, or {VOUCH}")

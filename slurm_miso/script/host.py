@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_miso.wrapper.script.values import UNKNOWN
+from slurm_miso.script.values import UNKNOWN
 
 MAX_SCRIPT_BYTES = 1 << 22  # Slurm's own default limit
 SCRATCH_VARIABLES = (

@@ -4,9 +4,9 @@ A run that got past one will get past it again while the file stays. That is not
 a file exists, since the job itself may make the file.
 """
 
-from slurm_miso.wrapper.script import syntax
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.syntax import Statement, Word
+from slurm_miso.script import syntax
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.syntax import Statement, Word
 
 _NEED_THE_FILE = ("-e", "-f", "-d", "-r", "-s", "-x")
 

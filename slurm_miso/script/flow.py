@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from slurm_miso.wrapper.script import guards, syntax
-from slurm_miso.wrapper.script.conditions import matches, negated, test_status
-from slurm_miso.wrapper.script.context import Context, Findings, Leave
-from slurm_miso.wrapper.script.expansion import Expander
-from slurm_miso.wrapper.script.problem import APPEND, VOUCH, Problem, Unsafe, once_in_a_shell, unreadable
-from slurm_miso.wrapper.script.redirections import Streams, streams_of, written_by_tee
-from slurm_miso.wrapper.script.syntax import Line, Statement
-from slurm_miso.wrapper.script.values import (
+from slurm_miso.script import guards, syntax
+from slurm_miso.script.conditions import matches, negated, test_status
+from slurm_miso.script.context import Context, Findings, Leave
+from slurm_miso.script.expansion import Expander
+from slurm_miso.script.problem import APPEND, VOUCH, Problem, Unsafe, Writes, once_in_a_shell, unreadable
+from slurm_miso.script.redirections import Streams, streams_of, written_by_tee
+from slurm_miso.script.syntax import Line, Statement
+from slurm_miso.script.values import (
     SUCCESS,
     UNKNOWN,
     Value,
@@ -34,7 +34,7 @@ class TooLong(Exception):
 def writes_a_file(line: Line, streams: Streams, context: Context) -> Unsafe:
     verb = "empty" if streams.truncated else "add to"
     fix = once_in_a_shell(in_substitution=context.in_substitution)
-    return Unsafe(Problem(line, f"would {verb} a file again in the next run", fix))
+    return Writes(Problem(line, f"would {verb} a file again in the next run", fix))
 
 
 class Flow:
@@ -223,13 +223,15 @@ class Flow:
         """Follows several commands whose output goes to one place. Only a log may get the same lines twice."""
         before = len(self._findings.starts)
         output = None if "1" in streams.moved else context.output
-        if streams.files and not streams.is_a_log:
+        if not streams.may_be_written_again(afresh=context.afresh):
             why = "sends the output of several commands to a file, which the next run would write again"
             self._note(Unsafe(Problem(line, why, "redirect only `slurm-miso run`, or use >> FILE 2>&1")))
         require_same(*streams.files)
         status = body(replace(context, stdin=streams.stdin or context.stdin, output=output))
         if streams.files and len(self._findings.starts) == before:
             raise writes_a_file(line, streams, context)
+        if len(self._findings.starts) > before:
+            self._findings.note_logs(streams, context.scope)
         return status
 
     def _pipeline(self, pipeline: syntax.Pipeline, context: Context) -> Value:
@@ -257,7 +259,8 @@ class Flow:
         try:
             files = [file for reader in readers for file in self._files_of_reader(line, reader, context)]
             require_same(*files)
-            if files and starts[-1].command is not writer and not _merges_streams(writer):
+            is_one_log = starts[-1].command is writer or _merges_streams(writer)
+            if files and not is_one_log and not context.afresh:
                 why = "pipes the output of several commands to a file, which the next run would write again"
                 raise Unsafe(Problem(line, why, "pipe only `slurm-miso run`, or add 2>&1 before the pipe"))
         except Unsafe as unsafe:
@@ -270,7 +273,8 @@ class Flow:
             why = "pipes the program's output to a command that the next run would start afresh"
             raise Unsafe(Problem(line, why, f"write to a file and read that on a later line, or {VOUCH}"))
         streams = streams_of(reader.redirects, expander)
-        if tee.truncated or streams.truncated:
+        self._findings.note_logs(tee if tee.files else streams, context.scope)
+        if (tee.truncated or streams.truncated) and not context.afresh:
             why = "pipes the program's output to a file that the next run would empty"
             raise Unsafe(Problem(line, why, "use `tee -a`, with a new file for each job" if tee.truncated else APPEND))
         return tee.appended + streams.appended

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from slurm_miso.wrapper.script.launchers import WrapperLine
-from slurm_miso.wrapper.script.problem import Opaque, Problem, Unsafe
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.syntax import Command, Line
-from slurm_miso.wrapper.script.values import SUCCESS, Value
+from slurm_miso.script.launchers import WrapperLine
+from slurm_miso.script.problem import Opaque, Problem, Unsafe
+from slurm_miso.script.redirections import Streams
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.syntax import Command, Line
+from slurm_miso.script.values import SUCCESS, Value
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Context:
     exit_ends_job: bool = True  # not in a subshell or another script
     in_other_script: bool = False
     in_startup_file: bool = False
+    afresh: bool = False  # the next run does all the work again, and does not resume it
     depth: int = 0
 
     def depending_on(self, status: Value) -> "Context":
@@ -59,6 +61,7 @@ class Findings:
     files: dict[str, int] = field(default_factory=dict)  # with the number of calls before each is read
     calls: int = 0  # of `slurm-miso run` and `once`
     guarded: list[tuple[str, Line]] = field(default_factory=list)
+    logs: list[Value] = field(default_factory=list)  # where a program's output goes; unknown if it is discarded
     _made: list[tuple[str, Line, int]] = field(default_factory=list)
 
     def note_made(self, folders: list[Value], line: Line) -> None:
@@ -66,6 +69,11 @@ class Findings:
 
     def folders_made_before_earlier_calls(self) -> tuple[tuple[str, Line], ...]:
         return tuple((folder, line) for folder, line, calls in self._made if calls < self.calls - 1)
+
+    def note_logs(self, streams: Streams, scope: Scope) -> None:
+        self.logs += map(scope.absolute, streams.files)
+        if streams.discards:
+            self.logs.append(Value())
 
     def note_read(self, path: str) -> None:
         self.files.setdefault(path, self.calls)

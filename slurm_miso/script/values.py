@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from slurm_miso.wrapper.script.problem import Problem, Unsafe
+from slurm_miso.script.problem import Problem, Unsafe
 
 UNKNOWN = "\0"  # stands for any text, within a value's text
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from slurm_miso.wrapper.script.problem import Problem
-from slurm_miso.wrapper.script.scope import Scope
-from slurm_miso.wrapper.script.syntax import Line
-from slurm_miso.wrapper.script.values import FAILURE, SUCCESS, UNKNOWN, Value, joined
+from slurm_miso.script.problem import Problem
+from slurm_miso.script.scope import Scope
+from slurm_miso.script.syntax import Line
+from slurm_miso.script.values import FAILURE, SUCCESS, UNKNOWN, Value, joined
 
 # Each pattern is matched against a whole command, without the folder of its program.
 _SETS_UP = re.compile(

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from slurm_miso.wrapper.script import syntax
-from slurm_miso.wrapper.script.expansion import Expander
-from slurm_miso.wrapper.script.problem import Problem
-from slurm_miso.wrapper.script.values import Value
+from slurm_miso.script import syntax
+from slurm_miso.script.expansion import Expander
+from slurm_miso.script.problem import Problem
+from slurm_miso.script.values import Value
 
 _NO_FILE = re.compile(r"/dev/(null|stdout|stderr|tty)")
 
@@ -18,6 +18,7 @@ class Streams:
     appended: list[Value] = field(default_factory=list)
     stdin: Value | None = None  # what the command reads, if that is redirected
     moved: set[str] = field(default_factory=set)  # the descriptors of output that are redirected
+    discards: bool = False  # some output goes to /dev/null
 
     @property
     def files(self) -> list[Value]:
@@ -27,6 +28,10 @@ class Streams:
     def is_a_log(self) -> bool:
         """Like Slurm's own log, it takes both streams and is appended to, so it may show the first lines twice."""
         return not self.truncated and self.moved == {"1", "2"}
+
+    def may_be_written_again(self, *, afresh: bool) -> bool:
+        """A run that begins `afresh` may also empty a file, since it will write all of it again."""
+        return not self.files or self.is_a_log or (afresh and not self.appended)
 
 
 def streams_of(redirects: Sequence[syntax.Redirect], expander: Expander) -> Streams:
@@ -40,6 +45,7 @@ def streams_of(redirects: Sequence[syntax.Redirect], expander: Expander) -> Stre
             streams.appended += logs
             continue
         target = expander.single(redirect.target)
+        streams.discards |= target.text == "/dev/null"
         is_duplicate = redirect.operator.startswith(">&") and re.fullmatch(r"\d*-?", target.text)
         if not (is_duplicate or _NO_FILE.fullmatch(target.text)):
             (streams.appended if redirect.operator.endswith(">>") else streams.truncated).append(target)
