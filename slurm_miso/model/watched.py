@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from slurm_miso.model.job_kind import JobKind
+from slurm_miso.model.script_verdict import ScriptVerdict
 
 
 class RunEnd(StrEnum):
@@ -47,7 +48,8 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     is_batch: bool | None = None  # False for `srun` and `salloc`
     is_notebook: bool | None = None  # it serves Jupyter, RStudio, a desktop or the like
     may_requeue: bool | None = None
-    is_repeatable: bool | None = None  # its script can run twice, up to its one GPU program
+    script: ScriptVerdict | None = None
+    whole_gpu_options: tuple[str, ...] = ()  # those that would not keep their meaning on a slice
     submitted_s: float | None = None  # when it became eligible to start
     max_time_s: float | None = None  # its partition's MaxTime; None also if that is unlimited
     cpus: int | None = None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from slurm_miso.errors import MisoError
+from slurm_miso.script.host import Host
 from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
 from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.lock import LockBusy, locked
@@ -25,7 +26,6 @@ from slurm_miso.wrapper.pins import Pins, put_script_to_the_test
 from slurm_miso.wrapper.plain_job import journal_of_plain_job
 from slurm_miso.wrapper.program.program import PYTHON_IGNORES, environment_for
 from slurm_miso.wrapper.program.spec import CannotStart, Spec
-from slurm_miso.script.host import Host
 from slurm_miso.wrapper.supervision import Supervision
 from slurm_miso.wrapper.supervisor import PASSED_ON
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from slurm_miso.model.messages import Phase, Verb
-from slurm_miso.spool.lock import locked
 from slurm_miso.script.host import Host
+from slurm_miso.spool.lock import locked
 from slurm_miso.wrapper.script.preview import problems_of
 from tests.corpus.batch_scripts import TOOLS, make_project, make_tools, results_in
 from tests.helpers import MISO, wait_for

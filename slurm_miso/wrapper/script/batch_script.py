@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from slurm_miso.slurm.shell import Shell
 from slurm_miso.script.host import decoded
+from slurm_miso.slurm.shell import Shell
 
 _TIMEOUT_S = 10
 

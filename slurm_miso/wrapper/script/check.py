@@ -6,10 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.slurm.own_job import OwnJobClient
-from slurm_miso.wrapper.journal import Journal
-from slurm_miso.wrapper.program.spec import Spec
-from slurm_miso.wrapper.script.batch_script import batch_script_of
 from slurm_miso.script.host import Host
 from slurm_miso.script.problem import ONCE, VOUCH, Problem
 from slurm_miso.script.scope import Scope
@@ -22,6 +18,10 @@ from slurm_miso.script.verdict import (
     verdict_on_command,
     walk_batch_script,
 )
+from slurm_miso.slurm.own_job import OwnJobClient
+from slurm_miso.wrapper.journal import Journal
+from slurm_miso.wrapper.program.spec import Spec
+from slurm_miso.wrapper.script.batch_script import batch_script_of
 
 
 def check(spec: Spec, earlier_calls: int, journal: Journal) -> Verdict:

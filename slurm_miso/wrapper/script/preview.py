@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Literal
 
 from slurm_miso.errors import MisoError
-from slurm_miso.wrapper.program.spec import parse_signal
 from slurm_miso.script.context import Start
 from slurm_miso.script.host import Host
 from slurm_miso.script.problem import Problem
 from slurm_miso.script.syntax import Line
 from slurm_miso.script.values import UNKNOWN
 from slurm_miso.script.verdict import verdict_on_command, walk_batch_script
+from slurm_miso.wrapper.program.spec import parse_signal
 
 _SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".sl", ".job", ".batch", ".sub")
 _OF_A_BATCH_SCRIPT = re.compile(r"(?m)^#SBATCH\s|^[^#\n]*slurm[-_]miso[\"']?\s+run\b")

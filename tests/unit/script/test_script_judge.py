@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from slurm_miso.wrapper.script import check
 from slurm_miso.script.host import Host
-from slurm_miso.wrapper.script.preview import problems_of
 from slurm_miso.script.scope import Scope
 from slurm_miso.script.values import Value
 from slurm_miso.script.verdict import verdict_on_call, verdict_on_command, walk_batch_script
+from slurm_miso.wrapper.script import check
+from slurm_miso.wrapper.script.preview import problems_of
 from tests.helpers import WRAPPERS, miso
 
 RUN = "slurm-miso run -- python train.py"
