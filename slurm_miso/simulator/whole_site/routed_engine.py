@@ -47,6 +47,7 @@ class RoutedEngine(SiteEngine):
         }
         self._routable: dict[str, Queued] = {}  # those that wait, in Slurm's order
         self._grants: dict[str, Grant] = {}
+        self._planned_for: tuple[int, int] | None = None  # the running jobs and the leases, if no job waited
         self._failed: set[str] = set()
         self._random = np.random.default_rng(site.setup.seed)
 
@@ -67,6 +68,14 @@ class RoutedEngine(SiteEngine):
     def _whole_jobs_waiting(self) -> Iterator[Queued]:
         granted = {self._routable[job_id] for job_id in self._grants}
         return (queued for queued in self._slurm.waiting if queued not in granted)
+
+    def _settle(self) -> None:
+        """Pinned jobs never move, so a plan is needed only for a waiting job or an ending lease."""
+        self._run_slurm()
+        is_due = self._wake_at_s is not None and self._wake_at_s <= self._now_s
+        if self._grants or is_due or self._planned_for != (len(self._active), len(self._borrowed)):
+            super()._settle()
+            self._planned_for = None if self._grants else (len(self._active), len(self._borrowed))
 
     def _run_slurm(self) -> bool:
         has_news = super()._run_slurm()
