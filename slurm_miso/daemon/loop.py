@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from slurm_miso.config import Config
-from slurm_miso.daemon.control.leases.lease_queue import EDITS
+from slurm_miso.daemon.control.leases.waiting_leases import EDITS
 from slurm_miso.daemon.control.reconcile import Decision, reconcile
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.departures import Departures

@@ -1,6 +1,7 @@
 """The daemon's actions. Each is safe to repeat, and carries a reason for the log."""
 
 from dataclasses import dataclass
+from enum import IntEnum, auto
 
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.messages import Order
@@ -8,9 +9,23 @@ from slurm_miso.model.pool_listing import LeaseScope
 from slurm_miso.model.ticket import Ticket
 
 
+class ActionPhase(IntEnum):
+    """The order in which a tick's actions are taken. Those of one phase stay in the order that they were decided in."""
+
+    GATE = auto()
+    LEASE_ENDS = auto()  # so that no job is admitted to a lease that is too short for it
+    CLAIMS = auto()  # so that Slurm sees the better jobs before those that are admitted outright
+    JOBS = auto()
+    PREEMPTIONS = auto()  # after the victims have been gated again
+    LEASES = auto()
+    ORDERS = auto()
+    COMMENTS = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class ShutGate:
     reason: str
+    phase: ActionPhase = ActionPhase.GATE
 
     def __str__(self) -> str:
         return f"shut the gate: {self.reason}"
@@ -33,6 +48,7 @@ class Update:
     start_now: bool = False
     rebill_on: str | None = None  # the job's node; setting it again makes Slurm bill the job's current size
     in_comment: bool = True  # if false, `ticket` is kept only in the spool, and our text leaves AdminComment
+    phase: ActionPhase = ActionPhase.JOBS
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.verb}: {self.reason}"
@@ -42,6 +58,7 @@ class Update:
 class Requeue:
     job: SlurmJob
     reason: str
+    phase: ActionPhase = ActionPhase.JOBS
 
     def __str__(self) -> str:
         return f"job {self.job.id}: requeue: {self.reason}"
@@ -52,6 +69,7 @@ class SendOrder:
     job: SlurmJob
     order: Order
     is_repeat: bool = False  # the spool has the order, but the wrapper has not read it
+    phase: ActionPhase = ActionPhase.ORDERS
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {self.order.verb}: {self.order.reason}"
@@ -64,6 +82,7 @@ class Preempt:
     job: SlurmJob
     reason: str
     only_warns: bool = False  # begins its grace time, with the signal that Slurm would send
+    phase: ActionPhase = ActionPhase.PREEMPTIONS
 
     def __str__(self) -> str:
         return f"job {self.job.id}: {'warn' if self.only_warns else 'preempt'}: {self.reason}"
@@ -78,6 +97,7 @@ class SubmitLease:
     priority: int
     limit_s: float
     least_s: float  # the shortest limit with which Slurm may start it
+    phase: ActionPhase = ActionPhase.LEASES
 
     def __str__(self) -> str:
         return f"submit a lease in {','.join(self.scope.partitions)}: {self.reason}"
@@ -92,6 +112,7 @@ class EditLease:
     priority: int | None = None
     limit_s: float | None = None
     least_s: float | None = None
+    phase: ActionPhase = ActionPhase.LEASES
 
     def __str__(self) -> str:
         return f"lease {self.lease_id}: set its {'priority' if self.limit_s is None else 'time limit'}: {self.reason}"
@@ -102,6 +123,7 @@ class CancelLease:
     lease_id: str
     reason: str
     only_if_waiting: bool = False
+    phase: ActionPhase = ActionPhase.LEASES
 
     def __str__(self) -> str:
         return f"lease {self.lease_id}: cancel: {self.reason}"
@@ -113,6 +135,7 @@ class ReturnLease:
 
     lease_id: str
     reason: str
+    phase: ActionPhase = ActionPhase.LEASES
 
     def __str__(self) -> str:
         return f"lease {self.lease_id}: give its GPU back: {self.reason}"

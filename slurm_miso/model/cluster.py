@@ -17,6 +17,14 @@ def mig_type_of(index: int) -> str:
     return f"g{index}"
 
 
+def job_number(job_id: str) -> tuple[int, int]:
+    """The job's number and its array task's, which put jobs that were submitted in the same second in order."""
+    number, _, task = job_id.partition("_")
+    if not number.isdecimal():  # a component of a heterogeneous job, as in 12+1
+        number = number.partition("+")[0]
+    return int(number), int(task) if task.isdecimal() else 0
+
+
 class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"

@@ -1,12 +1,12 @@
 """The daemon's stored state. Safety depends only on Slurm and the spool, so losing the ledger loses no job's work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 from msgspec import field as struct_field
 
-from slurm_miso.model.geometry import Place
+from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.history import Command, History
 from slurm_miso.model.messages import Order, SliceFailure, Verb
 from slurm_miso.model.plan import Memory
@@ -127,6 +127,10 @@ class Leg:
     source: Place | None
     target: Place | None
     reason: str
+
+
+def gpus_of(legs: Iterable[Leg]) -> set[GpuId]:
+    return {place.gpu_id for leg in legs for place in (leg.source, leg.target) if place}
 
 
 @dataclass(frozen=True, slots=True)

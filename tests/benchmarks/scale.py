@@ -23,7 +23,7 @@ from slurm_miso.daemon.loop import Daemon
 from slurm_miso.daemon.settings import Settings
 from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.messages import GpuReport, NodeReport, Report
+from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Report
 from slurm_miso.model.ticket import Assignment, Ticket
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
@@ -86,7 +86,7 @@ def tick_times_s(gpus, directory, *, ending_share=ENDING_SHARE, step_s=1, kinds=
     (directory / "c").write_text("\n".join(["keep_s = 3600", *lines]))
     spool.create()
     for node in nodes:
-        spool.write_node(NodeReport(node, 1, tuple(GpuReport(gpu, A100) for gpu in range(4))))
+        spool.write_node(NodeReport(node, 1, tuple(GpuReport(gpu, A100) for gpu in range(4)), hooks=HookState.PLUGIN))
     slurm = Listed(nodes, kinds)
     daemon = Daemon(Settings.load(directory / "c"), slurm)
     for tick in count():

@@ -35,10 +35,10 @@ class WholeJob:
 
 
 class PoolSite(Site):
-    def __init__(self, gpus, reads_ticket_copies):
+    def __init__(self, gpus):
         self.leases, self.whole_jobs, self.lease_reports, self.in_mig_mode = {}, {}, {}, set()
         self._ids, self.best_priority = count(100), 0
-        super().__init__(gpus, reads_ticket_copies)
+        super().__init__(gpus)
 
     def _taken(self):
         return {it.gpu for it in self.leases.values()} | {gpu for it in self.whole_jobs.values() for gpu in it.gpus}

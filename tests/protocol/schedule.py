@@ -85,10 +85,7 @@ class Schedule:
         self.random, self._path, self._log = random.Random(seed), ledger_path, log
         share = self.random.choice([0, 0.1, 0.3, 1])
         self._faults = {name: chance for name, chance in self.faults.items() if self.random.random() < share}
-        self.site, self.is_faulty = (
-            self.site_kind(self.random.choice([1, 1, 2]), reads_ticket_copies=seed % 3 > 0),
-            True,
-        )
+        self.site, self.is_faulty = self.site_kind(self.random.choice([1, 1, 2])), True
         self._tickets = TicketKeeper(self.site)
         self._config = Config("/", **{self.gpu_table: {"n": list(range(self.site.gpus))}}, **TIMERS)
         is_real = self.random.random() < 0.1

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from slurm_miso import catalogue
-from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
+from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State, mig_type_of
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import (
     GpuReport,
+    HookState,
     NodeReport,
     Phase,
     Report,
@@ -21,7 +22,9 @@ from slurm_miso.wrapper.protocol import Effect, Exit
 
 A100 = catalogue.gpu_model("A100-40GB")
 STARTUP_S, REQUEUE_DELAY_S = 1.0, 121
-NODE = SlurmNode("n", cpus=64, free_cpus=64, free_ram_mib=10**5, partitions=frozenset("p"))
+NODE = SlurmNode(
+    "n", cpus=64, free_cpus=64, free_ram_mib=10**5, partitions=frozenset("p"), mig_types=frozenset({"g0", "g1"})
+)
 
 
 class Broken(AssertionError):
@@ -68,7 +71,7 @@ class Wrapper:
     def __init__(self, site, job, place):
         self.site, self.job, self.profile = site, job, A100.profile(place.profile)
         self.state, self.sequence, self.has_saved = protocol.WrapperState(), 0, False
-        self.waiting_since_s, self.has_parked = None, False
+        self.waiting_since_s, self.has_parked, self.stalled_s = None, False, 0.0
         self._start()
 
     def _start(self):
@@ -82,11 +85,14 @@ class Wrapper:
     def report(self):
         state, job, self.sequence = self.state, self.job, self.sequence + 1
         facts = {"can_save": self.can_save, "batches": int(job.done_s * 10), "total": int(job.work_s * 10)}
+        facts["stalled_s"] = self.stalled_s
         return Report(job.record.run, self.sequence, state.phase, state.move, state.answered, **facts)
 
     def work(self, seconds):
         job = self.job
         if not self.is_alive or self.site.now_s < self.ready_s:
+            if self.has_saved:
+                self.stalled_s += seconds
             return
         if self.profile.memory_mib < job.needs_mib:
             self.exit(Exit.OUT_OF_MEMORY)
@@ -136,8 +142,8 @@ class Wrapper:
 
 
 class Site:
-    def __init__(self, gpus, reads_ticket_copies):
-        self.copies, self.reads_ticket_copies = {}, reads_ticket_copies
+    def __init__(self, gpus):
+        self.copies = {}
         self.now_s, self.gpus, self.gate_is_shut = 1000.0, gpus, True
         self.jobs, self.slices, self.failures = {}, {}, ()
         self.has_had_faults = False
@@ -162,7 +168,7 @@ class Site:
             GpuReport(gpu, A100, tuple(it for place, it in self.slices.items() if place.gpu == gpu))
             for gpu in range(self.gpus)
         )
-        return NodeReport("n", 0, tuple(gpus), self.failures, reads_ticket_copies=self.reads_ticket_copies)
+        return NodeReport("n", 0, tuple(gpus), self.failures, hooks=HookState.PLUGIN)
 
     def update(self, update):
         job = self.jobs.get(update.job.id)
@@ -170,6 +176,8 @@ class Site:
             return  # Slurm refuses
         edits = {"ticket": update.ticket, "gated": update.gated, "limit_s": update.limit_s, "nice": update.nice}
         job.edit(**{name: value for name, value in edits.items() if value is not None})
+        if update.compute:
+            job.edit(compute=update.compute, mig_type=update.mig_type)
         if update.ticket:
             job.true_ticket = update.ticket
             job.edit(ticket_in_comment=update.in_comment)
@@ -221,8 +229,9 @@ class Site:
         if place and not driver_fails and self.cut(place, SliceState.READY, record.id, record.run):
             has = A100.profile(place.profile).compute
             promise(has >= job.least_compute, f"P4: job {record.id} got less than it asked for")
+            promise(record.mig_type == mig_type_of(place.gpu), f"P4: job {record.id} may not open its slice's GPU")
             job.wrapper = Wrapper(self, job, place)
-            if self.reads_ticket_copies and self.copies[record.id].ticket_at_start(0) == replace(ticket, note=""):
+            if self.copies[record.id].ticket_at_start(0) == replace(ticket, note=""):
                 job.edit(ticket=rebuilt_ticket(1, record.submitted_s, ""), ticket_in_comment=False)
             return
         why = "P4: job {} was admitted to slots that are taken" if place else "P3: job {} started, unadmitted"

@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from slurm_miso.daemon.control.gate import admission
-from slurm_miso.daemon.control.leases import held_leases, lease_queue
+from slurm_miso.daemon.control.gate import admission, closing
+from slurm_miso.daemon.control.leases import held_leases, waiting_leases
 from slurm_miso.daemon.control.leases.pool_facts import PoolFacts
 from slurm_miso.daemon.control.moves import protocol as moves
 from slurm_miso.daemon.control.moves import stopped_jobs
@@ -20,12 +20,12 @@ from tests.protocol.soak import is_pooled, run
 
 # The function that holds each rule, the rule's text, what stands in its place, and the promise that then breaks.
 RULES = {
-    "go waits for every save": (moves._advanced, "if not all(", "if 0 and not all(", "P1"),
+    "go waits for every save": (moves._next_step, "elif not all(", "elif 0 and not all(", "P1"),
     "only a parked job is requeued": (stopped_jobs.answer, "is Phase.PARKED", "in (Phase.PARKED, Phase.SAVED)", "P1"),
     "only a gated job is requeued": (stopped_jobs.answer, "and job.gated", "", "P3"),
     "a report is of one run": (Tick.report, "and report.run == job.run", "", "P1"),
     "a later second": (admission.may_start, "job.run == 0", "True", "P1"),
-    "a place must be free": (Capacity.claim, "or slots & taken", "", "P4"),
+    "a place must be free": (Capacity.has_room_for, "or slots & taken", "", "P4"),
     "the request is a floor": (gpu_memory._requested, "else job.ticket.request", "else '1'", "P4"),
     "--no-requeue pins": (requirements.why_slurm_would_not_requeue, "if job.requeue", "if True", "P2"),
     "a small slice stretches the limit": (budget.relative_speed, "not stretches(job)", "True", "P6"),
@@ -45,7 +45,7 @@ RULES = {
         "P1",
     ),
     "running jobs are gated again": (
-        admission.keep_closed,
+        closing.keep_closed,
         "if job.gated or",
         "if job.state is State.RUNNING or job.gated or",
         "P3",
@@ -55,7 +55,12 @@ POOL_RULES = {
     "a returned GPU takes no job": (PoolFacts.is_borrowed, "and not self.is_returned(lease)", "", "P10"),
     "a GPU with a job is kept": (held_leases.follow, "elif gpu_id in occupied:", "elif False:", "P10"),
     "an empty GPU goes back": (held_leases._give_back, "if returned_s is None or", "if False and", "P10"),
-    "a lease stands where its job does": (lease_queue._wanted, "job.priority + wins_ties", "99", "P11"),
+    "a lease stands where its job does": (
+        waiting_leases._wanted,
+        "job.priority + 1 if wins_ties else job.priority",
+        "99",
+        "P11",
+    ),
 }
 RULES |= POOL_RULES
 

@@ -1,25 +1,31 @@
-"""The input of one tick, and the decisions made from it so far."""
+"""What the steps of a tick can read: what was observed, the configuration and the ledger."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.leases.pool_facts import PoolFacts
+from slurm_miso.daemon.control.results import (
+    JobAmendment,
+    LeaseAmendment,
+    LedgerAmendment,
+    MoveProgress,
+    NewSetback,
+    Result,
+)
 from slurm_miso.daemon.control.slurm_rules.calendar import Calendar
-from slurm_miso.model.actions import Action
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten, Peak
-from slurm_miso.model.ledger import JobRecord, Ledger
-from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report, Verb
+from slurm_miso.model.ledger import JobRecord, LeaseEntry, Ledger, Leg
+from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report
 from slurm_miso.model.pool_listing import PoolListing
-from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Job
+from slurm_miso.model.snapshot import LENGTHS_KEPT
 from slurm_miso.model.watched import WatchedRun
 
 _blank_record = lru_cache(maxsize=1 << 15)(JobRecord)  # most waiting jobs have no record of their own
@@ -44,46 +50,70 @@ class TickInput:
     final_peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)
 
 
-class RoutedSize(NamedTuple):
-    floor: Floor
-    reason: str
-
-
+@dataclass(frozen=True)
 class Tick:
-    """A scratch copy of the ledger. The steps of `reconcile` edit this copy, and never their inputs."""
+    """Read-only. `after` makes the one that the next step sees."""
 
-    def __init__(self, observed: TickInput, ledger: Ledger, config: Config) -> None:
-        self.input, self.config, self.now_s = observed, config, observed.cluster.now_s
-        self.jobs = {job.id: job for job in observed.cluster.jobs}
-        self.records = {
-            job_id: record
-            for job_id, record in ledger.jobs.items()
-            if job_id in self.jobs and self.jobs[job_id].ticket.since == record.since
-        }
-        self.history = dict(ledger.history)
-        ended_s = (it.served_s for job_id, it in ledger.jobs.items() if job_id not in self.records and it.served_s)
-        self.lengths_s = (*ledger.lengths_s, *ended_s)[-LENGTHS_KEPT:]
-        self.moves = list(ledger.moves)
-        self.last_move = ledger.last_move
-        self.gpu_backoff = {gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > self.now_s}
-        self.gpu_failures = dict(ledger.gpu_failures)
-        self.pool = PoolFacts(config.pooled, observed.pool, observed.nodes.values(), ledger, self.now_s)
-        self.actions: list[Action] = []
-        self.events: list[tuple[SlurmJob, str]] = []
-        self.reasons: dict[str, str] = {}
-        self.routed_sizes: dict[str, RoutedSize] = {}  # for each waiting job whose `gpu:1` was routed
-        self.qos_depths: Counter[str] = Counter()  # see `Job.qos_depth`
-        self.calendar = Calendar(observed.cluster)
-        self.immovable: dict[str, str] = {}  # running jobs that could save, and why no plan may move them
-        self.releasable: list[Job] = []  # in exact order: jobs that Slurm holds back, and may release at any moment
-        has_ended = any(it.run is not None for job_id, it in ledger.jobs.items() if job_id not in self.records)
-        self.last_end_s = self.now_s if has_ended else ledger.last_end_s
+    input: TickInput
+    config: Config
+    ledger: Ledger
+    now_s: float
+    jobs: Mapping[str, SlurmJob]
+    gpus: Mapping[GpuId, GpuReport]  # the managed GPUs that their nodes have reported
+    models_on: Mapping[str, set[GpuModel]]  # by node
+    models: frozenset[GpuModel]
+    calendar: Calendar
+    pool: PoolFacts
+
+    @classmethod
+    def start(cls, observed: TickInput, ledger: Ledger, config: Config) -> "Tick":
+        jobs = {job.id: job for job in observed.cluster.jobs}
+        reported = {(node.node, gpu.index): gpu for node in observed.nodes.values() for gpu in node.gpus}
+        gpus = {gpu_id: reported[gpu_id] for gpu_id in config.managed if gpu_id in reported}
+        models_on: dict[str, set[GpuModel]] = {}
+        for (node, _), gpu in gpus.items():
+            if gpu.model:
+                models_on.setdefault(node, set()).add(gpu.model)
+        ledger = _without_what_has_ended(ledger, observed, jobs)
+        return cls(
+            input=observed,
+            config=config,
+            ledger=ledger,
+            now_s=observed.cluster.now_s,
+            jobs=jobs,
+            gpus=gpus,
+            models_on=models_on,
+            models=frozenset().union(*models_on.values()),
+            calendar=Calendar(observed.cluster),
+            pool=PoolFacts.join(config.pooled, observed.pool, reported, ledger, observed.cluster.now_s),
+        )
+
+    def after(self, results: Iterable[Result]) -> "Tick":
+        """This tick, with the changes to the ledger that are among the results."""
+        jobs, leases = dict(self.ledger.jobs), dict(self.ledger.leases)
+        setbacks = dict(self.ledger.lease_setbacks)
+        moves = {move.id: move for move in self.ledger.moves}
+        fields: dict[str, Any] = {}
+        for result in results:
+            if isinstance(result, JobAmendment):
+                record = jobs.get(result.job.id) or _blank_record(result.job.ticket.since)
+                jobs[result.job.id] = structs.replace(record, **result.fields)
+            elif isinstance(result, LeaseAmendment):
+                leases[result.lease_id] = structs.replace(leases.get(result.lease_id) or LeaseEntry(), **result.fields)
+            elif isinstance(result, NewSetback):
+                setbacks[result.key] = result.setback
+            elif isinstance(result, MoveProgress) and result.move:
+                moves[result.move_id] = result.move
+            elif isinstance(result, MoveProgress):
+                moves.pop(result.move_id, None)
+            elif isinstance(result, LedgerAmendment):
+                fields.update(result.fields)
+        ledger = replace(self.ledger, jobs=jobs, leases=leases, lease_setbacks=setbacks, moves=tuple(moves.values()))
+        ledger = replace(ledger, **fields)
+        return replace(self, ledger=ledger, pool=replace(self.pool, ledger=ledger))
 
     def record(self, job: SlurmJob) -> JobRecord:
-        return self.records.get(job.id) or _blank_record(job.ticket.since)
-
-    def amend(self, job: SlurmJob, **changes: Any) -> None:
-        self.records[job.id] = replace(self.record(job), **changes)
+        return self.ledger.jobs.get(job.id) or _blank_record(job.ticket.since)
 
     def report(self, job: SlurmJob) -> Report | None:
         """The report of the job's current run.
@@ -95,41 +125,18 @@ class Tick:
 
     def restarts(self, job: SlurmJob) -> int:
         """Slurm's count, less the runs that never began because their slice could not be made."""
-        record = self.records.get(job.id)
+        record = self.ledger.jobs.get(job.id)
         return max(0, job.run - record.failed_starts) if record else job.run
 
-    def needs_ticket_in_comment(self, node: str) -> bool:
-        report = self.input.nodes.get(node)
-        return not (report and report.reads_ticket_copies)
-
-    def log_event(self, job: SlurmJob, text: str) -> None:
-        self.events.append((job, text))
-
-    def new_move_id(self) -> int:
+    @property
+    def next_move_id(self) -> int:
         """Ids follow the clock, so that they keep increasing even if the ledger is lost."""
-        self.last_move = max(self.last_move + 1, int(self.now_s * 1000))
-        return self.last_move
+        return max(self.ledger.last_move + 1, int(self.now_s * 1000))
 
-    def order(self, job: SlurmJob, move: int, verb: Verb, reason: str, wait_s: float = 0.0) -> None:
-        self.amend(job, order=Order(job.run, move, verb, reason, wait_s, job.ticket.since))
-
-    @cached_property
-    def gpus(self) -> dict[GpuId, GpuReport]:
-        """The managed GPUs that their nodes have reported."""
-        reported = {(node.node, gpu.index): gpu for node in self.input.nodes.values() for gpu in node.gpus}
-        return {gpu_id: reported[gpu_id] for gpu_id in self.config.managed if gpu_id in reported}
-
-    @cached_property
-    def models_on(self) -> dict[str, set[GpuModel]]:
-        found: dict[str, set[GpuModel]] = {}
-        for (node, _), gpu in self.gpus.items():
-            if gpu.model:
-                found.setdefault(node, set()).add(gpu.model)
-        return found
-
-    @cached_property
-    def models(self) -> frozenset[GpuModel]:
-        return frozenset().union(*self.models_on.values())
+    @property
+    def legs(self) -> list[Leg]:
+        """Of all the moves that are under way."""
+        return [leg for move in self.ledger.moves for leg in move.legs]
 
     @cached_property
     def top_gated_priority_by_array(self) -> dict[str, int]:
@@ -148,7 +155,7 @@ class Tick:
     def is_in_order(self, gpu_id: GpuId) -> bool:
         """Whether the GPU is in service, or would be if it were borrowed."""
         node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
-        is_set_aside = gpu_key(gpu_id) in self.gpu_backoff or gpu_key(gpu_id) in self.input.controls.drained
+        is_set_aside = gpu_key(gpu_id) in self.ledger.resting or gpu_key(gpu_id) in self.input.controls.drained
         has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING
         return bool(node and node.usable and gpu and gpu.model and not gpu.fault and has_hooks and not is_set_aside)
 
@@ -160,3 +167,22 @@ class Tick:
     def slots(self, place: Place) -> int:
         model = self.model_of(place)
         return place.slots(model) if model else 0
+
+
+def _without_what_has_ended(ledger: Ledger, observed: TickInput, jobs: Mapping[str, SlurmJob]) -> Ledger:
+    now_s, lease_ids = observed.cluster.now_s, {lease.id for lease in observed.pool.leases}
+    records, ended = {}, []
+    for job_id, record in ledger.jobs.items():
+        if job_id in jobs and jobs[job_id].ticket.since == record.since:
+            records[job_id] = record
+        else:
+            ended.append(record)
+    lengths_s = ledger.lengths_s + tuple(record.served_s for record in ended if record.served_s)
+    return replace(
+        ledger,
+        jobs=records,
+        lengths_s=lengths_s[-LENGTHS_KEPT:],
+        resting={gpu: until_s for gpu, until_s in ledger.resting.items() if until_s > now_s},
+        leases={lease_id: entry for lease_id, entry in ledger.leases.items() if lease_id in lease_ids},
+        last_end_s=now_s if any(record.run is not None for record in ended) else ledger.last_end_s,
+    )

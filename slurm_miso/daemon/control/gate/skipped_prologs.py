@@ -5,8 +5,9 @@ again, unless it has cleared its list within the last two seconds, which any lau
 The hooks see to it that no script starts without its Prolog: see docs/hooks.md.
 """
 
+from collections.abc import Set
+
 from slurm_miso.daemon.control.tick import Tick
-from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Verb
 
@@ -15,7 +16,7 @@ _QUICK_TRIES = 3
 _EXPIRY_SLACK_S = 5
 
 
-def is_too_soon(tick: Tick, job: SlurmJob, node: str) -> bool:
+def is_too_soon(tick: Tick, job: SlurmJob, node: str, starting_on: Set[str]) -> bool:
     """A resize gets a few quick tries. Any other restart waits until slurmd has forgotten the job, as Slurm's do."""
     cluster = tick.input.cluster
     if not cluster.withdraws_starts_without_prolog or _last_node(job) != node:
@@ -24,13 +25,11 @@ def is_too_soon(tick: Tick, job: SlurmJob, node: str) -> bool:
         return False
     order = tick.record(job).order
     may_try = order and order.verb is Verb.GO and job.run - order.run <= _QUICK_TRIES
-    return not (may_try and _is_quiet(tick, node))
+    return not (may_try and node not in starting_on and _is_quiet(tick, node))
 
 
 def _is_quiet(tick: Tick, node: str) -> bool:
     """Whether none of our jobs is starting or ending on the node, or has just done so."""
-    if any(isinstance(action, Update) and action.node == node for action in tick.actions):
-        return False
     return all(_is_settled(tick, job) for job in tick.jobs.values() if _last_node(job) == node)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from slurm_miso.daemon.control.learning.measurements import restart_cost_s
+from slurm_miso.daemon.control.results import Results, amend, amend_ledger
 from slurm_miso.daemon.control.routing import evidence
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
@@ -18,10 +19,11 @@ _FOOTPRINTS_KEPT = 64
 # A job that needs less than this part of its old memory has changed, so its old failure is dropped.
 _SHRUNK_FRACTION = 0.7
 _UNKNOWN = MemoryUse()
+_Entries = dict[str, HistoryEntry]
 
 
 def of(tick: Tick, job: SlurmJob) -> HistoryEntry | None:
-    return tick.history.get(_key(job, tick.record(job).knowledge)) if tick.history else None
+    return tick.ledger.history.get(_key(job, tick.record(job).knowledge)) if tick.ledger.history else None
 
 
 def footprint(tick: Tick, job: SlurmJob) -> MemoryUse:
@@ -31,40 +33,50 @@ def footprint(tick: Tick, job: SlurmJob) -> MemoryUse:
 
 def proved_mib(tick: Tick, job: SlurmJob) -> int:
     """The memory in which the very same command has run to its end, or 0."""
-    entry = tick.history.get(f"{job.uid}/{job.ticket.similar_digest}")
+    entry = tick.ledger.history.get(f"{job.uid}/{job.ticket.similar_digest}")
     return entry.footprints.get(_exact_key(job), _UNKNOWN).proved_mib if entry else 0
 
 
 def evidence_of(tick: Tick, job: SlurmJob) -> Evidence:
-    entry = tick.history.get(f"{job.uid}/{job.ticket.similar_digest}")
+    entry = tick.ledger.history.get(f"{job.uid}/{job.ticket.similar_digest}")
     return entry.evidence if entry else Evidence()
 
 
-def update(tick: Tick, before: Mapping[str, JobRecord]) -> None:
+def update(tick: Tick, before: Mapping[str, JobRecord]) -> Results:
     """`before` has the records of the last tick."""
-    for job_id, old in before.items():
-        new = tick.records.get(job_id)
-        has_ended = not new or new.knowledge.stage != old.knowledge.stage
-        if has_ended and old.knowledge.batches and (entry := tick.history.get(old.history_key)):
-            totals = (*entry.totals, old.knowledge.total or old.knowledge.batches)
-            tick.history[old.history_key] = replace(entry, totals=totals[-similar_jobs.TOTALS_KEPT :])
-    count = len(tick.history)
-    for job_id, record in tick.records.items() if tick.config.history_per_user else ():
-        known, job = record.knowledge, tick.jobs[job_id]
-        earlier = before[job_id].knowledge if job_id in before else Knowledge()
-        if (
-            job.ticket.similar_digest
-            and known is not earlier
-            and _remembered_fields(known) != _remembered_fields(earlier)
-        ):
-            _add(tick, job, known)
-        if job.ticket.programs and not record.command and not job.ticket.routed and tick.report(job):
-            tick.amend(job, command=Command(job.uid, job.ticket.similar_digest, job.ticket.name, _exact_key(job)))
+    entries = dict(tick.ledger.history)
+    _add_totals(tick, entries, before)
+    if tick.config.history_per_user:
+        for job_id, record in tick.ledger.jobs.items():
+            job = tick.jobs[job_id]
+            if job.ticket.similar_digest and _has_news(record.knowledge, before.get(job_id)):
+                key = _key(job, record.knowledge)
+                entries[key] = _with_measurements(tick, entries.get(key), job, record.knowledge)
+                if key != record.history_key:
+                    yield amend(job, history_key=key)
+            if job.ticket.programs and not record.command and not job.ticket.routed and tick.report(job):
+                yield amend(job, command=Command(job.uid, job.ticket.similar_digest, job.ticket.name, _exact_key(job)))
     for job_id, peaks in tick.input.final_peaks.items():
-        if (ended := before.get(job_id)) and ended.command:
-            _add_proof(tick, ended.command, _whole_need_mib(ended, peaks))
-    _add_evidence(tick)
-    _drop(tick, has_grown=len(tick.history) > count)
+        ended = before.get(job_id)
+        if ended and ended.command:
+            _add_proof(tick, entries, ended.command, _whole_need_mib(ended, peaks))
+    _add_evidence(tick, entries)
+    _drop(tick, entries, has_grown=len(entries) > len(tick.ledger.history))
+    yield amend_ledger(history=entries)
+
+
+def _add_totals(tick: Tick, entries: _Entries, before: Mapping[str, JobRecord]) -> None:
+    for job_id, old in before.items():
+        new = tick.ledger.jobs.get(job_id)
+        has_ended = not new or new.knowledge.stage != old.knowledge.stage
+        if has_ended and old.knowledge.batches and (entry := entries.get(old.history_key)):
+            totals = (*entry.totals, old.knowledge.total or old.knowledge.batches)
+            entries[old.history_key] = replace(entry, totals=totals[-similar_jobs.TOTALS_KEPT :])
+
+
+def _has_news(known: Knowledge, before: JobRecord | None) -> bool:
+    earlier = before.knowledge if before else Knowledge()
+    return known is not earlier and _remembered_fields(known) != _remembered_fields(earlier)
 
 
 def _whole_need_mib(ended: JobRecord, peaks: Sequence[Peak]) -> int:
@@ -77,31 +89,31 @@ def _whole_need_mib(ended: JobRecord, peaks: Sequence[Peak]) -> int:
     return max(needs_mib, ended.knowledge.needs_mib or 0, ended.knowledge.failed_mib + 1)
 
 
-def _add_proof(tick: Tick, command: Command, needs_mib: int) -> None:
+def _add_proof(tick: Tick, entries: _Entries, command: Command, needs_mib: int) -> None:
     """A need of 0 takes the proof back. It never falls otherwise: a later job may have found most of its work done."""
     key = f"{command.uid}/{command.similar_digest}"
-    if not needs_mib and key not in tick.history:
+    if not needs_mib and key not in entries:
         return
-    entry = tick.history.get(key)
+    entry = entries.get(key)
     entry = entry or HistoryEntry(command.uid, command.similar_digest, command.name, tick.now_s, tick.now_s)
     footprints = dict(entry.footprints)
     old = footprints.pop(command.exact_key, _UNKNOWN)
     most_mib = max((model.whole.memory_mib for model in tick.models), default=0)
     proved = min(max(needs_mib, old.proved_mib), most_mib) if needs_mib else 0
     footprints[command.exact_key] = replace(old, proved_mib=proved)
-    tick.history[key] = replace(entry, used_s=tick.now_s, footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]))
+    entries[key] = replace(entry, used_s=tick.now_s, footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]))
 
 
-def _add_evidence(tick: Tick) -> None:
+def _add_evidence(tick: Tick, entries: _Entries) -> None:
     for run in tick.input.watched_runs:
         key, name = f"{run.uid}/{run.routed_kind}", evidence.ticket_name(run.name)
-        entry = tick.history.get(key) or HistoryEntry(run.uid, run.routed_kind, name, tick.now_s, tick.now_s)
-        tick.history[key] = replace(entry, used_s=tick.now_s, evidence=evidence.with_run(entry.evidence, run))
-    for job_id, record in tick.records.items():  # a wrapper has its job requeued before the node can tell why
+        entry = entries.get(key) or HistoryEntry(run.uid, run.routed_kind, name, tick.now_s, tick.now_s)
+        entries[key] = replace(entry, used_s=tick.now_s, evidence=evidence.with_run(entry.evidence, run))
+    for job_id, record in tick.ledger.jobs.items():  # a wrapper has its job requeued before the node can tell why
         if record.knowledge.failed_mib and (job := tick.jobs[job_id]).ticket.is_right_sized:
             key = f"{job.uid}/{job.ticket.similar_digest}"
-            if (known := tick.history.get(key)) and not known.evidence.outgrown_by:
-                tick.history[key] = replace(known, evidence=replace(known.evidence, outgrown_by=job_id))
+            if (known := entries.get(key)) and not known.evidence.outgrown_by:
+                entries[key] = replace(known, evidence=replace(known.evidence, outgrown_by=job_id))
 
 
 def _key(job: SlurmJob, known: Knowledge) -> str:
@@ -122,15 +134,14 @@ def _remembered_fields(known: Knowledge) -> object:
     return known.rates, known.predicted, known.needs_mib, known.failed_mib, known.save_s
 
 
-def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
-    key = _key(job, known)
-    entry = tick.history.get(key) or HistoryEntry(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
+def _with_measurements(tick: Tick, entry: HistoryEntry | None, job: SlurmJob, known: Knowledge) -> HistoryEntry:
+    entry = entry or HistoryEntry(job.uid, _id(job, known), job.ticket.name, tick.now_s, tick.now_s)
     if not similar_jobs.agree(known.rates, entry.rates):
         entry = replace(entry, predicted=(), totals=())
     footprints = dict(entry.footprints)
     if (new := _footprint(tick, known, footprints.pop(_exact_key(job), _UNKNOWN))) != _UNKNOWN:
         footprints[_exact_key(job)] = new
-    tick.history[key] = replace(
+    return replace(
         entry,
         used_s=tick.now_s,
         rates=similar_jobs.merged(known.rates, entry.rates),
@@ -138,7 +149,6 @@ def _add(tick: Tick, job: SlurmJob, known: Knowledge) -> None:
         restart_s=entry.restart_s if known.save_s is None else restart_cost_s(known, tick.config.restart_cost_s),
         footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]),
     )
-    tick.amend(job, history_key=key)
 
 
 def _footprint(tick: Tick, known: Knowledge, old: MemoryUse) -> MemoryUse:
@@ -154,15 +164,15 @@ def _footprint(tick: Tick, known: Knowledge, old: MemoryUse) -> MemoryUse:
     )
 
 
-def _drop(tick: Tick, *, has_grown: bool) -> None:
+def _drop(tick: Tick, entries: _Entries, *, has_grown: bool) -> None:
     oldest_s, forgotten = tick.now_s - tick.config.history_s, tick.input.forgotten
     of_user: defaultdict[int, list[str]] = defaultdict(list)
-    for key, entry in list(tick.history.items()):
+    for key, entry in list(entries.items()):
         is_forgotten = entry.uid in forgotten and (entry.id, entry.born_s) in forgotten[entry.uid]
         if is_forgotten or entry.used_s < oldest_s or not tick.config.history_per_user:
-            del tick.history[key]
+            del entries[key]
         elif has_grown:
             of_user[entry.uid].append(key)
     for keys in of_user.values():
-        for key in sorted(keys, key=lambda key: -tick.history[key].used_s)[tick.config.history_per_user :]:
-            del tick.history[key]
+        for key in sorted(keys, key=lambda key: -entries[key].used_s)[tick.config.history_per_user :]:
+            del entries[key]

@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from slurm_miso.daemon.control.results import Event, JobAmendment, Results, amend
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuModel, Place
@@ -17,53 +18,75 @@ LONGEST_RESTART_S = 3600.0  # bounds the time that a job can gain by overstating
 _REQUEUE_S = 3.0  # from "saved" to the first line of the next run
 
 
-def record_reports(tick: Tick) -> None:
+def record_starts(tick: Tick) -> Results:
     for job in tick.jobs.values():
+        if job.state is not State.RUNNING:
+            continue
+        record = tick.record(job)
+        if record.run != job.run and job.place:
+            yield Event(
+                job, f"{'Resumed' if record.could_save else 'Started'} on {job.place}: {record.why or 'admitted'}"
+            )
+            yield amend(
+                job,
+                run=job.run,
+                elapsed_s=0,
+                earlier_s=record.earlier_s + record.elapsed_s,
+                saves_ordered=0,
+                refunded_s=0.0,
+                notices_logged=0,
+                preempted_s=None,
+            )
+
+
+def record_reports(tick: Tick) -> Results:
+    for job in tick.jobs.values():
+        record = tick.record(job)
         if job.state is State.RUNNING and (place := job.place):
-            tick.records[job.id] = _updated_record(tick, job, place)
-            _log_notices(tick, job)
-            _log_pin(tick, job)
+            report = tick.report(job)
+            yield _progress(tick, job, place, record, report)
+            if report and len(report.notices) > record.notices_logged:
+                yield from _log_notices(job, report, record.notices_logged)
+            if report and report.pinned_because not in ("", record.pinned_because):
+                yield from _log_pin(job, report)
         if job.reason != "None" or job.state is not State.PENDING:  # "None" lasts until the scheduler's next pass
             limit = "" if job.stopped_by.startswith(_NOT_LIMITS) else job.stopped_by
-            if limit != tick.record(job).limited_by:
-                tick.amend(job, limited_by=limit)
+            if limit != record.limited_by:
+                yield amend(job, limited_by=limit)
+
+
+def record_failed_starts(tick: Tick) -> Results:
+    counted = set()
     for node in tick.input.nodes.values():
         for failure in node.failures:
-            failed = tick.jobs.get(failure.job_id)
-            is_new = failed and tick.record(failed).failed_run != failure.run and _was_assigned(failed, failure.run)
-            if failed and is_new:
-                tick.amend(failed, failed_run=failure.run, failed_starts=tick.record(failed).failed_starts + 1)
-                tick.log_event(failed, f"The job's slice could not be made on {node.node}: {failure.reason}")
+            job = tick.jobs.get(failure.job_id)
+            if not job or job.id in counted or not _was_assigned(job, failure.run):
+                continue
+            if tick.record(job).failed_run != failure.run:
+                counted.add(job.id)
+                yield amend(job, failed_run=failure.run, failed_starts=tick.record(job).failed_starts + 1)
+                yield Event(job, f"The job's slice could not be made on {node.node}: {failure.reason}")
 
 
-def _log_notices(tick: Tick, job: SlurmJob) -> None:
-    report, told = tick.report(job), tick.record(job).notices_logged
-    if report and len(report.notices) > told:
-        for notice in report.notices[told:]:
-            tick.log_event(job, f"The job's wrapper reports: {''.join(filter(str.isprintable, notice))}")
-        tick.amend(job, notices_logged=len(report.notices))
+def _log_notices(job: SlurmJob, report: Report, logged: int) -> Results:
+    for notice in report.notices[logged:]:
+        yield Event(job, f"The job's wrapper reports: {''.join(filter(str.isprintable, notice))}")
+    yield amend(job, notices_logged=len(report.notices))
 
 
-def _log_pin(tick: Tick, job: SlurmJob) -> None:
+def _log_pin(job: SlurmJob, report: Report) -> Results:
     """Keeps the reason for `explain` after the job has ended, even if no notice has given it."""
-    report = tick.report(job)
-    if not report or not report.pinned_because or report.pinned_because == tick.record(job).pinned_because:
-        return
-    tick.amend(job, pinned_because=report.pinned_because)
+    yield amend(job, pinned_because=report.pinned_because)
     if not any(report.pinned_because in notice for notice in report.notices):
-        tick.log_event(job, f"The job will not be resized: {''.join(filter(str.isprintable, report.pinned_because))}")
+        yield Event(job, f"The job will not be resized: {''.join(filter(str.isprintable, report.pinned_because))}")
 
 
 def _was_assigned(job: SlurmJob, run: int) -> bool:
     return bool(job.ticket.assignment and job.ticket.assignment.run == run)
 
 
-def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
-    record, report, model = tick.record(job), tick.report(job), tick.model_of(place)
-    if record.run != job.run:
-        tick.log_event(job, f"{'Resumed' if record.could_save else 'Started'} on {place}: {record.why or 'admitted'}")
-        record = replace(record, run=job.run, elapsed_s=0, earlier_s=record.earlier_s + record.elapsed_s)
-        record = replace(record, saves_ordered=0, refunded_s=0.0, notices_logged=0, preempted_s=None)
+def _progress(tick: Tick, job: SlurmJob, place: Place, record: JobRecord, report: Report | None) -> JobAmendment:
+    model = tick.model_of(place)
     elapsed_s = job.used_s if not report or report.phase in (Phase.RUNNING, Phase.ENDED) else record.elapsed_s
     known, share = record.knowledge, 0.0
     if model:
@@ -71,8 +94,8 @@ def _updated_record(tick: Tick, job: SlurmJob, place: Place) -> JobRecord:
         known = _updated_knowledge(known, report, model, place, tick.config.measure_s) if report else known
     has_died = bool(report and report.phase is Phase.OUT_OF_MEMORY)
     refuses_restarts = bool(report and report.pinned_because and not report.may_restart)
-    return replace(
-        record,
+    return amend(
+        job,
         admitted_s=None,
         elapsed_s=elapsed_s,
         served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
@@ -91,16 +114,16 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
         before = Knowledge(
             report.stage, failed_mib=before.failed_mib, follows=follows, fallback_mib=before.fallback_mib
         )
-    rates, needs_mib = before.rates, before.needs_mib
-    measured = report.rate_s >= measure_s
-    if measured and report.rate and place.is_dedicated:
+    rates, is_measured = before.rates, report.rate_s >= measure_s
+    if is_measured and report.rate and place.is_dedicated:
         rates = _with_rate(rates, Rate(model.name, profile.name, model.share(profile), report.rate))
+    needs_mib = before.needs_mib
     if report.peak_mib and (report.peak_is_exact or place.is_dedicated):  # the driver's figure is the whole slice's
         # The job is running on this slice, so it needs no more than the slice has, even with the margin.
-        needed = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
-        if measured or needed > (needs_mib or math.inf) or needed * 2 > model.whole.memory_mib:
-            needs_mib = max(needed, needs_mib or 0)
-    ran_out = report.phase is Phase.OUT_OF_MEMORY and place.is_dedicated
+        now_mib = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
+        needs_mib = _updated_need_mib(needs_mib, now_mib, model, is_measured)
+    if report.phase is Phase.OUT_OF_MEMORY and place.is_dedicated:
+        before = _after_running_out(before, profile.memory_mib)
     return replace(
         before,
         batches=report.batches,
@@ -109,13 +132,26 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
         total=report.total,
         rates=rates,
         needs_mib=needs_mib,
-        failed_mib=max(before.failed_mib, profile.memory_mib * ran_out),
         save_s=before.save_s if report.save_s is None else report.save_s,
         startup_s=before.startup_s if report.startup_s is None else report.startup_s,
         profiled=before.profiled or not place.is_dedicated,
         largest_mib=max(before.largest_mib, profile.memory_mib) if place.is_dedicated else before.largest_mib,
+    )
+
+
+def _updated_need_mib(before_mib: int | None, now_mib: int, model: GpuModel, is_measured: bool) -> int | None:
+    """An early peak counts only if it raises a known need, or is large."""
+    if is_measured or now_mib > (before_mib or math.inf) or now_mib * 2 > model.whole.memory_mib:
+        return max(now_mib, before_mib or 0)
+    return before_mib
+
+
+def _after_running_out(known: Knowledge, slice_mib: int) -> Knowledge:
+    return replace(
+        known,
+        failed_mib=max(known.failed_mib, slice_mib),
         # Trying one size after another would repeat the work up to the peak on each of them.
-        fallback_mib=max(before.fallback_mib, before.largest_mib * ran_out),
+        fallback_mib=max(known.fallback_mib, known.largest_mib),
     )
 
 

@@ -1,27 +1,45 @@
-"""Joins what Slurm, the nodes and the ledger say about each lease, and holds what a tick decides about them."""
+"""Joins what Slurm, the nodes and the ledger say about each lease."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 from slurm_miso.model.geometry import GpuId
-from slurm_miso.model.lease import LeaseState
-from slurm_miso.model.ledger import Ledger, Setback
+from slurm_miso.model.lease import LeaseReport, LeaseState
+from slurm_miso.model.ledger import LeaseEntry, Ledger, Setback
 from slurm_miso.model.managed import ManagedGpus
-from slurm_miso.model.messages import NodeReport
-from slurm_miso.model.pool_listing import Lease, LeaseStage, PoolListing
+from slurm_miso.model.messages import GpuReport
+from slurm_miso.model.pool_listing import GpuJob, Lease, LeaseStage, PoolListing
 
 
+@dataclass(frozen=True)
 class PoolFacts:
-    def __init__(
-        self, gpus: ManagedGpus, listing: PoolListing, nodes: Iterable[NodeReport], ledger: Ledger, now_s: float
-    ) -> None:
-        self.gpus, self.gpu_jobs, self._now_s = gpus, listing.gpu_jobs, now_s
-        self.leases = {lease.id: lease for lease in listing.leases}
-        self.reports = {(node.node, gpu.index): gpu.lease for node in nodes for gpu in node.gpus if gpu.lease}
-        self.leased_gpus = {it.job_id: gpu_id for gpu_id, it in self.reports.items() if it.job_id in self.leases}
-        self.records = {lease_id: it for lease_id, it in ledger.leases.items() if lease_id in self.leases}
-        self.setbacks = dict(ledger.lease_setbacks)
-        self.scopes = dict(ledger.lease_scopes)
+    gpus: ManagedGpus
+    gpu_jobs: tuple[GpuJob, ...]
+    leases: Mapping[str, Lease]
+    reports: Mapping[GpuId, LeaseReport]
+    leased_gpus: Mapping[str, GpuId]  # by lease id
+    ledger: Ledger
+    now_s: float
+
+    @classmethod
+    def join(
+        cls, gpus: ManagedGpus, listing: PoolListing, reported: Mapping[GpuId, GpuReport], ledger: Ledger, now_s: float
+    ) -> "PoolFacts":
+        leases = {lease.id: lease for lease in listing.leases}
+        reports = {gpu_id: gpu.lease for gpu_id, gpu in reported.items() if gpu.lease}
+        return cls(
+            gpus=gpus,
+            gpu_jobs=listing.gpu_jobs,
+            leases=leases,
+            reports=reports,
+            leased_gpus={it.job_id: gpu_id for gpu_id, it in reports.items() if it.job_id in leases},
+            ledger=ledger,
+            now_s=now_s,
+        )
+
+    def entry(self, lease: Lease) -> LeaseEntry:
+        return self.ledger.leases.get(lease.id) or LeaseEntry()
 
     @cached_property
     def top_waiting_priorities(self) -> list[tuple[int, tuple[str, ...]]]:
@@ -40,7 +58,7 @@ class PoolFacts:
         return lease.stage is LeaseStage.RUNNING and lease.id not in self.leased_gpus and not self.is_returned(lease)
 
     def is_returned(self, lease: Lease) -> bool:
-        return lease.id in self.records and self.records[lease.id].returned_s is not None
+        return self.entry(lease).returned_s is not None
 
     def is_borrowed(self, gpu_id: GpuId) -> bool:
         """Whether slices may be cut on the GPU. Slurm, the node and the ledger must all agree (P10)."""
@@ -62,5 +80,5 @@ class PoolFacts:
 
     def setback(self, key: str) -> Setback | None:
         """The setback that is in force for a GPU's key, a node's name or a scope's digest."""
-        found = self.setbacks.get(key)
-        return found if found and self._now_s < found.until_s else None
+        found = self.ledger.lease_setbacks.get(key)
+        return found if found and self.now_s < found.until_s else None

@@ -1,7 +1,8 @@
 """Adds the pool to the snapshot: the leases of the borrowed GPUs, the GPUs that Slurm has, and who waits for them."""
 
+import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from slurm_miso.daemon.control.leases.lenders import Stock
 from slurm_miso.daemon.control.planning.requirements import satisfies
+from slurm_miso.daemon.control.planning.view import View
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
 from slurm_miso.model.geometry import GpuId
@@ -31,15 +33,27 @@ def notice_s(tick: Tick) -> float:
     return tick.config.save_timeout_s + _LEAVING_S
 
 
-def with_pool(tick: Tick, snapshot: Snapshot, stocks: Mapping[str, Stock], occupied: set[GpuId]) -> Snapshot:
+def with_pool(tick: Tick, view: View, stocks: Mapping[str, Stock], occupied: set[GpuId]) -> View:
     if not tick.pool.gpus:
-        return snapshot
-    shown = (
-        it for it in snapshot.gpus if it.id not in tick.pool.gpus or tick.is_in_service(it.id) or it.id in occupied
+        return view
+    gpus = []
+    for gpu in view.snapshot.gpus:
+        if gpu.id not in tick.pool.gpus:
+            gpus.append(gpu)
+        elif tick.is_in_service(gpu.id) or gpu.id in occupied:
+            gpus.append(_with_lease(tick, gpu))
+    pool = Pool(
+        lenders=tuple(_lenders(tick, stocks)),
+        waiting=_waiting(tick, stocks, view.qos_depths),
+        max_leases=tick.config.max_leases or None,
+        notice_s=notice_s(tick),
     )
-    gpus = tuple(_with_lease(tick, it) if it.id in tick.pool.gpus else it for it in shown)
-    pool = Pool(tuple(_lenders(tick, stocks)), _waiting(tick, stocks), tick.config.max_leases or None, notice_s(tick))
-    return replace(snapshot, gpus=gpus, jobs=tuple(_beside_leases(tick, snapshot)), pool=pool)
+    jobs, too_large = _beside_leases(tick, view.snapshot)
+    return dataclasses.replace(
+        view,
+        snapshot=replace(view.snapshot, gpus=tuple(gpus), jobs=tuple(jobs), pool=pool),
+        left_out={**view.left_out, **dict.fromkeys(too_large, _NEEDS_A_WHOLE_NODE)},
+    )
 
 
 def _with_lease(tick: Tick, gpu: Gpu) -> Gpu:
@@ -75,18 +89,21 @@ def _slow_to_lend(tick: Tick) -> set[str]:
     waiting = (it for it in tick.pool.leases.values() if it.stage is LeaseStage.WAITING)
     scopes = {it.scope for it in waiting if it.is_blocked or tick.now_s > it.submitted_s + _SCHEDULING_S}
     return {
-        node for key, nodes in tick.pool.scopes.items() if key in scopes or tick.pool.setback(key) for node in nodes
+        node
+        for key, nodes in tick.ledger.lease_scopes.items()
+        if key in scopes or tick.pool.setback(key)
+        for node in nodes
     }
 
 
-def _waiting(tick: Tick, stocks: Mapping[str, Stock]) -> tuple[WholeGpuJob, ...]:
+def _waiting(tick: Tick, stocks: Mapping[str, Stock], qos_depths: Counter[str]) -> tuple[WholeGpuJob, ...]:
     nodes, tier = [tick.input.cluster.nodes[name] for name in stocks], cache(tick.input.cluster.precedence.tier)
     pending = (job for job in tick.pool.gpu_jobs if not job.is_running)
     allowed: dict[object, tuple[frozenset[str], int]] = {}
     found = []
 
     def position(job: GpuJob) -> tuple[int, int, int, int]:
-        return tick.qos_depths[job.qos], -tier(job.partitions), -job.priority, job.submitted_s
+        return qos_depths[job.qos], -tier(job.partitions), -job.priority, job.submitted_s
 
     for job in sorted(pending, key=position):
         key = job.partitions, job.constraint, job.reservation, job.gpu_type, job.nodes, job.node_count
@@ -100,7 +117,7 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock]) -> tuple[WholeGpuJob, ...]
         node_count = max(job.node_count, -(-job.gpus_per_node * job.node_count // most))
         per_node = most if job.exclusive else -(-job.gpus_per_node * job.node_count // node_count)
         rank = job.limit_s, job.priority, tier(job.partitions), None if len(names) == len(nodes) else names
-        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank, tick.qos_depths[job.qos]))
+        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank, qos_depths[job.qos]))
         if len(found) == _WAITING_SHOWN:
             break
     return tuple(found)
@@ -116,8 +133,11 @@ def _suits(job: GpuJob, node: SlurmNode) -> bool:
     )
 
 
-def _beside_leases(tick: Tick, snapshot: Snapshot) -> Iterator[Job]:
-    """Keeps a job that leaves no room for a lease away from the nodes that have only the pool's GPUs."""
+def _beside_leases(tick: Tick, snapshot: Snapshot) -> tuple[list[Job], list[str]]:
+    """Keeps a job that leaves no room for a lease away from the nodes that have only the pool's GPUs.
+
+    Returns the jobs, and the ids of the waiting ones that are left with no node.
+    """
     nodes, dedicated = tick.input.cluster.nodes, tick.config.dedicated.nodes
     lending = [nodes[name] for name in tick.pool.gpus.nodes if name in nodes and name not in dedicated]
 
@@ -130,14 +150,18 @@ def _beside_leases(tick: Tick, snapshot: Snapshot) -> Iterator[Job]:
             if exclusive or cpus > it.cpus - it.threads or (it.ram_mib and ram_mib > it.ram_mib - LEASE_RAM_MIB)
         )
 
+    jobs, too_large = [], []
     for job in snapshot.jobs:
         barred = too_small(_needs(tick.jobs[job.id]))
         if not barred or job.nodes == frozenset():
-            yield job
-        elif (left := frozenset(job.nodes or tick.models_on) - barred) or job.place:
-            yield replace(job, nodes=left)
+            jobs.append(job)
+            continue
+        left = frozenset(job.nodes or tick.models_on) - barred
+        if left or job.place:
+            jobs.append(replace(job, nodes=left))
         else:
-            tick.reasons[job.id] = _NEEDS_A_WHOLE_NODE
+            too_large.append(job.id)
+    return jobs, too_large
 
 
 def _needs(job: SlurmJob) -> tuple[bool, int, int]:

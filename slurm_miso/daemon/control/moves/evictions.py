@@ -2,30 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
-from slurm_miso.daemon.control.moves.protocol import gpus_of
 from slurm_miso.daemon.control.planning import gpu_memory, requirements
+from slurm_miso.daemon.control.planning.view import View
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.geometry import Place, gpu_key
+from slurm_miso.model.ledger import gpus_of
 from slurm_miso.model.plan import Change
-from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.model.snapshot import Job
 from slurm_miso.policies.registry import definition_of
 
 
-def forced(tick: Tick, snapshot: Snapshot, planned: Sequence[Change]) -> Iterator[Change]:
+def forced(tick: Tick, view: View, planned: Sequence[Change]) -> Iterator[Change]:
     changed = {change.job_id for change in planned}
-    busy = gpus_of([leg for move in tick.moves for leg in move.legs])
-    for job in snapshot.jobs:
-        may_move = job.place and job.movable and job.id not in changed and job.place.gpu_id not in busy
-        if may_move and job.place and (why := _must_leave(tick, job, job.place)):
+    busy = gpus_of(tick.legs)
+    for job in view.snapshot.jobs:
+        if not (job.place and job.movable) or job.id in changed or job.place.gpu_id in busy:
+            continue
+        why = tick.pool.why_lease_ends(job.place.gpu_id)
+        if not why and job.id not in view.immovable:
+            why = _must_leave(tick, job, job.place)
+        if why:
             yield Change(job.id, None, why)
 
 
 def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     controls = tick.input.controls
-    if why := tick.pool.why_lease_ends(place.gpu_id):
-        return why
-    if job.id in tick.immovable:
-        return ""
     if not definition_of(tick.config.policy).supports(place):
         return "the site's policy no longer shares slices under MPS"
     if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:

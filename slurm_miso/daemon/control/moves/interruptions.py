@@ -1,5 +1,6 @@
 """Logs each requeue that slurm-miso did not ask for. slurmctld keeps no cause, so it is inferred from what is seen."""
 
+from slurm_miso.daemon.control.results import Event, Results, amend
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.messages import Phase
@@ -7,19 +8,19 @@ from slurm_miso.model.messages import Phase
 REQUEUED = "Slurm requeued the job"
 
 
-def record(tick: Tick) -> None:
-    for job_id, known in tick.records.items():
+def explain(tick: Tick) -> Results:
+    for job_id, known in tick.ledger.jobs.items():
         job = tick.jobs[job_id]
         if known.run is None or known.explained_run == known.run:
             continue
         if job.run == known.run:
             if (report := tick.report(job)) and report.phase is Phase.PREEMPTED:
-                tick.log_event(job, "Preempted: the job used its grace time to stop")
-                tick.amend(job, explained_run=known.run)
+                yield Event(job, "Preempted: the job used its grace time to stop")
+                yield amend(job, explained_run=known.run)
             continue
         if not known.was_requeued_by_us(known.run):
-            tick.log_event(job, f"{REQUEUED}: {_cause(tick, job)}")
-        tick.amend(job, explained_run=known.run)
+            yield Event(job, f"{REQUEUED}: {_cause(tick, job)}")
+        yield amend(job, explained_run=known.run)
 
 
 def _cause(tick: Tick, job: SlurmJob) -> str:

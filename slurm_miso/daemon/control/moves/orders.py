@@ -4,23 +4,29 @@ An NFS client that uses directory delegations can miss a new file until the dire
 for them to be turned off, and writing again is such a change where they have not been.
 """
 
+from slurm_miso.daemon.control.results import JobAmendment, Results, amend
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.actions import SendOrder
-from slurm_miso.model.cluster import State
+from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import WAITING, Order, Report, Verb
 
 _REPEAT_S = 5.0
 
 
-def send(tick: Tick) -> None:
-    for job_id, record in tick.records.items():
+def give(job: SlurmJob, move: int, verb: Verb, reason: str, wait_s: float = 0.0) -> JobAmendment:
+    """The order goes into the ledger first, and `send` takes it from there."""
+    return amend(job, order=Order(job.run, move, verb, reason, wait_s, job.ticket.since))
+
+
+def send(tick: Tick) -> Results:
+    for job_id, record in tick.ledger.jobs.items():
         job, order = tick.jobs[job_id], record.order
         if not (order and order.run == job.run and job.state is State.RUNNING):
             continue
         is_written = order == tick.input.orders.get(job_id)
         if not is_written or (tick.now_s > record.order_sent_s + _REPEAT_S and _is_unread(order, tick.report(job))):
-            tick.actions.append(SendOrder(job, order, is_repeat=is_written))
-            tick.amend(job, order_sent_s=tick.now_s)
+            yield SendOrder(job, order, is_repeat=is_written)
+            yield amend(job, order_sent_s=tick.now_s)
 
 
 def _is_unread(order: Order, report: Report | None) -> bool:

@@ -54,7 +54,7 @@ def left_s(job: SlurmJob, record: JobRecord, restart_s: float) -> float | None:
     # A run that died on our slice may have saved none of its work, so it is not charged either.
     is_charged = assignment and assignment.run == record.run != record.died_run
     elapsed_s = record.elapsed_s if is_charged else 0
-    charged_s = max(0.0, elapsed_s - restart_s * bool(record.run))
+    charged_s = max(0.0, elapsed_s - restart_s) if record.run else elapsed_s
     if not budget:
         return job.limit_s - charged_s
     edited_s = job.limit_s - budget.limit_s

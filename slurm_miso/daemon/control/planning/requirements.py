@@ -9,6 +9,7 @@ from slurm_miso.config import Config
 from slurm_miso.daemon.control.learning import history
 from slurm_miso.daemon.control.learning.measurements import restart_cost_s
 from slurm_miso.daemon.control.planning import budget, gpu_memory
+from slurm_miso.daemon.control.planning.view import RoutedSizes
 from slurm_miso.daemon.control.slurm_rules import limits
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
@@ -19,25 +20,23 @@ from slurm_miso.model.ticket import CALIBRATION
 from slurm_miso.policies.registry import offered_sizes
 
 
-def floor(tick: Tick, job: SlurmJob) -> Floor:
+def floor(tick: Tick, job: SlurmJob, routed_sizes: RoutedSizes) -> Floor:
     if job.ticket.routed:
-        return _routed_floor(tick, job)
+        return _routed_floor(tick, job, routed_sizes)
     least = _minimum(tick, job)
-    return (
-        _exactly(tick, least, least.compute)
-        if job.ticket.name == CALIBRATION
-        else _operator_floor(tick, job, least) or least
-    )
+    if job.ticket.name == CALIBRATION:
+        return _exactly(tick, least, least.compute)
+    return _operator_floor(tick, job, least) or least
 
 
-def _routed_floor(tick: Tick, job: SlurmJob) -> Floor:
+def _routed_floor(tick: Tick, job: SlurmJob, routed_sizes: RoutedSizes) -> Floor:
     """A static name gets exactly its size, as it did before. An operator cannot size a routed job."""
     failed_mib = tick.record(job).knowledge.failed_mib
     asked = floor_of(job.ticket.request, tick.models)
     if not job.ticket.is_right_sized:
         asked = _exactly(tick, asked, asked.compute)
-    elif job.id in tick.routed_sizes:
-        asked = tick.routed_sizes[job.id].floor
+    elif job.id in routed_sizes:
+        asked = routed_sizes[job.id].floor
     if failed_mib:
         asked = replace(asked, memory_mib=max(asked.memory_mib, failed_mib + 1))
     return limits.capped(tick, job, asked)

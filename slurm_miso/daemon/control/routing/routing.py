@@ -6,34 +6,35 @@ from functools import cache
 from slurm_miso.daemon.control.gate import admission
 from slurm_miso.daemon.control.learning import history
 from slurm_miso.daemon.control.planning import budget, requirements
+from slurm_miso.daemon.control.planning.view import RoutedSize, RoutedSizes
+from slurm_miso.daemon.control.results import Event, Results
 from slurm_miso.daemon.control.routing import evidence
 from slurm_miso.daemon.control.routing.evidence import Finding
-from slurm_miso.daemon.control.tick import RoutedSize, Tick
-from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.messages import HookState
+from slurm_miso.daemon.control.tick import Tick
+from slurm_miso.model.cluster import SlurmJob, job_number
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.model.watched import RunEnd, kind_of
 
 _Kind = tuple[int, str]
 
 
-def size_jobs(tick: Tick) -> None:
-    """Fills `tick.routed_sizes`.
+def size_jobs(tick: Tick) -> RoutedSizes:
+    """The size of each such job that waits.
 
     A size on which no similar job has been timed is tried on one GPU's worth of jobs at most. If it is too slow,
     they have still taken no longer than they would have, one after another, on that GPU.
     """
     jobs = [job for job in tick.jobs.values() if job.ticket.is_right_sized]
     if not jobs:
-        return
-    _log_reruns(tick)
+        return {}
+    routed_sizes = {}
     findings = {kind: _finding(tick, job) for kind, job in {_kind(job): job for job in jobs}.items()}
     unready = cache(lambda partitions: _node_that_cannot_rerun(tick, partitions))
     on_trial = Counter(_kind(job) for job in jobs if _share_held(tick, job) < findings[_kind(job)].timed_share)
     for job in sorted((job for job in jobs if job.waiting), key=_in_turn):
         found = findings[_kind(job)]
         if why := _why_whole(tick, job) or found.why_whole or unready(job.partitions):
-            tick.routed_sizes[job.id] = RoutedSize(Floor(sm_share=1.0), f"it gets a whole GPU, since {why}")
+            routed_sizes[job.id] = RoutedSize(Floor(sm_share=1.0), f"it gets a whole GPU, since {why}")
             continue
         floor = Floor(found.memory_mib, sm_share=max(found.sm_share, _least_share_in_time(tick, job)))
         sizes = [(model.share(it), it.max_count) for model in tick.models if (it := floor.smallest(model))]
@@ -42,28 +43,24 @@ def size_jobs(tick: Tick) -> None:
             why = "similar jobs need its memory or its speed"
             if Floor(found.memory_mib, sm_share=found.sm_share) != floor:
                 why = "on a slice its time limit would have to exceed the site's, or similar jobs need the GPU"
-            tick.routed_sizes[job.id] = RoutedSize(Floor(sm_share=1.0), f"it gets a whole GPU, since {why}")
+            routed_sizes[job.id] = RoutedSize(Floor(sm_share=1.0), f"it gets a whole GPU, since {why}")
         elif share >= found.timed_share:
-            tick.routed_sizes[job.id] = RoutedSize(
-                floor, "similar jobs have fitted a slice, and were fast enough on it"
-            )
+            routed_sizes[job.id] = RoutedSize(floor, "similar jobs have fitted a slice, and were fast enough on it")
         elif on_trial[_kind(job)] < room:
             on_trial[_kind(job)] += not admission.stopped_by(tick, job)
-            tick.routed_sizes[job.id] = RoutedSize(
-                floor, "similar jobs would have fitted a slice, so it is timed on one"
-            )
+            routed_sizes[job.id] = RoutedSize(floor, "similar jobs would have fitted a slice, so it is timed on one")
         else:
             timed = Floor(floor.memory_mib, sm_share=found.timed_share)
-            tick.routed_sizes[job.id] = RoutedSize(timed, "similar jobs are being timed on a smaller slice")
+            routed_sizes[job.id] = RoutedSize(timed, "similar jobs are being timed on a smaller slice")
+    return routed_sizes
 
 
 def _kind(job: SlurmJob) -> _Kind:
     return job.uid, job.ticket.similar_digest
 
 
-def _in_turn(job: SlurmJob) -> tuple[int, int, int]:
-    number, _, task = job.id.partition("_")
-    return job.ticket.since, int(number), int(task or 0)
+def _in_turn(job: SlurmJob) -> tuple[int, tuple[int, int]]:
+    return job.ticket.since, job_number(job.id)
 
 
 def _finding(tick: Tick, job: SlurmJob) -> Finding:
@@ -89,23 +86,22 @@ def _least_share_in_time(tick: Tick, job: SlurmJob) -> float:
 
 def _node_that_cannot_rerun(tick: Tick, partitions: tuple[str, ...]) -> str:
     """Only this release's plugin runs a job again, and a node that has been watched has this release."""
-    for name, report in tick.input.nodes.items():
+    for name in tick.input.nodes:
         node = tick.input.cluster.nodes.get(name)
-        if node and node.usable and not node.partitions.isdisjoint(partitions):
-            if name not in tick.input.watched_nodes:
-                return f"the service slurm-miso-watch has never run on {name}"
-            if report.hooks is HookState.SLURM_CONF:
-                return f"{name} does not run slurm-miso's SPANK plugin"
+        is_open = node and node.usable and not node.partitions.isdisjoint(partitions)
+        if is_open and name not in tick.input.watched_nodes:
+            return f"the service slurm-miso-watch has never run on {name}"
     return ""
 
 
-def _log_reruns(tick: Tick) -> None:
+def log_reruns(tick: Tick) -> Results:
     for run in tick.input.watched_runs:
         job = tick.jobs.get(run.job_id)
         if (
             job
+            and job.ticket.is_right_sized
             and run.end is RunEnd.OUT_OF_MEMORY
             and _kind(job) == (run.uid, run.routed_kind)
             and job.run <= run.run + 1
         ):
-            tick.log_event(job, f"The job ran out of GPU memory on {run.profile}, and is run again on a whole GPU")
+            yield Event(job, f"The job ran out of GPU memory on {run.profile}, and is run again on a whole GPU")

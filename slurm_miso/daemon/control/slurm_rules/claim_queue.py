@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterator
 from itertools import chain
 
 from slurm_miso.daemon.control.planning.capacity import Capacity
+from slurm_miso.daemon.control.planning.view import View
 from slurm_miso.daemon.control.slurm_rules.openings import Opening, Openings, Prospect
 from slurm_miso.daemon.control.slurm_rules.shared_nodes import SharedNodes
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.precedence import RankedJob
-from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.model.snapshot import Job
 from slurm_miso.policies.order.forecast import request_of
 from slurm_miso.policies.order.ranking import Ranking
 
@@ -20,13 +21,12 @@ _MAX_STEPS = 10_000  # nodes and places looked at in a tick; after that, jobs on
 
 
 class ClaimQueue:
-    def __init__(
-        self, tick: Tick, capacity: Capacity, snapshot: Snapshot, ranking: Ranking, shared: SharedNodes
-    ) -> None:
+    def __init__(self, tick: Tick, capacity: Capacity, view: View, ranking: Ranking, shared: SharedNodes) -> None:
+        snapshot, self._releasable = view.snapshot, view.releasable
         self._tick, self._capacity, self._snapshot = tick, capacity, snapshot
         self._ranking, self._shared, self._precedence = ranking, shared, tick.input.cluster.precedence
         self.places = Openings(tick, capacity, snapshot)
-        self._claimed_nodes = {node for (node, _), claims in capacity.claims.items() if claims}
+        self._claimed_nodes = {node for node, _ in capacity.claims}
         self._lowest_priority = min((job.priority for job in snapshot.jobs), default=1)
         self._quotas, self._steps = dict(snapshot.quotas), 0
         self._has_victims = any(job.preemptible and job.place for job in snapshot.jobs)
@@ -38,8 +38,8 @@ class ClaimQueue:
 
     def openings(self, but_for: Collection[str]) -> Iterator[tuple[str, Opening]]:
         tick, fruitless = self._tick, set[object]()
-        releasable = {job.id for job in tick.releasable}
-        waiting = (job for job in (*self._snapshot.jobs, *tick.releasable) if not job.place and job.id not in but_for)
+        releasable = {job.id for job in self._releasable}
+        waiting = (job for job in (*self._snapshot.jobs, *self._releasable) if not job.place and job.id not in but_for)
         for seen in sorted(waiting, key=self._ranking.position):
             job = tick.jobs[seen.id]
             kind = request_of(seen), job.partitions, job.qos, seen.resizable, seen.id in releasable
@@ -111,11 +111,11 @@ class ClaimQueue:
     def _openings_of(self, job: SlurmJob, seen: Job) -> Iterator[Opening]:
         # A job that may preempt must see every node, as it preempts nothing while a slice is free for it.
         may_preempt = self._has_victims and self._precedence.preempts_any(job)
-        nodes = set(self.places.nodes if self._steps <= _MAX_STEPS else ())
-        nodes &= nodes if seen.nodes is None else seen.nodes
-        for (theirs, gpu_id), other in () if may_preempt else self._ahead.items():
-            if self._ranking.outranks(other, seen):
-                nodes -= (nodes if theirs is None else theirs) - {gpu_id and gpu_id[0]}
+        nodes = set(self.places.nodes) if self._steps <= _MAX_STEPS else set()
+        if seen.nodes is not None:
+            nodes &= seen.nodes
+        if not may_preempt:
+            nodes = self._not_awaited_by_better_jobs(seen, nodes)
         self._steps += 1 + len(nodes)
         sees_all = self._ranking.is_exact or may_preempt
         for node in nodes:
@@ -127,6 +127,14 @@ class ClaimQueue:
         is_allowed = place and (seen.nodes is None or place.node in seen.nodes)
         if place and model and is_allowed and seen.floor.admits(model, place.billed_profile(model)):
             yield from filter(None, [self.places.at(place, job, seen)])
+
+    def _not_awaited_by_better_jobs(self, seen: Job, nodes: set[str]) -> set[str]:
+        """The node of a better job's own claim stays, since Slurm keeps the order among the claims on a GPU."""
+        for (theirs, gpu_id), other in self._ahead.items():
+            if self._ranking.outranks(other, seen):
+                awaited = nodes if theirs is None else theirs
+                nodes = nodes - (awaited - {gpu_id[0]} if gpu_id else awaited)
+        return nodes
 
     def _could_preempt_on(self, job: SlurmJob, node: str) -> bool:
         """Slurm preempts needlessly for a job that requires a node on which an epilog runs, as the tenant's will."""
@@ -169,13 +177,12 @@ class ClaimQueue:
     def _is_kept_from_the_planner(self, place: Place) -> bool:
         """Whether another job's claim keeps these free slots out of the plan."""
         slots = self._tick.slots(place)
-        return any(self._tick.slots(it) & slots for it in self._capacity.claims[place.gpu_id].values())
+        return any(self._tick.slots(it) & slots for it in self._capacity.claims_on(place.gpu_id).values())
 
     def _would_pass(self, seen: Job, place: Place, *, is_ahead_of_time: bool) -> bool:
         """Slurm keeps the order only among the claims on one GPU. It does not know that a job could use another."""
+        ahead = chain(self._ahead.items(), self._maybe_ahead.items()) if is_ahead_of_time else self._ahead.items()
         return any(
             gpu_id != place.gpu_id and (nodes is None or place.node in nodes) and self._ranking.outranks(other, seen)
-            for (nodes, gpu_id), other in chain(
-                self._ahead.items(), self._maybe_ahead.items() if is_ahead_of_time else ()
-            )
+            for (nodes, gpu_id), other in ahead
         )

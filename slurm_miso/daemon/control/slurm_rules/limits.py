@@ -90,7 +90,8 @@ def why_no_gpus_are_left(tick: Tick, job: SlurmJob) -> str:
     for name in _gpu_quotas(tick, job):
         if _whole_gpus_left(tick, name) <= 0:
             gpus = tick.input.cluster.gpu_quotas[name].gpus
-            return f"the limit on {name} is {gpus}" + ", and jobs with whole GPUs have reached it" * (gpus > 0)
+            limit = f"the limit on {name} is {gpus}"
+            return f"{limit}, and jobs with whole GPUs have reached it" if gpus > 0 else limit
     return ""
 
 

@@ -46,7 +46,7 @@ class Openings:
         for gpu in self.gpus.values():
             self._on_node[gpu.node].append(gpu)
         self._sizes = {model: offered_sizes(tick.config, model) for model in tick.models}
-        targets = {leg.job_id: leg.target for move in tick.moves for leg in move.legs}
+        targets = {leg.job_id: leg.target for leg in tick.legs}
         self._tenants: defaultdict[GpuId, list[tuple[SlurmJob, Place, int]]] = defaultdict(list)
         for job in tick.jobs.values():
             if place := targets.get(job.id, job.place):

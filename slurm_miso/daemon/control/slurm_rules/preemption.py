@@ -8,25 +8,26 @@ from collections.abc import Sequence
 
 from slurm_miso.daemon.control.moves import protocol
 from slurm_miso.daemon.control.planning import requirements
-from slurm_miso.daemon.control.planning.capacity import Capacity
+from slurm_miso.daemon.control.results import Event, Results, amend
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.actions import Preempt
 from slurm_miso.model.cluster import SlurmJob
+from slurm_miso.model.ledger import gpus_of
 from slurm_miso.model.messages import Phase
 from slurm_miso.model.plan import Change
 
 
-def carry_out(tick: Tick, capacity: Capacity, job: SlurmJob, victims: Sequence[SlurmJob]) -> None:
+def carry_out(tick: Tick, job: SlurmJob, victims: Sequence[SlurmJob]) -> Results:
     """Victims that can save do so and return to the queue. The others are stopped once their grace time is over."""
     if tick.input.controls.paused:
         return
     why = f"the site's rules let job {job.id} preempt it"
-    busy = protocol.gpus_of([leg for move in tick.moves for leg in move.legs])
+    busy = gpus_of(tick.legs)
     saving = [victim for victim in victims if _can_save(tick, victim)]
     for victim in (victim for victim in victims if victim not in saving):
-        _stop(tick, victim, why)
+        yield from _stop(tick, victim, why)
     if not any(victim.place and victim.place.gpu_id in busy for victim in saving):
-        protocol.begin(tick, [Change(victim.id, None, why) for victim in saving], capacity)
+        yield from protocol.begin(tick, [Change(victim.id, None, why) for victim in saving])
 
 
 def _can_save(tick: Tick, job: SlurmJob) -> bool:
@@ -36,12 +37,13 @@ def _can_save(tick: Tick, job: SlurmJob) -> bool:
     return bool(is_ready) and not requirements.pinned_because(tick, job) and tick.record(job).preempted_s is None
 
 
-def _stop(tick: Tick, job: SlurmJob, why: str) -> None:
+def _stop(tick: Tick, job: SlurmJob, why: str) -> Results:
     grace_s, since_s = tick.input.cluster.precedence.grace_s(job), tick.record(job).preempted_s
     if since_s is None or tick.now_s > since_s + grace_s + tick.config.retry_s:  # an earlier preemptor went away
-        tick.amend(job, preempted_s=(since_s := tick.now_s))
-        tick.log_event(job, f"Preempted: {why}")
+        since_s = tick.now_s
+        yield amend(job, preempted_s=since_s)
+        yield Event(job, f"Preempted: {why}")
         if grace_s and not tick.report(job):  # a wrapper would take the signal for `scancel`
-            tick.actions.append(Preempt(job, why, only_warns=True))
+            yield Preempt(job, why, only_warns=True)
     if tick.now_s >= since_s + grace_s:
-        tick.actions.append(Preempt(job, why))
+        yield Preempt(job, why)

@@ -1,11 +1,20 @@
 """The nodes on which jobs without slices compete with MIG jobs for CPUs and RAM."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 
 from slurm_miso.daemon.control.planning.capacity import Capacity
+from slurm_miso.daemon.control.planning.view import View
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
+
+
+def keep_jobs_in_place(tick: Tick, capacity: Capacity, view: View) -> View:
+    """A requeue frees a job's CPUs and RAM, so no job is moved where a pending job would then take them."""
+    why = "a pending job would take its CPUs or RAM during a restart"
+    contested = dict.fromkeys(SharedNodes(tick, capacity).contested_jobs(), why)
+    return replace(view, immovable={**contested, **view.immovable})
 
 
 class SharedNodes:
@@ -40,8 +49,7 @@ class SharedNodes:
             node.name for node in self._nodes if node.cpus - node.free_cpus > self._held[0][node.name]
         }
 
-    def keep_jobs_in_place(self) -> None:
-        """A requeue frees a job's CPUs and RAM, so no job is moved where a pending job would then take them."""
+    def contested_jobs(self) -> list[str]:
         contested = {
             node.name
             for node in self._nodes
@@ -52,6 +60,6 @@ class SharedNodes:
             and request.cpus <= node.free_cpus + self._held[0][node.name]
             and request.ram_mib <= node.free_ram_mib + self._held[1][node.name]
         }
-        for job, node in self._running if contested else ():
-            if node in contested:
-                self._tick.immovable.setdefault(job.id, "a pending job would take its CPUs or RAM during a restart")
+        if not contested:
+            return []
+        return [job.id for job, node in self._running if node in contested]

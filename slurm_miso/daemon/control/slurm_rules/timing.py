@@ -21,6 +21,10 @@ from slurm_miso.model.ticket import Budget
 _UNLIMITED_S = 365 * 86400  # what Slurm assumes of a job with no time limit
 
 
+class TooLate(NamedTuple):
+    why: str
+
+
 class _Fit(NamedTuple):
     share: float  # the least share of a GPU on which the job finishes in time; 0 if any size will do
     limit_s: float  # its time limit on the smallest such size
@@ -74,28 +78,33 @@ class Timing:
         self._unions: dict[object, frozenset[str] | None] = {}
         self._has_room: dict[frozenset[str], bool] = {}
 
-    def limited(self, job: SlurmJob, seen: Job) -> Job | None:
-        """None for a waiting job that cannot finish in time anywhere, whose reason is then recorded."""
+    def limited(self, job: SlurmJob, seen: Job) -> Job | TooLate:
+        """`TooLate` for a running job that must not move, and for a waiting one that fits in time nowhere."""
         tick = self._tick
         if (tick.calendar.is_empty and not job.deadline_s) or (seen.place and not seen.movable):
             return seen
         groups = tick.calendar.windows(job, self._all_nodes if seen.nodes is None else seen.nodes)
-        if not (groups or seen.place) or not (sizes := self._sizes(job, seen)):
+        if not (groups or seen.place):
             return seen
+        sizes = self._sizes(job, seen)
+        return self._limited_to(job, seen, groups, sizes) if sizes else seen
+
+    def _limited_to(
+        self, job: SlurmJob, seen: Job, groups: dict[Window, frozenset[str]], sizes: list[_Fit]
+    ) -> Job | TooLate:
+        tick = self._tick
         fits = {window: fit for window in groups if (fit := self._fit(job, sizes, window))}
         if seen.place:
             window = tick.calendar.window(job, seen.place.node)
             fit = self._fit(job, sizes, window)
             if not fit or not self._may_move(job, seen.place, fit):
-                tick.immovable[job.id] = "it could not finish in time after a restart"
-                return seen
+                return TooLate("it could not finish in time after a restart")
         elif fits:
             # A job takes a larger size to fit before a reservation, if no node with more time has room for it.
             window = min(fits, key=lambda it: (not self._any_has_room(groups[it]), fits[it].share, -it.closes_s))
             fit = fits[window]
         else:
-            tick.reasons[job.id] = self._why_too_late(job, sizes[-1].limit_s, max(groups))
-            return None
+            return TooLate(self._why_too_late(job, sizes[-1].limit_s, max(groups)))
         nodes = self._union(tuple(groups[it] for it in fits if fits[it].share <= fit.share))
         floor = replace(seen.floor, sm_share=fit.share) if fit.share > seen.floor.sm_share else seen.floor
         finish_by_s = self._finish_by_s(job, window, sizes[0].limit_s)
@@ -128,7 +137,7 @@ class Timing:
         """Smaller sizes need time to spare. The largest needs only what Slurm asks of a whole-GPU job."""
         tick, largest = self._tick, sizes[-1]
         is_running = job.state is not State.PENDING
-        begins_s = tick.now_s + tick.config.save_timeout_s * is_running
+        begins_s = tick.now_s + tick.config.save_timeout_s if is_running else tick.now_s
         available_s = min(window.closes_s, job.deadline_s or math.inf) - begins_s
         least_s = _without_limit_s(tick, job) if job.limit_s is None else largest.limit_s
         if job.least_s and not is_running:

@@ -48,11 +48,14 @@ class PoolScene(Scene):
         nodes = {"n": replace(self.node, used_gpus=used)}
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), nodes, self.max_time_s, 10**9, **self.cluster_facts)
         gpus = tuple(
-            GpuReport(gpu, A100, tuple(self.slices.values()) * (gpu == 0), lease=self.lease_reports.get(gpu))
+            GpuReport(gpu, A100, tuple(self.slices.values()) if gpu == 0 else (), lease=self.lease_reports.get(gpu))
             for gpu in range(2)
         )
         observed = TickInput(
-            *(cluster, {"n": NodeReport("n", 1, gpus)}, dict(self.reports), {}, self.controls),
+            cluster,
+            nodes={"n": NodeReport("n", 1, gpus, hooks=self.hooks)},
+            reports=dict(self.reports),
+            controls=self.controls,
             pool=PoolListing(tuple(self.leases.values()), self.gpu_jobs),
             lease_refusals=self.refusals,
         )

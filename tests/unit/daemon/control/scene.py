@@ -7,7 +7,7 @@ from slurm_miso.config import Config
 from slurm_miso.daemon.control.reconcile import reconcile
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
-from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State
+from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State, mig_type_of
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import Ledger
@@ -18,7 +18,9 @@ from slurm_miso.model.ticket import Assignment, Ticket
 A100 = catalogue.gpu_model("A100-40GB")
 CONFIG = Config("/spool", {"n": [0]})
 WHOLE, LEFT, RIGHT = Place("n", 0, "7g.40gb", 0), Place("n", 0, "4g.20gb", 0), Place("n", 0, "3g.20gb", 4)
-NODE = SlurmNode("n", cpus=64, free_cpus=32, free_ram_mib=10**5, partitions=frozenset({"p"}))
+NODE = SlurmNode(
+    "n", cpus=64, free_cpus=32, free_ram_mib=10**5, partitions=frozenset({"p"}), mig_types=frozenset({"g0", "g1"})
+)
 
 
 class Scene:
@@ -29,7 +31,7 @@ class Scene:
         self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
         self.config, self.controls, self.quotas = CONFIG, Controls(), {}
         self.node, self.failures, self.edit_results, self.cluster_facts = NODE, (), {}, {}
-        self.hooks, self.input_facts = HookState.SLURM_CONF, {}
+        self.hooks, self.input_facts = HookState.PLUGIN, {}
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -38,7 +40,10 @@ class Scene:
     def add(self, job_id, place=None, ask="any", timed=False, **facts):
         ticket = Ticket(ask, 900, wrapped=True, timed=timed, programs=1, assignment=place and Assignment(0, place))
         state = State.RUNNING if place else State.PENDING
-        self.jobs[job_id] = SlurmJob(job_id, ticket, state, **{"eligible_s": 900, "partitions": ("p",), **facts})
+        usual = {"eligible_s": 900, "partitions": ("p",)}
+        if place:  # its ticket has been restored from the copy in the spool
+            usual |= {"mig_type": mig_type_of(place.gpu), "ticket_in_comment": False}
+        self.jobs[job_id] = SlurmJob(job_id, ticket, state, **usual | facts)
         if place:
             self.reports[job_id] = Report(0, 1, can_save=True)
             self.slices[job_id] = SliceReport(
@@ -60,11 +65,12 @@ class Scene:
         self.wanted, self.now_s = wanted, self.now_s + after_s
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), {"n": self.node}, self.max_time_s, self.gate_until_s)
         node = NodeReport("n", 1, (GpuReport(0, A100, tuple(self.slices.values())),), self.failures, self.hooks)
-        facts = dict(self.reports), dict(self.orders), self.controls
         world = TickInput(
             replace(cluster, quotas=self.quotas, **self.cluster_facts),
-            {"n": node},
-            *facts,
+            nodes={"n": node},
+            reports=dict(self.reports),
+            orders=dict(self.orders),
+            controls=self.controls,
             edit_results=self.edit_results,
             **self.input_facts,
         )
@@ -75,7 +81,7 @@ class Scene:
             match action:
                 case SendOrder():
                     self.orders[action.job.id] = action.order
-                    done.append(f"{action.order.verb} {action.job.id}" + " again" * action.is_repeat)
+                    done.append(f"{action.order.verb} {action.job.id}{' again' if action.is_repeat else ''}")
                 case Update() if action.verb != "waits":
                     done.append(f"{action.verb.split()[0]} {action.job.id}")
                 case Requeue():

@@ -34,6 +34,8 @@ def tick(scene, *wanted, **options):
     for it in (it for it in scene.actions if isinstance(it, Update)):
         job = scene.jobs[it.job.id]
         scene.edit(job.id, ticket=it.ticket or job.ticket, gated=job.gated if it.gated is None else it.gated)
+        if it.compute:
+            scene.edit(job.id, compute=it.compute, mig_type=it.mig_type)
     return done + [
         f"{'warn' if it.only_warns else 'stop'} {it.job.id}" for it in scene.actions if isinstance(it, Preempt)
     ]

@@ -233,7 +233,9 @@ def test_p6_a_size_that_would_break_the_partitions_limit_is_not_offered(scene):
 def test_p6_a_restart_in_place_is_refunded(swap):
     swap.edit("1", limit_s=6000, ticket=replace(swap.jobs["1"].ticket, budget=Budget(6000, 1.0, 6000)))
     swap.says("1", Phase.SAVED)
-    assert "extend 1" in swap.tick(after_s=301)
+    assert "stay 1" in swap.tick(after_s=301)
+    swap.says("1", Phase.RUNNING, stalled_s=331)
+    assert "extend 1" in swap.tick()
     assert swap.update().limit_s == 6360
 
 

@@ -79,9 +79,9 @@ def test_a_job_that_cannot_be_run_again_or_has_been_gets_a_whole_gpu(facts):
 
 
 def test_nothing_is_shrunk_while_a_node_could_not_run_it_again():
-    unwatched, old_hooks = scene_with(ON_WHOLE), scene_with(ON_WHOLE)
-    unwatched.input_facts["watched_nodes"], old_hooks.hooks = frozenset(), HookState.SLURM_CONF
-    assert sizes(unwatched) == sizes(old_hooks) == [7]
+    unwatched = scene_with(ON_WHOLE)
+    unwatched.input_facts["watched_nodes"] = frozenset()
+    assert sizes(unwatched) == [7]
 
 
 def test_a_kind_that_kept_a_whole_gpu_busy_is_not_tried_on_a_slice():

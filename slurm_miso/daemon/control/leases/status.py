@@ -6,19 +6,20 @@ from collections.abc import Iterator
 
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.daemon_status import LeaseStatus
-from slurm_miso.model.ledger import LeaseEntry
 from slurm_miso.model.pool_listing import Lease, LeaseStage
 
 _STARTING_S = 5
 
 
 def describe(tick: Tick) -> Iterator[LeaseStatus]:
+    if not tick.pool.leases:
+        return
     tenants = defaultdict(list)
-    for job in tick.jobs.values() if tick.pool.leases else ():
+    for job in tick.jobs.values():
         if place := job.place:
             tenants[place.gpu_id].append(job.id)
     for lease in tick.pool.leases.values():
-        record, gpu_id = tick.pool.records.get(lease.id) or LeaseEntry(), tick.pool.leased_gpus.get(lease.id)
+        record, gpu_id = tick.pool.entry(lease), tick.pool.leased_gpus.get(lease.id)
         is_waiting = lease.stage is LeaseStage.WAITING
         why_it_ends = tick.pool.why_lease_ends(gpu_id) if gpu_id and not tick.pool.is_returned(lease) else ""
         yield LeaseStatus(
