@@ -32,10 +32,16 @@ static const char *const INHERITED[] = {
 };
 
 /* Starts a hook, with `output` as its standard output if that is not -1. Returns its process id, or -1. */
-static pid_t start_hook(char **arguments, const char *name, char *option, char **environment, int output)
+static pid_t start_hook(char **arguments, const char *name, char **options, char **environment, int output)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", arguments[HOOKS], name);
+    size_t count = 0;
+    while (options[count])
+        count++;
+    char *words[count + 2];
+    words[0] = path;
+    memcpy(words + 1, options, (count + 1) * sizeof *options);
     long descriptor_limit = sysconf(_SC_OPEN_MAX);
     pid_t child = fork();
     if (child != 0)
@@ -54,7 +60,7 @@ static pid_t start_hook(char **arguments, const char *name, char *option, char *
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    execve(path, (char *[]){path, option, NULL}, environment);
+    execve(path, words, environment);
     _exit(127);
 }
 
@@ -69,7 +75,7 @@ static int exit_status(pid_t child)
 
 static void run_as_root(char **arguments, const char *name, char *option, char **environment)
 {
-    if (exit_status(start_hook(arguments, name, option, environment, -1)) != 0)
+    if (exit_status(start_hook(arguments, name, (char *[]){option, NULL}, environment, -1)) != 0)
         slurm_info("slurm-miso: %s/%s could not be run", arguments[HOOKS], name);
 }
 
@@ -108,11 +114,19 @@ static bool has_had_prolog(spank_t spank, char **arguments)
     return has_file(spank, arguments, "env") || has_file(spank, arguments, "failed");
 }
 
-/* The submit plugin marks the environment of a job whose `gpu:1` it has routed. The hooks check the prolog's word. */
-static bool is_marked_as_routed(spank_t spank)
+/* Whether this is the script of a job that asked for `gpu:1`, on a slice that the daemon has chosen. */
+static bool is_routed_script(spank_t spank, char **arguments)
 {
-    char mark[8];
-    return spank_getenv(spank, "SLURM_MISO_GATED", mark, sizeof mark) == ESPANK_SUCCESS && strcmp(mark, "routed") == 0;
+    return is_step(spank, SLURM_BATCH_SCRIPT) && has_file(spank, arguments, "start");
+}
+
+/* How a script ended, as routed_exit takes it. A slice is never the cause of a signal that people send. */
+static char *ending_of(int status)
+{
+    int number = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    if (number == SIGTERM || number == SIGINT || number == SIGHUP || number == SIGUSR1 || number == SIGUSR2)
+        return "signalled";
+    return status ? "1" : "0";
 }
 
 /* Only a hint, since any user can choose a job's name. */
@@ -155,7 +169,7 @@ static bool run_task_prolog(spank_t spank, char **arguments)
     int ends[2];
     if (spank_get_item(spank, S_JOB_ENV, &environment) != ESPANK_SUCCESS || pipe2(ends, O_CLOEXEC) != 0)
         return false;
-    pid_t child = start_hook(arguments, "task_prolog", NULL, environment, ends[1]);
+    pid_t child = start_hook(arguments, "task_prolog", (char *[]){NULL}, environment, ends[1]);
     close(ends[1]);
     FILE *output = fdopen(ends[0], "r");
     if (!output)
@@ -228,7 +242,7 @@ int slurm_spank_init(spank_t spank, int count, char **arguments)
 }
 
 /* A lease that ends by itself returns its GPU here. Its job still runs, so Slurm goes on starting jobs on the node,
- * which it does not while an epilog runs. A routed job that has run out of GPU memory is requeued here. */
+ * which it does not while an epilog runs. A routed job that has failed is requeued here. */
 int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
 {
     int status;
@@ -237,8 +251,8 @@ int slurm_spank_task_exit(spank_t spank, int count, char **arguments)
         return ESPANK_SUCCESS;
     if (status == 0 && has_file(spank, arguments, "lease"))
         run_from_step(spank, arguments, "return_gpu", "--while-running");
-    if (is_marked_as_routed(spank))
-        run_from_step(spank, arguments, "routed_exit", status ? "1" : "0");
+    if (is_routed_script(spank, arguments))
+        run_from_step(spank, arguments, "routed_exit", ending_of(status));
     return ESPANK_SUCCESS;
 }
 
@@ -256,7 +270,6 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
     if (count != ARGUMENT_COUNT)
         return ESPANK_SUCCESS;
     bool needs_slice = job_has(spank, "SLURM_MISO_GATED") || has_had_prolog(spank, arguments);
-    bool is_routed = is_step(spank, SLURM_BATCH_SCRIPT) && is_marked_as_routed(spank); /* task_prolog unsets the mark */
     bool has_inherited = false;
     for (size_t index = 0; index < sizeof INHERITED / sizeof *INHERITED; index++)
         has_inherited |= job_has(spank, INHERITED[index]);
@@ -264,10 +277,10 @@ int slurm_spank_task_init(spank_t spank, int count, char **arguments)
         slurm_error("slurm-miso: %s/task_prolog did not give the job its slice", arguments[HOOKS]);
         _exit(1); /* Slurm ignores the result of an optional plugin */
     }
-    char **environment;
-    if (is_routed && spank_get_item(spank, S_JOB_ENV, &environment) == ESPANK_SUCCESS) {
-        exit_status(start_hook(arguments, "routed_start", NULL, environment, STDOUT_FILENO));
-        exit_status(start_hook(arguments, "routed_start", "--errors", environment, STDERR_FILENO));
-    }
+    char **environment, **words;
+    int word_count;
+    if (is_routed_script(spank, arguments) && spank_get_item(spank, S_JOB_ENV, &environment) == ESPANK_SUCCESS
+        && spank_get_item(spank, S_JOB_ARGV, &word_count, &words) == ESPANK_SUCCESS)
+        exit_status(start_hook(arguments, "routed_start", words, environment, -1));
     return ESPANK_SUCCESS;
 }

@@ -7,8 +7,10 @@ spool, because sites keep their own records in a running job's `AdminComment`. S
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
@@ -32,6 +34,16 @@ class Budget(Struct, frozen=True):
     relative_speed: float  # how much of `left_s` is used by one second on the assigned slice
     limit_s: int  # the limit that the daemon set, kept to detect a later change by someone else
     full_s: int = 0  # all of the job's `--time`, measured as `left_s` is; 0 if an earlier release admitted the job
+
+
+class OwnRequest(Struct, frozen=True):
+    """What a `gpu:1` job asked for, before the daemon gave it a slice. The first three are as squeue shows them."""
+
+    per_node: str = ""
+    per_job: str = ""
+    per_task: str = ""
+    limit_s: int | None = None
+    replaced_s: int = 0  # when it was given the slice
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +70,12 @@ class Ticket:
     # How many times the script calls the wrapper, if nothing else in it can use the GPU, and otherwise 0.
     programs: int = 0
     below_request: bool = False  # the assigned slice has less memory than the job asked for, or than its default
+    own: OwnRequest | None = None  # for a job that Slurm can have back; `similar_digest` is then that of its kind
+    proved_peak_mib: int = 0  # with `own`: the GPU memory that jobs of its kind have used
 
     @property
-    def is_right_sized(self) -> bool:
-        """Whether the job asked for a whole GPU, so that any smaller size is our own choice."""
+    def asked_for_whole_gpu(self) -> bool:
+        """Without `own`, an earlier release has routed the job as it was submitted."""
         return bool(self.routed) and self.request == "any"
 
     def place_in(self, run: int) -> Place | None:
@@ -106,9 +120,22 @@ def read_ticket(comment: str) -> Ticket | None:
             claims="claims" in fields,
             programs=int(fields.get("programs", 0)),
             below_request="below" in fields,
+            own=_read_own_request(fields) if "own" in fields else None,
+            proved_peak_mib=int(fields.get("peak", 0)),
         )
     except (KeyError, ValueError):
         return None
+
+
+def _read_own_request(fields: Mapping[str, str]) -> OwnRequest:
+    per_node, per_job, per_task = unquote(fields["own"].replace("+", "%")).split(";")
+    return OwnRequest(per_node, per_job, per_task, int(fields["own_limit"]) or None, int(fields["at"]))
+
+
+def _own_request_fields(own: OwnRequest) -> dict[str, object]:
+    """A ticket cannot hold the punctuation of a TRES, so it is escaped as in a URL, with + for %."""
+    escaped = quote(f"{own.per_node};{own.per_job};{own.per_task}", safe="").replace("%", "+")
+    return {"own": escaped, "own_limit": own.limit_s or 0, "at": own.replaced_s}
 
 
 def write_ticket(ticket: Ticket, comment: str = "") -> str:
@@ -129,6 +156,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "claims": int(ticket.claims),
         "programs": ticket.programs,
         "below": int(ticket.below_request),
+        "peak": ticket.proved_peak_mib,
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:
@@ -139,6 +167,8 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
     if ticket.budget:
         fields |= {"left": ticket.budget.left_s, "pace": ticket.budget.relative_speed, "limit": ticket.budget.limit_s}
         fields |= {"full": ticket.budget.full_s} if ticket.budget.full_s else {}
+    if ticket.own:
+        fields |= _own_request_fields(ticket.own)
     if ticket.own_nice is not None:
         fields["nice"] = ticket.own_nice
     text = f"miso[{','.join(f'{key}={value}' for key, value in fields.items())}]"

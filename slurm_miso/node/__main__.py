@@ -15,6 +15,7 @@ from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
 from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
 from slurm_miso.node.records import RecordFile
+from slurm_miso.node.routed import notes
 from slurm_miso.spool.layout import Spool
 
 _EDIT_TIMEOUT_S = 5
@@ -31,6 +32,8 @@ def _prolog(config: Config, node: str, listing: str, refusal: str = "") -> None:
     ticket = in_comment or _copied_ticket(config, job_id, uid)
     if not ticket:
         raise MisoError("neither the job's AdminComment nor the spool holds a ticket that this release can read")
+    if ticket.own:
+        notes.begin(config.node_dir_of(node), slurm_id, job_id, uid, ticket)
     run = hooks.JobRun(job_id, slurm_id, int(restarts), uid, ticket)
     hooks.prolog(config, node, run, refusal)
     try:
@@ -63,8 +66,12 @@ def _borrow(config: Config, node: str) -> None:
 
 def _return(config: Config, node: str) -> None:
     from slurm_miso.node.leases import borrowed_gpus
+    from slurm_miso.node.routed import giving_back
 
-    print(borrowed_gpus.give_back(config, node, os.environ["SLURM_JOB_ID"]))
+    lease_id, leases = os.environ["SLURM_JOB_ID"], RecordFile(config.node_dir_of(node)).read().leases
+    print(borrowed_gpus.give_back(config, node, lease_id))
+    if config.routes:
+        giving_back.after_lease(node, [gpu for gpu, lease in leases.items() if lease.job_id == lease_id])
 
 
 def _return_overdue(config: Config, node: str, *job_ids: str) -> None:
@@ -75,7 +82,14 @@ def _return_overdue(config: Config, node: str, *job_ids: str) -> None:
 
 
 def _epilog(config: Config, node: str) -> None:
-    hooks.epilog(config, node, os.environ["SLURM_JOB_ID"])
+    node_dir, slurm_id = config.node_dir_of(node), os.environ["SLURM_JOB_ID"]
+    try:
+        hooks.epilog(config, node, slurm_id)
+    finally:
+        if notes.read(node_dir, slurm_id):
+            from slurm_miso.node.routed import giving_back
+
+            giving_back.after_run(node_dir, slurm_id)
     leases = RecordFile(config.node_dir_of(node)).read().leases.values()
     if overdue := [lease.job_id for lease in leases if lease.is_overdue]:  # this may have been their last slice
         _return_overdue(config, node, *overdue)

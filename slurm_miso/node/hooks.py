@@ -85,17 +85,18 @@ def _environment(config: Config, slices: Slices, run: JobRun, place: Place, uuid
         "SLURM_MISO_SPOOL": config.spool,
         "SLURM_MISO_POLL_S": config.poll_s,
         "SLURM_MISO_LOG_MODE": run.ticket.log,
-        **_as_routed(run, is_whole=place.profile == model.whole.name),
+        **_as_routed(run, uuid),
     }
 
 
-def _as_routed(run: JobRun, *, is_whole: bool) -> dict[str, object]:
+def _as_routed(run: JobRun, uuid: str) -> dict[str, object]:
     """The job id tells a routed job from one that it has submitted, which inherits these variables."""
     variables: dict[str, object] = {}
     if run.ticket.routed:
-        variables |= {"SLURM_MISO_ROUTED_JOB": run.slurm_id, "SLURM_GPUS_ON_NODE": 1}
-    if run.ticket.is_right_sized:
-        variables |= {"SLURM_MISO_ROUTED": run.ticket.similar_digest, "SLURM_MISO_SHRUNK": "" if is_whole else 1}
+        variables |= {"SLURM_MISO_ROUTED_JOB": run.slurm_id, "SLURM_GPUS_ON_NODE": 1, "SLURM_JOB_GPUS": uuid}
+    if own := run.ticket.own:
+        variables |= {"SLURM_MISO_ROUTED": run.ticket.similar_digest, "SLURM_MISO_SHRUNK": 1}
+        variables["SLURM_MISO_ASKED_LIMIT_S"] = own.limit_s or ""
     return variables
 
 
