@@ -34,7 +34,7 @@ class WatchFeed:
 
     def new_runs(self, config: Config, cluster: Cluster) -> tuple[WatchedRun, ...]:
         """The same runs come again until `acknowledge` is called."""
-        routed = [job for job in cluster.jobs if job.ticket.is_right_sized]
+        routed = [job for job in cluster.jobs if job.ticket.asked_for_whole_gpu]
         nodes, now_s = self._busy_nodes, time.monotonic()
         self._busy_nodes = {job.ticket.assignment.place.node for job in routed if job.ticket.assignment}
         if routed and now_s > self._all_read_s + _ALL_NODES_S:

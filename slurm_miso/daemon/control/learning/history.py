@@ -110,7 +110,7 @@ def _add_evidence(tick: Tick, entries: _Entries) -> None:
         entry = entries.get(key) or HistoryEntry(run.uid, run.routed_kind, name, tick.now_s, tick.now_s)
         entries[key] = replace(entry, used_s=tick.now_s, evidence=evidence.with_run(entry.evidence, run))
     for job_id, record in tick.ledger.jobs.items():  # a wrapper has its job requeued before the node can tell why
-        if record.knowledge.failed_mib and (job := tick.jobs[job_id]).ticket.is_right_sized:
+        if record.knowledge.failed_mib and (job := tick.jobs[job_id]).ticket.asked_for_whole_gpu:
             key = f"{job.uid}/{job.ticket.similar_digest}"
             if (known := entries.get(key)) and not known.evidence.outgrown_by:
                 entries[key] = replace(known, evidence=replace(known.evidence, outgrown_by=job_id))

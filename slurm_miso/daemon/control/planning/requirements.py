@@ -33,7 +33,7 @@ def _routed_floor(tick: Tick, job: SlurmJob, routed_sizes: RoutedSizes) -> Floor
     """A static name gets exactly its size, as it did before. An operator cannot size a routed job."""
     failed_mib = tick.record(job).knowledge.failed_mib
     asked = floor_of(job.ticket.request, tick.models)
-    if not job.ticket.is_right_sized:
+    if not job.ticket.asked_for_whole_gpu:
         asked = _exactly(tick, asked, asked.compute)
     elif job.id in routed_sizes:
         asked = routed_sizes[job.id].floor

@@ -24,7 +24,7 @@ def size_jobs(tick: Tick) -> RoutedSizes:
     A size on which no similar job has been timed is tried on one GPU's worth of jobs at most. If it is too slow,
     they have still taken no longer than they would have, one after another, on that GPU.
     """
-    jobs = [job for job in tick.jobs.values() if job.ticket.is_right_sized]
+    jobs = [job for job in tick.jobs.values() if job.ticket.asked_for_whole_gpu]
     if not jobs:
         return {}
     routed_sizes = {}
@@ -99,7 +99,7 @@ def log_reruns(tick: Tick) -> Results:
         job = tick.jobs.get(run.job_id)
         if (
             job
-            and job.ticket.is_right_sized
+            and job.ticket.asked_for_whole_gpu
             and run.end is RunEnd.OUT_OF_MEMORY
             and _kind(job) == (run.uid, run.routed_kind)
             and job.run <= run.run + 1
