@@ -23,21 +23,28 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
+.PHONY: demo test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
 
-# The tests mostly wait for Slurm, so several share a core.
+OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or vm
+
+# All that needs no Slurm, and a few whole stories on a real one.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 --dist worksteal -m 'not (faults or frameworks or accounting or pyslurm or browser or vm)'
+	$(BIN)/pytest -q -n 3 --dist worksteal -m '(core or not slurm) and not ($(OTHER_SUITES))'
+
+# These tests mostly wait for Slurm, so several share a core.
+test-slurm: .venv/dev
+	$(BIN)/pytest -q -n 5 --dist worksteal -m 'slurm and not (core or $(OTHER_SUITES))'
 
 test-faults: .venv/dev
 	$(BIN)/pytest -q -n 4 -m faults
 
+FRAMEWORK_TESTS = frameworks
 test-frameworks: .venv-frameworks/ready
 	$(call need,gromacs)
-	.venv-frameworks/bin/pytest -q -n 2 -m frameworks
+	.venv-frameworks/bin/pytest -q -n 2 -m '$(FRAMEWORK_TESTS)'
 
 test-accounting: .venv/dev
 	$(call need,$(ACCOUNTING_PACKAGES))

@@ -10,6 +10,7 @@ from tests.corpus.comparison import run
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("adapter", ["torch", "lightning", "trainer"])
 @pytest.mark.parametrize("recording", ["format_1", "format_2"])
 def test_an_earlier_checkpoint_resumes_exactly(tmp_path, recording, adapter):

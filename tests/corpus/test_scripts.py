@@ -3,7 +3,6 @@
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 
 import pytest
 
@@ -62,9 +61,10 @@ class Job:
         return self.held.exists()
 
     def resize_wherever_it_is_held(self):
-        sizes, resizes = cycle(["1g", "2g"]), 0
+        resizes = 0
         while self.is_held():
-            size, held_at = next(sizes), self.held.stat().st_mtime_ns
+            size = "2g" if self.cluster.job(self.id)["profile"].startswith("1g") else "1g"
+            held_at = self.held.stat().st_mtime_ns
             wait_for(lambda: "will not be resized" in self.log or not self._refuses(size))  # noqa: B023
             assert "will not be resized" not in self.log, self.log
             resizes += 1

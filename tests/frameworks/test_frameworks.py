@@ -54,6 +54,7 @@ def test_a_twice_resized_job_ends_with_the_weights_of_an_undisturbed_run(cluster
     assert re.findall("finished; weights .*", cluster.log(job)) == re.findall("finished; weights .*", alone) != []
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("script", ["torch_train.py", "lightning_train.py", "trainer_train.py"])
 def test_rehearsal(tmp_path, script):
     done = miso("rehearse", sys.executable, WRAPPERS / script, cwd=tmp_path)

@@ -78,6 +78,7 @@ def test_a_seed_replays_exactly():
     assert logs[0] == logs[1] and len(logs[0]) > 100
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("rule", RULES)
 def test_without_a_rule_its_promise_is_seen_to_break(rule, monkeypatch):
     function, text, instead, promise = RULES[rule]

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.skipif(os.geteuid(), reason="only r
 SLURM_USER, LEASE_USER, OWNER, STRANGER = (pwd.getpwuid(uid) for uid in (3, 65534, 1, 2))
 
 
+@pytest.mark.core
 def test_the_daemon_does_all_its_work_without_root(start_cluster):
     cluster = start_cluster(pool=True, daemon=False, settings={"lease_user": LEASE_USER.pw_name})
     layout = cluster.layout

@@ -13,6 +13,7 @@ def nodes_of(cluster, jobs):
     return {found[job]["node"] for job in jobs} if all(found[job]["state"] == "RUNNING" for job in jobs) else set()
 
 
+@pytest.mark.core
 def test_small_jobs_make_way_for_a_whole_node_and_spread_again(start_cluster):
     cluster, names = start_cluster(pool=True, nodes=2, gpus=2), "abcd"
     jobs = [cluster.train(name, "--time=60", gres="mig:2") for name in names]

@@ -9,7 +9,7 @@ from tests.helpers import WHOLE, WRAPPERS, assert_each_step_ran_once, stepper, s
 pytestmark = pytest.mark.slurm
 
 
-@pytest.mark.parametrize("policy", ["adaptive", "miso"])
+@pytest.mark.parametrize("policy", [pytest.param("adaptive", marks=pytest.mark.core), "miso"])
 def test_a_twice_resized_job_loses_nothing(start_cluster, policy):
     cluster = start_cluster(settings={"policy": policy})
     here = cluster.directory
