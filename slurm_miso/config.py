@@ -81,6 +81,7 @@ class Config:
     gpu_limits_cover_slices: bool = True
 
     watch_s: Duration = 5.0
+    watch_metrics_address: str = "127.0.0.1:9878"
     max_slowdown: Annotated[float, Meta(ge=1, le=100)] = 1.5
     route_partitions: tuple[_Name, ...] = ()
     route_qos: tuple[_Name, ...] = ()
@@ -165,9 +166,10 @@ def _checked(table: dict[str, Any]) -> Config:
         raise MisoError(f"policy = {config.policy!r}: expected the name of a policy.{_hint('policy')}")
     if config.slurm_backend.lower() not in _BACKENDS:
         raise unknown_choice("slurm_backend", config.slurm_backend, _BACKENDS)
-    address = re.fullmatch(r"(?:\S+:(\d{1,5}))?", config.metrics_address)
-    if not address or int(address[1] or 0) >= 1 << 16:
-        raise MisoError(f"metrics_address = {config.metrics_address!r}: expected HOST:PORT.{_hint('metrics_address')}")
+    for key in ("metrics_address", "watch_metrics_address"):
+        address = re.fullmatch(r"(?:\S+:(\d{1,5}))?", getattr(config, key))
+        if not address or int(address[1] or 0) >= 1 << 16:
+            raise MisoError(f"{key} = {getattr(config, key)!r}: expected HOST:PORT.{_hint(key)}")
     for key in ("before_destroy", "after_create", "prior"):
         path = config.prior if key == "prior" else "".join(getattr(config, key)[:1])
         if path and not Path(path).is_absolute():

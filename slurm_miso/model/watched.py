@@ -63,8 +63,8 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     idle_s: float | None = None  # the time in which it held the device and computed nothing, for 10 minutes or more
     # The last two need GPM, and so a Hopper card or a later one. They are means over the samples in which it worked.
     sm_activity: float | None = None  # the fraction of its own multiprocessors that were active
-    # The activity of its arithmetic pipes, times `sm_share`. For runs of one kind on one model of card, the ratio of
-    # two rates is the ratio of their speeds.
+    # The activity of its busiest arithmetic pipe, times `sm_share`. For runs of one kind on one model of card, the
+    # ratio of two rates is the ratio of their speeds.
     work_rate: float | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""MIG operations through pynvml. A wrong ctypes argument causes a segfault, so all pynvml calls are kept in this file.
+"""MIG operations through pynvml. A wrong ctypes argument causes a segfault, so only this file and meters.py use it.
 
 Instance handles are never kept between calls: a handle becomes invalid when its instance is destroyed, and may later
 refer to a different instance.
@@ -57,13 +57,8 @@ class WholeGpu(Struct, frozen=True):
     name: str
 
 
-class Reading(Struct, frozen=True):
-    used_mib: int
-    use: float | None  # the fraction of the driver's last sample period in which a kernel ran; None under MIG
-
-
 @contextmanager
-def _driver_call(what: str) -> Iterator[None]:
+def driver_call(what: str) -> Iterator[None]:
     try:
         yield
     except nvml.NVMLError as error:
@@ -75,7 +70,7 @@ def _driver_call(what: str) -> Iterator[None]:
 def session() -> Iterator[None]:
     """Initialize NVML. Keep sessions short: an open one can prevent another client from destroying a slice."""
     os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # this variable disables NVML's MIG functions
-    with _driver_call("reach the NVIDIA driver"):
+    with driver_call("reach the NVIDIA driver"):
         nvml.nvmlInit()
     try:
         yield
@@ -89,7 +84,7 @@ class MigGpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        with _driver_call(f"open GPU {index}"):
+        with driver_call(f"open GPU {index}"):
             self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
             self.uuid: str = nvml.nvmlDeviceGetUUID(self._handle)
             self.minor: int = nvml.nvmlDeviceGetMinorNumber(self._handle)
@@ -133,7 +128,7 @@ class MigGpu:
     def instances(self) -> list[Instance]:
         """All GPU instances, including those with profiles that slurm-miso never creates."""
         found = []
-        with _driver_call(f"list the slices of GPU {self.index}"):
+        with driver_call(f"list the slices of GPU {self.index}"):
             for info in self._profiles.values():
                 handles, count = (nvml.c_nvmlGpuInstance_t * info.instanceCount)(), c_uint()
                 nvml.nvmlDeviceGetGpuInstances(self._handle, info.id, handles, byref(count))
@@ -146,7 +141,7 @@ class MigGpu:
         info = next(info for info in self._profiles.values() if _name(info) == profile.name)
         placement = nvml.c_nvmlGpuInstancePlacement_t(start, profile.slots)
         what = f"create {profile.name} at slot {start} of GPU {self.index}"
-        with _driver_call(what):
+        with driver_call(what):
             nvml.nvmlDeviceCreateGpuInstanceWithPlacement(self._handle, info.id, byref(placement))
         for instance in self.instances():
             if (instance.profile, instance.start) == (profile.name, start):
@@ -155,7 +150,7 @@ class MigGpu:
 
     def create_compute_instance(self, instance: Instance) -> Device:
         """Create a single compute instance that covers the whole GPU instance, which makes the slice usable."""
-        with _driver_call(f"create the compute instance of {instance.profile} on GPU {self.index}"):
+        with driver_call(f"create the compute instance of {instance.profile} on GPU {self.index}"):
             handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
             largest = max(_compute_profiles(handle), key=lambda info: (info.sliceCount, info.multiprocessorCount))
             nvml.nvmlGpuInstanceCreateComputeInstance(handle, largest.id)
@@ -169,7 +164,7 @@ class MigGpu:
 
     def destroy(self, instance: Instance) -> None:
         what = f"destroy {instance.profile} at slot {instance.start} of GPU {self.index}"
-        with _driver_call(what), suppress(nvml.NVMLError_NotFound):
+        with driver_call(what), suppress(nvml.NVMLError_NotFound):
             handle = nvml.nvmlDeviceGetGpuInstanceById(self._handle, instance.id)
             for info in _compute_profiles(handle):
                 computes, count = (nvml.c_nvmlComputeInstance_t * info.instanceCount)(), c_uint()
@@ -183,7 +178,7 @@ class MigGpu:
 
 def turn_mig_on(index: int) -> bool:
     """Needs a `session`. Returns False if MIG was already on. The driver may accept the change but leave it pending."""
-    with _driver_call(f"turn MIG on for GPU {index}"):
+    with driver_call(f"turn MIG on for GPU {index}"):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         if nvml.nvmlDeviceGetMigMode(handle)[0]:
             return False
@@ -198,7 +193,7 @@ def turn_mig_on(index: int) -> bool:
 
 def turn_mig_off(index: int) -> bool:
     """Needs a `session`. Returns False if MIG was already off, with no change pending."""
-    with _driver_call(f"turn MIG off for GPU {index}"):
+    with driver_call(f"turn MIG off for GPU {index}"):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         if not any(nvml.nvmlDeviceGetMigMode(handle)):
             return False
@@ -208,7 +203,7 @@ def turn_mig_off(index: int) -> bool:
 
 def mig_mode(index: int) -> tuple[bool, bool]:
     """Whether MIG is on now, and whether it will be after the GPU's next reset. Needs a `session`."""
-    with _driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
+    with driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
         current, pending = nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
         return bool(current), bool(pending)
     return False, False
@@ -216,19 +211,19 @@ def mig_mode(index: int) -> tuple[bool, bool]:
 
 def names() -> list[str]:
     """The product name of each of the node's GPUs, by index. Needs a `session`."""
-    with _driver_call("list the GPUs"):
+    with driver_call("list the GPUs"):
         return [nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByIndex(it)) for it in range(nvml.nvmlDeviceGetCount())]
 
 
 def gpu_count() -> int:
     """Needs a `session`."""
-    with _driver_call("list the GPUs"):
+    with driver_call("list the GPUs"):
         return int(nvml.nvmlDeviceGetCount())
 
 
 def whole_gpu(index: int) -> WholeGpu:
     """Needs a `session`."""
-    with _driver_call(f"open GPU {index}"):
+    with driver_call(f"open GPU {index}"):
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
         return WholeGpu(index, uuid, nvml.nvmlDeviceGetMinorNumber(handle), name)
@@ -236,14 +231,14 @@ def whole_gpu(index: int) -> WholeGpu:
 
 def index_of(uuid: str) -> int | None:
     """None if the node has no such GPU. Needs a `session`."""
-    with _driver_call(f"find {uuid}"), suppress(nvml.NVMLError_NotFound):
+    with driver_call(f"find {uuid}"), suppress(nvml.NVMLError_NotFound):
         return int(nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetHandleByUUID(uuid)))
     return None
 
 
 def supports_mig(index: int) -> bool:
     """Needs a `session`."""
-    with _driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
+    with driver_call(f"open GPU {index}"), suppress(nvml.NVMLError_NotSupported):
         nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))
         return True
     return False
@@ -258,55 +253,36 @@ def _reset_blocked(index: int) -> DriverError:
 
 def request_mig_mode(index: int, *, on: bool) -> None:
     """Needs a `session`. The driver may accept the request and not apply it, so read the mode back in a new session."""
-    with _driver_call(f"turn MIG {'on' if on else 'off'} for GPU {index}"):
+    with driver_call(f"turn MIG {'on' if on else 'off'} for GPU {index}"):
         nvml.nvmlDeviceSetMigMode(nvml.nvmlDeviceGetHandleByIndex(index), int(on))
 
 
 def process_ids(index: int) -> list[int]:
     """The processes that compute on the GPU. Needs a `session`."""
-    with _driver_call(f"list the processes on GPU {index}"):
+    with driver_call(f"list the processes on GPU {index}"):
         return [it.pid for it in nvml.nvmlDeviceGetComputeRunningProcesses_v3(nvml.nvmlDeviceGetHandleByIndex(index))]
 
 
 def minor_of(index: int) -> int:
     """The N in the GPU's /dev/nvidiaN. Needs a `session`, and works whether or not MIG is on."""
-    with _driver_call(f"open GPU {index}"):
+    with driver_call(f"open GPU {index}"):
         return int(nvml.nvmlDeviceGetMinorNumber(nvml.nvmlDeviceGetHandleByIndex(index)))
 
 
 def is_persistent(index: int) -> bool:
     """Whether the driver keeps the GPU initialized while no process has it open. Needs a `session`."""
-    with _driver_call(f"read the persistence mode of GPU {index}"):
+    with driver_call(f"read the persistence mode of GPU {index}"):
         return bool(nvml.nvmlDeviceGetPersistenceMode(nvml.nvmlDeviceGetHandleByIndex(index)))
 
 
 def total_mib(uuid: str) -> int:
     """The memory of a slice or a GPU, looked up by the UUID that a job would use. Needs a `session`."""
-    with _driver_call("read a device's memory by its UUID"):
+    with driver_call("read a device's memory by its UUID"):
         return int(nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(uuid)).total) >> 20
 
 
-def product_name(uuid: str) -> str:
-    """Of a GPU, or of the GPU that a slice is on. Needs a `session`."""
-    with _driver_call(f"open {uuid}"):
-        return str(nvml.nvmlDeviceGetName(nvml.nvmlDeviceGetHandleByUUID(uuid))).partition(" MIG ")[0]
-
-
-def reading(uuid: str) -> Reading:
-    """Of a GPU or a slice. The memory leaves out what the driver keeps for itself. Needs a `session`."""
-    with _driver_call(f"read the use of {uuid}"):
-        handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-        try:
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
-        except (nvml.NVMLError_FunctionNotFound, nvml.NVMLError_NotSupported):
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_InvalidArgument):
-            return Reading(int(memory.used) >> 20, nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
-        return Reading(int(memory.used) >> 20, None)
-
-
 def version() -> str:
-    with session(), _driver_call("read the driver's version"):
+    with session(), driver_call("read the driver's version"):
         return str(nvml.nvmlSystemGetDriverVersion())
 
 
@@ -317,9 +293,30 @@ def used_mib(visible_devices: str) -> int | None:
         with session():
             by_index = name.isdecimal()
             device = nvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else nvml.nvmlDeviceGetHandleByUUID(name)
-            return int(nvml.nvmlDeviceGetMemoryInfo(device).used) >> 20
+            of_processes = processes_mib(device) if is_numa_node(device) else None
+            return int(nvml.nvmlDeviceGetMemoryInfo(device).used) >> 20 if of_processes is None else of_processes
     except (DriverError, nvml.NVMLError):
         return None
+
+
+def is_numa_node(device: Any) -> bool:
+    """Linux manages the memory of such a GPU, as on GH200, and counts pages as used long after their process ends."""
+    with suppress(nvml.NVMLError):
+        is_slice = nvml.nvmlDeviceIsMigDeviceHandle(device)
+        gpu = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device) if is_slice else device
+        return bool(nvml.nvmlDeviceGetNumaNodeId(gpu) >= 0)
+    return False
+
+
+def processes_mib(device: Any) -> int | None:
+    """The memory that the device's processes hold. None if the driver does not say."""
+    try:
+        computing = nvml.nvmlDeviceGetComputeRunningProcesses_v3(device)
+        drawing = nvml.nvmlDeviceGetGraphicsRunningProcesses_v3(device)
+    except nvml.NVMLError:
+        return None
+    sizes = {process.pid: process.usedGpuMemory for process in (*computing, *drawing)}.values()
+    return None if None in sizes else int(sum(sizes)) >> 20
 
 
 def _name(info: Any) -> str:

@@ -12,6 +12,7 @@ from slurm_miso.errors import MisoError
 
 MAX_GPUS = 16
 _INSTANCE_IDS = 15
+_AMPERE = ("A100", "A30")  # GPM came with Hopper, the next generation
 
 
 class Emulator:
@@ -52,7 +53,10 @@ class Emulator:
         minors = []
         for index, model in enumerate(models):
             minor = index if minors_in_order else len(models) - 1 - index
-            (node / f"gpu{index}").write_text(_card(catalogue.gpu_model(model).name, minor))
+            name = catalogue.gpu_model(model).name
+            (node / f"gpu{index}").write_text(_card(name, minor))
+            if not name.startswith(_AMPERE):
+                (node / f"gpu{index}.gpm").touch()
             (node / f"root/proc/driver/nvidia/capabilities/gpu{minor}/mig").mkdir(parents=True)
             for instance in range(_INSTANCE_IDS):
                 first = 3 + 135 * minor + 9 * instance
@@ -92,6 +96,10 @@ class Emulator:
 
     def turn_persistence_off(self, node: str, gpu: int) -> None:
         (self.directory / node / f"gpu{gpu}.not-persistent").touch()
+
+    def make_numa_node(self, node: str, gpu: int, kept_mib: int) -> None:
+        """As on a GH200, where the used memory includes pages that Linux has kept from earlier processes."""
+        (self.directory / node / f"gpu{gpu}.numa").write_text(str(kept_mib))
 
     def mig_mode(self, node: str, gpu: int) -> tuple[bool, bool]:
         """The current mode and the pending one."""

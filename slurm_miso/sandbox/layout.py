@@ -196,6 +196,7 @@ class Layout:
             "driver_root": self.emulator.driver_root,
             "mps_control": str(self.emulator.mps_control),
             "metrics_address": "",
+            "watch_metrics_address": "",
         }
         settings = {**paths, **_SHORT_TIMERS, **({"route_partitions": ["*"]} if shape.route else {}), **shape.settings}
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]

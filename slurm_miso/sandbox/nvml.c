@@ -6,7 +6,9 @@
  *   held/GPU.0      also blocks a change of MIG mode   held/GPU.pid     the id of a process on the GPU
  *   held/GPU.reset  a client blocks the reset that an A100 needs to change its mode
  *   held/GPU.refuses, held/GPU.pretends   a change of mode fails, or claims success and does nothing
- *   used/UUID       "MIB [PERCENT]" in use on a slice or a GPU; each CUDA context of cuda.c locks it
+ *   used/UUID       "MIB [PERCENT [ENGINE]]" in use on a slice or a GPU; each CUDA context of cuda.c locks it.
+ *                   PERCENT is of the device's own multiprocessors. ENGINE is graphics, encoder, decoder, jpeg or ofa.
+ *   gpuN.gpm        the card has GPM                   gpuN.numa        it is a NUMA node, and Linux keeps "MIB" of it
  *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
 #include <fcntl.h>
@@ -17,6 +19,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { OK, UNINITIALIZED, INVALID, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, NOT_LOADED = 9,
@@ -43,7 +46,7 @@ typedef struct { u created; Instance of[MAX_GPUS][MAX_IDS]; } State;
 static const u ci_slices[CI_ENUMS] = {1, 2, 3, 4, 7, 8, 6, 0};
 static char directory[2048];
 static Card cards[MAX_GPUS];
-static u card_count, sessions;
+static u card_count, sessions, shutdowns;
 
 /* ---- Files ---- */
 
@@ -181,7 +184,7 @@ int nvmlInitWithFlags(u flags) {
     return OK;
 }
 
-int nvmlShutdown(void) { REQUIRE(sessions, UNINITIALIZED); sessions--; return OK; }
+int nvmlShutdown(void) { REQUIRE(sessions, UNINITIALIZED); shutdowns += !--sessions; return OK; }
 int nvmlSystemGetDriverVersion(char *text, u length) { snprintf(text, length, "0.0 (emulated)"); return OK; }
 
 const char *nvmlErrorString(int status) {
@@ -226,28 +229,60 @@ int nvmlDeviceGetUUID(Handle device, char *uuid, u length) {
     return OK;
 }
 
-static void read_usage(Call *call, Handle device, u *mib, u *percent) {
-    *mib = *percent = 0;
-    FILE *file = fopen(kind_of(device) == GPU ? at("used/%s", call->card->uuid) : usage_path(call), "re");
-    if (file && fscanf(file, "%u %u", mib, percent) < 1) *mib = 0;
+typedef struct { u mib, percent; char engine[16]; } Usage;
+
+static Usage usage_of(Call *call, u kind) {
+    Usage usage = {0};
+    FILE *file = fopen(kind == GPU ? at("used/%s", call->card->uuid) : usage_path(call), "re");
+    if (file && fscanf(file, "%u %u %15s", &usage.mib, &usage.percent, usage.engine) < 1) usage.mib = 0;
     if (file) fclose(file);
+    return usage;
+}
+
+/* Returns whether the GPU is a NUMA node. */
+static int read_kept_by_linux(Call *call, u *mib) {
+    FILE *file = fopen(at("gpu%u.numa", call->gpu), "re");
+    int is_numa_node = file && fscanf(file, "%u", mib) == 1;
+    if (file) fclose(file);
+    return is_numa_node;
+}
+
+int nvmlDeviceGetNumaNodeId(Handle gpu, u *node) {
+    READ(gpu, GPU);
+    u kept;
+    REQUIRE(read_kept_by_linux(&call, &kept), NOT_SUPPORTED);
+    *node = 1 + call.gpu;
+    return OK;
 }
 
 int nvmlDeviceGetUtilizationRates(Handle device, u *rates /* of the multiprocessors, and of the memory */) {
     READ_DEVICE(device);
     REQUIRE(!call.card->mode, NOT_SUPPORTED);
-    u mib;
-    read_usage(&call, device, &mib, &rates[0]);
+    rates[0] = usage_of(&call, GPU).percent;
     rates[1] = 0;
     return OK;
 }
 
+#define ENGINE_UTILIZATION(function, name) int function(Handle gpu, u *percent, u *period_us) { \
+    READ(gpu, GPU); \
+    REQUIRE(!call.card->mode, NOT_SUPPORTED); \
+    Usage usage = usage_of(&call, GPU); \
+    *percent = strcmp(usage.engine, name) ? 0 : 50; \
+    *period_us = 200000; \
+    return OK; \
+}
+ENGINE_UTILIZATION(nvmlDeviceGetEncoderUtilization, "encoder")
+ENGINE_UTILIZATION(nvmlDeviceGetDecoderUtilization, "decoder")
+ENGINE_UTILIZATION(nvmlDeviceGetJpgUtilization, "jpeg")
+ENGINE_UTILIZATION(nvmlDeviceGetOfaUtilization, "ofa")
+
 int nvmlDeviceGetMemoryInfo(Handle device, Memory *memory) {
     READ_DEVICE(device);
     uint64_t total = kind_of(device) == GPU ? call.card->mib : profile_of(&call)->mib;
-    u used, percent;
-    read_usage(&call, device, &used, &percent);
-    *memory = (Memory){total << 20, (total - used) << 20, (uint64_t)used << 20};
+    u kept = 0;
+    read_kept_by_linux(&call, &kept);
+    uint64_t used = usage_of(&call, kind_of(device)).mib + kept;
+    *memory = (Memory){total << 20, (total - used) << 20, used << 20};
     return OK;
 }
 
@@ -260,6 +295,11 @@ int nvmlDeviceGetMemoryInfo_v2(Handle device, Memory2 *memory) {
 }
 
 int nvmlDeviceIsMigDeviceHandle(Handle device, u *is) { READ_DEVICE(device); *is = kind_of(device) == MIG; return OK; }
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle device, Handle *gpu) {
+    READ(device, MIG);
+    *gpu = handle(GPU, call.gpu, 0);
+    return OK;
+}
 int nvmlDeviceGetMinorNumber(Handle gpu, u *minor) { READ(gpu, GPU); *minor = call.card->minor; return OK; }
 int nvmlDeviceGetIndex(Handle gpu, u *index) { READ(gpu, GPU); *index = call.gpu; return OK; }
 int nvmlDeviceGetPersistenceMode(Handle gpu, u *mode) {
@@ -305,7 +345,7 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, u index, Handle *device) {
     return OK;
 }
 
-/* An emulated GPU has no processes, unless held/GPU.pid names one. */
+/* An emulated GPU has no processes, unless held/GPU.pid names one. That one holds all of the memory in use. */
 int nvmlDeviceGetComputeRunningProcesses_v3(Handle device, u *count, Process *processes) {
     READ_DEVICE(device);
     u room = *count, pid = 0;
@@ -313,12 +353,84 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle device, u *count, Process *pr
     *count = file && fscanf(file, "%u", &pid) == 1;
     if (file) fclose(file);
     REQUIRE(room >= *count, TOO_SMALL);
-    if (*count) processes[0] = (Process){pid, UINT64_MAX};
+    if (*count) processes[0] = (Process){pid, (uint64_t)usage_of(&call, kind_of(device)).mib << 20};
+    return OK;
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle device, u *count, Process *processes) {
+    READ_DEVICE(device);
+    Usage usage = usage_of(&call, kind_of(device));
+    u room = *count;
+    *count = !strcmp(usage.engine, "graphics");
+    REQUIRE(room >= *count, TOO_SMALL);
+    if (*count) processes[0] = (Process){1, (uint64_t)usage.mib << 20};
     return OK;
 }
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle device, u *count, Process *processes) {
     return nvmlDeviceGetComputeRunningProcesses_v3(device, count, processes);
+}
+
+/* ---- GPM. A metric is the mean of what its two samples saw. ---- */
+
+enum { GPM_VERSION = 1, GPM_REFRESH_MS = 100 };
+enum { GRAPHICS_UTIL = 1, SM_UTIL, SM_OCCUPANCY, INTEGER_UTIL, ANY_TENSOR_UTIL, FP64_UTIL = 11, FP32_UTIL, FP16_UTIL };
+
+typedef struct { Handle device; u serial, shutdowns, percent; double at_ms; } GpmSample;
+typedef struct { u id; int status; double value; char *names[3]; } GpmMetric;
+typedef struct { u version, count; GpmSample *first, *second; GpmMetric metrics[]; } GpmMetrics;
+typedef struct { u version, is_supported; } GpmSupport;
+
+static int has_gpm(Call *call) { return !access(at("gpu%u.gpm", call->gpu), F_OK); }
+
+int nvmlGpmQueryDeviceSupport(Handle gpu, GpmSupport *support) {
+    READ(gpu, GPU);
+    REQUIRE(support->version == GPM_VERSION, WRONG_VERSION);
+    support->is_supported = has_gpm(&call);
+    return OK;
+}
+
+int nvmlGpmSampleAlloc(GpmSample **sample) { REQUIRE(sample, INVALID); *sample = calloc(1, sizeof **sample); return OK; }
+int nvmlGpmSampleFree(GpmSample *sample) { REQUIRE(sample, INVALID); free(sample); return OK; }
+
+static int take_sample(Call *call, u kind, GpmSample *sample) {
+    REQUIRE(sample, INVALID);
+    REQUIRE(has_gpm(call), NOT_SUPPORTED);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *sample = (GpmSample){handle(kind, call->gpu, call->id), call->instance->serial, shutdowns,
+                          usage_of(call, kind).percent, now.tv_sec * 1e3 + now.tv_nsec / 1e6};
+    return OK;
+}
+
+int nvmlGpmSampleGet(Handle gpu, GpmSample *sample) { READ(gpu, GPU); return take_sample(&call, GPU, sample); }
+
+int nvmlGpmMigSampleGet(Handle gpu, u id, GpmSample *sample) {
+    REQUIRE(kind_of(gpu) == GPU && id < MAX_IDS, INVALID);
+    READ(handle(MIG, (uintptr_t)gpu >> 8 & 255, id), MIG);
+    return take_sample(&call, MIG, sample);
+}
+
+/* A driver may return nonsense for samples that are too close, or from different sessions or slices. This refuses. */
+int nvmlGpmMetricsGet(GpmMetrics *asked) {
+    INJECT;
+    REQUIRE(sessions, UNINITIALIZED);
+    REQUIRE(asked->version == GPM_VERSION, WRONG_VERSION);
+    GpmSample *first = asked->first, *second = asked->second;
+    REQUIRE(first && second && first->device && first->device == second->device, INVALID);
+    REQUIRE(first->serial == second->serial && first->shutdowns == shutdowns, INVALID);
+    REQUIRE(second->at_ms - first->at_ms > GPM_REFRESH_MS, INVALID);
+    double percent = (first->percent + second->percent) / 2.0;
+    for (GpmMetric *metric = asked->metrics; metric < asked->metrics + asked->count; metric++) {
+        metric->status = OK;
+        switch (metric->id) {
+        case GRAPHICS_UTIL: case SM_UTIL: case FP32_UTIL: metric->value = percent; break;
+        case SM_OCCUPANCY: case INTEGER_UTIL: metric->value = percent / 4; break;
+        case ANY_TENSOR_UTIL: case FP64_UTIL: case FP16_UTIL: metric->value = 0; break;
+        default: metric->status = NOT_SUPPORTED;
+        }
+    }
+    return OK;
 }
 
 /* ---- GPU instances ---- */

@@ -153,7 +153,7 @@ def jobs_of(
             submitted_s=int(row["SubmitTime"]),
             eligible_s=int(row["EligibleTime"]) if row["EligibleTime"].isdecimal() else None,
             cpus=int(row["NumCPUs"]),
-            ram_mib=_ram_mib(row["tres-alloc"]),
+            ram_mib=ram_mib(row["tres-alloc"]),
             exclusive=row.get("Exclusive") == "NODE" or row.get("OverSubscribe") == "NO",
             partitions=partitions,
             excluded=excluded.get(base_id, ()),
@@ -187,7 +187,7 @@ def cpu_requests_of(rows: Iterable[Row]) -> frozenset[CpuRequest]:
     requests = set()
     for partitions, cpus, tres in kinds:
         nodes = int(found[1]) if (found := re.search(r"\bnode=([1-9]\d*)", tres)) else 1
-        requests.add(CpuRequest(frozenset(partitions.split(",")), -(-int(cpus) // nodes), _ram_mib(tres) // nodes))
+        requests.add(CpuRequest(frozenset(partitions.split(",")), -(-int(cpus) // nodes), ram_mib(tres) // nodes))
     return frozenset(requests)
 
 
@@ -196,7 +196,7 @@ def plain_running_of(rows: Iterable[Row]) -> frozenset[JobClass]:
     return frozenset(JobClass((row["Partition"],), row.get("QOS", "")) for row in running)
 
 
-def _ram_mib(tres: str) -> int:
+def ram_mib(tres: str) -> int:
     memory = re.search(r"(?:^|,)mem=([\d.]+)([KMGTP]?)", tres)
     return round(float(memory[1]) * _MIB[memory[2] or "M"]) if memory else 0
 

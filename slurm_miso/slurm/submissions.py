@@ -9,6 +9,8 @@ from slurm_miso.slurm.shell import Shell
 
 _FIELDS = ("JobID", "ArrayJobID", "BatchFlag", "WorkDir", "Name")
 _READS_ARGUMENTS = re.compile(r"\$\{?[1-9@*]|\$\{![a-zA-Z_]|\bgetopts\b")
+_VARIABLE = re.compile(r"\$\{?(?!SLURM|CUDA_|(?:HOME|USER|PWD|HOSTNAME|TMPDIR|[A-Z_]*PATH)\b)([A-Z][A-Z0-9_]*)\b")
+_ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*)=(?![\"']?\$\{?\1\b)")  # but not as in BATCH=${BATCH:-32}
 _SHELL = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
 _TIMEOUT_S = 10
 
@@ -31,7 +33,7 @@ def read_submission(shell: Shell, job_id: str) -> Submission | None:
         name=row["Name"],
         directory=row["WorkDir"],
         script=script,
-        command_line=_command_line(shell, row["ArrayJobID"]) if reads_arguments(script) else "",
+        command_line=_command_line(shell, row["ArrayJobID"], script),
     )
 
 
@@ -39,7 +41,18 @@ def reads_arguments(script: str) -> bool:
     return not _SHELL.match(script) or bool(_READS_ARGUMENTS.search(script))
 
 
-def _command_line(shell: Shell, job_id: str) -> str | None:
+def reads_exported_variables(script: str) -> bool:
+    """Such a variable may come from `sbatch --export=ALL,BATCH=512`."""
+    return bool(set(_VARIABLE.findall(script)) - set(_ASSIGNED.findall(script)))
+
+
+def _command_line(shell: Shell, job_id: str, script: str) -> str | None:
+    if reads_arguments(script):
+        return _submit_line(shell, job_id)
+    return (_submit_line(shell, job_id) or "") if reads_exported_variables(script) else ""
+
+
+def _submit_line(shell: Shell, job_id: str) -> str | None:
     """slurmctld does not show a script's arguments. slurmdbd does, where a site has it."""
     options = "--noheader", "--parsable2", "--allocations", "--format=SubmitLine"
     try:

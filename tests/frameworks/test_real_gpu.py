@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from slurm_miso.nvidia import driver
+from slurm_miso.nvidia import driver, meters
 from slurm_miso.nvidia.call_times import timing_nvml_calls
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
 from slurm_miso.wrapper.program.output import ran_out_of_memory
@@ -73,16 +73,17 @@ def test_the_watchers_readings_follow_a_cuda_program():
         if driver.mig_mode(0)[0]:
             pytest.skip("needs a GPU that is not in MIG mode")
         uuid = driver.whole_gpu(0).uuid
-        assert driver.product_name(uuid) == torch.cuda.get_device_name(0)
+        with meters.meters_of(0) as found:
+            assert found[uuid].product_name() == torch.cuda.get_device_name(0)
         assert driver.total_mib(uuid) >= torch.cuda.get_device_properties(0).total_memory >> 20
-        idle = driver.reading(uuid)
+        idle = meters.read(0, uuid)
     busy = "held = torch.ones(2 << 30, dtype=torch.uint8, device='cuda')\nwhile True: held.add_(1)"
     with subprocess.Popen([sys.executable, "-c", f"import torch\n{busy}"]) as program:
         try:
             with driver.session():
-                reading = wait_for(lambda: (it := driver.reading(uuid)).use > 0.9 and it)
-                kept_s = _cpu_s_of_each(lambda: driver.reading(uuid))
-            own_session_s = _cpu_s_of_each(driver.session()(lambda: driver.reading(uuid)))
+                reading = wait_for(lambda: (it := meters.read(0, uuid)).use > 0.9 and it)
+                kept_s = _cpu_s_of_each(lambda: meters.read(0, uuid))
+            own_session_s = _cpu_s_of_each(driver.session()(lambda: meters.read(0, uuid)))
         finally:
             program.kill()
     assert 2048 <= reading.used_mib - idle.used_mib < 2048 + 1500  # the rest is the CUDA context

@@ -1,4 +1,4 @@
-"""An ordinary GPU program, on the emulated driver: gpu_user.py MIB PERCENT SECONDS.
+"""An ordinary GPU program, on the emulated driver: gpu_user.py MIB PERCENT SECONDS [ENGINE].
 
 It knows nothing of slices. It holds the memory and keeps the GPU that busy, or fails as PyTorch would.
 """
@@ -24,7 +24,7 @@ if mib > total_mib:
     sys.exit(f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {mib} MiB of {total_mib} MiB")
 
 usage = Path(os.environ["EMULATED_NVML"], os.environ["SLURMD_NODENAME"], "used", uuid.value.decode())
-usage.write_text(f"{mib} {percent}")
+usage.write_text(" ".join([str(mib), str(percent), *sys.argv[4:]]))
 time.sleep(seconds)
 usage.unlink()
 print(f"finished on {total_mib} MiB")

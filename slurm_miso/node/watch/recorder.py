@@ -14,7 +14,7 @@ from slurm_miso.spool.watched import WatchedRuns
 HEARTBEAT_S = 60
 _RETRY_S = 5
 _UNWRITTEN_KEPT = 10_000
-_ROUTED_KEPT = 64
+_RECENT_KEPT = 64
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +23,7 @@ class Recorder:
         self._config, self._node = config, node
         self._store = WatchedRuns(Spool(Path(config.spool)))
         self._unwritten: deque[WatchedRun] = deque(maxlen=_UNWRITTEN_KEPT)
-        self._routed: deque[WatchedRun] | None = None
+        self._recent: deque[WatchedRun] | None = None
         self._written_s = self._failed_s = float("-inf")
 
     def add(self, run: WatchedRun) -> None:
@@ -35,24 +35,24 @@ class Recorder:
         if not (self._unwritten or is_heartbeat) or abs(now_s - self._failed_s) < _RETRY_S:
             return
         self._failed_s = now_s
-        if self._routed is None:
-            self._routed = deque(self._routed_before(), maxlen=_ROUTED_KEPT)
+        if self._recent is None:
+            self._recent = deque(self._recent_before(), maxlen=_RECENT_KEPT)
         self._written_s = float("-inf")
         while self._unwritten:
             self._store.append(self._unwritten[0])
             run = self._unwritten.popleft()
-            if run.routed_kind:
-                self._routed.append(run)
+            if run.routed_kind or run.job_kind.digest:
+                self._recent.append(run)
             try:
                 self._store.copy_to_owner(run)
             except (MisoError, OSError) as error:  # a user can break their own folder, which must not affect others
                 log.warning("user %s gets no copy of the record of job %s: %s", run.uid, run.job_id, error)
-        self._store.write_latest(self._node, NodeWatch(now_s, tuple(running()), tuple(self._routed)))
+        self._store.write_latest(self._node, NodeWatch(now_s, tuple(running()), tuple(self._recent)))
         if is_heartbeat:
             self._store.drop_days(self._node, now_s - self._config.history_s)
         self._written_s, self._failed_s = now_s, float("-inf")
 
-    def _routed_before(self) -> tuple[WatchedRun, ...]:
+    def _recent_before(self) -> tuple[WatchedRun, ...]:
         try:
             latest = self._store.read_latest(self._node)
         except MisoError:

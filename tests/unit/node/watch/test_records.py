@@ -13,7 +13,7 @@ from slurm_miso.model.watched import NodeWatch, RunEnd, WatchedRun
 from slurm_miso.node.watch.jobs import gpu_position, running_ids
 from slurm_miso.node.watch.recorder import Recorder
 from slurm_miso.node.watch.tally import Tally
-from slurm_miso.nvidia.driver import Reading
+from slurm_miso.nvidia.meters import Reading
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
@@ -28,7 +28,7 @@ def store(tmp_path):
 
 
 def test_use_is_a_mean_over_time_and_memory_is_a_peak():
-    tally = Tally(HOUR, "")
+    tally = Tally(HOUR)
     for at_s, reading in ((1, Reading(9000, 1.0)), (10, Reading(100, 0.0))):
         tally.add(at_s, reading)
     run = tally.record(10, RunEnd.UNKNOWN)
