@@ -102,11 +102,6 @@ class Place(Struct, frozen=True, order=True):
         """The size that counts as the job's own: for its floor, its memory limit, its `mig` count and its quotas."""
         return (model.profile(self.part) if self.part else None) or self.slice_profile(model)
 
-    @property
-    def is_dedicated(self) -> bool:
-        """Whether the job has the slice to itself. If not, its speed and memory use do not describe that size."""
-        return not self.shared
-
     def guaranteed_profile(self, model: GpuModel) -> Profile:
         """The size whose compute the job can count on. Under MPS, its neighbours may leave it only the smallest."""
         return model.profiles[0] if self.shared else self.slice_profile(model)

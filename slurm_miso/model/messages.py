@@ -145,4 +145,5 @@ class NodeReport(Struct, frozen=True):
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:
     """The slice memory needed for a reported peak. An allocator's figure leaves out the CUDA context."""
-    return round(peak_mib * _MEMORY_MARGIN) + _CONTEXT_MIB * is_exact
+    with_margin_mib = round(peak_mib * _MEMORY_MARGIN)
+    return with_margin_mib + _CONTEXT_MIB if is_exact else with_margin_mib

@@ -24,7 +24,7 @@ class Rules:
     order: QueueOrder = "worth"  # how `adaptive` weights jobs; "slurm" makes every policy keep Slurm's order
     las_limits_s: tuple[float, ...] = (3250.0, 7200.0)  # GPU-seconds at which a job drops a queue, as in Tiresias
     max_load: float = 0.0  # new jobs are held while started jobs' floors exceed this multiple of the GPUs; 0 is off
-    kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and lent to other jobs until needed
+    kept_sizes: tuple[int, ...] = ()  # slices that are kept for urgent jobs, and used by other jobs until needed
     lease_s: float = 3600.0  # how far ahead a lease is taken or extended, unless a pinned job on it needs longer
     priority_margin: float = 0.2  # a job may go before one of its tier if its priority is at most this share lower
 

@@ -4,7 +4,7 @@ There is no field for a job's name, its true duration, its true curve or later a
 These are structs, since a tick builds and hashes thousands of them.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct, field
 
@@ -37,10 +37,6 @@ class Floor(Struct, frozen=True, cache_hash=True):
 
     def smallest(self, model: GpuModel) -> Profile | None:
         return next((profile for profile in model.profiles if self.admits(model, profile)), None)
-
-    def smallest_of(self, model: GpuModel, sizes: Collection[int]) -> Profile | None:
-        """The same, among the compute sizes that a policy offers."""
-        return next((it for it in model.profiles if it.compute in sizes and self.admits(model, it)), None)
 
 
 class Rate(Struct, frozen=True, cache_hash=True):

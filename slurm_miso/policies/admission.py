@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.plan import Memory, Plan, Policy, Rules
 from slurm_miso.model.snapshot import Job, Snapshot
-from slurm_miso.policies.order.ranking import rank
+from slurm_miso.policies.queue import rank
 
 
 @dataclass(frozen=True)

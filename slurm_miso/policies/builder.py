@@ -8,6 +8,7 @@ from functools import cached_property
 from slurm_miso.model.geometry import GpuId, Place, Profile
 from slurm_miso.model.plan import Change
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+from slurm_miso.policies.queue import rank
 
 Step = tuple[Job, Place | None]  # a job and its new place; None is the queue
 _Resource = tuple[str, str]  # its kind, and the name of the node or quota
@@ -30,8 +31,8 @@ class PlanBuilder:
         return self._changed[job.id][1] if job.id in self._changed else job.place
 
     def queue(self) -> list[Job]:
-        """The jobs that have no place, by Slurm's priority and then by first submission."""
-        return sorted((job for job in self.snapshot.jobs if not self.place_of(job)), key=lambda job: -job.priority)
+        """The jobs that have no place, in Slurm's order."""
+        return sorted((job for job in self.snapshot.jobs if not self.place_of(job)), key=rank)
 
     def free_places(self, job: Job) -> Iterator[tuple[Gpu, Profile, Place]]:
         """Every slice that the job can be given now, without moving another job."""
@@ -93,8 +94,9 @@ class PlanBuilder:
         before = self.place_of(job)
         if place == before:
             return
-        for key, more in self._demand([(job, place)]).items() if self._free else ():
-            self._free[key] -= more
+        if self._free:
+            for key, more in self._demand([(job, place)]).items():
+                self._free[key] -= more
         if before:
             self.residents[before.gpu_id] = [other for other in self.residents[before.gpu_id] if other is not job]
         if place:

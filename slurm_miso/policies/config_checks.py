@@ -6,7 +6,7 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.sizes import floor_of
-from slurm_miso.policies.adaptive.lending import kept_slices
+from slurm_miso.policies.adaptive.kept_slices import kept_slices
 from slurm_miso.policies.registry import installed_names, offered_sizes, require_live
 
 

@@ -53,4 +53,4 @@ class PolicyDefinition:
 
     def supports(self, place: Place) -> bool:
         """Whether the policy can plan around a job in this place, which an earlier policy may have given it."""
-        return self.uses_mps or place.is_dedicated
+        return self.uses_mps or not place.shared

@@ -13,4 +13,4 @@ def keeps_to_its_floor(job: Job) -> bool:
 
 def last_restart(rules: Rules) -> int:
     """The count of restarts at which a job keeps its last one for a large slice, since it will stay there for good."""
-    return rules.max_restarts - (rules.max_restarts >= _LEAST_CAP)
+    return rules.max_restarts - 1 if rules.max_restarts >= _LEAST_CAP else rules.max_restarts

@@ -7,7 +7,7 @@ from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.plan import Plan
 from slurm_miso.model.pool import LeaseTerm
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.time_limits import longest_run_s
+from slurm_miso.policies.queue import run_limit_s
 
 _Targets = Mapping[str, tuple[Job, Place | None]]
 
@@ -52,11 +52,14 @@ def _change_faults(snapshot: Snapshot, plan: Plan, gpus: Mapping[GpuId, Gpu]) ->
 def _job_faults(snapshot: Snapshot, plan: Plan, gpus: Mapping[GpuId, Gpu], targets: _Targets) -> Iterator[str]:
     ends_s = {change.gpu_id: change.until_s for change in plan.lease_changes}
     for job, place in targets.values():
-        if place and (lease := (gpu := gpus[place.gpu_id]).lease):
-            why = _why_unfit(snapshot.now_s, job, place, gpu, lease, ends_s.get(gpu.id, lease.until_s))
+        gpu = gpus[place.gpu_id] if place else None
+        if place and gpu and gpu.lease:
+            why = _why_unfit(snapshot.now_s, job, place, gpu, gpu.lease, ends_s.get(gpu.id, gpu.lease.until_s))
             if why:
                 yield f"job {job.id} cannot have {place}: {why}."
-    for job in snapshot.jobs if ends_s else ():
+    if not ends_s:
+        return
+    for job in snapshot.jobs:
         if job.place and job.id not in targets and job.place.gpu_id in ends_s:
             gpu, until_s = gpus[job.place.gpu_id], ends_s[job.place.gpu_id]
             assert gpu.lease
@@ -74,7 +77,7 @@ def _why_unfit(now_s: float, job: Job, place: Place, gpu: Gpu, lease: LeaseTerm,
     if lease.preemptible and not job.preemptible:
         return "the job is pinned, and the GPU's lease can be preempted"
     # A job with no limit fits no lease, so its lease is extended for as long as it runs.
-    if until_s < now_s + longest_run_s(job, gpu.model, place.guaranteed_profile(gpu.model)) < math.inf:
+    if until_s < now_s + run_limit_s(job, gpu.model.share(place.guaranteed_profile(gpu.model))) < math.inf:
         return "the job is pinned, and its time limit ends after the GPU's lease"
     return ""
 

@@ -94,20 +94,13 @@ def _refusal(job: Job, place: Place, why: str) -> PlanRefused:
 def _check_types(snapshot: Snapshot, plan: Plan) -> None:
     if not isinstance(plan, Plan):
         raise PlanRefused(f"plan() returned {reprlib.repr(plan)}, which is not a Plan.")
-    if not isinstance(plan.changes, tuple | list) or not all(isinstance(it, Change) for it in plan.changes):
-        raise PlanRefused("Plan.changes must be a tuple of Change.")
+    for name, kind in (("changes", Change), ("lease_requests", LeaseRequest), ("lease_changes", LeaseChange)):
+        _check_items(getattr(plan, name), name, kind)
     for change in plan.changes:
         place = change.place
         # Exact types, because a look-alike such as numpy's int64 cannot be stored in the ledger.
         if place is not None and (type(place) is not Place or tuple(map(type, astuple(place))) != _PLACE_TYPES):
             raise PlanRefused(f"the place of job {change.job_id} must be a Place of plain str and int, not {place!r}.")
-        _check_reason(change.reason)
-    for name, kind in (("lease_requests", LeaseRequest), ("lease_changes", LeaseChange)):
-        items = getattr(plan, name)
-        if not isinstance(items, tuple | list) or not all(isinstance(it, kind) for it in items):
-            raise PlanRefused(f"Plan.{name} must be a tuple of {kind.__name__}.")
-        for item in items:
-            _check_reason(item.reason)
     if not isinstance(plan.waiting, Mapping):
         raise PlanRefused("Plan.waiting must map job ids to reasons.")
     if isinstance(plan.waiting, dict):  # any other mapping is lazy, and `call_policy` reads it if it is wanted
@@ -120,6 +113,13 @@ def _check_types(snapshot: Snapshot, plan: Plan) -> None:
         raise PlanRefused(
             "Plan.memory must be a dict of plain JSON: str keys, and only dict, list, str, int, float, bool and None."
         )
+
+
+def _check_items(items: object, name: str, kind: type[Change | LeaseRequest | LeaseChange]) -> None:
+    if not isinstance(items, tuple | list) or not all(isinstance(it, kind) for it in items):
+        raise PlanRefused(f"Plan.{name} must be a tuple of {kind.__name__}.")
+    for item in items:
+        _check_reason(item.reason)
 
 
 def _check_reason(reason: object) -> None:

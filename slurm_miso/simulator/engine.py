@@ -15,9 +15,9 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.snapshot import LENGTHS_KEPT, Floor, Gpu, Job, Rate, Snapshot
+from slurm_miso.policies.queue import run_limit_s
 from slurm_miso.policies.speed import similar_jobs
 from slurm_miso.policies.speed.curve import Curve
-from slurm_miso.policies.time_limits import longest_run_s
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 from slurm_miso.simulator.traces.jobs import TraceJob
 
@@ -197,7 +197,7 @@ class Engine:
             return
         if run.job.id in settings.limits_s:
             size = change.place.guaranteed_profile(settings.model)
-            run.ends_by_s = self._now_s + longest_run_s(self._view(run), settings.model, size)
+            run.ends_by_s = self._now_s + run_limit_s(self._view(run), settings.model.share(size))
             run.waiting_view = None
         run.place, run.since_s = change.place, self._now_s
         run.ready_s = self._now_s + (settings.restart_cost_s if run.starts else settings.first_start_s)

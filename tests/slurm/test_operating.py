@@ -1,4 +1,4 @@
-"""The operator's commands, monitoring and lending, on real Slurm."""
+"""The operator's commands, monitoring and kept slices, on real Slurm."""
 
 import json
 import os
@@ -144,7 +144,7 @@ def test_an_interactive_job_gets_lent_room_back_within_one_checkpoint(start_clus
     assert said == "3g.20gb\n"
     wait_for(lambda: cluster.job(job)["state"] == "RUNNING")
     assert cluster.job(job)["restarts"] == 1
-    assert "the slice was on loan" in cluster.run("slurm-miso", "explain", job).stdout
+    assert "the site keeps the slice for urgent jobs" in cluster.run("slurm-miso", "explain", job).stdout
     cluster.release("a")
     assert cluster.ended(job) == "COMPLETED"
     assert_each_step_ran_once(cluster.directory, "a")

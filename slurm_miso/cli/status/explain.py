@@ -11,7 +11,7 @@ from slurm_miso.config import Config
 from slurm_miso.daemon.control.moves.interruptions import REQUEUED
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.daemon_status import Event, LeaseStatus
+from slurm_miso.model.daemon_status import Event, EventLog, LeaseStatus
 from slurm_miso.model.endings import ENDED, Ending
 from slurm_miso.spool.layout import Spool
 
@@ -42,27 +42,46 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str, runs: Sequenc
     spool = Spool(Path(config.spool))
     job = next(iter(spool.restore_tickets([job for job in jobs if job.id == job_id])), None)
     event_log, status = spool.read_event_log(job_id), gather(config, [job] if job else [])
-    if not job and (lease := next((it for it in status.leases if it.lease_id == job_id), None)):
-        return Explanation(job_id, None, None, (), status.warnings, lease=lease)
-    if not (job or event_log or any(run.asks_for_mig for run in runs)):
-        if tasks := [job.id for job in jobs if job.array == job_id]:
-            more = ", ..." * (len(tasks) > _TASKS_NAMED)
-            raise MisoError(f"job {job_id} is an array. Name one task: {', '.join(tasks[:_TASKS_NAMED])}{more}")
-        raise MisoError(f"no MIG job {job_id} is queued or has run recently. Name an array task as 1234_5.")
-    logged = event_log.events if event_log and (not job or event_log.since == job.ticket.since) else ()
-    since_s = job.ticket.since if job else event_log.since if event_log else 0
-    events = _with_runs(logged, [run for run in runs if run.end_s >= since_s], has_ended=not job)
-    if not job:
-        last = events[-1].text if events else ""
-        ending = last.removeprefix(f"{ENDED}: ") if last.startswith(ENDED) else None
-        return Explanation(job_id, None, None, events, status.warnings, ending)
-    now, asked = status.jobs[0], f"--gres=mig:{job.ticket.request}".removesuffix(":any")
+    if job:
+        logged = event_log.events if event_log and event_log.since == job.ticket.since else ()
+        events = _with_runs(logged, [run for run in runs if run.end_s >= job.ticket.since], has_ended=False)
+        now = status.jobs[0]
+        return Explanation(job_id, _request(job), now, events, status.warnings, lease=_lease_of(now, status.leases))
+    for lease in status.leases:
+        if lease.lease_id == job_id:
+            return Explanation(job_id, None, None, (), status.warnings, lease=lease)
+    if not (event_log or any(run.asks_for_mig for run in runs)):
+        raise _not_found(job_id, jobs)
+    return _of_ended_job(job_id, event_log, runs, status.warnings)
+
+
+def _request(job: SlurmJob) -> str:
     if job.ticket.routed:
-        asked = f"--gres=gpu:{job.ticket.routed}:1".replace("gpu:gpu:", "gpu:")
-    own = (
-        it for it in status.leases if it.for_job == job_id or (now.node and (it.node, it.gpu) == (now.node, now.gpu))
-    )
-    return Explanation(job_id, asked, now, events, status.warnings, lease=next(own, None))
+        return f"--gres=gpu:{job.ticket.routed}:1".replace("gpu:gpu:", "gpu:")
+    return f"--gres=mig:{job.ticket.request}".removesuffix(":any")
+
+
+def _lease_of(job: JobStatus, leases: Sequence[LeaseStatus]) -> LeaseStatus | None:
+    for lease in leases:
+        if lease.for_job == job.job_id or (job.node and (lease.node, lease.gpu) == (job.node, job.gpu)):
+            return lease
+    return None
+
+
+def _not_found(job_id: str, jobs: Sequence[SlurmJob]) -> MisoError:
+    tasks = [job.id for job in jobs if job.array == job_id]
+    if not tasks:
+        return MisoError(f"no MIG job {job_id} is queued or has run recently. Name an array task as 1234_5.")
+    more = ", ..." if len(tasks) > _TASKS_NAMED else ""
+    return MisoError(f"job {job_id} is an array. Name one task: {', '.join(tasks[:_TASKS_NAMED])}{more}")
+
+
+def _of_ended_job(job_id: str, log: EventLog | None, runs: Sequence[Ending], warnings: list[str]) -> Explanation:
+    logged, since_s = (log.events, log.since) if log else ((), 0)
+    events = _with_runs(logged, [run for run in runs if run.end_s >= since_s], has_ended=True)
+    last = events[-1].text if events else ""
+    ending = last.removeprefix(f"{ENDED}: ") if last.startswith(ENDED) else None
+    return Explanation(job_id, None, None, events, warnings, ending)
 
 
 def _with_runs(logged: Sequence[Event], runs: Sequence[Ending], *, has_ended: bool) -> tuple[Event, ...]:
@@ -95,9 +114,11 @@ def as_lines(found: Explanation) -> list[str]:
 
 def _of_queued_job(found: Explanation, now: JobStatus) -> list[str]:
     where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""
-    where += " (waiting for slurm-miso to give it a slice)" * (now.state == "GATED")
+    if now.state == "GATED":
+        where += " (waiting for slurm-miso to give it a slice)"
     lines = [f"Job {now.job_id} ({found.asked}) is {now.state}{where}. Restarts so far: {now.restarts}."]
-    lines += [f"Why {'it has this size' if now.profile else 'it waits'}: {now.reason}."] if now.reason else []
+    if now.reason:
+        lines.append(f"Why {'it has this size' if now.profile else 'it waits'}: {now.reason}.")
     if now.start_estimate_s:
         lines.append(f"Estimated start: {clock(now.start_estimate_s)}, if the jobs ahead use their whole time limits.")
     elif now.state == "GATED":

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, LeaseStatus
 from slurm_miso.model.geometry import gpu_key
-from slurm_miso.model.messages import GpuReport, Phase
+from slurm_miso.model.messages import GpuReport, Phase, Report
 from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 
@@ -126,19 +125,11 @@ def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
 
 
 def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> JobStatus:
-    report = None
-    if os.getuid() in (0, job.uid) and (job.run or job.state is not State.PENDING):
-        with suppress(BadMessage):
-            report = spool.read_report(job.uid, job.id)
-    if report and report.since not in (0, job.ticket.since):
-        report = None  # it was left by an older job with the same id
+    may_read = os.getuid() in (0, job.uid)
+    report = _report(job, spool) if may_read else None
     current = report if report and report.run == job.run and job.state is State.RUNNING else None
-    state = "GATED" if job.waiting else "STARTING" if job.state is State.PENDING else job.state.upper()
-    reason = (daemon_status.reasons.get(job.id) if daemon_status else None) or (
-        "waiting for the daemon" if job.waiting else ""
-    )
-    if job.ticket.rebuilt:
-        reason = "; ".join(filter(None, (reason, _REBUILT)))
+    state = _state(job)
+    no_batches = 0 if may_read else None
     return JobStatus(
         job_id=job.id,
         uid=job.uid,
@@ -147,9 +138,35 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
         node=job.place.node if job.place else None,
         gpu=job.place.gpu if job.place else None,
         restarts=job.run,
-        batches=report.batches if report else 0 if os.getuid() in (0, job.uid) else None,
+        batches=report.batches if report else no_batches,
         total=report.total if report else None,
         batches_per_s=current.rate if current else None,
-        reason=reason,
+        reason=_reason(job, daemon_status),
         start_estimate_s=daemon_status.start_estimates_s.get(job.id) if daemon_status and job.waiting else None,
     )
+
+
+def _report(job: SlurmJob, spool: Spool) -> Report | None:
+    if job.state is State.PENDING and not job.run:
+        return None
+    try:
+        report = spool.read_report(job.uid, job.id)
+    except BadMessage:
+        return None
+    # An older job with the same id may have left it.
+    return report if report and report.since in (0, job.ticket.since) else None
+
+
+def _state(job: SlurmJob) -> str:
+    if job.waiting:
+        return "GATED"
+    return "STARTING" if job.state is State.PENDING else job.state.upper()
+
+
+def _reason(job: SlurmJob, daemon_status: DaemonStatus | None) -> str:
+    reason = daemon_status.reasons.get(job.id, "") if daemon_status else ""
+    if job.waiting and not reason:
+        reason = "waiting for the daemon"
+    if job.ticket.rebuilt:
+        return f"{reason}; {_REBUILT}" if reason else _REBUILT
+    return reason

@@ -21,12 +21,16 @@ _COLOURS = ("cyan", "green", "yellow", "magenta", "bright_blue", "bright_cyan")
 
 def render(status: Status) -> RenderableType:
     has_states = any(map(_state, status.gpus))
-    gpus = Table("GPU", "Model", "Slices (job size)", *["State"] * has_states, box=None, pad_edge=False)
+    gpus = Table("GPU", "Model", "Slices (job size)", box=None, pad_edge=False)
+    if has_states:
+        gpus.add_column("State")
     gpus.columns[0].no_wrap = gpus.columns[1].no_wrap = True
     gpus.columns[2].min_width = _BAR_COLUMNS
     for gpu in status.gpus:
-        cells = Text(f"{gpu.node}:{gpu.index}"), Text(gpu.model or "?"), Text(gpu.problem) or _bar(gpu)
-        gpus.add_row(*cells, *[Text(_state(gpu))] * has_states)
+        cells = [Text(f"{gpu.node}:{gpu.index}"), Text(gpu.model or "?"), Text(gpu.problem) or _bar(gpu)]
+        if has_states:
+            cells.append(Text(_state(gpu)))
+        gpus.add_row(*cells)
     notes = [f"{gpu.node}:{gpu.index}: {it.note}" for gpu in status.gpus for it in gpu.slices if it.note]
     warnings = [Text(f"warning: {text}", "red") for text in (*notes, *status.warnings)]
     return Group(gpus, *map(Text, _below_gpus(status)), Text(), *_jobs(status.jobs), *warnings)
@@ -46,8 +50,16 @@ def describe_lease(lease: LeaseStatus) -> str:
 
 
 def _state(gpu: GpuStatus) -> str:
-    owner = f"lease {gpu.lease.lease_id} {describe_lease(gpu.lease)}" if gpu.lease else "Slurm's" * gpu.pooled
-    return "; ".join(filter(None, (owner, "drained" * gpu.drained, "resting after a failure" * gpu.resting)))
+    parts = []
+    if gpu.lease:
+        parts.append(f"lease {gpu.lease.lease_id} {describe_lease(gpu.lease)}")
+    elif gpu.pooled:
+        parts.append("Slurm's")
+    if gpu.drained:
+        parts.append("drained")
+    if gpu.resting:
+        parts.append("resting after a failure")
+    return "; ".join(parts)
 
 
 def _below_gpus(status: Status) -> Iterator[str]:

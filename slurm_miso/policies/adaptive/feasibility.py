@@ -9,7 +9,7 @@ import numpy as np
 
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies.adaptive import lending
+from slurm_miso.policies.adaptive import kept_slices
 from slurm_miso.policies.adaptive.job_table import Flags, JobTable
 from slurm_miso.policies.growth import last_restart
 from slurm_miso.policies.packing import Values
@@ -28,17 +28,17 @@ class Feasibility:
     sizes: dict[GpuModel, Flags]  # for each job and size, whether the job may start on that size
     may_move: Flags  # whether this plan may change the job's place
     kept_slots: dict[GpuId, int]  # the slots that the site keeps for urgent jobs
-    cannot_borrow: set[int]  # the rows of the jobs that must stay out of those slots
+    barred_from_kept: set[int]  # the rows of the jobs that must stay out of those slots
 
 
 def feasibility_of(table: JobTable) -> Feasibility:
     rules = table.rules
-    kept_slots = lending.kept_slots(tuple(table.model_of.items()), rules.kept_sizes) if rules.kept_sizes else {}
+    kept_slots = kept_slices.kept_slots(tuple(table.model_of.items()), rules.kept_sizes) if rules.kept_sizes else {}
     return Feasibility(
         sizes={model: _feasible_sizes(table, model) for model in table.speeds},
         may_move=table.waiting | (table.movable & table.resizable & (table.restarts < rules.max_restarts)),
         kept_slots=kept_slots,
-        cannot_borrow=_cannot_borrow(table) if kept_slots else set(),
+        barred_from_kept=_barred_from_kept(table) if kept_slots else set(),
     )
 
 
@@ -103,7 +103,7 @@ def _most_compute(table: JobTable, job: Job) -> float:
     return max(left, 0) + (job.place.slice_profile(table.model_of[job.place.gpu_id]).compute if job.place else 0)
 
 
-def _cannot_borrow(table: JobTable) -> set[int]:
+def _barred_from_kept(table: JobTable) -> set[int]:
     """An overdue job may always use the kept slots, or a large pinned job could starve."""
-    rows = {row for row, job in enumerate(table.jobs) if not lending.may_borrow(job, table.rules)}
+    rows = {row for row, job in enumerate(table.jobs) if not kept_slices.may_use_kept_slots(job, table.rules)}
     return rows - set(np.flatnonzero(table.overdue).tolist())

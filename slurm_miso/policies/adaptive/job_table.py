@@ -41,7 +41,7 @@ class RowCache:
     def _row(self, job: Job, model: GpuModel) -> bytes:
         speeds, rate, _ = self.speeds(job, model)
         left_s = (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else math.nan
-        times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s * job.started
+        times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s if job.started else 0.0
         state = job.restarts, job.priority, job.resizable, job.movable, job.place is None
         limit_s = math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0)
         flags = job.keeps_a_slice, keeps_to_its_floor(job)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.policies.adaptive import lending
+from slurm_miso.policies.adaptive import kept_slices
 from slurm_miso.policies.adaptive.feasibility import Feasibility
 from slurm_miso.policies.adaptive.job_table import Flags, JobTable
 from slurm_miso.policies.packing import Values
@@ -23,8 +23,8 @@ _TIE_BREAK = 1e-9  # in favour of the job that was submitted first
 @dataclass(frozen=True)
 class Priority:
     weights: Values
-    reclaiming: list[int]  # the rows of the waiting urgent jobs that are entitled to the kept slots
-    protected: Flags  # overdue and reclaiming jobs, which must get a slice and then keep one
+    entitled: list[int]  # the rows of the waiting urgent jobs that are entitled to the kept slots
+    protected: Flags  # overdue and entitled jobs, which must get a slice and then keep one
     escalated: list[int]  # the rows of the first few protected jobs that wait, in the order in which they must start
     next_overdue_s: float | None  # when the next waiting job becomes overdue
 
@@ -32,19 +32,21 @@ class Priority:
 def priority_of(table: JobTable, feasibility: Feasibility, left_s: Values) -> Priority:
     weights = _order_weights(table, left_s) * np.sqrt(table.slurm_priority / table.slurm_priority.max())
     weights = np.maximum(weights, _MIN_WEIGHT) * (1 - _TIE_BREAK * np.arange(len(weights)))
-    reclaiming = lending.reclaiming_rows(table.snapshot, table.rules) if feasibility.kept_slots else []
+    entitled = kept_slices.entitled_rows(table.snapshot, table.rules) if feasibility.kept_slots else []
     protected = table.overdue.copy()
-    protected[reclaiming] = True
-    escalated = _escalated(table, feasibility, [*reclaiming, *np.flatnonzero(table.waiting & protected).tolist()])
+    protected[entitled] = True
+    escalated = _escalated(table, feasibility, [*entitled, *np.flatnonzero(table.waiting & protected).tolist()])
     until_overdue_s = (table.rules.max_wait_s - table.waited_s)[table.waiting & ~protected]
     next_overdue_s = table.snapshot.now_s + float(until_overdue_s.min()) if len(until_overdue_s) else None
-    return Priority(weights, reclaiming, protected, escalated, next_overdue_s)
+    return Priority(weights, entitled, protected, escalated, next_overdue_s)
 
 
 def _escalated(table: JobTable, feasibility: Feasibility, candidates: list[int]) -> list[int]:
     """A job that none of its nodes can hold is skipped, so that it does not take another job's turn."""
+    if not candidates:
+        return []
     nodes_with: dict[GpuModel, set[str]] = {}
-    for (node, _), model in table.model_of.items() if candidates else ():
+    for (node, _), model in table.model_of.items():
         nodes_with.setdefault(model, set()).add(node)
     escalated: list[int] = []
     for row in dict.fromkeys(candidates):

@@ -28,14 +28,14 @@ def why_changed(builder: PlanBuilder, scores: Scores, job: Job, place: Place | N
 
 def _why_started(scores: Scores, job: Job, place: Place) -> str:
     row, model = scores.table.rows[job.id], scores.table.model_of[place.gpu_id]
-    if row in scores.priority.reclaiming:
+    if row in scores.priority.entitled:
         return "the site keeps slices for interactive and inference jobs"
     if row in scores.priority.escalated:
         return "the job has waited as long as the site allows, so it goes before other jobs"
     if not job.resizable and job.names_its_size and model.profile(place.profile) == job.floor.smallest(model):
         return "the job asked for this size by name"
     if not job.resizable and scores.feasibility.sizes[model][row].sum() == 1:
-        meets = "meets the request" + " in the time that the job is allowed" * bool(job.floor.sm_share)
+        meets = "meets the request in the time that the job is allowed" if job.floor.sm_share else "meets the request"
         return f"this is the smallest slice that {meets}; the job gets no more, as it cannot be shrunk later"
     if not job.resizable and model.profile(place.profile) != job.floor.smallest(model):
         return "the job gets more than it needs, because the cluster has room for that"
@@ -51,8 +51,8 @@ def _why_displaced(builder: PlanBuilder, scores: Scores, job: Job, old: Place) -
     successor = next((other for other, place in others if place and builder.slots(place) & builder.slots(old)), None)
     if not successor:
         return "the job's present slice no longer suits it"
-    if scores.table.rows[successor.id] in scores.priority.reclaiming:
-        return f"the slice was on loan, and the urgent job {successor.id} needs it"
+    if scores.table.rows[successor.id] in scores.priority.entitled:
+        return f"the site keeps the slice for urgent jobs, and job {successor.id} needs it"
     if scores.table.rows[successor.id] in scores.priority.escalated:
         return f"job {successor.id} has waited as long as the site allows, and needs the slice"
     return f"job {successor.id} gains more from the slice, given its speed, remaining work and priority"
@@ -113,7 +113,7 @@ class WaitReasons(Mapping[str, str]):
         least = min((size.compute for gpu in gpus if (size := job.floor.smallest(gpu.model))), default=1)
         for name in (name for name in job.quotas if builder.snapshot.quotas.get(name, least) < least):
             return f"a limit on {name if name.startswith('gres/') else 'gres/mig'} has been reached"
-        if row in self._scores.feasibility.cannot_borrow:
+        if row in self._scores.feasibility.barred_from_kept:
             return "every slice that is large enough is in use, or is kept for interactive and inference jobs"
         if not any(self._could_make_room(gpu, row) for gpu in gpus):
             return "every slice that is large enough is blocked by jobs or slices that cannot be moved now"

@@ -48,7 +48,7 @@ class Scores:
         if table.rules.order == "fifo":
             return np.where(running, -_FIFO_EVICTION_PENALTY, 0.0)
         # An overdue job is never evicted, except for an urgent job, since it may be running in the kept slots.
-        scores = np.where(priority.protected & running, -_PROTECTED_PENALTY if priority.reclaiming else NEVER, 0.0)
+        scores = np.where(priority.protected & running, -_PROTECTED_PENALTY if priority.entitled else NEVER, 0.0)
         restart_s = table.restart_s
         scores -= running * _EVICTION_RESTARTS * priority.weights * restart_s / (self.value.horizon_s + restart_s)
         return scores

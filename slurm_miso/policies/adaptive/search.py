@@ -73,7 +73,7 @@ class Search:
     def __init__(self, builder: PlanBuilder, scores: Scores, reserved: Mapping[GpuId, int]) -> None:
         self._builder, self._scores, self._reserved = builder, scores, reserved
         self._jobs, self._rows = builder.snapshot.jobs, scores.table.rows
-        self._kept_slots, self._cannot_borrow = scores.feasibility.kept_slots, scores.feasibility.cannot_borrow
+        self._kept_slots, self._barred_from_kept = scores.feasibility.kept_slots, scores.feasibility.barred_from_kept
         self._current = np.where(scores.table.waiting, scores.unplaced, 0.0)  # in the plan so far
         self._may_leave = scores.feasibility.may_move.copy()
         by_model: dict[GpuModel, list[Gpu]] = {}
@@ -106,7 +106,7 @@ class Search:
             number = grid.number(place)
             held |= grid.masks[number]
             # A job that may not borrow stays put on a GPU with kept slots, or it could be moved into them.
-            is_confined = row in self._cannot_borrow and gpu.id in self._kept_slots
+            is_confined = row in self._barred_from_kept and gpu.id in self._kept_slots
             if not self._may_leave[row] or grid.masks[number] & closed or is_confined:
                 closed |= grid.masks[number]
                 self._may_leave[row] = False
@@ -185,7 +185,7 @@ class Search:
         for attempt in count():
             candidates, gains = self._candidates(group, allowed)
             if kept := self._kept_slots.get(gpu.id):
-                barred = np.array([row in self._cannot_borrow for row in candidates], bool)
+                barred = np.array([row in self._barred_from_kept for row in candidates], bool)
                 gains[np.ix_(barred, np.array(grid.masks) & grid.compressed(kept) > 0)] = NEVER
             left_out = [*self._scores.unplaced[rows], *[0.0] * len(candidates)]
             total, chosen = grid.best(
@@ -259,7 +259,7 @@ class Search:
                 )
                 if (
                     may
-                    and not self._cannot_borrow & {who[left, taken], who[taken, left]}
+                    and not self._barred_from_kept & {who[left, taken], who[taken, left]}
                     and not self._builder.exceeds_limits(steps)
                 ):
                     return steps

@@ -32,8 +32,9 @@ class Value:
 def value_of(table: JobTable) -> Value:
     horizon_s, left_s = _horizon_s(table), _work_left_s(table)
     discounts = {model: _restart_discount(table, speeds, left_s, horizon_s) for model, speeds in table.speeds.items()}
-    for model in discounts if table.rules.pinned_may_grow and not table.resizable.all() else ():
-        discounts[model] *= _pinned_factor(table, model)
+    if table.rules.pinned_may_grow and not table.resizable.all():
+        for model in discounts:
+            discounts[model] *= _pinned_factor(table, model)
     return Value(horizon_s, left_s, discounts)
 
 

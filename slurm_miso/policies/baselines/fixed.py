@@ -55,8 +55,9 @@ class Static:
                 )
             elif not any(self._could_hold(job, model) for model in {gpu.model for gpu in snapshot.gpus}):
                 waiting[job.id] = "no slice of the fixed layout is large enough for this job"
-        for gpu in snapshot.gpus if self.moves_up else ():
-            self._move_up(builder, gpu)
+        if self.moves_up:
+            for gpu in snapshot.gpus:
+                self._move_up(builder, gpu)
         return Plan(builder.changes(), waiting)
 
     def _slices(self, model: GpuModel) -> tuple[tuple[Profile, int], ...]:

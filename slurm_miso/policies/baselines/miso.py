@@ -100,7 +100,7 @@ class Miso:
         if job.resizable or (self.rules.pinned_may_grow and not keeps_to_its_floor(job)):
             return speeds
         floor = next((size for size, speed in enumerate(speeds) if speed), None)
-        return tuple(speed * (size == floor) for size, speed in enumerate(speeds))
+        return tuple(speed if size == floor else 0.0 for size, speed in enumerate(speeds))
 
     def _rearrange(self, builder: PlanBuilder, gpu: Gpu) -> None:
         layout, grid = self.layout(builder, gpu, []), grid_of(gpu.model)

@@ -33,12 +33,11 @@ class MpsPacking:
         if self.respects_memory and not (job.may_share and job.floor.compute * _JOBS_PER_GPU <= model.whole.compute):
             return Place.whole_gpu(gpu.id, model) if not residents and job.floor.admits(model, model.whole) else None
         share, parts = Place.mps_share(gpu.id, model, 100 // _JOBS_PER_GPU, part.name), [part]
-        for other in residents if self.respects_memory else ():
+        if not self.respects_memory:
+            return share if model.whole.holds(parts) else None
+        for other in residents:
             place = builder.place_of(other)
             if not (place and place.can_share_with(share) and other.user == job.user):
                 return None
             parts.append(place.billed_profile(model))
         return share if model.whole.holds(parts) else None
-
-
-Mps = MpsPacking  # its name in release 0.1.0

@@ -58,7 +58,9 @@ class TimedProfiling(Profiling):
 
     def advance(self, memory: Memory) -> None:
         self.phases = dict(memory)
-        for gpu in self._builder.snapshot.gpus if memory else ():
+        if not memory:
+            return
+        for gpu in self._builder.snapshot.gpus:
             if self.is_active(gpu) and memory[gpu_key(gpu.id)]["until_s"] <= self._builder.snapshot.now_s:
                 places, jobs = self.phases.pop(gpu_key(gpu.id))["places"], self._builder.residents[gpu.id]
                 self._move([(job, Place(*gpu.id, *places[job.id])) for job in jobs], _PROFILED)

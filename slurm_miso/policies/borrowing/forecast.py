@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool import WholeGpuJob
-from slurm_miso.policies.borrowing.holdings import LAST, Holdings, Rank, rank_of
+from slurm_miso.policies.borrowing.holdings import LAST, Holdings, Rank
+from slurm_miso.policies.queue import rank_and_age
 
 _DEPTH = 64  # the waiting jobs that are given a start time; those behind them are assumed to want any GPU at once
 _MORE_ROOM = 0.45  # the GPUs that must come free before packing that has failed is tried again
 
 
-class GpuClaim(NamedTuple):
+class Earmark(NamedTuple):
     """The first waiting job that needs a GPU. Work that ranks behind that job must be off the GPU by `at_s`."""
 
     job: WholeGpuJob
@@ -41,7 +42,7 @@ def is_free_gpu(gpu_id: GpuId) -> bool:
 class Forecast:
     def __init__(self, holdings: Holdings, most_packed: int) -> None:
         self._holdings = holdings
-        self.claims: dict[GpuId, GpuClaim] = {}
+        self.earmarks: dict[GpuId, Earmark] = {}
         self.emptied: dict[GpuId, WholeGpuJob] = {}  # the GPUs whose jobs move off now, so that this job can start
         self.packed_for: list[WholeGpuJob] = []
         self.room = 0.0  # the GPUs that the packed jobs' floors leave over
@@ -52,10 +53,10 @@ class Forecast:
         # Both hold an answer, and the rank from which it no longer holds because another MIG job is then ahead.
         self._release_s: dict[GpuId, tuple[Rank, float]] = {}
         self._node_times_s: dict[str, tuple[Rank, list[float]]] = {}
-        unclaimed = sum(card.gpu_id is not None for cards in self._cards.values() for card in cards)
+        unmarked = sum(card.gpu_id is not None for cards in self._cards.values() for card in cards)
         unpackable: set[object] = set()  # nothing frees a GPU during a forecast, so what fails once fails again
         for job in waiting[:_DEPTH]:
-            if len(self.claims) == unclaimed:
+            if len(self.earmarks) == unmarked:
                 return
             nodes = [
                 node
@@ -68,7 +69,7 @@ class Forecast:
                 may_pack = packed < most_packed and shape not in unpackable and bool(holdings.can_be_packed)
                 if self._reserve(job, nodes, min(job.node_count, len(nodes)), may_pack) > holdings.now_s:
                     unpackable.add(shape)
-        self._claim_the_rest(waiting[_DEPTH:])
+        self._earmark_the_rest(waiting[_DEPTH:])
 
     def _cards_by_node(self) -> dict[str, list[_Card]]:
         holdings, now_s = self._holdings, self._holdings.now_s
@@ -94,10 +95,10 @@ class Forecast:
         if rank >= valid_to:
             free_s, valid_to = max(holdings.leases[gpu_id].until_s, holdings.now_s), LAST
             for job in holdings.residents[gpu_id]:
-                if holdings.is_pinned(job) or rank_of(job) <= rank:
+                if holdings.is_pinned(job) or rank_and_age(job) <= rank:
                     free_s = max(free_s, math.inf if job.ends_by_s is None else job.ends_by_s)
                 else:
-                    valid_to = min(valid_to, rank_of(job))
+                    valid_to = min(valid_to, rank_and_age(job))
             self._release_s[gpu_id] = valid_to, free_s
         return free_s
 
@@ -106,7 +107,9 @@ class Forecast:
         if card.free_s is not None or not card.gpu_id:
             return self._free_s(card, rank)
         holdings = self._holdings
-        staying = (job for job in holdings.residents[card.gpu_id] if holdings.is_pinned(job) or rank_of(job) <= rank)
+        staying = (
+            job for job in holdings.residents[card.gpu_id] if holdings.is_pinned(job) or rank_and_age(job) <= rank
+        )
         return max((math.inf if job.ends_by_s is None else job.ends_by_s for job in staying), default=holdings.now_s)
 
     def _times_s(self, node: str, rank: Rank) -> list[float]:
@@ -121,7 +124,7 @@ class Forecast:
 
     def _reserve(self, job: WholeGpuJob, nodes: list[str], count: int, may_pack: bool) -> float:
         """Returns when the job starts."""
-        now_s, rank, size = self._holdings.now_s, rank_of(job), job.gpus_per_node
+        now_s, rank, size = self._holdings.now_s, rank_and_age(job), job.gpus_per_node
         times_s = {node: self._times_s(node, rank) for node in nodes}
         # Of nodes that are ready together, Slurm takes the one that leaves the fewest GPUs over.
         chosen = heapq.nsmallest(count, nodes, key=lambda it: (times_s[it][size - 1], times_s[it].count(now_s)))
@@ -134,11 +137,11 @@ class Forecast:
                 for node in chosen
                 for card in sorted(self._cards[node], key=lambda it: self._free_s(it, rank))[:size]
             ]
-        claim = GpuClaim(job, rank, at_s, min(at_s, max(self._soonest_s(card, rank) for card in cards)))
+        earmark = Earmark(job, rank, at_s, min(at_s, max(self._soonest_s(card, rank) for card in cards)))
         for card in cards:
             card.free_s = at_s + max(1.0, math.inf if job.limit_s is None else job.limit_s)
             if card.gpu_id:
-                self.claims.setdefault(card.gpu_id, claim)
+                self.earmarks.setdefault(card.gpu_id, earmark)
             self._node_times_s.pop(card.node, None)
         return at_s
 
@@ -159,7 +162,7 @@ class Forecast:
         options.sort(key=lambda ready: sum(moves for moves, _ in ready))
         cards = [card for ready in options[:count] for _, card in ready]
         taken = {card.gpu_id for card in cards if card.gpu_id}
-        room = self._room_without(taken, rank_of(job))
+        room = self._room_without(taken, rank_and_age(job))
         if room < (holdings.failed_packing[1] + _MORE_ROOM if holdings.failed_packing else -1e-6):
             return []
         self.emptied |= {gpu_id: job for gpu_id in sorted(taken) if holdings.residents.get(gpu_id)}
@@ -170,25 +173,25 @@ class Forecast:
     def _room_without(self, taken: set[GpuId], rank: Rank) -> float:
         """The GPUs left over if every job had its floor. This saves asking the policy about most hopeless cases."""
         holdings = self._holdings
-        gone = taken | {gpu_id for gpu_id, claim in self.claims.items() if claim.at_s <= holdings.now_s}
+        gone = taken | {gpu_id for gpu_id, earmark in self.earmarks.items() if earmark.at_s <= holdings.now_s}
         room = len(holdings.gpus.keys() - gone) - holdings.least_load
         for job in holdings.queue:
             if room < -1e-6:
                 break
-            if rank_of(job) <= rank and holdings.nodes_that_help(job) != frozenset():
+            if rank_and_age(job) <= rank and holdings.nodes_that_help(job) != frozenset():
                 room -= holdings.least_share(job)
         return room
 
-    def _claim_the_rest(self, jobs: tuple[WholeGpuJob, ...]) -> None:
+    def _earmark_the_rest(self, jobs: tuple[WholeGpuJob, ...]) -> None:
         first_for: dict[frozenset[str] | None, WholeGpuJob] = {}
         for job in jobs:
             first_for.setdefault(job.nodes, job)
         left = dict(self._cards)
         for nodes, job in first_for.items():
-            rank = rank_of(job)
+            rank = rank_and_age(job)
             for node in [node for node in left if nodes is None or node in nodes]:
                 for card in left.pop(node):
-                    if card.gpu_id and card.gpu_id not in self.claims:
-                        self.claims[card.gpu_id] = GpuClaim(
+                    if card.gpu_id and card.gpu_id not in self.earmarks:
+                        self.earmarks[card.gpu_id] = Earmark(
                             job, rank, self._free_s(card, rank), self._soonest_s(card, rank)
                         )

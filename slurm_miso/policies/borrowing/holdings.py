@@ -4,26 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import starmap
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Profile, gpu_key
 from slurm_miso.model.plan import Memory, Rules
-from slurm_miso.model.pool import LeaseChange, Lender, Pool, WholeGpuJob
+from slurm_miso.model.pool import LeaseChange, Lender, Pool
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
 from slurm_miso.policies.definition import SizesOf
 from slurm_miso.policies.growth import last_restart
-from slurm_miso.policies.order.ranking import rank
-from slurm_miso.policies.time_limits import longest_run_s
+from slurm_miso.policies.queue import OfferedSizes, run_limit_s
 
 MEMORY_KEY = "borrowing"
 FAR_S = 1e18  # stands for infinity, which JSON cannot hold
 ROUNDING_S = 60.0  # Slurm's time limits are whole minutes
 
-Rank = tuple[float, float, float, float]  # a place in Slurm's queue; lower goes first
+Rank = tuple[float, float, float, float]  # see `queue.rank_and_age`; lower goes first
 LAST: Rank = (math.inf, 0, 0, 0)
-
-
-def rank_of(job: Job | WholeGpuJob) -> Rank:
-    return *rank(job), job.submitted_s
 
 
 class Holdings:
@@ -34,9 +30,12 @@ class Holdings:
         self.residents: defaultdict[GpuId, list[Job]] = defaultdict(list)
         self.queue: list[Job] = []
         for job in snapshot.jobs:
-            (self.residents[job.place.node, job.place.gpu] if job.place else self.queue).append(job)
+            if job.place:
+                self.residents[job.place.node, job.place.gpu].append(job)
+            else:
+                self.queue.append(job)
         self.models = list(dict.fromkeys([it.model for it in pool.lenders] + [gpu.model for gpu in snapshot.gpus]))
-        self._sizes = {model: sizes(model, rules) for model in self.models}
+        self._offered = OfferedSizes(self.models, lambda model: sizes(model, rules))
         self.preemptible_nodes = {it.node for it in pool.lenders if it.preemptible}
         # A stay shorter than this is not worth a start.
         self.least_stay_s = pool.notice_s + min(rules.horizon_s, rules.lease_s / 4)
@@ -54,7 +53,6 @@ class Holdings:
             if not self.residents[gpu_id]
             and min(lease.until_s, FAR_S) > known.get(gpu_key(gpu_id), -math.inf) + ROUNDING_S
         }
-        self._smallest: dict[Floor, list[tuple[GpuModel, Profile]]] = {}
         self._shares: dict[Floor, float] = {}
         self._helpful: dict[object, frozenset[str] | None] = {}
 
@@ -74,7 +72,8 @@ class Holdings:
 
     def would_be_pinned(self, job: Job) -> bool:
         """The same, for the slice that the job gets next."""
-        return self.is_pinned(job) or job.restarts + job.started >= self.rules.max_restarts
+        restarts_by_then = job.restarts + 1 if job.started else job.restarts
+        return self.is_pinned(job) or restarts_by_then >= self.rules.max_restarts
 
     @cached_property
     def can_be_emptied(self) -> set[GpuId]:
@@ -91,17 +90,14 @@ class Holdings:
         last = last_restart(self.rules)
         return {it for it in self.can_be_emptied if all(job.restarts < last for job in self.residents[it])}
 
-    def smallest(self, job: Job) -> list[tuple[GpuModel, Profile]]:
+    def smallest(self, job: Job) -> dict[GpuModel, Profile]:
         """The job's smallest slice on each model that can hold it."""
-        if job.floor not in self._smallest:
-            found = ((model, job.floor.smallest_of(model, sizes)) for model, sizes in self._sizes.items())
-            self._smallest[job.floor] = [(model, profile) for model, profile in found if profile]
-        return self._smallest[job.floor]
+        return self._offered.smallest(job.floor)
 
     def least_share(self, job: Job) -> float:
         """The fraction of a GPU that the job's smallest slice takes from other jobs."""
         if job.floor not in self._shares:
-            self._shares[job.floor] = min((share_taken(*it) for it in self.smallest(job)), default=1.0)
+            self._shares[job.floor] = min(starmap(share_taken, self.smallest(job).items()), default=1.0)
         return self._shares[job.floor]
 
     @cached_property
@@ -119,7 +115,7 @@ class Holdings:
 
     def run_s(self, job: Job) -> float:
         """The longest that a lease may have to last for this job, on any size that the job may get."""
-        longest_s = max((longest_run_s(job, *it) for it in self.smallest(job)), default=math.inf)
+        longest_s = run_limit_s(job, self._offered.least_share(job.floor)) if self.smallest(job) else math.inf
         return longest_s + self.pool.notice_s + ROUNDING_S
 
     def lease_limit_s(self, job: Job) -> float:
@@ -132,7 +128,7 @@ class Holdings:
     def is_over_quota(self, job: Job) -> bool:
         if job.place or not job.quotas:
             return False
-        least = min((profile.compute for _, profile in self.smallest(job)), default=0)
+        least = self._offered.least_compute(job.floor)
         return any(self.snapshot.quotas.get(name, least) < least for name in job.quotas)
 
     @cached_property
@@ -152,7 +148,7 @@ class Holdings:
             job.place and job.place.node,
         )
         if kind not in self._helpful:
-            models = {model for model, _ in self.smallest(job)}
+            models = self.smallest(job)
             nodes = frozenset(it.node for it in self.pool.lenders if it.model in models and self._suits(job, it))
             self._helpful[kind] = None if nodes and len(nodes) == len(self.pool.lenders) else nodes
         return self._helpful[kind]

@@ -13,9 +13,10 @@ from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseTerm
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.borrowing.forecast import Forecast, GpuClaim, free_gpu_id, is_free_gpu
-from slurm_miso.policies.borrowing.holdings import FAR_S, LAST, ROUNDING_S, Holdings, Rank, rank_of
+from slurm_miso.policies.borrowing.forecast import Earmark, Forecast, free_gpu_id, is_free_gpu
+from slurm_miso.policies.borrowing.holdings import FAR_S, LAST, ROUNDING_S, Holdings, Rank
 from slurm_miso.policies.builder import PlanBuilder
+from slurm_miso.policies.queue import rank_and_age
 from slurm_miso.policies.validation import check_targets
 
 _NONE: frozenset[GpuId] = frozenset()
@@ -28,9 +29,9 @@ class Offer:
             gpu_id: f"whole-GPU job {job.id} is waiting for this GPU, so MIG jobs are packed closer"
             for gpu_id, job in forecast.emptied.items()
         }
-        for gpu_id, claim in forecast.claims.items():
-            if gpu_id not in self.vacated and self._is_expiring(gpu_id, claim):
-                why = f"the GPU's lease is ending, and whole-GPU job {claim.job.id} is ahead in Slurm's queue"
+        for gpu_id, earmark in forecast.earmarks.items():
+            if gpu_id not in self.vacated and self._is_expiring(gpu_id, earmark):
+                why = f"the GPU's lease is ending, and whole-GPU job {earmark.job.id} is ahead in Slurm's queue"
                 self.vacated[gpu_id] = why
         held = [gpu for gpu_id, gpu in holdings.gpus.items() if gpu_id not in self.vacated]
         # Packing must not depend on a lease that Slurm may yet refuse.
@@ -38,21 +39,21 @@ class Offer:
         self._preemptible = frozenset(
             gpu_id for gpu_id, gpu in self.gpus.items() if gpu.lease and gpu.lease.preemptible
         )
-        self._claimed = [
-            (gpu_id, claim.rank, self._usable_until_s(gpu_id, claim))
-            for gpu_id, claim in forecast.claims.items()
+        self._earmarked = [
+            (gpu_id, earmark.rank, self._usable_until_s(gpu_id, earmark))
+            for gpu_id, earmark in forecast.earmarks.items()
             if gpu_id in self.gpus
         ]
-        self._claimants = sorted({claim.rank for claim in forecast.claims.values()})
-        self._ends_s = sorted({until_s for _, _, until_s in self._claimed})
-        self._unclaimed: dict[object, frozenset[str] | None] = {}
+        self._earmark_ranks = sorted({earmark.rank for earmark in forecast.earmarks.values()})
+        self._ends_s = sorted({until_s for _, _, until_s in self._earmarked})
+        self._unmarked: dict[object, frozenset[str] | None] = {}
         self._barred: dict[tuple[int, int, bool, bool], frozenset[GpuId]] = {}
 
-    def _is_expiring(self, gpu_id: GpuId, claim: GpuClaim) -> bool:
+    def _is_expiring(self, gpu_id: GpuId, earmark: Earmark) -> bool:
         holdings, jobs = self.holdings, self.holdings.residents.get(gpu_id)
         if not jobs or (until_s := holdings.leases[gpu_id].until_s) - holdings.pool.notice_s > holdings.now_s + 1e-6:
             return False
-        can_be_extended = claim.at_s >= until_s + 2 * ROUNDING_S or min(map(rank_of, jobs)) <= claim.rank
+        can_be_extended = earmark.at_s >= until_s + 2 * ROUNDING_S or min(map(rank_and_age, jobs)) <= earmark.rank
         return not can_be_extended and gpu_id in holdings.can_be_emptied
 
     def _free_gpus(self) -> list[Gpu]:
@@ -60,69 +61,76 @@ class Offer:
 
         A GPU that a whole-GPU job needs soon is left out. A job that finds no other room asks Slurm for it.
         """
-        holdings, pool, claims = self.holdings, self.holdings.pool, self.forecast.claims
+        holdings, pool, earmarks = self.holdings, self.holdings.pool, self.forecast.earmarks
         lenders = sorted((it for it in pool.lenders if it.free_gpus and it.lends_at_once), key=lambda it: it.free_gpus)
         terms = [LeaseTerm(holdings.now_s + holdings.term_s, preemptible) for preemptible in (False, True)]
         gpus = [
             Gpu(*free_gpu_id(it.node, number), it.model, lease=terms[it.node in holdings.preemptible_nodes])
             for it in lenders
             for number in range(it.free_gpus)
-            if not (claim := claims.get(free_gpu_id(it.node, number))) or claim.at_s >= terms[0].until_s
+            if not (earmark := earmarks.get(free_gpu_id(it.node, number))) or earmark.at_s >= terms[0].until_s
         ]
         if pool.max_leases is None or len(gpus) <= pool.max_leases - len(holdings.leases):
             return gpus
-        gpus.sort(key=lambda gpu: gpu.id in claims)
+        gpus.sort(key=lambda gpu: gpu.id in earmarks)
         return gpus[: max(0, pool.max_leases - len(holdings.leases))]
 
-    def _usable_until_s(self, gpu_id: GpuId, claim: GpuClaim) -> float:
+    def _usable_until_s(self, gpu_id: GpuId, earmark: Earmark) -> float:
         """It is finite, so that a pinned job with no time limit never fits."""
         is_new = gpu_id in self.holdings.new_leases
-        return min(max(claim.soonest_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), FAR_S)
+        return min(max(earmark.soonest_s, self.holdings.leases[gpu_id].until_s if is_new else 0.0), FAR_S)
 
     def barred_gpus(self, job: Job) -> frozenset[GpuId]:
         """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
         holdings = self.holdings
         is_pinned = holdings.would_be_pinned(job)
         fears_preemption = not job.resizable and not job.preemptible
-        if not self._claimed:
+        if not self._earmarked:
             return self._preemptible if fears_preemption else _NONE
         # A job that has a slice needs no other, so its rank gives it no right to one.
-        rank = LAST if job.place else rank_of(job)
+        rank = LAST if job.place else rank_and_age(job)
         stay_until_s = holdings.now_s + (holdings.run_s(job) if is_pinned else holdings.least_stay_s)
-        key = bisect_left(self._claimants, rank), bisect_left(self._ends_s, stay_until_s), is_pinned, fears_preemption
+        key = (
+            bisect_left(self._earmark_ranks, rank),
+            bisect_left(self._ends_s, stay_until_s),
+            is_pinned,
+            fears_preemption,
+        )
         if key not in self._barred:
             barred = {
                 gpu_id
-                for gpu_id, claimant, until_s in self._claimed
+                for gpu_id, their_rank, until_s in self._earmarked
                 if (is_pinned and is_free_gpu(gpu_id))
-                or (claimant < rank and (until_s < stay_until_s or self._is_for_an_earlier_job(gpu_id, claimant)))
+                or (their_rank < rank and (until_s < stay_until_s or self._is_for_an_earlier_job(gpu_id, their_rank)))
             }
             self._barred[key] = frozenset(barred | self._preemptible if fears_preemption else barred)
         return self._barred[key]
 
-    def _is_for_an_earlier_job(self, gpu_id: GpuId, claimant: Rank) -> bool:
+    def _is_for_an_earlier_job(self, gpu_id: GpuId, their_rank: Rank) -> bool:
         """A lease that went ahead of a whole-GPU job serves the MIG jobs that are ahead of that job too."""
         return gpu_id in self.holdings.new_leases and any(
-            rank <= claimant and (nodes is None or gpu_id[0] in nodes) for nodes, rank in self._first_waiting.items()
+            rank <= their_rank and (nodes is None or gpu_id[0] in nodes) for nodes, rank in self._first_waiting.items()
         )
 
     @cached_property
     def _first_waiting(self) -> dict[frozenset[str] | None, Rank]:
         """The best rank of the waiting MIG jobs, by the nodes on which they could use a GPU."""
-        queue = sorted(self.holdings.queue, key=rank_of, reverse=True)
-        return {self.holdings.nodes_that_help(job): rank_of(job) for job in queue}
+        queue = sorted(self.holdings.queue, key=rank_and_age, reverse=True)
+        return {self.holdings.nodes_that_help(job): rank_and_age(job) for job in queue}
 
     def nodes_to_ask_for(self, job: Job) -> frozenset[str] | None:
         """A lease cannot promise Slurm an end for a pinned job with no limit, so it must not be backfilled."""
         holdings, nodes = self.holdings, self.holdings.nodes_that_help(job)
-        if job.limit_s is not None or not self.forecast.claims or not holdings.would_be_pinned(job):
+        if job.limit_s is not None or not self.forecast.earmarks or not holdings.would_be_pinned(job):
             return nodes
-        key = nodes, bisect_left(self._claimants, rank_of(job))
-        if key not in self._unclaimed:
-            claimed = {node for (node, _), claim in self.forecast.claims.items() if claim.rank < rank_of(job)}
+        key = nodes, bisect_left(self._earmark_ranks, rank_and_age(job))
+        if key not in self._unmarked:
+            earmarked = {
+                node for (node, _), earmark in self.forecast.earmarks.items() if earmark.rank < rank_and_age(job)
+            }
             every = frozenset(it.node for it in holdings.pool.lenders) if nodes is None else nodes
-            self._unclaimed[key] = every - claimed if claimed else nodes
-        return self._unclaimed[key]
+            self._unmarked[key] = every - earmarked if earmarked else nodes
+        return self._unmarked[key]
 
     def put_to(self, policy: Policy, memory: Memory) -> "Answer":
         snapshot = self._snapshot()
@@ -133,7 +141,7 @@ class Offer:
     def _snapshot(self) -> Snapshot:
         """Jobs that must leave their GPU appear as waiting. Jobs that can use no GPU do not appear."""
         real = self.holdings.snapshot
-        if not (self._claimed or self._preemptible or self.vacated):
+        if not (self._earmarked or self._preemptible or self.vacated):
             return replace(real, gpus=tuple(self.gpus.values()))
         jobs = []
         for job in real.jobs:
@@ -222,9 +230,11 @@ class Answer:
         """Whether packing takes no job's slice away, and lets no whole-GPU job overtake a waiting MIG job."""
         if any(job.place and not self.targets.get(job_id, job.place) for job_id, job in self.jobs.items()):
             return False
-        last = rank_of(self.offer.forecast.packed_for[-1])
+        last = rank_and_age(self.offer.forecast.packed_for[-1])
         waiting = (job for job in self.holdings.queue if not self.targets.get(job.id))
-        return not any(rank_of(job) <= last and self.holdings.nodes_that_help(job) != frozenset() for job in waiting)
+        return not any(
+            rank_and_age(job) <= last and self.holdings.nodes_that_help(job) != frozenset() for job in waiting
+        )
 
     @cached_property
     def residents(self) -> dict[GpuId, list[Job]]:
@@ -253,4 +263,4 @@ class Answer:
         """The jobs that get no slice even on the free GPUs, in Slurm's order."""
         evicted = [job for job in self.jobs.values() if job.place and not self.targets.get(job.id, job.place)]
         jobs = [job for job in (*self.holdings.queue, *evicted) if not self.wished_place(job)]
-        return sorted(jobs, key=rank_of)
+        return sorted(jobs, key=rank_and_age)

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from slurm_miso.model.pool import LeaseRequest
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies.borrowing.holdings import rank_of
 from slurm_miso.policies.borrowing.offer import Answer
+from slurm_miso.policies.queue import rank_and_age
 
 
 class PoolWaitReasons(Mapping[str, str]):
@@ -29,15 +29,7 @@ class PoolWaitReasons(Mapping[str, str]):
         answer, holdings = self._answer, self._answer.holdings
         pool, nodes = holdings.pool, holdings.nodes_that_help(job)
         if nodes is not None and not nodes:
-            has_dedicated = len(holdings.gpus) > len(holdings.leases)
-            if not (job.resizable or job.preemptible or has_dedicated) and holdings.are_all_leases_preemptible:
-                return "the job cannot save, and the site lets other jobs preempt the leases on borrowed GPUs"
-            if holdings.is_over_quota(job):
-                tightest = min(job.quotas, key=lambda name: holdings.snapshot.quotas.get(name, float("inf")))
-                return f"a limit on {tightest if tightest.startswith('gres/') else 'gres/mig'} has been reached"
-            if job.id in answer.shown and answer.offer.gpus:
-                return ""
-            return "no node that could lend a GPU suits this job and has its CPUs and RAM free"
+            return self._why_no_gpu_helps(job)
         if answer.unused and job.id in answer.shown and not self._requested:
             return ""
         if pool.max_leases is not None and len(holdings.leases) >= pool.max_leases:
@@ -46,13 +38,26 @@ class PoolWaitReasons(Mapping[str, str]):
             return (
                 "the job has no time limit and cannot be moved, so it could delay whole-GPU jobs that are ahead of it"
             )
-        ahead = pool.waiting[0] if pool.waiting and rank_of(pool.waiting[0]) < rank_of(job) else None
+        ahead = pool.waiting[0] if pool.waiting and rank_and_age(pool.waiting[0]) < rank_and_age(job) else None
         behind = f" behind whole-GPU job {ahead.id}" if ahead else ""
         if job.id in self._requested:
             return f"no slice is free for this job, and its lease on another GPU waits in Slurm's queue{behind}"
         if self._requested:
-            return f"no slice is free for this job, and it waits for Slurm to lend more GPUs{behind and ','}{behind}"
+            waits = "no slice is free for this job, and it waits for Slurm to lend more GPUs"
+            return f"{waits},{behind}" if behind else waits
         return ""
+
+    def _why_no_gpu_helps(self, job: Job) -> str:
+        answer, holdings = self._answer, self._answer.holdings
+        has_dedicated = len(holdings.gpus) > len(holdings.leases)
+        if not (job.resizable or job.preemptible or has_dedicated) and holdings.are_all_leases_preemptible:
+            return "the job cannot save, and the site lets other jobs preempt the leases on borrowed GPUs"
+        if holdings.is_over_quota(job):
+            tightest = min(job.quotas, key=lambda name: holdings.snapshot.quotas.get(name, float("inf")))
+            return f"a limit on {tightest if tightest.startswith('gres/') else 'gres/mig'} has been reached"
+        if job.id in answer.shown and answer.offer.gpus:
+            return ""
+        return "no node that could lend a GPU suits this job and has its CPUs and RAM free"
 
     def __getitem__(self, job_id: str) -> str:
         return self._reasons[job_id]

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from slurm_miso.model.pool import LeaseRequest
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies.borrowing.holdings import Holdings, rank_of
+from slurm_miso.policies.borrowing.holdings import Holdings
 from slurm_miso.policies.borrowing.offer import Answer
+from slurm_miso.policies.queue import rank_and_age
 
 MAX_QUEUED = 32  # leases that wait for a GPU to become free; each that starts makes room for the next
 _FULL = 0.1  # of a GPU: less than any slice
@@ -14,7 +15,7 @@ _FULL = 0.1  # of a GPU: less than any slice
 def wanted(answer: Answer) -> tuple[LeaseRequest, ...]:
     holdings, at_once = answer.holdings, []
     for jobs in answer.on_free_gpus.values():
-        best = min(jobs, key=lambda job: (bool(job.place), rank_of(job)))
+        best = min(jobs, key=lambda job: (bool(job.place), rank_and_age(job)))
         at_once.append(_spare(holdings, best) if best.place else _needed(answer, best))
     requests = [*at_once, *_queued(answer), *_queued_spares(answer)]
     requests = [it for it in requests if it.nodes != frozenset()]
@@ -73,5 +74,5 @@ def _queued_spares(answer: Answer) -> list[LeaseRequest]:
     if answer.unused or answer.on_free_gpus or answer.unserved:
         return []
     sharing = (job for jobs in answer.residents.values() if len(jobs) > 1 for job in jobs)
-    best = min((job for job in sharing if not holdings.is_pinned(job)), key=rank_of, default=None)
+    best = min((job for job in sharing if not holdings.is_pinned(job)), key=rank_and_age, default=None)
     return [_spare(holdings, best)] if best else []

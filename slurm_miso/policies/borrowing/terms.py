@@ -5,9 +5,9 @@ import math
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool import LeaseChange
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies.borrowing.holdings import ROUNDING_S, rank_of
+from slurm_miso.policies.borrowing.holdings import ROUNDING_S
 from slurm_miso.policies.borrowing.offer import Answer
-from slurm_miso.policies.time_limits import longest_run_s
+from slurm_miso.policies.queue import rank_and_age, run_limit_s
 
 
 def review(answer: Answer) -> tuple[tuple[LeaseChange, ...], float | None]:
@@ -30,17 +30,19 @@ def review(answer: Answer) -> tuple[tuple[LeaseChange, ...], float | None]:
 
 
 def _give_back(answer: Answer, gpu_id: GpuId) -> LeaseChange | None:
-    gpu, claim = answer.holdings.gpus[gpu_id], answer.offer.forecast.claims.get(gpu_id)
+    gpu, earmark = answer.holdings.gpus[gpu_id], answer.offer.forecast.earmarks.get(gpu_id)
     if (not gpu.open or gpu.blocked) and gpu_id not in answer.offer.vacated:
         # The policy could not use it yet, because its last slices are still being removed.
         waiting = answer.holdings.queue
         if any(gpu_id not in answer.offer.barred_gpus(job) and answer.holdings.smallest(job) for job in waiting[:64]):
             return None
-    return LeaseChange(gpu_id, None, f"whole-GPU job {claim.job.id} is waiting for it" if claim else "no job needs it")
+    return LeaseChange(
+        gpu_id, None, f"whole-GPU job {earmark.job.id} is waiting for it" if earmark else "no job needs it"
+    )
 
 
 def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | None:
-    holdings, claim = answer.holdings, answer.offer.forecast.claims.get(gpu_id)
+    holdings, earmark = answer.holdings, answer.offer.forecast.earmarks.get(gpu_id)
     now_s, notice_s, until_s = holdings.now_s, holdings.pool.notice_s, holdings.leases[gpu_id].until_s
     term_end_s, is_due = now_s + holdings.term_s, until_s - notice_s < now_s + (holdings.term_s - notice_s) / 2
     ends_s = {job.id: _end_s(answer, job) + notice_s for job in jobs if _is_pinned(answer, job)}
@@ -54,10 +56,10 @@ def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | No
     if is_due and len(known_s) < len(ends_s):
         options.append((term_end_s, "a job on it cannot be moved, and has no time limit"))
     if is_due and len(ends_s) < len(jobs):
-        if not claim or min(map(rank_of, jobs)) <= claim.rank or claim.at_s >= term_end_s + ROUNDING_S:
+        if not earmark or min(map(rank_and_age, jobs)) <= earmark.rank or earmark.at_s >= term_end_s + ROUNDING_S:
             options.append((term_end_s, "its jobs are still running, and no job ahead of them is delayed"))
-        elif claim.at_s >= until_s + 2 * ROUNDING_S:
-            options.append((claim.at_s - ROUNDING_S, f"whole-GPU job {claim.job.id} cannot start before then"))
+        elif earmark.at_s >= until_s + 2 * ROUNDING_S:
+            options.append((earmark.at_s - ROUNDING_S, f"whole-GPU job {earmark.job.id} cannot start before then"))
     if not options and until_s - notice_s <= now_s + 1e-6:
         options.append((now_s + notice_s + ROUNDING_S, "a job on it cannot save yet"))
     if options:
@@ -74,5 +76,5 @@ def _is_pinned(answer: Answer, job: Job) -> bool:
 def _end_s(answer: Answer, job: Job) -> float:
     if place := answer.targets.get(job.id):
         model = answer.holdings.gpus[place.gpu_id].model
-        return answer.holdings.now_s + longest_run_s(job, model, place.guaranteed_profile(model)) + ROUNDING_S
+        return answer.holdings.now_s + run_limit_s(job, model.share(place.guaranteed_profile(model))) + ROUNDING_S
     return math.inf if job.ends_by_s is None else job.ends_by_s

@@ -9,7 +9,6 @@ breaches   what its plan still got wrong, in which case it is asked again with l
 from collections import ChainMap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
 
 from msgspec.structs import replace
 
@@ -20,6 +19,7 @@ from slurm_miso.policies.definition import every_size
 from slurm_miso.policies.order.breaches import carried_out, first_passed_over, wrongly_evicted
 from slurm_miso.policies.order.ranking import Ranking
 from slurm_miso.policies.order.turns import MAX_BLOCKED, Turns
+from slurm_miso.policies.queue import OfferedSizes
 from slurm_miso.policies.validation import PlanRefused, call_policy, validate
 
 _MAX_ATTEMPTS = 4
@@ -32,10 +32,14 @@ class InOrder:
     sizes: Callable[[GpuModel, Rules], Collection[int]] = every_size
 
     def plan(self, snapshot: Snapshot, memory: Memory) -> Plan:
-        ranking, offered = Ranking(snapshot, self.rules), cache(lambda model: self.sizes(model, self.rules))
+        ranking = Ranking(snapshot, self.rules)
         is_free = ranking.leaves_policy_free()
         if is_free and all(job.finish_by_s is None for job in snapshot.jobs):
             return self.policy.plan(snapshot, memory)
+        return self._plan_without_breach(snapshot, memory, ranking, is_free)
+
+    def _plan_without_breach(self, snapshot: Snapshot, memory: Memory, ranking: Ranking, is_free: bool) -> Plan:
+        offered = OfferedSizes((gpu.model for gpu in snapshot.gpus), lambda model: self.sizes(model, self.rules))
         insisting: set[str] = set()
         staying: set[str] = set()
         for attempt in range(1, _MAX_ATTEMPTS + 1):
@@ -46,24 +50,28 @@ class InOrder:
                 validate(shown, made, uses_mps=True, checks_mps_memory=False)
             except PlanRefused:
                 return made  # the caller's own check will say what is wrong with it
-            if not (made.changes or (turns and turns.due)):
-                break
-            outcome = carried_out(shown, made)
-            evicted, passed = (
-                set(wrongly_evicted(outcome, ranking)),
-                turns and first_passed_over(outcome, ranking, turns),
-            )
-            if not evicted and (not passed or passed.id in insisting):
+            evicted, passed = _breaches(shown, made, ranking, turns)
+            if not evicted and passed <= insisting:
                 break
             staying |= evicted
-            insisting |= {passed.id} if passed else set()
+            insisting |= passed
             if attempt == _MAX_ATTEMPTS - 1:  # the last attempt leaves no room for a breach
-                staying |= {job.id for job in snapshot.jobs if job.place}
-                insisting |= {job.id for job in turns.queue[:MAX_BLOCKED]} if turns and insisting else set()
+                staying.update(job.id for job in snapshot.jobs if job.place)
+                if turns and insisting:
+                    insisting.update(job.id for job in turns.queue[:MAX_BLOCKED])
         if not (turns and turns.held_back):
             return made
         wake_at_s = snapshot.now_s + 1 if made.changes else made.wake_at_s  # it may then be the next job's turn
         return replace(made, waiting=ChainMap(turns.held_back, made.waiting), wake_at_s=wake_at_s)  # type: ignore[arg-type]
+
+
+def _breaches(shown: Snapshot, made: Plan, ranking: Ranking, turns: Turns | None) -> tuple[set[str], set[str]]:
+    """The jobs that the plan wrongly evicts; and the first job that it passes over, if there is one."""
+    if not (made.changes or (turns and turns.due)):
+        return set(), set()
+    outcome = carried_out(shown, made)
+    passed = first_passed_over(outcome, ranking, turns) if turns else None
+    return set(wrongly_evicted(outcome, ranking)), {passed.id} if passed else set()
 
 
 def _narrowed(snapshot: Snapshot, turns: Turns | None, staying: Collection[str]) -> Snapshot:

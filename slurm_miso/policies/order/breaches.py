@@ -13,8 +13,9 @@ from slurm_miso.policies.order.turns import Turns
 
 def carried_out(snapshot: Snapshot, plan: Plan) -> PlanBuilder:
     outcome, changes = PlanBuilder(snapshot), {change.job_id: change for change in plan.changes}
-    for job in (job for job in snapshot.jobs if job.id in changes) if changes else ():
-        outcome.assign(job, changes[job.id].place, "")
+    for job in snapshot.jobs:
+        if job.id in changes:
+            outcome.assign(job, changes[job.id].place, "")
     return outcome
 
 
@@ -30,14 +31,16 @@ def wrongly_evicted(outcome: PlanBuilder, ranking: Ranking) -> Iterator[str]:
 def first_passed_over(outcome: PlanBuilder, ranking: Ranking, turns: Turns) -> Job | None:
     """The first job that is left waiting although it could have started, but for jobs that it outranks."""
     started = [(job, place) for job, place, _ in outcome.moved() if place and not job.place]
+    if not (started or turns.due):
+        return None
     checked = set()
-    for job in turns.queue if started or turns.due else ():
+    for job in turns.queue:
         if outcome.place_of(job):
             continue
         if job.id in turns.due and ranking.outranks(job, turns.queue[-1]):
             return job
-        if started and (request := request_of(job)) not in checked and turns.forecast.is_within_quotas(job):
-            checked.add(request)
+        if started and request_of(job) not in checked and turns.forecast.is_within_quotas(job):
+            checked.add(request_of(job))
             started = [(other, place) for other, place in started if ranking.outranks(job, other)]
             if _fits_without(job, started, outcome, turns.forecast):
                 return job

@@ -2,21 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 from slurm_miso.model.geometry import GpuId, GpuModel, Profile
 from slurm_miso.model.snapshot import Floor, Gpu, Job, Snapshot
-from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
-
-OfferedSizes = Callable[[GpuModel], Collection[int]]
-_ROUNDING_S = 60  # Slurm's time limits are whole minutes
+from slurm_miso.policies.queue import OfferedSizes, SlotTimeline, run_limit_s, whole_minutes_s
 
 
 class _Tenant(NamedTuple):
     ends_by_s: float
-    slots: int
     cpus: int
     ram_mib: int
 
@@ -29,42 +25,37 @@ def request_of(job: Job) -> tuple[object, ...]:
 class Forecast:
     def __init__(self, snapshot: Snapshot, offered: OfferedSizes) -> None:
         self._now_s, self._offered = snapshot.now_s, offered
-        self._models = {gpu.model for gpu in snapshot.gpus}
         self._quotas = dict(snapshot.quotas)
         self._free = {name: (node.free_cpus, node.free_ram_mib) for name, node in snapshot.nodes.items()}
-        self._tenants: defaultdict[GpuId, list[_Tenant]] = defaultdict(list)
+        self._timelines = {gpu.id: SlotTimeline(gpu.model, snapshot.now_s, gpu.blocked) for gpu in snapshot.gpus}
         self._on_node: defaultdict[str, list[_Tenant]] = defaultdict(list)
         self._taken = {gpu.id: gpu.blocked for gpu in snapshot.gpus}
         model_of = {gpu.id: gpu.model for gpu in snapshot.gpus}
         for job in snapshot.jobs:
             if job.place:
                 gpu_id = job.place.gpu_id
-                self._add(job, gpu_id, job.place.slots(model_of[gpu_id]), job.ends_by_s or math.inf)
+                self._add(
+                    job, gpu_id, job.place.slice_profile(model_of[gpu_id]), job.place.start, job.ends_by_s or math.inf
+                )
         self.open_gpus: dict[str, list[Gpu]] = {}
         for gpu in (gpu for gpu in snapshot.gpus if gpu.open):
             self.open_gpus.setdefault(gpu.node, []).append(gpu)
         self._with_room = [gpu for gpu in snapshot.gpus if gpu.open and self._has_room(gpu)]
-        self.smallest = cache(self._smallest)
-        self._stretch, self._slots_free_s = cache(self._longest_stretch), cache(self._when_slots_are_free_s)
+        self._least_share, self._slots_free_s = cache(offered.least_share), cache(self._when_slots_are_free_s)
 
-    def _smallest(self, floor: Floor, model: GpuModel) -> Profile | None:
-        return floor.smallest_of(model, self._offered(model))
-
-    def _longest_stretch(self, floor: Floor) -> float:
-        share = min((model.share(it) for model in self._models if (it := self.smallest(floor, model))), default=1)
-        return SLOWDOWN_MARGIN / share if share < 1 else 1.0
+    def smallest(self, floor: Floor, model: GpuModel) -> Profile | None:
+        return self._offered.smallest(floor).get(model)
 
     def ends_by_s(self, job: Job) -> float:
         """The latest that the job's time limit can end, if it starts now."""
         if job.limit_s is None:
             return math.inf
-        run_s = job.limit_s * self._stretch(job.floor) if job.limit_stretches else job.limit_s
-        return self._now_s + _ROUNDING_S * math.ceil((run_s + job.restart_cost_s * job.started) / _ROUNDING_S)
+        return self._now_s + whole_minutes_s(run_limit_s(job, self._least_share(job.floor)))
 
     def is_within_quotas(self, job: Job) -> bool:
         if not job.quotas:
             return True
-        least = min((it.compute for model in self._models if (it := self.smallest(job.floor, model))), default=0)
+        least = self._offered.least_compute(job.floor)
         return all(self._quotas.get(name, least) >= least for name in job.quotas)
 
     def start_now(self, job: Job) -> bool:
@@ -76,8 +67,9 @@ class Forecast:
                 continue
             if gpu.id in job.barred_gpus:
                 continue
-            if slots := next((it for it in map(profile.mask, profile.starts) if not it & self._taken[gpu.id]), 0):
-                self._add(job, gpu.id, slots, self.ends_by_s(job))
+            start = next((it for it in profile.starts if not profile.mask(it) & self._taken[gpu.id]), None)
+            if start is not None:
+                self._add(job, gpu.id, profile, start, self.ends_by_s(job))
                 if gpu.node in self._free:
                     self._free[gpu.node] = int(cpus) - job.cpus, int(ram_mib) - job.ram_mib
                 self._quotas |= {it: self._quotas[it] - profile.compute for it in job.quotas if it in self._quotas}
@@ -90,17 +82,20 @@ class Forecast:
         """For each node that MIG jobs keep from the job: when their limits free it, which may be infinity."""
         for node in (node for node in self.open_gpus if _may_use(job, node)):
             slots_s = self._slots_free_s(job.floor, job.barred_gpus, node)
-            if slots_s is not None and (others_s := self._when_cpus_and_ram_are_free_s(job, node)) is not None:
+            if slots_s is None:
+                continue
+            others_s = self._when_cpus_and_ram_are_free_s(job, node)
+            if others_s is not None:
                 yield max(slots_s, others_s), node
 
     def _when_slots_are_free_s(self, floor: Floor, barred: frozenset[GpuId], node: str) -> float | None:
-        times_s = (
-            max((it.ends_by_s for it in self._tenants[gpu.id] if it.slots & slots), default=self._now_s)
-            for gpu in self.open_gpus[node]
-            if gpu.id not in barred and (profile := self.smallest(floor, gpu.model))
-            for slots in map(profile.mask, profile.starts)
-            if not slots & gpu.blocked
-        )
+        times_s = []
+        for gpu in self.open_gpus[node]:
+            profile = self.smallest(floor, gpu.model)
+            if profile and gpu.id not in barred:
+                earliest = self._timelines[gpu.id].earliest(profile)
+                if earliest:
+                    times_s.append(earliest[0])
         return min(times_s, default=None)
 
     def _when_cpus_and_ram_are_free_s(self, job: Job, node: str) -> float | None:
@@ -114,11 +109,10 @@ class Forecast:
                 return tenant.ends_by_s
         return None
 
-    def _add(self, job: Job, gpu_id: GpuId, slots: int, ends_by_s: float) -> None:
-        tenant = _Tenant(ends_by_s, slots, job.cpus, job.ram_mib)
-        self._tenants[gpu_id].append(tenant)
-        self._on_node[gpu_id[0]].append(tenant)
-        self._taken[gpu_id] |= slots
+    def _add(self, job: Job, gpu_id: GpuId, profile: Profile, start: int, ends_by_s: float) -> None:
+        self._timelines[gpu_id].hold(profile, start, ends_by_s)
+        self._on_node[gpu_id[0]].append(_Tenant(ends_by_s, job.cpus, job.ram_mib))
+        self._taken[gpu_id] |= profile.mask(start)
 
     def _has_room(self, gpu: Gpu) -> bool:
         smallest = gpu.model.profiles[0]

@@ -4,15 +4,10 @@ import math
 from functools import cached_property
 
 from slurm_miso.model.plan import Rules
-from slurm_miso.model.pool import WholeGpuJob
 from slurm_miso.model.snapshot import Job, Snapshot
+from slurm_miso.policies.queue import rank
 
 Position = tuple[float, ...]  # a lower one comes first
-
-
-def rank(job: Job | WholeGpuJob) -> tuple[int, int, int]:
-    """A key that sorts jobs as Slurm does. Jobs that tie stay in the snapshot's order, which is that of submission."""
-    return job.qos_depth, -job.tier, -job.priority
 
 
 class Ranking:
@@ -33,7 +28,8 @@ class Ranking:
             return *rank(job), self._rows[job.id]
         if job.urgent and self._exempts_urgent:
             return (-math.inf, 0)
-        return job.qos_depth, -job.tier, not self.is_overdue(job), -job.priority
+        by_qos, by_tier, by_priority = rank(job)
+        return by_qos, by_tier, not self.is_overdue(job), by_priority
 
     def reach(self, job: Job) -> Position:
         """The last position from which another job may go before this one."""
@@ -50,6 +46,6 @@ class Ranking:
         """Whether all jobs are of one tier, and their priorities are close."""
         if self.is_exact or not self._jobs:
             return not self._jobs
-        ranks = {(job.qos_depth, job.tier, job.priority) for job in self._jobs}
-        lowest, highest = min(ranks), max(ranks)
-        return lowest[:2] == highest[:2] and lowest[2] >= highest[2] * (1 - self._margin)
+        ranks = set(map(rank, self._jobs))
+        first, last = min(ranks), max(ranks)
+        return first[:2] == last[:2] and last[2] <= first[2] * (1 - self._margin)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slurm_miso.model.snapshot import Job, Snapshot
-from slurm_miso.policies.order.forecast import Forecast, OfferedSizes, request_of
+from slurm_miso.policies.order.forecast import Forecast, request_of
 from slurm_miso.policies.order.ranking import Position, Ranking
+from slurm_miso.policies.queue import OfferedSizes
 
 MAX_BLOCKED = 200  # like Slurm's bf_max_job_test: jobs further down the queue reserve nothing
 

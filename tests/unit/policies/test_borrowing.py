@@ -13,8 +13,8 @@ from slurm_miso.model.pool import LeaseChange, LeaseRequest, LeaseTerm, Lender, 
 from slurm_miso.model.snapshot import Floor, Gpu, Node, Snapshot
 from slurm_miso.policies import PlanRefused, make_policy, validate
 from slurm_miso.policies.borrowing import PoolPlanner
-from slurm_miso.policies.borrowing.holdings import rank_of
 from slurm_miso.policies.borrowing.requests import MAX_QUEUED
+from slurm_miso.policies.queue import rank_and_age
 from slurm_miso.policies.registry import definition_of
 from slurm_miso.policies.validation import call_policy
 from tests.unit.policies.scenes import A100, HALF, NOW_S, PRIOR, STEEP, WHOLE, waiting
@@ -303,7 +303,7 @@ def pools(draw):
         whole(f"W{number}", choice(1, 2), choice(1, 1, 2), priority=choice(1, 5000), limit_s=choice(None, 600.0))
         for number in range(choice(0, 1, 1, 3))
     ]
-    pool = Pool(tuple(lenders), tuple(sorted(queue, key=rank_of)), choice(None, None, 2), NOTICE_S)
+    pool = Pool(tuple(lenders), tuple(sorted(queue, key=rank_and_age)), choice(None, None, 2), NOTICE_S)
     return replace(snapshot, gpus=tuple(gpus.values()), jobs=tuple(jobs), pool=pool)
 
 

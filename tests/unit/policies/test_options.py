@@ -1,4 +1,4 @@
-"""Queue orders, admission by load, lending, and who is profiled with whom."""
+"""Queue orders, admission by load, kept slices, and who is profiled with whom."""
 
 import pytest
 

@@ -45,7 +45,7 @@ def test_feasible_sizes(job, facts, sizes):
 
 
 @pytest.mark.parametrize(
-    ("job", "may_move", "may_borrow"),
+    ("job", "may_move", "may_use_kept"),
     [
         pytest.param(running("a", "1g.5gb"), True, True, id="resizable"),
         pytest.param(running("a", "1g.5gb", movable=False), False, True, id="starting up"),
@@ -57,9 +57,9 @@ def test_feasible_sizes(job, facts, sizes):
         pytest.param(waiting("a", resizable=False, **OVERDUE), True, True, id="overdue"),
     ],
 )
-def test_feasible_moves(job, may_move, may_borrow):
+def test_feasible_moves(job, may_move, may_use_kept):
     found = feasibility_of(table_of(job, rules=KEEP_3G))
-    assert (found.may_move[0], 0 not in found.cannot_borrow) == (may_move, may_borrow)
+    assert (found.may_move[0], 0 not in found.barred_from_kept) == (may_move, may_use_kept)
 
 
 HORIZON_S = 300 / 1.125**0.5  # with one job that has just arrived, on one GPU

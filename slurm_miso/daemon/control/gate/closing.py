@@ -1,6 +1,5 @@
 """Keeps the gate shut: gates jobs again once they run, and withdraws admissions that lead to no start."""
 
-import math
 from dataclasses import replace
 
 from msgspec import structs
@@ -13,6 +12,7 @@ from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.actions import ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, SlurmNode, State
 from slurm_miso.model.geometry import Place
+from slurm_miso.policies.queue import whole_minutes_s
 
 _RENEW_BEFORE_S = 30 * 86400
 _START_S = 3  # an admitted job that nothing holds up starts within this time
@@ -41,9 +41,9 @@ def keep_closed(tick: Tick) -> Results:
 def _unstretch(tick: Tick, job: SlurmJob) -> Results:
     """Slurm ends a pending job whose limit passes its deadline, so a limit for a small slice is taken back."""
     allowed = job.ticket.budget
-    if not (allowed and job.limit_s and allowed.limit_s > 60 * math.ceil(allowed.left_s / 60) > 0):
+    if not (allowed and job.limit_s and allowed.limit_s > whole_minutes_s(allowed.left_s) > 0):
         return
-    surplus_s = allowed.limit_s - 60 * math.ceil(allowed.left_s / 60)
+    surplus_s = allowed.limit_s - whole_minutes_s(allowed.left_s)
     if job.limit_s > surplus_s and not refused_edits.why_set_aside(tick, job):
         ticket = replace(job.ticket, budget=structs.replace(allowed, limit_s=allowed.limit_s - surplus_s))
         why = "so that the job does not miss its deadline while it waits"

@@ -100,7 +100,7 @@ def _progress(tick: Tick, job: SlurmJob, place: Place, record: JobRecord, report
         elapsed_s=elapsed_s,
         served_s=record.served_s + max(0, elapsed_s - record.elapsed_s) * share,
         could_save=record.could_save or bool(report and report.can_save),
-        failed_under_mps=record.failed_under_mps or (has_died and not place.is_dedicated),
+        failed_under_mps=record.failed_under_mps or (has_died and place.shared),
         has_refused_restarts=record.has_refused_restarts or refuses_restarts,
         died_run=job.run if has_died else record.died_run,
         knowledge=known,
@@ -115,14 +115,14 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
             report.stage, failed_mib=before.failed_mib, follows=follows, fallback_mib=before.fallback_mib
         )
     rates, is_measured = before.rates, report.rate_s >= measure_s
-    if is_measured and report.rate and place.is_dedicated:
+    if is_measured and report.rate and not place.shared:
         rates = _with_rate(rates, Rate(model.name, profile.name, model.share(profile), report.rate))
     needs_mib = before.needs_mib
-    if report.peak_mib and (report.peak_is_exact or place.is_dedicated):  # the driver's figure is the whole slice's
+    if report.peak_mib and (report.peak_is_exact or not place.shared):  # the driver's figure is the whole slice's
         # The job is running on this slice, so it needs no more than the slice has, even with the margin.
         now_mib = min(memory_needed_mib(report.peak_mib, report.peak_is_exact), profile.memory_mib)
         needs_mib = _updated_need_mib(needs_mib, now_mib, model, is_measured)
-    if report.phase is Phase.OUT_OF_MEMORY and place.is_dedicated:
+    if report.phase is Phase.OUT_OF_MEMORY and not place.shared:
         before = _after_running_out(before, profile.memory_mib)
     return replace(
         before,
@@ -134,8 +134,8 @@ def _updated_knowledge(before: Knowledge, report: Report, model: GpuModel, place
         needs_mib=needs_mib,
         save_s=before.save_s if report.save_s is None else report.save_s,
         startup_s=before.startup_s if report.startup_s is None else report.startup_s,
-        profiled=before.profiled or not place.is_dedicated,
-        largest_mib=max(before.largest_mib, profile.memory_mib) if place.is_dedicated else before.largest_mib,
+        profiled=before.profiled or place.shared,
+        largest_mib=before.largest_mib if place.shared else max(before.largest_mib, profile.memory_mib),
     )
 
 

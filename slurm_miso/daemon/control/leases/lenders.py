@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from slurm_miso.daemon.control.tick import Tick
+from slurm_miso.model.cluster import SlurmNode
 from slurm_miso.model.geometry import GpuId, GpuModel, gpu_key
 from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.pool_listing import LeaseStage
@@ -31,15 +32,21 @@ def stocks(tick: Tick, occupied: set[GpuId]) -> dict[str, Stock]:
         node = tick.input.cluster.nodes.get(name)
         if not (node and node.usable) or (allowed and node.partitions.isdisjoint(allowed)):
             continue
-        ours = [it for it in gpu_ids if tick.is_in_service(it) or it in occupied or _is_stuck(tick, it)]
-        good = [it for it in gpu_ids if it not in ours and tick.is_in_order(it) and not tick.pool.setback(gpu_key(it))]
-        model = next(filter(None, (tick.gpus[it].model for it in (*good, *gpu_ids))), None)
-        if model:
-            held_by_jobs = max(0, node.used_gpus - running[name])
-            free, spoiled = max(0, node.gpus - held_by_jobs - len(ours)), max(0, node.gpus - len(ours) - len(good))
-            why_closed = _why_closed(tick, name, free) or _why_spoiled(name, spoiled, len(good))
-            found[name] = Stock(model, free, held_by_jobs, spoiled, why_closed)
+        if stock := _stock(tick, node, gpu_ids, occupied, running[name]):
+            found[name] = stock
     return found
+
+
+def _stock(tick: Tick, node: SlurmNode, pooled: list[GpuId], occupied: set[GpuId], leases: int) -> Stock | None:
+    ours = [it for it in pooled if tick.is_in_service(it) or it in occupied or _is_stuck(tick, it)]
+    good = [it for it in pooled if it not in ours and tick.is_in_order(it) and not tick.pool.setback(gpu_key(it))]
+    model = next(filter(None, (tick.gpus[it].model for it in good + pooled)), None)
+    if not model:
+        return None
+    held_by_jobs = max(0, node.used_gpus - leases)
+    free, spoiled = max(0, node.gpus - held_by_jobs - len(ours)), max(0, node.gpus - len(ours) - len(good))
+    why_closed = _why_closed(tick, node.name, free) or _why_spoiled(node.name, spoiled, len(good))
+    return Stock(model, free, held_by_jobs, spoiled, why_closed)
 
 
 def _is_stuck(tick: Tick, gpu_id: GpuId) -> bool:

@@ -9,8 +9,8 @@ from functools import cache
 from msgspec.structs import replace
 
 from slurm_miso.daemon.control.leases.lenders import Stock
-from slurm_miso.daemon.control.planning.requirements import satisfies
 from slurm_miso.daemon.control.planning.view import View
+from slurm_miso.daemon.control.slurm_rules import node_choice
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
 from slurm_miso.model.geometry import GpuId
@@ -18,6 +18,7 @@ from slurm_miso.model.lease import LEASE_RAM_MIB
 from slurm_miso.model.pool import LeaseTerm, Lender, Pool, WholeGpuJob
 from slurm_miso.model.pool_listing import GpuJob, LeaseStage
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+from slurm_miso.policies.queue import rank_from
 
 _SCHEDULING_S = 10  # by then Slurm has started a lease, unless it is keeping the GPU for another job
 _LEAVING_S = 120  # for the requeue and the epilog of a job that has saved
@@ -72,7 +73,8 @@ def _lenders(tick: Tick, stocks: Mapping[str, Stock]) -> Iterator[Lender]:
     slow = _slow_to_lend(tick)
     for name, stock in stocks.items():
         # The list of jobs may be older than the node's count, which decides.
-        busy_until_s = (*sorted(ends_s[name]), *[math.inf] * stock.held_by_jobs)[: stock.held_by_jobs]
+        known_s = tuple(sorted(ends_s[name])[: stock.held_by_jobs])
+        busy_until_s = known_s + (math.inf,) * (stock.held_by_jobs - len(known_s))
         lends_at_once = not stock.why_closed and not (stock.free and name in slow)
         yield Lender(name, stock.model, stock.free, busy_until_s, lends_at_once, _lends_only_for_preemption(tick, name))
 
@@ -102,8 +104,8 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock], qos_depths: Counter[str]) 
     allowed: dict[object, tuple[frozenset[str], int]] = {}
     found = []
 
-    def position(job: GpuJob) -> tuple[int, int, int, int]:
-        return qos_depths[job.qos], -tier(job.partitions), -job.priority, job.submitted_s
+    def position(job: GpuJob) -> tuple[tuple[int, ...], int]:
+        return rank_from(qos_depths[job.qos], tier(job.partitions), job.priority), job.submitted_s
 
     for job in sorted(pending, key=position):
         key = job.partitions, job.constraint, job.reservation, job.gpu_type, job.nodes, job.node_count
@@ -116,8 +118,19 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock], qos_depths: Counter[str]) 
         # Slurm shows --gpus=8 as one node, though it spreads the job over as many as it needs.
         node_count = max(job.node_count, -(-job.gpus_per_node * job.node_count // most))
         per_node = most if job.exclusive else -(-job.gpus_per_node * job.node_count // node_count)
-        rank = job.limit_s, job.priority, tier(job.partitions), None if len(names) == len(nodes) else names
-        found.append(WholeGpuJob(job.id, job.submitted_s, per_node, node_count, *rank, qos_depths[job.qos]))
+        found.append(
+            WholeGpuJob(
+                id=job.id,
+                submitted_s=job.submitted_s,
+                gpus_per_node=per_node,
+                node_count=node_count,
+                limit_s=job.limit_s,
+                priority=job.priority,
+                tier=tier(job.partitions),
+                nodes=None if len(names) == len(nodes) else names,
+                qos_depth=qos_depths[job.qos],
+            )
+        )
         if len(found) == _WAITING_SHOWN:
             break
     return tuple(found)
@@ -125,11 +138,9 @@ def _waiting(tick: Tick, stocks: Mapping[str, Stock], qos_depths: Counter[str]) 
 
 def _suits(job: GpuJob, node: SlurmNode) -> bool:
     return (
-        not node.partitions.isdisjoint(job.partitions)
-        and (len(job.nodes) < job.node_count or node.name in job.nodes)
-        and (not job.gpu_type or job.gpu_type in node.gpu_types)
+        (len(job.nodes) < job.node_count or node.name in job.nodes)
         and (job.reservation in node.reservations if job.reservation else not node.reservations)
-        and satisfies(node.features, job.constraint)
+        and node_choice.suits(node, job.partitions, job.constraint, job.gpu_type)
     )
 
 

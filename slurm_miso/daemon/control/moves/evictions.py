@@ -29,14 +29,13 @@ def _must_leave(tick: Tick, job: Job, place: Place) -> str:
     controls = tick.input.controls
     if not definition_of(tick.config.policy).supports(place):
         return "the site's policy no longer shares slices under MPS"
-    if controls.drained and (drain := controls.drained.get(gpu_key(place.gpu_id))) and drain.moves_jobs:
+    drain = controls.drained.get(gpu_key(place.gpu_id)) if controls.drained else None
+    if drain and drain.moves_jobs:
         return "an operator is draining the job's GPU"
     if _lacks_memory(tick, job, place):
         return "it is no longer known to be safe for the job to have less than the default memory"
     # A hold does not apply to a share of an MPS slice: the policy would only put the job back on it.
-    is_held = (
-        job.id in controls.holds and place.is_dedicated and requirements.has_operator_size(tick, tick.jobs[job.id])
-    )
+    is_held = job.id in controls.holds and not place.shared and requirements.has_operator_size(tick, tick.jobs[job.id])
     if is_held and (model := tick.model_of(place)):
         return "" if job.floor.admits(model, place.slice_profile(model)) else "an operator has set the job's size"
     return ""

@@ -59,7 +59,7 @@ def _after_save(tick: Tick, job: SlurmJob, report: Report) -> tuple[Verb, str]:
 
 def _after_out_of_memory(tick: Tick, job: SlurmJob) -> tuple[Verb, str]:
     ran_out = f"the job ran out of GPU memory on {job.place.profile if job.place else 'its slice'}"
-    if job.place and not job.place.is_dedicated:
+    if job.place and job.place.shared:
         died = "the job died of a GPU error while it shared a slice under MPS"
         if pinned := requirements.why_not_requeueable(tick, job):
             return Verb.STOP, f"{died}, and is not restarted since {pinned}"

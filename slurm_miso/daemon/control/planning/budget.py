@@ -9,7 +9,7 @@ from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuModel, Place
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.ticket import Budget
-from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
+from slurm_miso.policies.queue import least_share_within, whole_minutes_s, worst_speed
 
 
 def stretches(job: SlurmJob) -> bool:
@@ -20,8 +20,8 @@ def stretches(job: SlurmJob) -> bool:
 def relative_speed(job: SlurmJob, known: Knowledge, model: GpuModel, place: Place) -> float:
     """The job's worst-case speed in this place, relative to the size that its `--time` refers to."""
     profile = place.guaranteed_profile(model)
-    assumed = model.share(profile) / SLOWDOWN_MARGIN
-    if not place.is_dedicated:  # neither the job's request nor its measured rates apply to a share
+    assumed = worst_speed(model.share(profile))
+    if place.shared:  # neither the job's request nor its measured rates apply to a share
         return round(assumed, 4)
     if not stretches(job) or profile == model.whole:
         return 1.0
@@ -69,9 +69,9 @@ def max_time_s(job: SlurmJob, limits: Mapping[str, int]) -> int | None:
 
 
 def for_run(left: float, speed: float, restart_s: float, cap_s: int | None) -> Budget:
-    limit_s = _whole_minutes(left / speed + restart_s)
+    limit_s = _as_limit_s(left / speed + restart_s)
     if cap_s is not None:
-        limit_s = min(limit_s, max(cap_s, _whole_minutes(left)))  # an administrator may have allowed more
+        limit_s = min(limit_s, max(cap_s, _as_limit_s(left)))  # an administrator may have allowed more
     return Budget(round(left), speed, limit_s)
 
 
@@ -83,7 +83,7 @@ def extended(job: SlurmJob, lost_s: float, cap_s: int | None, refunded_s: float 
     budget = job.ticket.budget
     if not budget or job.limit_s is None:
         return None
-    needed_s = 60 * (math.ceil((refunded_s + lost_s) / 60) - math.ceil(refunded_s / 60))
+    needed_s = whole_minutes_s(refunded_s + lost_s) - whole_minutes_s(refunded_s)
     added_s = min(needed_s, max(0, (cap_s or 2**31) - job.limit_s))
     refunded = round(budget.left_s + lost_s * budget.relative_speed)
     return replace(budget, left_s=refunded, limit_s=budget.limit_s + added_s)
@@ -93,8 +93,8 @@ def least_sm_share(job: SlurmJob, left: float | None, cap_s: int | None) -> floa
     """The smallest share of a GPU on which the job's scaled-up time limit stays within `cap_s`."""
     if not (job.ticket.timed and stretches(job)) or left is None or cap_s is None:
         return 0.0
-    return min(1.0, left * SLOWDOWN_MARGIN / cap_s)
+    return min(1.0, least_share_within(left, cap_s))
 
 
-def _whole_minutes(seconds: float) -> int:
-    return 60 * max(1, math.ceil(seconds / 60))
+def _as_limit_s(seconds: float) -> int:
+    return max(60, whole_minutes_s(seconds))

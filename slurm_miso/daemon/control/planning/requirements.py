@@ -1,7 +1,6 @@
 """What a job may be given: its floor, its nodes, and whether it may be resized."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -10,7 +9,7 @@ from slurm_miso.daemon.control.learning import history
 from slurm_miso.daemon.control.learning.measurements import restart_cost_s
 from slurm_miso.daemon.control.planning import budget, gpu_memory
 from slurm_miso.daemon.control.planning.view import RoutedSizes
-from slurm_miso.daemon.control.slurm_rules import limits
+from slurm_miso.daemon.control.slurm_rules import limits, node_choice
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, SlurmNode
 from slurm_miso.model.geometry import GpuModel
@@ -157,28 +156,7 @@ class Eligibility:
 
 def _allows(job: SlurmJob, node: SlurmNode) -> bool:
     return (
-        not node.partitions.isdisjoint(job.partitions)
-        and node.name not in job.excluded
+        node.name not in job.excluded
         and job.ticket.nodelist in ("", node.name)
-        and (not job.ticket.card or job.ticket.card in map(str.lower, node.gpu_types))
-        and satisfies(node.features, job.constraint)
+        and node_choice.suits(node, job.partitions, job.constraint, job.ticket.card)
     )
-
-
-def satisfies(features: Collection[str], constraint: str) -> bool:
-    """Slurm reads & and | from left to right, with brackets. On one node, a count such as *1 changes nothing."""
-    tokens = re.findall(r"[&,|()\[\]]|[^&,|()\[\]]+", re.sub(r"\*\d+", "", constraint))
-    return _evaluate(iter(tokens), features)
-
-
-def _evaluate(tokens: Iterator[str], features: Collection[str]) -> bool:
-    value, operator = True, "&"
-    for token in tokens:
-        if token in (")", "]"):
-            break
-        if token in ("&", ",", "|"):
-            operator = token
-            continue
-        operand = _evaluate(tokens, features) if token in ("(", "[") else token in features
-        value = (value or operand) if operator == "|" else (value and operand)
-    return value

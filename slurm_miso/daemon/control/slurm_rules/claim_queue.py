@@ -52,8 +52,8 @@ class ClaimQueue:
                 yield seen.id, opening
 
     def _take_turn(self, job: SlurmJob, seen: Job) -> Opening | None:
-        sizes = (self.places.smallest(seen.floor, model) for model in self._tick.models)
-        if not (least := min((it.compute for it in sizes if it), default=0)):
+        least = self.places.offered.least_compute(seen.floor)
+        if not least:
             return None
         if short := {name for name in seen.quotas if self._quotas.get(name, least) < least}:
             # In exact order the job may be next, once a job of its own has ended.

@@ -107,8 +107,7 @@ def update(
 ) -> Results:
     """Makes, keeps and withdraws claims, and preempts, once the plan's moves have begun."""
     ranking, shared = _ranking(tick, view), SharedNodes(tick, capacity)
-    has_victims = any(job.preemptible and job.place for job in view.snapshot.jobs)
-    if not (capacity.claims or has_victims or ranking.is_exact or _may_lack_cpus_or_ram(capacity, view, shared)):
+    if not (capacity.claims or ranking.is_exact or _has_victims(view) or _may_lack_cpus_or_ram(capacity, view, shared)):
         return
     queue = ClaimQueue(tick, capacity, view, ranking, shared)
     legs = tick.legs + protocol.legs_of(tick, way.postponed)
@@ -203,6 +202,10 @@ def _would_race(capacity: Capacity, ranking: Ranking, seen: Mapping[str, Job], j
     """Whether Slurm would see the claim before the admission, in this tick, of a job that it does not outrank."""
     rivals = (other for other, theirs in capacity.admitted.items() if theirs.gpu_id == place.gpu_id)
     return not all(other in seen and ranking.outranks(seen[job_id], seen[other]) for other in rivals)
+
+
+def _has_victims(view: View) -> bool:
+    return any(job.preemptible and job.place for job in view.snapshot.jobs)
 
 
 def _may_lack_cpus_or_ram(capacity: Capacity, view: View, shared: SharedNodes) -> bool:

@@ -8,15 +8,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.actions import Update
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuModel, Place, Profile
+from slurm_miso.model.geometry import Place
 from slurm_miso.model.snapshot import Floor, Job, Snapshot
+from slurm_miso.policies.queue import OfferedSizes
 from slurm_miso.policies.registry import offered_sizes
 
 
@@ -31,9 +32,7 @@ def within(tick: Tick, snapshot: Snapshot) -> Snapshot:
             left[name] -= _held(tick, job, places.get(job.id))
     left |= _left_of_gpu_quotas(tick, places)
     jobs = {job.id: replace(job, quotas=_quotas(tick, tick.jobs[job.id])) for job in snapshot.jobs}
-    offered = [
-        (model, it) for model in tick.models for it in model.profiles if it.compute in offered_sizes(tick.config, model)
-    ]
+    offered = OfferedSizes(tick.models, partial(offered_sizes, tick.config))
     under = defaultdict(list)
     for planned in jobs.values():
         for name in planned.quotas:
@@ -95,16 +94,14 @@ def why_no_gpus_are_left(tick: Tick, job: SlurmJob) -> str:
     return ""
 
 
-def _ceilings(
-    tick: Tick, members: Sequence[Job], left: int, offered: Sequence[tuple[GpuModel, Profile]]
-) -> dict[str, int] | None:
+def _ceilings(tick: Tick, members: Sequence[Job], left: int, offered: OfferedSizes) -> dict[str, int] | None:
     """The most compute slices that each job may have, so that waiting jobs fit under the limit when others shrink.
 
     A policy redistributes the slots of a GPU, but treats used quota as gone. Without ceilings, a job that had grown to
-    the whole limit would keep its owner's next job waiting. `offered` has the sizes that the policy cuts. The result
-    is None if the limit was lowered to less than the running jobs can shrink to.
+    the whole limit would keep its owner's next job waiting. The result is None if the limit was lowered to less than
+    the running jobs can shrink to.
     """
-    smallest = cache(lambda floor: min((it.compute for model, it in offered if floor.admits(model, it)), default=0))
+    smallest = cache(offered.least_compute)
     now = {job.id: _held(tick, tick.jobs[job.id], job.place) for job in members if job.place}
     least = {
         job.id: min(smallest(job.floor) or now[job.id], now[job.id]) for job in members if job.place and job.movable

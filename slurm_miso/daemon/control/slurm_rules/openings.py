@@ -4,14 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from slurm_miso.daemon.control.planning.capacity import Capacity
 from slurm_miso.daemon.control.slurm_rules import timing
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
-from slurm_miso.model.geometry import GpuId, GpuModel, Place, Profile
-from slurm_miso.model.snapshot import Floor, Gpu, Job, Snapshot
+from slurm_miso.model.geometry import GpuId, Place
+from slurm_miso.model.pool import LeaseTerm
+from slurm_miso.model.snapshot import Gpu, Job, Snapshot
+from slurm_miso.policies.queue import (
+    OfferedSizes,
+)
 from slurm_miso.policies.registry import offered_sizes
 
 
@@ -45,7 +50,7 @@ class Openings:
         self._on_node: defaultdict[str, list[Gpu]] = defaultdict(list)
         for gpu in self.gpus.values():
             self._on_node[gpu.node].append(gpu)
-        self._sizes = {model: offered_sizes(tick.config, model) for model in tick.models}
+        self.offered = OfferedSizes(tick.models, partial(offered_sizes, tick.config))
         targets = {leg.job_id: leg.target for leg in tick.legs}
         self._tenants: defaultdict[GpuId, list[tuple[SlurmJob, Place, int]]] = defaultdict(list)
         for job in tick.jobs.values():
@@ -65,22 +70,16 @@ class Openings:
         if job.cpus > whole.cpus or 0 < whole.ram_mib < job.ram_mib:
             return
         for gpu in self._on_node[node]:
-            if profile := self.smallest(seen.floor, gpu.model):
+            if profile := self.offered.smallest(seen.floor).get(gpu.model):
                 places = (Place(node, gpu.index, profile.name, start) for start in profile.starts)
                 yield from filter(None, (self.at(place, job, seen) for place in places))
-
-    def smallest(self, floor: Floor, model: GpuModel) -> Profile | None:
-        return next((it for it in model.profiles if it.compute in self._sizes[model] and floor.admits(model, it)), None)
 
     def at(self, place: Place, job: SlurmJob, seen: Job) -> Opening | None:
         tick, gpu, slots = self._tick, self.gpus.get(place.gpu_id), self._tick.slots(place)
         if not gpu or not slots or (slots & gpu.blocked and gpu.id not in self._capacity.clearing):
             return None
-        if gpu.lease and not seen.resizable:
-            allowed = timing.budget_in(tick, job, place)
-            outlasts = not allowed or tick.now_s + allowed.limit_s > gpu.lease.until_s
-            if outlasts or (gpu.lease.preemptible and not seen.preemptible):
-                return None
+        if gpu.lease and not self._fits_lease(job, seen, place, gpu.lease):
+            return None
         others = tuple(other for other, _, theirs in self._tenants[gpu.id] if theirs & slots)
         is_short = self.lacks_cpus_or_ram(job, place.node, others)
         if not others:
@@ -94,12 +93,19 @@ class Openings:
         left_s = max(math.inf if other.limit_s is None else other.limit_s - other.used_s for other in others)
         return Opening(Prospect.TENANTS, (left_s,), place, others)
 
+    def _fits_lease(self, job: SlurmJob, seen: Job, place: Place, lease: LeaseTerm) -> bool:
+        if seen.resizable:
+            return True
+        if lease.preemptible and not seen.preemptible:
+            return False
+        allowed = timing.budget_in(self._tick, job, place)
+        return allowed is not None and self._tick.now_s + allowed.limit_s <= lease.until_s
+
     def lacks_cpus_or_ram(self, job: SlurmJob, node: str, leaving: tuple[SlurmJob, ...] = ()) -> bool:
         capacity = self._capacity
         cpus = capacity.free_cpus[node] + sum(map(capacity.cpus, leaving))
-        return capacity.cpus(job) > cpus or job.ram_mib > capacity.free_ram_mib[node] + sum(
-            it.ram_mib for it in leaving
-        )
+        ram_mib = capacity.free_ram_mib[node] + sum(it.ram_mib for it in leaving)
+        return capacity.cpus(job) > cpus or job.ram_mib > ram_mib
 
     def is_guarded(self, place: Place) -> bool:
         """Whether Slurm is sure not to start a job in this place while another job's slice is in the way."""

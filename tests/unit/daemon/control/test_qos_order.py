@@ -3,7 +3,7 @@
 from slurm_miso.daemon.control.slurm_rules import start_estimates
 from slurm_miso.model.pool_listing import GpuJob
 from slurm_miso.model.precedence import Precedence, QosRank
-from slurm_miso.policies.borrowing.holdings import rank_of
+from slurm_miso.policies.queue import rank_and_age
 from tests.unit.daemon.control.pool_scene import PoolScene
 from tests.unit.daemon.control.scene import WHOLE, Scene
 
@@ -33,4 +33,4 @@ def test_borrowing_ranks_mig_jobs_and_whole_gpu_jobs_by_it():
     scene.tick()
     waiting = scene.snapshot.pool.waiting
     assert [job.id for job in waiting] == ["3", "2"]
-    assert [job.id for job in sorted((*scene.snapshot.jobs, *waiting), key=rank_of)] == ["3", "1", "2"]
+    assert [job.id for job in sorted((*scene.snapshot.jobs, *waiting), key=rank_and_age)] == ["3", "1", "2"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from slurm_miso.daemon.control.planning.requirements import satisfies
+from slurm_miso.daemon.control.slurm_rules.node_choice import satisfies
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls, Hold
 from slurm_miso.model.geometry import Place

@@ -1,4 +1,4 @@
-"""DeepBoot's lending (Chen et al., TPDS 2023): slots kept for urgent jobs are lent to jobs that can be moved."""
+"""Slices kept for urgent jobs, which movable jobs use meanwhile. After DeepBoot (Chen et al., TPDS 2023)."""
 
 from functools import lru_cache
 
@@ -38,11 +38,11 @@ def _by_gpu(slices: list[tuple[GpuId, int]]) -> dict[GpuId, int]:
     return slots
 
 
-def may_borrow(job: Job, rules: Rules) -> bool:
+def may_use_kept_slots(job: Job, rules: Rules) -> bool:
     return job.urgent or (job.resizable and job.restarts + 1 < rules.max_restarts)
 
 
-def reclaiming_rows(snapshot: Snapshot, rules: Rules) -> list[int]:
+def entitled_rows(snapshot: Snapshot, rules: Rules) -> list[int]:
     """The rows of the waiting urgent jobs that fit in the kept total, after the urgent jobs that already run."""
     models = {gpu.model for gpu in snapshot.gpus}
     urgent = [(row, job) for row, job in enumerate(snapshot.jobs) if job.urgent]
@@ -51,5 +51,6 @@ def reclaiming_rows(snapshot: Snapshot, rules: Rules) -> list[int]:
         compute = min((least.compute for model in models if (least := job.floor.smallest(model))), default=left + 1)
         if job.place or compute <= left:
             left -= compute
-            rows += [] if job.place else [row]
+            if not job.place:
+                rows.append(row)
     return rows
