@@ -1,4 +1,4 @@
-"""Compares slurm-miso with Slurm itself: `python -m tests.oracle [--count N] [--side pool] [SEED...]`."""
+"""Compares slurm-miso with Slurm itself: `python -m tests.oracle [--count N] [--side dedicated] [SEED...]`."""
 
 import argparse
 import sys
@@ -17,7 +17,7 @@ def main():
     parser.add_argument("seeds", nargs="*", type=int)
     parser.add_argument("--count", type=int, default=52, help="with no seeds: run the first so many")
     parser.add_argument("--length", type=int, default=16, help="the events before a story's jobs are ended")
-    parser.add_argument("--side", choices=SIDES, default="dedicated", help=f"{REFERENCE} compares Slurm with itself")
+    parser.add_argument("--side", choices=SIDES, default="pool", help=f"{REFERENCE} compares Slurm with itself")
     options = parser.parse_args()
     seeds, differing, endings, preemptions = options.seeds or range(options.count), [], Counter(), 0
     for site in SITES:

@@ -18,7 +18,7 @@ REFERENCE = "plain"
 SIDES = {
     REFERENCE: ("gpu:1", {"plain": True, "pool": True}),
     "dedicated": ("mig:7", {"settings": {"order": "slurm"}, "pool": True}),
-    "pool": ("mig:7", {"settings": {"order": "slurm", "lease_idle_s": 1}, "pool": True}),
+    "pool": ("mig:7", {"settings": {"order": "slurm"}, "pool": True}),
 }
 _SCRIPT = """#!/bin/bash
 trap 'kill $!; exit 0' USR1

@@ -12,7 +12,7 @@ _LENGTH = 8
 def test_the_same_jobs_start_in_the_same_order_and_end_in_the_same_states():
     seeds = range(0, 24, 4)
     expected = play(seeds, REFERENCE, _LENGTH)
-    found = play(seeds, "dedicated", _LENGTH, expected)
+    found = play(seeds, "pool", _LENGTH, expected)
     assert not "".join(difference(expected[seed], found[seed]) for seed in seeds)
     assert sum(state != "PENDING" for it in expected.values() for state, _ in it.queues[-1].values()) > len(seeds)
 

@@ -106,9 +106,8 @@ def test_a_like_job_starts_at_the_size_that_history_calls_for_until_it_is_forgot
 
     def first_size():
         (cluster.directory / "a.steps").unlink(missing_ok=True)
-        job = cluster.submit(
-            f"slurm-miso run -- {stepper('a', '--flat', '--step-s', 0.2, '--peak-mib', 2000)}", "-J", "mine", user=NOBODY
-        )
+        program = stepper("a", "--flat", "--step-s", 0.2, "--peak-mib", 2000)
+        job = cluster.submit(f"slurm-miso run -- {program}", "-J", "mine", user=NOBODY)
         wait_for(lambda: cluster.profile("a"))
         return job, steps_of(cluster.directory, "a")[0][1]
 

@@ -12,7 +12,7 @@ from tests.helpers import OVER, ROOT, STEPPER
 from tests.vm.image import ADDRESSES, SWITCH, make_image
 from tests.vm.machine import SYSTEM_ROOT, Machine, wait_for
 
-RELEASE = "4ae5ca3"
+RELEASE = "e6250e5"
 CONFIG = "/etc/slurm-miso/slurm-miso.toml"
 _CLOCK_OFFSETS_S = {"gpu1": 40, "gpu2": -40}
 _SLURM_FILES = ("gres.conf", "plugstack.conf", "cli_filter.lua", "slurm.conf")
@@ -73,6 +73,22 @@ class VirtualCluster:
             machine.run(f"/opt/slurm-miso/bin/pip install -q --force-reinstall --no-deps {wheel.name}")
 
         on_each(machines, install)
+
+    def install_pool(self, *options, settings=""):
+        """As docs/install.md says, once the package is there."""
+        install = "/opt/slurm-miso/bin/slurm-miso install"
+        self.head.run(f"{install} --role controller --spool /shared/slurm-miso {' '.join(options)}")
+        self.head.write(CONFIG, f"{settings}\n{self.head.run(f'cat {CONFIG}')}\n".encode())
+        for node in self.gpu_nodes:
+            self.head.copy_to(node, CONFIG)
+        on_each(self.gpu_nodes, lambda node: node.run(f"{install} --role node"))
+        assert "left as it is" not in self.head.run("slurm-miso install --edit-slurm")
+        self.restart_slurm()
+        self.head.run("slurm-miso install --edit-slurm && systemctl enable --now slurm-miso")
+        wait_for(lambda: self.head.attempt("test -e /shared/slurm-miso/board.json").status == 0)
+
+    def daemon_user(self):
+        return self.head.run("ps -o user= -p $(systemctl show -P MainPID slurm-miso)")
 
     def restart_slurm(self):
         """As docs/install.md says."""
@@ -192,24 +208,20 @@ class Training:
 class OrdinaryJobs:
     """bob's jobs, which ask for no slice: long ones, and a stream of short ones."""
 
-    def __init__(self, cluster, *, checks_devices=True):
+    def __init__(self, cluster, nodes=("cpu1", "gpu1", "gpu2")):
         self._cluster, self._long = cluster, []
-        self.checks_devices = checks_devices
-        self.stream_to("cpu1", "gpu1", "gpu2")
-
-    def _gpus(self, count):
-        return count if self.checks_devices else "any"
+        self.stream_to(*nodes)
 
     def stream_to(self, *nodes):
         """The stream is started anew, or it would first finish its round of the earlier nodes."""
-        lines = [f"{self._gpus(1)} -w {it} --gres=gpu:1" if "gpu" in it else f"0 -w {it}" for it in nodes]
+        lines = [f"1 -w {it} --gres=gpu:1" if "gpu" in it else f"0 -w {it}" for it in nodes]
         head = self._cluster.head
         head.run("cat > /tmp/stream.new; mv /tmp/stream.new /tmp/stream", stdin="\n".join([*lines, ""]).encode())
         head.run("systemctl restart ordinary-stream || systemd-run -q --uid=bob --unit=ordinary-stream ordinary-stream")
 
     def start(self, node, gpus):
         options = f"-J ordinary -w {node} -D /tmp -o /dev/null --no-requeue" + f" --gres=gpu:{gpus}" * bool(gpus)
-        job = self._cluster.submit(f"ordinary-job {self._gpus(gpus)} /tmp/end-$SLURM_JOB_ID", options, "bob")
+        job = self._cluster.submit(f"ordinary-job {gpus} /tmp/end-$SLURM_JOB_ID", options, "bob")
         self._cluster.running_on(job)
         self._long.append(job)
         return job

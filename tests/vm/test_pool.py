@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.vm.cluster import CONFIG, on_each
+from tests.vm.cluster import on_each
 from tests.vm.image import EMULATED_GPUS, GPUS
 from tests.vm.machine import wait_for
 
@@ -24,19 +24,12 @@ def test_installing_takes_no_gpu_away_and_waits_for_no_job(site):
     whole = site.submit("until [ -e /tmp/installed ]; do sleep 1; done", "-w gpu1 --gres=gpu:3 --no-requeue", "bob")
     site.running_on(whole)
     site.install_package(site.ours)
-    install = "/opt/slurm-miso/bin/slurm-miso install"
-    site.head.run(f"{install} --role controller --spool /shared/slurm-miso --spool-owner slurm")
-    for node in site.gpu_nodes:
-        site.head.copy_to(node, CONFIG)
-    on_each(site.gpu_nodes, lambda node: node.run(f"{install} --role node"))
-    assert "left as it is" not in site.head.run("slurm-miso install --edit-slurm")
-    site.restart_slurm()
-    site.head.run("slurm-miso install --edit-slurm && systemctl enable --now slurm-miso")
+    site.install_pool()
 
     assert all(gres.startswith("gpu:3") for gres in site.head.run("sinfo -hN -n gpu[1-2] -o %G").split())
     site.gpu1.run("touch /tmp/installed")
     assert site.ended(whole) == "COMPLETED"
-    wait_for(lambda: site.head.attempt("test -e /shared/slurm-miso/board.json").status == 0)
+    assert site.daemon_user() == "slurm"
     assert site.doctor(site.head) == set()
 
 
