@@ -16,10 +16,14 @@ from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
+from slurm_miso.policies.routing.hindsight import outcomes
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.policies.speed.profiles import miso_curves
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
 _DEFAULT_PERIOD_S = 30 * 86400
+_REASONS_SHOWN = 20
 _FIRST_DAY, _LAST_DAY = datetime(1970, 1, 2), datetime(9999, 1, 1)  # `timestamp` fails near the ends of its range
 
 
@@ -43,7 +47,7 @@ _FIRST_DAY, _LAST_DAY = datetime(1970, 1, 2), datetime(9999, 1, 1)  # `timestamp
 def command(
     config_path: Path, since: datetime | None, user: str | None, by: str, max_slowdown: float | None, as_json: bool
 ) -> None:
-    """Report the memory and use of one-GPU jobs, and which would have fitted a slice.
+    """Report what routing would free, what owners could free, and the GPUs that jobs hold idle.
 
     An operator sees everyone's jobs. Other users see their own, once they have ended.
     """
@@ -51,31 +55,53 @@ def command(
     store, uid = WatchedRuns(Spool(Path(config.spool))), _uid_of(user) if user else None
     since_s = min(max(since, _FIRST_DAY), _LAST_DAY).timestamp() if since else time.time() - _DEFAULT_PERIOD_S
     if store.may_read_all():
-        runs = [run for run in store.read_all(since_s) if uid in (None, run.uid)]
+        known = store.read_all(since_s)
     elif uid in (None, os.getuid()):
-        runs = store.read_own(os.getuid(), since_s)
+        known = store.read_own(os.getuid(), since_s)
     else:
         raise MisoError(f"only an operator may see the jobs of {user}. Leave out --user to see your own.")
     slowdown = max_slowdown or config.max_slowdown
-    rows, total = grouped(runs, by, slowdown), summed(runs, slowdown)
+    found = outcomes(known, slowdown, Prior(miso_curves().values()))
+    runs = [run for run in known if uid in (None, run.uid)]
+    rows, total = grouped(runs, found, by, slowdown), summed(runs, found, slowdown)
     if as_json:
         echo_json({"rows": rows, "total": total, "max_slowdown": slowdown})
     elif not runs:
         click.echo("No job has been watched in this period. The service slurm-miso-watch must run on the GPU nodes.")
     else:
         (Console() if Console().is_terminal else Console(width=200)).print(_table(rows, by))
-        click.echo("\n" + " ".join(_conclusions(runs, total, slowdown)))
+        click.echo("\n" + "\n".join(_conclusions(runs, total, slowdown)))
+        if reasons := list(_reasons(rows)):
+            click.echo("\nWhy routing leaves jobs on whole GPUs:\n" + "\n".join(reasons))
 
 
 def _conclusions(runs: Sequence[WatchedRun], total: WatchedGroup, slowdown: float) -> Iterator[str]:
-    judged = len({(run.uid, run.job_id) for run in runs if run.use is not None})
+    judged = len({(run.uid, run.job_id) for run in runs if not run.profile})
     if judged:
         yield (
-            f"{total.fitting_jobs:,} of {counted(judged, 'job')} would have fitted a slice, taking at most "
-            f"{slowdown:g} times as long. That frees {total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours."
+            f"Routing would have given a slice to {total.routed_jobs:,} of {counted(judged, 'job')}, and freed "
+            f"{total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours. It needs Slurm 23.02 or later."
+        )
+        yield (
+            f"Owners could free {total.by_asking_gpu_hours:,.1f} more by asking for a slice, as in "
+            f"--gres=mig:{total.fits or '10gb'}. Their jobs would take at most {slowdown:g} times as long."
+        )
+    if any(run.idle_s is not None for run in runs):
+        yield (
+            f"Jobs held {total.idle_gpu_hours:,.1f} GPU-hours idle, of which notebooks and other interactive jobs "
+            f"held {total.interactive_idle_gpu_hours:,.1f}."
         )
     if total.jobs > judged:
         yield f"{counted(total.jobs - judged, 'job')} already ran in MIG mode, where the driver reports no use."
+
+
+def _reasons(rows: Sequence[WatchedGroup]) -> Iterator[str]:
+    held = sorted((row for row in rows if row.held_back), key=lambda row: -row.held_back[0].gpu_hours)
+    for row in held[:_REASONS_SHOWN]:
+        first, name = row.held_back[0], " ".join(filter(None, (row.user, row.kind)))
+        yield _printable(f"  {name}, {counted(first.jobs, 'job')} ({first.rule}): {first.why}. {first.remedy}".rstrip())
+    if len(held) > _REASONS_SHOWN:
+        yield f"  For the other {counted(len(held) - _REASONS_SHOWN, 'row')}, use --user or --json."
 
 
 def _uid_of(user: str) -> int:
@@ -86,16 +112,22 @@ def _uid_of(user: str) -> int:
 
 
 def _table(rows: Sequence[WatchedGroup], by: str) -> Table:
-    names = ["USER", *[by.upper()] * (by != "user")]
-    figures = "JOBS", "GPU-HOURS", "PEAK MIB", "USE", "WOULD FIT", "ON", "FREED GPU-HOURS"
-    table = Table(*names, *(Column(name, justify="right") for name in figures), box=None, pad_edge=False)
+    names = ["USER"] if by == "user" else ["USER", by.upper()]
+    figures = "JOBS", "GPU-HOURS", "PEAK MIB", "USE", "WOULD FIT", "ON", "ROUTED", "FREED", "BY ASKING", "IDLE"
+    columns = [*map(Column, names), *(Column(name, justify="right") for name in figures), Column("HELD BACK BY")]
+    table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        kind = "".join(letter if letter.isprintable() else "?" for letter in row.kind or "")
         cells = (
-            *[row.user or "", kind][: len(names)],
+            *[row.user or "", _printable(row.kind or "")][: len(names)],
             *(f"{row.jobs:,}", f"{row.gpu_hours:,.2f}", f"{row.peak_mib:,}"),
             "-" if row.use is None else f"{row.use:.0%}",
-            *(f"{row.fitting_jobs:,}", row.fits or "-", f"{row.freed_gpu_hours:,.2f}"),
+            *(f"{row.fitting_jobs:,}", row.fits or "-", f"{row.routed_jobs:,}"),
+            *(f"{hours:,.2f}" for hours in (row.freed_gpu_hours, row.by_asking_gpu_hours, row.idle_gpu_hours)),
+            row.held_back[0].rule if row.held_back else "-",
         )
         table.add_row(*map(Text, cells))
     return table
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)

@@ -6,4 +6,5 @@ evidence      adds what a node has seen of a job to the evidence of its kind
 router        puts the rules about a kind together, and gives the size
 proved, of_that_kind, fast_enough, repeatable, kept, useful      one rule each
 time_limit    the part of Kept that depends on the size
+hindsight     what the rules would have done with the jobs that were watched
 """

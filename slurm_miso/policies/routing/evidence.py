@@ -33,7 +33,7 @@ def with_run(evidence: Evidence, run: WatchedRun) -> Evidence:
         use=run.use,
         work_rate=run.work_rate,
         elapsed_s=run.elapsed_s,
-        has_ended=run.end is not RunEnd.RUNNING,
+        has_ended=run.end is RunEnd.COMPLETED,
     )
     return replace(evidence, peak_mib=max(evidence.peak_mib, run.peak_mib), watched=_with_seen(evidence.watched, seen))
 

@@ -12,7 +12,7 @@ from slurm_miso.policies.routing.refusal import Refusal, Rule
 _PEAK_STEP_MIB = 2  # the driver hands out memory in pages of this size, so equal peaks may hide a smaller change
 # These choose among equal amounts of work. Once one has varied, any value of it will do.
 _NOT_A_SIZE = re.compile(
-    r"(?:^|[-_])(?:seed|lr|learning[-_]?rate|wd|weight[-_]?decay|momentum|dropout|fold|trial)$", re.IGNORECASE
+    r"(?:^|[-_.])(?:seed|lr|learning[-_]?rate|wd|weight[-_]?decay|momentum|dropout|fold|trial)$", re.IGNORECASE
 )
 _REMEDY = "Nothing need change: it is watched on a whole GPU, and later jobs like it can get a slice."
 

@@ -21,7 +21,7 @@ def least_share_in_time(proof: Proof, job: Candidate) -> float:
     needed_s = job.max_time_s if job.limit_s is None else job.limit_s
     runs = (*proof.whole, *proof.sliced)
     if sum(run.has_ended for run in runs) >= WATCHED_JOBS:
-        # A job that is still running after longer than any has taken may take any time.
+        # If the longest job was stopped or is still running, nobody knows how long the kind can take.
         longest = max(runs, key=lambda run: run.elapsed_s)
         if longest.has_ended:
             needed_s = min(needed_s, longest.elapsed_s * _LENGTH_MARGIN)

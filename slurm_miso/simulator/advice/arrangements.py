@@ -1,12 +1,15 @@
 """Runs a site's jobs once, with its GPUs arranged as today, as a fixed split, or as one pool."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from slurm_miso.config import Config
+from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.policies.speed import fit
+from slurm_miso.policies.speed.curve import Curve
 from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.assumptions import Assumptions, use_at_most
 from slurm_miso.simulator.experiment import Setup
@@ -27,6 +30,16 @@ class Arrangement:
     method: Method = "estimate"
     load: float = 1.0  # multiplies the rate of arrivals
     wants_plots: bool = False  # only a replay has any
+    # By job id, the workload that routing leaves a job with if it cannot be resized. An empty one is a whole GPU.
+    routed: Mapping[str, str] = field(default_factory=dict)
+
+    def jobs_as_run(self) -> list[SiteJob]:
+        jobs = []
+        for position, job in enumerate(self.jobs):
+            if job.workload and job.id in self.routed and not self.site.is_resizable(job, position):
+                job = replace(job, workload=self.routed[job.id])
+            jobs.append(job if self.load == 1 else replace(job, submit_s=job.submit_s / self.load))
+        return jobs
 
     def split(self, dedicated: int, resizable: Resizable) -> "Arrangement":
         site = replace(self.site, sharing="split", dedicated=dedicated, resizable=resizable)
@@ -48,7 +61,7 @@ class ArrangementResult:
 
 
 def run_arrangement(case: Arrangement) -> ArrangementResult:
-    jobs = case.jobs if case.load == 1 else [replace(it, submit_s=it.submit_s / case.load) for it in case.jobs]
+    jobs = case.jobs_as_run()
     if case.method == "estimate":
         return ArrangementResult(estimate_site(case.site, jobs))
     replayed = simulate_site(case.site, jobs)
@@ -71,8 +84,27 @@ def as_pool(workload: SiteWorkload, setup: Setup, assumptions: Assumptions | Non
             jobs[position] = replace(job, is_scored=False)
         if job.workload and job.workload not in floors and (floor := _proven_floor(record, setup, job.workload)):
             floors[job.workload] = floor
+    routed, curves = _as_routed(records, setup.model)
+    floors |= {name: curve.floor for name, curve in curves.items()}
+    setup = replace(setup, curves={**setup.curves, **curves})
     site = Site(setup, "pool", "half", gpus_per_node=workload.gpus_per_node, pinned_floors=floors)
-    return Arrangement("pool", site, jobs)
+    return Arrangement("pool", site, jobs, routed=routed)
+
+
+def _as_routed(records: Sequence[TraceRecord], model: GpuModel) -> tuple[dict[str, str], dict[str, Curve]]:
+    """A routed job has the size and the worst speed that `slurm-miso watched` counts on."""
+    shares = tuple(map(model.share, model.profiles))
+    routed, curves = dict[str, str](), dict[str, Curve]()
+    for record in records:
+        if record.slice or record.routed_share is None:
+            continue
+        routed[record.id] = ""
+        if record.routed_share < 1 and record.mean_use is not None:
+            use = math.ceil(record.mean_use * 100) / 100
+            name = routed[record.id] = f"routed to {record.routed_share:.3f} at {use:.0%}"
+            speeds = tuple(1 / fit.worst_slowdown(use, share) for share in shares)
+            curves[name] = Curve(shares, speeds, 1.0, Floor(sm_share=record.routed_share))
+    return routed, curves
 
 
 def as_today(workload: SiteWorkload, pool: Arrangement) -> Arrangement:
@@ -86,7 +118,7 @@ def as_today(workload: SiteWorkload, pool: Arrangement) -> Arrangement:
 
 
 def _proven_floor(record: TraceRecord, setup: Setup, curve: str) -> Floor | None:
-    """What a pinned job needs, if records show that it is less than the default. Routing decides by the same rule."""
+    """What a pinned job needs, if records show that it is less than the default."""
     if record.slice:
         return setup.curves[curve].floor
     if record.memory_mib is None or not (use := use_at_most(record)):

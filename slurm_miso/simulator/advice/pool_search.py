@@ -83,11 +83,12 @@ def compare_with_pool(site: SiteWorkload, setup: Setup, method: Method, track: T
 
 def _search_splits(pool: Arrangement, track: TrackRuns) -> list[Compared]:
     """Tries evenly spaced sizes with half of the jobs resizable, then closes in on the best for each share."""
-    whole = (gpus_taken(job.gpus, pool.site.gpus_per_node) for job in pool.jobs if not job.workload)
+    jobs = pool.with_resizable("none").jobs_as_run()
+    whole = (gpus_taken(job.gpus, pool.site.gpus_per_node) for job in jobs if not job.workload)
     most = pool.site.setup.gpus - max(whole, default=0)
     if not most:
         return []
-    if all(job.workload for job in pool.jobs):  # a GPU that is left to Slurm would stay idle
+    if all(job.workload for job in jobs):  # a GPU that is left to Slurm would stay idle
         return _run([pool.split(most, it) for it in RESIZABLE], track, "Estimating fixed splits")
     most = min(most, _largest_sensible_split(pool))
     tried: dict[tuple[int, Resizable], Compared] = {}

@@ -17,7 +17,12 @@ ESTIMATED = (
 _RESIZABLE = (
     "A resizable job saves and resumes under `slurm-miso run`. Any other is pinned to the slice on which it starts, "
     "which is at least half a GPU unless its recorded memory and use show that less will do. "
-    "Every job that could use a slice is assumed to ask for one, or to be routed to one."
+    "Every job that could use a slice is assumed to ask for one. Routing gives far fewer jobs one: see --watched."
+)
+_ROUTED = (
+    "A resizable job asks for a slice, and saves and resumes under `slurm-miso run`. Any other job is unchanged: "
+    "it gets a slice only if `slurm-miso watched` says that routing would give it one, and is as slow there as its "
+    "use of the GPU allows."
 )
 _CURVES = (
     "The history has no speeds on slices, so each job draws a curve from the profiles. With no recorded memory, it "
@@ -35,8 +40,6 @@ def pool_advice(site: SiteWorkload, found: PoolComparison) -> Advice:
     is_estimated = any(it.method == "estimate" for it in rows)
     choice = "none" if obstacle else "split" if _split_does_better(found) else "pool"
     split = found.splits.get("half")
-    assumptions = [_RESIZABLE] * bool(found.pools) + [_CURVES] * bool(found.other_assumptions)
-    assumptions += [ASSUMED_LIMITS] * any(job.limit_s is None for job in site.replayed)
     return Advice(
         headline=f"There is little to gain from slurm-miso: {obstacle}."
         if obstacle
@@ -53,7 +56,7 @@ def pool_advice(site: SiteWorkload, found: PoolComparison) -> Advice:
         recorded_mean_wait_s=mean(waits_s) if waits_s else None,
         rows=rows,
         sizes_tried=[_row(it, found, "split") for it in found.splits_tried],
-        assumptions=[ESTIMATED] * is_estimated + assumptions,
+        assumptions=_assumptions(site, found, is_estimated=is_estimated),
         notes=[
             *site.notes,
             *["No fixed split is possible, as the largest job needs every GPU."] * bool(found.pools and not split),
@@ -65,6 +68,17 @@ def pool_advice(site: SiteWorkload, found: PoolComparison) -> Advice:
         other_assumptions=[_row(it, found, f"one pool, {name}") for name, it in found.other_assumptions.items()],
         jobs_with_mean_use=sum(job.mean_use is not None for job in site.history),
     )
+
+
+def _assumptions(site: SiteWorkload, found: PoolComparison, *, is_estimated: bool) -> list[str]:
+    assumptions = [ESTIMATED] if is_estimated else []
+    if found.pools:
+        assumptions.append(_ROUTED if found.pools["none"].case.routed else _RESIZABLE)
+    if found.other_assumptions:
+        assumptions.append(_CURVES)
+    if any(job.limit_s is None for job in site.replayed):
+        assumptions.append(ASSUMED_LIMITS)
+    return assumptions
 
 
 def label_of(run: Compared) -> str:

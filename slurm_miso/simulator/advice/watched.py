@@ -1,10 +1,14 @@
 """Adds what `slurm-miso watch` measured to the jobs of an accounting history."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
+from slurm_miso.config import Config
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
+from slurm_miso.policies.routing.hindsight import Outcome, Sliced, outcomes
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.policies.speed.profiles import miso_curves
 from slurm_miso.simulator.traces.records import History, TraceRecord
 
 _ZONE_S = 15 * 3600.0  # sacct prints local times with no zone, and a node records Unix time
@@ -12,11 +16,12 @@ _REQUEUE_GAP_S = 30 * 86400.0
 _LEAST_SAMPLES, _LEAST_COVERED = 3, 0.5  # a job that was seen for less may have had its peak unseen
 
 
-def add_watched(history: History, runs: Iterable[WatchedRun]) -> int:
+def add_watched(history: History, runs: Sequence[WatchedRun]) -> int:
     """Changes the history's records in place, and notes and returns how many of them gained measurements."""
     by_id: defaultdict[str, list[TraceRecord]] = defaultdict(list)
     singles = [job for job in history.records if job.gpus == 1]
     for job in singles:
+        job.routed_share = 1.0
         by_id[job.id.rpartition(":")[2]].append(job)
     matched: dict[int, tuple[TraceRecord, list[WatchedRun]]] = {}
     for run in runs:
@@ -24,6 +29,9 @@ def add_watched(history: History, runs: Iterable[WatchedRun]) -> int:
             matched.setdefault(id(owner), (owner, []))[1].append(run)
     count = sum(_measure(job, own) for job, own in matched.values())
     note = f"Watched records give the memory and use of {count:,} of {counted(len(singles), 'one-GPU job')}."
+    found = outcomes(runs, Config.max_slowdown, Prior(miso_curves().values()))
+    routed = sum(_route(job, own, found) for job, own in matched.values())
+    note += f" Routing would give a slice to {routed:,}, and of the jobs that cannot be resized only those get one."
     if short := len(matched) - count:
         note += f" Another {short:,} had too few samples, or less than half of the run watched."
     if not matched:
@@ -44,6 +52,15 @@ def _job_of(run: WatchedRun, same_id: Sequence[TraceRecord]) -> TraceRecord | No
     if len(jobs) > 1:
         jobs = [job for job in jobs if job.name and run.name.startswith(job.name)]
     return jobs[0] if len(jobs) == 1 else None
+
+
+def _route(job: TraceRecord, runs: Sequence[WatchedRun], found: Mapping[WatchedRun, Outcome]) -> bool:
+    """A trial is left out, since it frees nothing for certain."""
+    outcome = found.get(runs[0])
+    if job.mean_use is None or not isinstance(outcome, Sliced) or outcome.is_trial or outcome.is_rerun:
+        return False
+    job.routed_share = outcome.sm_share
+    return True
 
 
 def _measure(job: TraceRecord, runs: Sequence[WatchedRun]) -> bool:

@@ -44,6 +44,7 @@ class TraceRecord(Struct, gc=False):
     mean_use: float | None = None  # the average utilisation, from jobstats or `slurm-miso watch`
     nodes: int = 0  # 0 where the trace does not say
     kind: str = ""  # jobs of one kind differ only in numbers
+    routed_share: float | None = None  # of a GPU, which routing would give it; None without the watcher's records
 
     @property
     def is_inference(self) -> bool:

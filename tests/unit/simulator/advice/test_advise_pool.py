@@ -19,6 +19,7 @@ from slurm_miso.simulator.traces.formats import read_history
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 from tests.helpers import miso
+from tests.unit.policies.routing import kinds
 from tests.unit.simulator.advice.histories import HEADER, history, job_rows
 
 BEGAN_S = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
@@ -178,3 +179,26 @@ def test_the_command_uses_the_whole_history_and_a_spools_records(tmp_path):
 def test_static_gives_the_released_rows(tmp_path):
     it = json.loads(miso("advise", history(tmp_path / "history", 6), "--gpus=1", "--static", "--json").stdout)
     assert {"today", "slurm-miso, middle"} < {row["name"] for row in it["rows"]}
+
+
+def test_with_records_an_unchanged_job_gets_only_the_slice_that_watched_promises(tmp_path):
+    (tmp_path / "h").write_text(HEADER + "".join(job_rows(str(number), 0, 3600) for number in range(1, 14)))
+    found = read_history(tmp_path / "h")
+    shift_s = found.records[0].submit_s - 3 * 3600
+    for job in found.records:
+        job.wait_s = 12 * 3600
+    watched = [
+        structs.replace(it, submitted_s=shift_s, began_s=it.began_s + shift_s, ended_s=it.ended_s + shift_s)
+        for it in (*kinds.runs(10), *kinds.runs(2, first=11, may_requeue=False))
+    ]
+    add_watched(found, watched)
+    site = site_of(found, 1, None, [], None, None)
+    pool = as_pool(site, Setup(site.model, 1))
+    unchanged = pool.with_resizable("none")
+    sliced = [job for job in unchanged.jobs_as_run() if job.workload]
+    assert [job.id for job in sliced] == ["6", "7", "8", "9", "10"] and "a slice to 5," in found.notes[-1]
+    assert unchanged.site.setup.curves[sliced[0].workload].at(1 / 7) == pytest.approx(1 / 1.3)
+    assert all(job.workload for job in pool.with_resizable("all").jobs_as_run())
+    for method in ("estimate", "replay"):
+        row = next(it for it in advice(site, method).rows if (it.sharing, it.resizable) == ("pool", "none"))
+        assert 0 < row.gpu_hours_freed <= 5 * (1 - 1.3 / 7)
