@@ -40,6 +40,9 @@ class RowCache:
 
     def _row(self, job: Job, model: GpuModel) -> bytes:
         speeds, rate, _ = self.speeds(job, model)
+        if not job.resizable and job.floor.compute == job.floor.most_compute:
+            # It has no size to choose. At its true speed, every job that may take a larger slice would pass it.
+            speeds = tuple(float(speed > 0) for speed in speeds)
         left_s = (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else math.nan
         times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s if job.started else 0.0
         state = job.restarts, job.priority, job.resizable, job.movable, job.place is None

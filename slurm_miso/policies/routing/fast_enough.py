@@ -18,6 +18,7 @@ _LEAST_NOISE = 0.03
 _MOST_NOISE = 0.25  # beyond this the jobs do different work, and one's rate says nothing of another's
 _CONFIDENCE = 1.0  # in standard errors
 _MOST_TRIALS = 4  # on one size; then the mean decides
+_MORE_WORK = 1.5  # a job whose rate on a slice is so many times the highest on a whole GPU is not like the others
 _REMEDY = "If a slower job would do, ask for a slice with --gres=mig."
 
 
@@ -37,6 +38,8 @@ class _Speed(Struct, frozen=True):
 
 
 def fast_enough(proof: Proof, model: GpuModel, max_slowdown: float, prior: Prior) -> Sizes | Refusal:
+    if job_id := _job_with_more_work(proof):
+        return Refusal(Rule.FAST_ENOUGH, f"job {job_id} worked far harder than those of its kind that were watched")
     sizes = [it for it in reversed(model.profiles[:-1]) if it.memory_mib >= proof.memory_mib]
     use, needed = _highest_use(proof), 1 / max_slowdown
     speeds = _speeds_by_rate(proof, model, prior)
@@ -54,6 +57,17 @@ def fast_enough(proof: Proof, model: GpuModel, max_slowdown: float, prior: Prior
     if proved or trial:
         return Sizes(proved, trial)
     return Refusal(Rule.FAST_ENOUGH, _why_not(sizes[0], speeds.get(sizes[0].name), use, max_slowdown), _REMEDY)
+
+
+def _job_with_more_work(proof: Proof) -> str:
+    """If the program has become heavier, its rate on a slice rises although the slice now slows it.
+
+    The kind must then be watched on whole GPUs again.
+    """
+    highest = max((run.work_rate for run in proof.whole if run.work_rate), default=math.inf)
+    watched_since_s = proof.whole[-WATCHED_JOBS].began_s
+    recent = (run for run in proof.sliced if run.began_s > watched_since_s)
+    return next((run.job_id for run in recent if run.work_rate and run.work_rate > _MORE_WORK * highest), "")
 
 
 def _next_larger(size: Profile, largest_first: list[Profile]) -> Profile | None:

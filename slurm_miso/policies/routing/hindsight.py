@@ -17,6 +17,7 @@ from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.policies.routing.candidate import Candidate
 from slurm_miso.policies.routing.evidence import WATCH_S, with_run
 from slurm_miso.policies.routing.kept import kept
+from slurm_miso.policies.routing.proved import Proof, proved
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 from slurm_miso.policies.routing.repeatable import repeatable
 from slurm_miso.policies.routing.router import Grant, Router
@@ -77,6 +78,11 @@ def _has_waited(run: WatchedRun) -> bool:
     return run.submitted_s is not None and not run.is_partial and run.began_s - run.submitted_s > _DELAY_S
 
 
+def _candidate(run: WatchedRun) -> Candidate:
+    array, is_task, _ = run.job_id.partition("_")
+    return Candidate(run.job_kind.numbers, array if is_task else "", run.limit_s, run.max_time_s)
+
+
 class _KindReplay:
     def __init__(self, router: Router, queue: _Queue) -> None:
         self._router, self._queue = router, queue
@@ -104,7 +110,7 @@ class _KindReplay:
             return decision
         size, share = decision.size, model.share(decision.size)
         slowdown = fit.worst_slowdown(1.0 if run.use is None else run.use, share)
-        is_rerun = run.peak_mib > size.memory_mib or bool(run.needs_whole_gpu) or run.end is RunEnd.FAILED
+        is_rerun = self._would_fail(run, model, size)
         # It keeps its true times, since the jobs around it do.
         on_slice = replace(run, profile=size.name, use=None, work_rate=run.work_rate and run.work_rate / slowdown)
         self._report(replace(on_slice, end=RunEnd.FAILED) if is_rerun else on_slice)
@@ -124,14 +130,19 @@ class _KindReplay:
             return refusal
         if not (run.job_kind.digest and run.cpus and run.node_cpus and run.node_gpus):
             return _NOT_READ
-        array, is_task, _ = run.job_id.partition("_")
-        job = Candidate(run.job_kind.numbers, array if is_task else "", run.limit_s, run.max_time_s)
-        decision = self._router.decide(self._evidence, job, model, self._held)
+        decision = self._router.decide(self._evidence, _candidate(run), model, self._held)
         if isinstance(decision, Refusal):
             return _UNTRIED if decision.rule is Rule.FAST_ENOUGH and self._has_imagined_a_trial else decision
         host = Host(run.node, run.node_gpus, run.node_cpus, run.node_ram_mib or 0)
         nodes = useful(run.cpus, run.ram_mib or 0, [host], self._queue.wanted_gpus(run))
         return nodes if isinstance(nodes, Refusal) else decision
+
+    def _would_fail(self, run: WatchedRun, model: GpuModel, size: Profile) -> bool:
+        """A node takes an unusual peak of over half of the slice as a sign that the program has met its memory."""
+        proof = proved(self._evidence, _candidate(run), model)
+        assert isinstance(proof, Proof)
+        has_met_memory = run.peak_mib > max(size.memory_mib / 2, proof.peak_mib + proof.tolerance_mib)
+        return has_met_memory or bool(run.needs_whole_gpu) or run.end is RunEnd.FAILED
 
     def _report(self, run: WatchedRun) -> None:
         reports = [(run.ended_s + _DELAY_S, run)]

@@ -103,7 +103,7 @@ def test_a_job_fits_only_if_all_its_runs_do_and_rows_ignore_the_numbers_in_names
 def test_the_command_reports_the_three_gains_apart_and_says_why(tmp_path):
     Spool(tmp_path).create()
     (tmp_path / "conf").write_text(f'spool = "{tmp_path}"')
-    notebook = run(1, name="jupyter\x1b", job_id="90", raw_id="90", is_batch=False, idle_s=1800.0)
+    notebook = run(1, name="jupyter\x1b", job_id="90", raw_id="90", uid=0, is_batch=False, idle_s=1800.0)
     stalled = run(2, name="stalled", job_id="91", raw_id="91", profile="3g.20gb", sm_share=0.5, idle_s=1440.0)
     shift_s = time.time() - 30 * HOUR_S
     for it in (*runs(20), notebook, stalled):

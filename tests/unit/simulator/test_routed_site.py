@@ -35,6 +35,11 @@ def test_a_sweep_of_light_jobs_ends_sooner_after_five_have_been_watched():
     assert (routed.routing.slowed, routed.routing.rerun, routed.figures.restarts_per_job) == (0, 0, 0)
 
 
+def test_later_jobs_do_not_pass_the_one_that_tries_a_smaller_size():
+    schedule = simulate_site(SITE, sweep("mobilenet_64"))
+    assert sum(it.place.profile == "1g.5gb" for it in schedule.segments) > 10
+
+
 def test_a_sweep_that_a_slice_slows_is_only_tried():
     assert 1 <= len(on_slices(simulate_site(SITE, sweep("transformer_128")))) <= 4
 
@@ -51,9 +56,9 @@ def test_jobs_that_get_no_slice_have_the_schedule_of_plain_slurm(jobs):
 
 
 def test_the_router_cannot_tell_a_job_that_will_not_fit_and_it_is_run_again():
-    jobs = [*sweep("embedding_64", 30), *sweep("cyclegan_4", 1, first=30), *sweep("embedding_64", 30, first=31)]
+    jobs = [*sweep("mobilenet_64", 60), SiteJob("large", 4500, 1000, 1, 3600, "cyclegan_4", kind="sweep")]
     routed = simulate_site(SITE, jobs)
-    failed, again = (it for it in routed.segments if it.job_id == "30")
+    failed, again = (it for it in routed.segments if it.job_id == "large")
     assert failed.has_failed and failed.end_s - failed.start_s == pytest.approx(60)
     assert (again.place.profile, again.end_s - again.start_s) == (A100.whole.name, pytest.approx(1000))
     assert max(it.start_s for it in on_slices(routed)) <= failed.end_s and routed.routing.rerun == 1 / 61

@@ -51,6 +51,7 @@ def test_the_sizes(watched, proved_size, trial_size):
     ("watched", "words"),
     [
         pytest.param(runs(5, use=0.95), "95% busy", id="a busy job with no rate is never tried"),
+        pytest.param([*runs(5, work_rate=0.05), *tried((1, 1.4))], "job 10 worked far harder", id="it has changed"),
         pytest.param(runs(5, use=None), "neither", id="nothing is known"),
         pytest.param(runs(5, use=1.0, work_rate=1.0), "by its rate of work", id="it fills the GPU"),
         pytest.param([*BUSY, *tried((4, 0.55))], "by its rate of work", id="the first trial was too slow"),
@@ -60,7 +61,13 @@ def test_the_sizes(watched, proved_size, trial_size):
 )
 def test_no_size_is_fast_enough(watched, words):
     refusal = verdict(watched)
-    assert refusal.rule is Rule.FAST_ENOUGH and words in refusal.why and refusal.remedy
+    assert refusal.rule is Rule.FAST_ENOUGH and words in refusal.why
+
+
+def test_a_kind_that_seemed_to_have_changed_is_watched_again():
+    before = [*runs(5, work_rate=0.05), *tried((1, 1.4))]
+    assert verdict([*before, *runs(5, first=20, work_rate=0.05)]).proved.compute == 1
+    assert verdict([*before, *runs(5, first=20, use=1.0, work_rate=0.9)]).rule is Rule.FAST_ENOUGH
 
 
 def test_the_site_says_how_slow_is_too_slow():
