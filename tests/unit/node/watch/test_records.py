@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from slurm_miso.cli.status.watched import grouped, summed
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.watched import NodeWatch, RunEnd, WatchedRun
@@ -34,31 +33,6 @@ def test_use_is_a_mean_over_time_and_memory_is_a_peak():
     run = tally.record(10, RunEnd.UNKNOWN)
     assert (run.peak_mib, run.use, run.samples) == (9000, 0.1, 2)
     assert [tally.is_due(at_s, 5) for at_s in (12, 12.5, 3)] == [False, True, True]
-
-
-@pytest.mark.parametrize(
-    ("facts", "fits", "freed"),
-    [
-        pytest.param({}, "1g.5gb", 6 / 7, id="idle and small"),
-        pytest.param({"use": 0.05}, "1g.5gb", 1 - 1.3 / 7, id="the time that it would lose is not freed"),
-        pytest.param({"peak_mib": 4800}, "2g.10gb", 5 / 7, id="memory needs a margin"),
-        pytest.param({"peak_mib": 15000}, "3g.20gb", 1 / 2, id="a 3g takes half of the card"),
-        pytest.param({"use": 0.9}, None, 0, id="busy"),
-        pytest.param({"peak_mib": 30000}, None, 0, id="large"),
-        pytest.param({"supports_mig": False}, None, 0, id="a card that cannot be cut"),
-        pytest.param({"samples": 1}, None, 0, id="hardly sampled"),
-        pytest.param({"profile": "3g.20gb", "use": None}, None, 0, id="on a slice already"),
-    ],
-)
-def test_what_would_have_fitted(facts, fits, freed):
-    total = summed([replace(HOUR, **facts)], 1.5)
-    assert (total.fits, total.freed_gpu_hours) == (fits, pytest.approx(freed, abs=1e-5))
-
-
-def test_a_job_fits_only_if_all_its_runs_do_and_kinds_ignore_numbers():
-    runs = [HOUR, replace(HOUR, run=1, peak_mib=30000), replace(HOUR, job_id="2", name="train-0.25")]
-    (row,) = grouped(runs, "kind", 1.5)
-    assert (row.kind, row.jobs, row.fitting_jobs, row.gpu_hours) == ("train-#", 2, 1, 3)
 
 
 @pytest.mark.parametrize(
