@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.model.messages import Instruction, Phase, Verb
 from slurm_miso.spool.layout import Spool
 from tests.helpers import MISO, text_of, wait_for
 
@@ -43,24 +43,24 @@ class Stage:
     def report(self, holds=lambda _: True):
         return wait_for(lambda: (report := self.spool.read_report(os.getuid(), "7")) and holds(report) and report)
 
-    def order(self, verb):
+    def instruct(self, verb):
         self.move += verb is Verb.SAVE
-        self.spool.write_order("7", Order(0, self.move, verb, "a test", wait_s=600))
+        self.spool.write_instruction("7", Instruction(0, self.move, verb, "a test", wait_s=600))
 
     def restart_in_place(self):
         self.report(lambda report: report.can_save and report.phase is Phase.RUNNING)
-        self.order(Verb.SAVE)
+        self.instruct(Verb.SAVE)
         saved = self.report(lambda report: report.phase is Phase.SAVED)
-        self.order(Verb.STAY)
+        self.instruct(Verb.STAY)
         self.report(lambda report: report.phase is not Phase.SAVED)
         return saved
 
     def requeue(self):
         """Saves and ends the wrapper, as a requeue does. The next `start` is the job's next run."""
         self.report(lambda report: report.can_save and report.batches > 5)
-        self.order(Verb.SAVE)
+        self.instruct(Verb.SAVE)
         saved = self.report(lambda report: report.phase is Phase.SAVED)
-        self.order(Verb.GO)
+        self.instruct(Verb.GO)
         self.report(lambda report: report.phase is Phase.PARKED)
         self.process.terminate()
         self.process.wait()
@@ -80,7 +80,7 @@ class Stage:
         report = self.report()
         if report.phase is Phase.SAVED and report.answered >= self.move:
             self.move += 1
-            self.order(Verb.STAY)
+            self.instruct(Verb.STAY)
 
     def close(self):
         print(self.log[-3000:])

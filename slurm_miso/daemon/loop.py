@@ -21,8 +21,17 @@ from slurm_miso.daemon.settings import Settings
 from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.daemon.ticket_keeper import TicketKeeper
 from slurm_miso.daemon.watch_feed import WatchFeed
-from slurm_miso.errors import EditRefused, MisoError
-from slurm_miso.model.actions import Action, LeaseAction, Preempt, Requeue, SendOrder, ShutGate, SubmitLease, Update
+from slurm_miso.errors import EditRefused, LockBusy, MisoError
+from slurm_miso.model.actions import (
+    Action,
+    LeaseAction,
+    Preempt,
+    Requeue,
+    SendInstruction,
+    ShutGate,
+    SubmitLease,
+    Update,
+)
 from slurm_miso.model.cluster import Cluster, State
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.history import Peak
@@ -30,7 +39,7 @@ from slurm_miso.model.messages import NodeReport
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.slurm import Slurm
 from slurm_miso.spool.layout import Spool
-from slurm_miso.spool.lock import LockBusy, locked
+from slurm_miso.spool.lock import locked
 
 _BUSY_TICK_S = 0.2
 _REPEAT_WARNING_S = 300
@@ -162,7 +171,9 @@ class Daemon:
         final_peaks = self._final_peaks(cluster)
         began_s = time.monotonic()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
-        ordered = (job_id for job_id, record in self._ledger.jobs.items() if record.order and job_id in running)
+        instructed = (
+            job_id for job_id, record in self._ledger.jobs.items() if record.instruction and job_id in running
+        )
         with self._spool.as_service():
             self._spool.look_for_new_job_dirs()
             self._nodes = self._read_each(self._config.managed.nodes, self._read_node)
@@ -173,7 +184,7 @@ class Daemon:
                 pool=pool,
                 lease_refusals=self._lease_refusals,
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
-                orders=self._read_each(ordered, self._spool.read_order),
+                instructions=self._read_each(instructed, self._spool.read_instruction),
                 controls=controls,
                 final_peaks=final_peaks,
                 watched_runs=self._watched.new_runs(self._config, cluster),
@@ -225,8 +236,8 @@ class Daemon:
                 self._update(action)
             case Requeue():
                 self._slurm.requeue(action.job)
-            case SendOrder():
-                self._spool.write_order(action.job.id, action.order)
+            case SendInstruction():
+                self._spool.write_instruction(action.job.id, action.instruction)
             case Preempt(only_warns=True):
                 self._slurm.warn(action.job)
             case Preempt():

@@ -13,7 +13,7 @@ from slurm_miso.daemon.control.learning.measurements import restart_cost_s
 from slurm_miso.daemon.control.reconcile import Decision
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.errors import MisoError
-from slurm_miso.model.actions import SendOrder, SubmitLease
+from slurm_miso.model.actions import SendInstruction, SubmitLease
 from slurm_miso.model.cluster import State
 from slurm_miso.model.daemon_status import LeaseStatus
 from slurm_miso.model.geometry import GpuModel, gpu_key
@@ -74,9 +74,11 @@ class Metrics:
         self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
         self._refused.inc(bool(decision.refusal))
-        orders = [it.order for it in decision.actions if isinstance(it, SendOrder) and not it.is_repeat]
-        self._moves.inc(len({order.move for order in orders if order.verb is Verb.SAVE}))
-        self._called_off.inc(sum(order.verb is Verb.STAY for order in orders))
+        instructions = [
+            it.instruction for it in decision.actions if isinstance(it, SendInstruction) and not it.is_repeat
+        ]
+        self._moves.inc(len({instruction.move for instruction in instructions if instruction.verb is Verb.SAVE}))
+        self._called_off.inc(sum(instruction.verb is Verb.STAY for instruction in instructions))
         for job_id, record in decision.ledger.jobs.items():
             earlier = before.jobs.get(job_id)
             if earlier and earlier.run is None and record.run is not None:

@@ -23,17 +23,17 @@ def epochs(count: int | range, loader: Iterable[Any], *parts: Any, **named_parts
     saved too. If some of it cannot be saved, the job is pinned and its log says what to change.
     """
     checked = _checked([*parts, *named_parts.values()])
-    claimed = training.claim()
-    if not claimed:
+    begun = training.begin()
+    if not begun:
         return ((epoch, loader) for epoch in _numbers(count))
-    return Loop(claimed, loader, checked, _numbers(count)).over_epochs()
+    return Loop(begun, loader, checked, _numbers(count)).over_epochs()
 
 
 def steps(count: int | range, *parts: Any, **named_parts: Any) -> Iterator[int]:
     """As `range(count)`, for a loop that has no loader."""
     checked = _checked([*parts, *named_parts.values()])
-    claimed = training.claim()
-    return Loop(claimed, _numbers(count), checked, range(1)).over_steps() if claimed else iter(_numbers(count))
+    begun = training.begin()
+    return Loop(begun, _numbers(count), checked, range(1)).over_steps() if begun else iter(_numbers(count))
 
 
 def _numbers(count: int | range) -> range:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.messages import Order
+from slurm_miso.model.messages import Instruction
 from slurm_miso.model.pool_listing import LeaseScope
 from slurm_miso.model.ticket import Ticket
 
@@ -18,7 +18,7 @@ class ActionPhase(IntEnum):
     JOBS = auto()
     PREEMPTIONS = auto()  # after the victims have been gated again
     LEASES = auto()
-    ORDERS = auto()
+    INSTRUCTIONS = auto()
     COMMENTS = auto()
 
 
@@ -65,14 +65,14 @@ class Requeue:
 
 
 @dataclass(frozen=True, slots=True)
-class SendOrder:
+class SendInstruction:
     job: SlurmJob
-    order: Order
-    is_repeat: bool = False  # the spool has the order, but the wrapper has not read it
-    phase: ActionPhase = ActionPhase.ORDERS
+    instruction: Instruction
+    is_repeat: bool = False  # the spool has the instruction, but the wrapper has not read it
+    phase: ActionPhase = ActionPhase.INSTRUCTIONS
 
     def __str__(self) -> str:
-        return f"job {self.job.id}: {self.order.verb}: {self.order.reason}"
+        return f"job {self.job.id}: {self.instruction.verb}: {self.instruction.reason}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,4 +142,4 @@ class ReturnLease:
 
 
 LeaseAction = SubmitLease | EditLease | CancelLease | ReturnLease
-Action = ShutGate | Update | Requeue | SendOrder | Preempt | LeaseAction
+Action = ShutGate | Update | Requeue | SendInstruction | Preempt | LeaseAction

@@ -8,7 +8,7 @@ from msgspec import field as struct_field
 
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.history import Command, History
-from slurm_miso.model.messages import Order, SliceFailure, Verb
+from slurm_miso.model.messages import Instruction, SliceFailure, Verb
 from slurm_miso.model.plan import Memory
 from slurm_miso.model.snapshot import Rate
 
@@ -50,7 +50,7 @@ class JobRecord(Struct, frozen=True):
     elapsed_s: int = 0  # the length of that run, up to when the job was asked to save
     earlier_s: int = 0  # the total length of the earlier runs
     why: str = ""  # why the job has its size
-    order: Order | None = None  # the latest order for the job's wrapper
+    instruction: Instruction | None = struct_field(default=None, name="order")  # the latest for the job's wrapper
     admitted_s: float | None = None  # when the job was admitted; None once it has started
     # The nodes on which Slurm failed to start the job, and until when each is avoided.
     avoided_nodes: Mapping[str, float] = struct_field(default_factory=dict, name="avoid")
@@ -64,7 +64,8 @@ class JobRecord(Struct, frozen=True):
     failed_under_mps: bool = struct_field(default=False, name="died_sharing")
     # The key of the history entry that this job has contributed to.
     history_key: str = struct_field(default="", name="likeness")
-    saves_ordered: int = 0  # this field and the next two are reset at each run
+    # This field and the next two are reset at each run.
+    saves_asked_for: int = struct_field(default=0, name="saves_ordered")
     refunded_s: float = 0.0  # time added to the job's limit, for saves and for restarts on the same slice
     # How many of the wrapper's notices have been copied to the job's event log.
     notices_logged: int = struct_field(default=0, name="notices_told")
@@ -72,7 +73,7 @@ class JobRecord(Struct, frozen=True):
     edit_refusal: str = ""  # Slurm's message, if it refused the last edit of the job
     refused_edits: int = 0
     edit_retry_s: float = 0.0  # after a refusal, the job is not admitted before this time
-    order_sent_s: float = 0.0
+    instruction_sent_s: float = struct_field(default=0.0, name="order_sent_s")
     explained_run: int | None = None  # the latest run whose end is in the job's event log, or needs no entry there
     held_s: float = 0.0  # for how long a hold, a dependency or a limit has kept it pending, before `held_since_s`
     held_since_s: float | None = None
@@ -83,7 +84,7 @@ class JobRecord(Struct, frozen=True):
     has_refused_restarts: bool = False  # its wrapper has ruled out a restart, even after running out of memory
 
     def was_told_to_go(self, run: int) -> bool:
-        return self.order is not None and (self.order.run, self.order.verb) == (run, Verb.GO)
+        return self.instruction is not None and (self.instruction.run, self.instruction.verb) == (run, Verb.GO)
 
     def was_requeued_by_us(self, run: int) -> bool:
         return self.was_told_to_go(run) or self.failed_run == run

@@ -22,14 +22,14 @@ Notice = Annotated[str, Meta(max_length=MAX_NOTICE_LENGTH)]
 class Phase(StrEnum):
     RUNNING = "running"
     SAVING = "saving"  # the program has been asked to save
-    SAVED = "saved"  # the program confirmed its checkpoint and exited; the wrapper waits for an order
-    OUT_OF_MEMORY = "out_of_memory"  # also used for a GPU fault under MPS; the wrapper waits for an order
+    SAVED = "saved"  # the program confirmed its checkpoint and exited; the wrapper waits for an instruction
+    OUT_OF_MEMORY = "out_of_memory"  # also used for a GPU fault under MPS; the wrapper waits for an instruction
     PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
     PREEMPTED = "preempted"  # the program has stopped in Slurm's grace time, and Slurm will requeue or cancel the job
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
 
 
-WAITING = (Phase.SAVED, Phase.OUT_OF_MEMORY)  # the program has stopped, and its wrapper awaits an order
+WAITING = (Phase.SAVED, Phase.OUT_OF_MEMORY)  # the program has stopped, and its wrapper awaits an instruction
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Report:
     sequence: Count
     phase: Phase = Phase.RUNNING
     # The last move that the wrapper acted on, or 0. With the phase RUNNING, the wrapper has abandoned that move.
-    # It is 0 if the phase is SAVED or OUT_OF_MEMORY and no order caused that.
+    # It is 0 if the phase is SAVED or OUT_OF_MEMORY and no instruction caused that.
     move: Count = 0
     answered: Count = 0  # the number of the last "go", "stay" or "stop" that the wrapper has read
     can_save: bool = False
@@ -73,7 +73,7 @@ class Verb(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Instruction:
     """From the daemon to a job's wrapper. A later move has a larger number."""
 
     run: int

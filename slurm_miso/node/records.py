@@ -10,9 +10,9 @@ from msgspec import Struct, field
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.messages import HookState, SliceFailure
-from slurm_miso.node.lock import locked
 from slurm_miso.nvidia.driver import Device, Instance
 from slurm_miso.spool.files import read_message, write_message
+from slurm_miso.spool.lock import locked
 
 _LOCK_WAIT_S = 60.0  # a driver under load can take 10 s for a single call
 

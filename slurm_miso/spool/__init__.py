@@ -1,7 +1,7 @@
 """The directory that the controller and the nodes share.
 
     nodes/NODE.json        a node's report            written by its hooks     read by all
-    orders/JOB.json        the daemon's order         written by the daemon    read by all
+    orders/JOB.json        the daemon's instruction         written by the daemon    read by all
     jobs/UID.JOB/          the wrapper's report       written by the job       read by its owner and the daemon
     tickets/JOB.json       a copy of a job's ticket   written by the daemon    read by all
     stories/JOB.json       a job's event log          written by the daemon    read by all

@@ -12,9 +12,10 @@ from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, EventLog
 from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.history import Forgotten, HistoryEntry, Peak
-from slurm_miso.model.messages import GpuReport, NodeReport, Order, Report
+from slurm_miso.model.messages import GpuReport, Instruction, NodeReport, Report
 from slurm_miso.model.ticket_copy import TicketCopy
 from slurm_miso.spool.files import Malformed, acting_as, look_again_in, read_message, write_message
+from slurm_miso.spool.lock import locked
 from slurm_miso.spool.tickets import with_copied_tickets
 
 REPORT_NAME = "report.json"
@@ -118,14 +119,14 @@ class Spool:
             path = self.job_dir(uid, job_id) / STINTS_NAME
             return read_message(path, tuple[Peak, ...], max_bytes=_MAX_NODE_BYTES, owner=uid)
 
-    def read_order(self, job_id: str) -> Order | None:
-        return read_message(self._order_path(job_id), Order, max_bytes=_MAX_MESSAGE_BYTES)
+    def read_instruction(self, job_id: str) -> Instruction | None:
+        return read_message(self._instruction_path(job_id), Instruction, max_bytes=_MAX_MESSAGE_BYTES)
 
-    def write_order(self, job_id: str, order: Order) -> None:
+    def write_instruction(self, job_id: str, instruction: Instruction) -> None:
         with self.as_service():
-            write_message(self._order_path(job_id), order)
+            write_message(self._instruction_path(job_id), instruction)
 
-    def _order_path(self, job_id: str) -> Path:
+    def _instruction_path(self, job_id: str) -> Path:
         return self.root / "orders" / f"{job_id}.json"
 
     def read_node(self, node: str) -> NodeReport | None:
@@ -168,8 +169,6 @@ class Spool:
         return read_message(self.root / "controls.json", Controls, max_bytes=_MAX_NODE_BYTES) or Controls()
 
     def edit_controls(self, edit: Callable[[Controls], Controls]) -> Controls:
-        from slurm_miso.spool.lock import locked  # the hooks import this module, and filelock is slow to load
-
         if os.geteuid() not in (0, self._status().st_uid):
             raise MisoError("this command is for an operator. Run it as root, or as the account that owns the spool.")
         with self.as_service(), locked(self.root / "controls.lock", wait_s=10):

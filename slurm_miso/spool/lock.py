@@ -1,30 +1,37 @@
-"""An exclusive file lock whose wait always has a limit. It is an flock, as in every release."""
+"""An exclusive flock whose wait has a limit. Importing filelock would add a third to the time of every hook."""
 
+import fcntl
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import Timeout, UnixFileLock
-
 from slurm_miso.errors import LockBusy, no_file_locks
 
-__all__ = ["LockBusy", "locked"]
+_RETRY_S = 0.01
 
 
 @contextmanager
 def locked(path: Path, *, wait_s: float) -> Iterator[None]:
     """The file is private to the user who creates it, so no other user can hold the lock."""
-    # filelock's fallback, a marker file, would outlive a crash and keep the lock held.
-    lock = UnixFileLock(path, mode=0o600, fallback_to_soft=False)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        lock.acquire(timeout=wait_s, poll_interval=0.01)
-    except Timeout as error:
-        raise LockBusy(f"another process holds {path}") from error
-    except OSError as error:
-        if error.filename:
-            raise
-        raise no_file_locks(path, error) from error
-    try:
+        deadline = time.monotonic() + wait_s
+        while not _try_lock(descriptor, path):
+            if time.monotonic() >= deadline:
+                raise LockBusy(f"another process holds {path}")
+            time.sleep(_RETRY_S)
         yield
     finally:
-        lock.release()
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, path: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        raise no_file_locks(path, error) from error
+    return True

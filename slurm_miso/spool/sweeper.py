@@ -22,9 +22,9 @@ class Sweeper:
             for path in (*(root / "stories").iterdir(), *(root / "tickets").glob("*")):
                 if path.stem not in kept and path.stat().st_mtime < event_logs_before_s:
                     path.unlink(missing_ok=True)
-            for order in (root / "orders").iterdir():
-                if order.stem not in kept:
-                    order.unlink(missing_ok=True)
+            for instruction in (root / "orders").iterdir():
+                if instruction.stem not in kept:
+                    instruction.unlink(missing_ok=True)
             over = [it.name for it in (root / "jobs").iterdir() if it.name.partition(".")[2] not in kept]
             service: dict[str, Any] = {"user": os.geteuid(), "group": os.getegid(), "extra_groups": []}
         if over and (not self._removal or self._removal.poll() is not None):

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
-from slurm_miso.errors import MisoError
+from slurm_miso.errors import LockBusy, MisoError
 from slurm_miso.script.host import Host
 from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
 from slurm_miso.spool.files import replace_file
-from slurm_miso.spool.lock import LockBusy, locked
+from slurm_miso.spool.lock import locked
 from slurm_miso.wrapper.continuity.continuity import Continuity
 from slurm_miso.wrapper.continuity.redirects import TOO_MUCH, Piped, Redirects
-from slurm_miso.wrapper.continuity.run_ids import ClaimState, RunIds
+from slurm_miso.wrapper.continuity.run_ids import RunIds, RunState
 from slurm_miso.wrapper.inherited import drop_inherited
 from slurm_miso.wrapper.journal import Journal
 from slurm_miso.wrapper.log import say
@@ -82,7 +82,7 @@ class _Line:
         run_id = os.environ["SLURM_MISO_RUN_ID"] = os.fsdecode(kept.read_bytes())
         if run_id not in (wanted, run_ids.substitute_for(wanted)):
             say(f"SLURM_MISO_RUN_ID stays {run_id!r}, which names its checkpoint, although the script set {wanted!r}")
-        run_ids.mark(run_id, ClaimState.RUNNING)
+        run_ids.mark(run_id, RunState.RUNNING)
         return run_id
 
 
@@ -121,7 +121,7 @@ def run(spec: Spec) -> NoReturn:
             status, was_terminated = _call(spec.command, environment_for(spec))
         has_finished = status == 0 and not was_terminated and not (as_typed.stage and _was_requeued(journal))
         if has_finished:
-            run_ids.mark(run_id, ClaimState.FINISHED)
+            run_ids.mark(run_id, RunState.FINISHED)
         if has_finished and as_typed.stage:
             line.finish()
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import WAITING, Order, Phase, Report, Verb
+from slurm_miso.model.messages import WAITING, Instruction, Phase, Report, Verb
 from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.spool.files import write_message
 from slurm_miso.spool.layout import REPORT_NAME, Spool
@@ -37,7 +37,7 @@ class SpoolLink:
         self._report: Report | None = None
         self._written: Report | None = None
         self._stint: Stint | None = None
-        self._order: Order | None = None
+        self._instruction: Instruction | None = None
         self._pinned_because = pins.reason()
         self._used_mib = 0
         self._warned = self._under_mps = False
@@ -53,8 +53,8 @@ class SpoolLink:
         if not before or (before.phase, before.move, before.can_save) != (report.phase, report.move, report.can_save):
             self._wake.set()
 
-    def order(self) -> Order | None:
-        return self._order
+    def instruction(self) -> Instruction | None:
+        return self._instruction
 
     def pinned_because(self) -> str:
         return self._pinned_because
@@ -66,7 +66,7 @@ class SpoolLink:
         say(text)
 
     def park(self, report: Report) -> None:
-        if self._order and self._order.verb is Verb.GO:
+        if self._instruction and self._instruction.verb is Verb.GO:
             processes.end_callers_at_requeue(self._marks, self.requeue)
         self._stint = self.stint(report)
 
@@ -119,11 +119,13 @@ class SpoolLink:
             self._written = report
 
     def _read(self) -> None:
-        order = self._spool.read_order(self._journal.job_id)
+        instruction = self._spool.read_instruction(self._journal.job_id)
         self._pinned_because = self._pins.reason()
         since = self._journal.since
-        is_ours = order and order.run == self._journal.run and (not since or order.since in (0, since))
-        self._order = order if is_ours else None
+        is_ours = (
+            instruction and instruction.run == self._journal.run and (not since or instruction.since in (0, since))
+        )
+        self._instruction = instruction if is_ours else None
 
     def _await_notices_read(self) -> None:
         """The daemon reads only running jobs' reports, so the notices of a very short run could miss `explain`."""

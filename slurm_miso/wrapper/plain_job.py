@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.job import _folders
-from slurm_miso.model.messages import WAITING, Order, Report, Verb
+from slurm_miso.model.messages import WAITING, Instruction, Report, Verb
 from slurm_miso.slurm.own_job import OwnJob, OwnJobClient, PreemptionRule
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.wrapper.journal import RECORDS_FOLDER, Journal
@@ -68,14 +68,14 @@ class PlainLink:
 
     def __init__(self, pins: Pins) -> None:
         self._pins, self._pinned_because, self._read_s = pins, pins.reason(), time.monotonic()
-        self._order: Order | None = None
+        self._instruction: Instruction | None = None
 
     def publish(self, report: Report) -> None:
         if report.phase in WAITING:
-            self._order = Order(report.run, 1, Verb.STOP, "")
+            self._instruction = Instruction(report.run, 1, Verb.STOP, "")
 
-    def order(self) -> Order | None:
-        return self._order
+    def instruction(self) -> Instruction | None:
+        return self._instruction
 
     def pinned_because(self) -> str:
         """A requeue after a preemption repeats the script just as a resize does."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from slurm_miso.model.messages import WAITING, Order, Phase, Verb
+from slurm_miso.model.messages import WAITING, Instruction, Phase, Verb
 
-ANSWER_WAIT_S = 60.0  # for an order, when no move has said how long to wait
+ANSWER_WAIT_S = 60.0  # for an instruction, when no move has said how long to wait
 
 
 class Effect(Enum):
@@ -30,45 +30,47 @@ class WrapperState:
     phase: Phase = Phase.RUNNING
     move: int = 0
     answered: int = 0
-    taken: int = 0  # the largest number of any order so far
+    taken: int = 0  # the largest number of any instruction so far
     deadline_s: float | None = None
     asked: bool = False  # this start of the program has been asked to save
     interrupted: bool = False  # a signal from outside still awaits its save
-    preempted: bool = False  # Slurm's grace time has begun, so the daemon's orders no longer count
+    preempted: bool = False  # Slurm's grace time has begun, so the daemon's instructions no longer count
 
 
 Step = tuple[WrapperState, Effect]
 
 
-def on_order(state: WrapperState, order: Order, *, can_save: bool, now_s: float) -> Step:
+def on_instruction(state: WrapperState, instruction: Instruction, *, can_save: bool, now_s: float) -> Step:
     if (
         state.preempted
         or state.phase in (Phase.PARKED, Phase.ENDED)
-        or order.move < state.taken
-        or order.move <= state.answered
+        or instruction.move < state.taken
+        or instruction.move <= state.answered
     ):
         return state, Effect.NONE
-    if order.verb is Verb.SAVE:
-        return _on_save(state, order, can_save, now_s) if order.move > state.taken else (state, Effect.NONE)
-    state = replace(state, answered=order.move, taken=order.move)
-    if state.phase in WAITING and order.verb is Verb.GO:
+    if instruction.verb is Verb.SAVE:
+        return _on_save(state, instruction, can_save, now_s) if instruction.move > state.taken else (state, Effect.NONE)
+    state = replace(state, answered=instruction.move, taken=instruction.move)
+    if state.phase in WAITING and instruction.verb is Verb.GO:
         return replace(state, phase=Phase.PARKED, deadline_s=now_s + ANSWER_WAIT_S), Effect.PARK
-    if state.phase in WAITING and order.verb is Verb.STOP:
+    if state.phase in WAITING and instruction.verb is Verb.STOP:
         return replace(state, phase=Phase.ENDED, deadline_s=None), Effect.FINISH
     if state.phase is Phase.OUT_OF_MEMORY:
         return state, Effect.NONE  # this "stay" was about an earlier move
-    return _carry_on(replace(state, move=order.move))
+    return _carry_on(replace(state, move=instruction.move))
 
 
-def _on_save(state: WrapperState, order: Order, can_save: bool, now_s: float) -> Step:
-    state = replace(state, taken=order.move)
+def _on_save(state: WrapperState, instruction: Instruction, can_save: bool, now_s: float) -> Step:
+    state = replace(state, taken=instruction.move)
     if state.phase is Phase.OUT_OF_MEMORY:
         return state, Effect.NONE
     if state.phase is not Phase.RUNNING:
-        return replace(state, move=order.move, deadline_s=now_s + order.wait_s), Effect.NONE
+        return replace(state, move=instruction.move, deadline_s=now_s + instruction.wait_s), Effect.NONE
     if not can_save:
-        return replace(state, move=order.move), Effect.NONE
-    return replace(state, phase=Phase.SAVING, move=order.move, deadline_s=now_s + order.wait_s, asked=True), Effect.ASK
+        return replace(state, move=instruction.move), Effect.NONE
+    return replace(
+        state, phase=Phase.SAVING, move=instruction.move, deadline_s=now_s + instruction.wait_s, asked=True
+    ), Effect.ASK
 
 
 def _carry_on(state: WrapperState) -> Step:

@@ -9,7 +9,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Phase, Report
 from slurm_miso.slurm.own_job import OwnJobClient, PreemptionRule
 from slurm_miso.wrapper.continuity.continuity import Continuity
-from slurm_miso.wrapper.continuity.run_ids import ClaimState, RunIds
+from slurm_miso.wrapper.continuity.run_ids import RunIds, RunState
 from slurm_miso.wrapper.link import SpoolLink
 from slurm_miso.wrapper.log import say
 from slurm_miso.wrapper.pins import Pins
@@ -73,7 +73,7 @@ class Supervision:
             processes.end_batch_script(marks)
             return status
         if supervisor.exit is Exit.SAVED:
-            self._run_ids.mark(self._run_id, ClaimState.STOPPED)
+            self._run_ids.mark(self._run_id, RunState.STOPPED)
         if spool_link:
             self._print_receipt(spool_link, supervisor)
         elif supervisor.exit is Exit.SAVED:
@@ -83,7 +83,7 @@ class Supervision:
         return status
 
     def _on_preempted(self) -> None:
-        self._run_ids.mark(self._run_id, ClaimState.PREEMPTED)
+        self._run_ids.mark(self._run_id, RunState.PREEMPTED)
         say(how_to_continue(self._run_id))
 
     def _print_receipt(self, link: SpoolLink, supervisor: Supervisor) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
-from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Order, Phase, Report, Verb
+from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Instruction, Phase, Report, Verb
 from slurm_miso.wrapper import protocol
 from slurm_miso.wrapper.continuity.continuity import Continuity
 from slurm_miso.wrapper.continuity.file_requests import answer_about_file
@@ -39,7 +39,7 @@ class Link(Protocol):
     """How the wrapper talks to the daemon. No call may block."""
 
     def publish(self, report: Report) -> None: ...
-    def order(self) -> Order | None: ...
+    def instruction(self) -> Instruction | None: ...
     def pinned_because(self) -> str: ...
     def used_mib(self) -> int: ...
     def say(self, text: str) -> None: ...
@@ -60,7 +60,7 @@ class Supervisor:
         preemption: PreemptionWatch | None = None,
         has_slice: bool = True,
     ) -> None:
-        """`first` carries over the run, the batches done, and the orders that an earlier stage has seen."""
+        """`first` carries over the run, the batches done, and the instructions that an earlier stage has seen."""
         self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
         self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
         self._restarting_since_s: float | None = None
@@ -72,7 +72,7 @@ class Supervisor:
         self._earlier_batches = first.batches
         self._asked_s: float | None = None
         self._reported_s = 0.0
-        self._order: Order | None = None
+        self._instruction: Instruction | None = None
         self._reached_program: int | None = None
         self.ending_signal: int | None = None
         self.exit: Exit | None = None
@@ -122,8 +122,8 @@ class Supervisor:
     def _tick(self) -> None:
         now_s = time.monotonic()
         self._follow_program(now_s)
-        if order := self._link.order():
-            self._obey(order, now_s)
+        if instruction := self._link.instruction():
+            self._obey(instruction, now_s)
         if self.program.pinned_because or (self._pinned_because() and not self._state.interrupted):
             self._take(protocol.on_cannot_save(self._state))
         # A pinned job saves when its owner signals it. If it is preempted, it is requeued as it would be without us.
@@ -162,20 +162,20 @@ class Supervisor:
         if time.monotonic() > self._began_s + _WORTH_A_NOTICE_S:
             self._add_notice(f"it cannot {cannot}: {_NO_WAY_TO_SAVE}")
 
-    def _obey(self, order: Order, now_s: float) -> None:
-        if order.verb is Verb.SAVE and order.move > self._checked_move:
-            self._checked_move = order.move
+    def _obey(self, instruction: Instruction, now_s: float) -> None:
+        if instruction.verb is Verb.SAVE and instruction.move > self._checked_move:
+            self._checked_move = instruction.move
             self._check_before_save()
-        before, self._order = self._state, order
-        if order.verb is Verb.GO and self._link.pinned_because():
-            order = replace(order, verb=Verb.STAY)
-        self._take(protocol.on_order(self._state, order, can_save=self._can_save(), now_s=now_s))
+        before, self._instruction = self._state, instruction
+        if instruction.verb is Verb.GO and self._link.pinned_because():
+            instruction = replace(instruction, verb=Verb.STAY)
+        self._take(protocol.on_instruction(self._state, instruction, can_save=self._can_save(), now_s=now_s))
         if self._state.answered == before.answered:
-            self._order = None
+            self._instruction = None
 
     def _take(self, step: Step) -> None:
         before, (self._state, effect) = self._state, step
-        why = self._order.reason if self._order else "the daemon did not answer in time"
+        why = self._instruction.reason if self._instruction else "the daemon did not answer in time"
         match effect:
             case Effect.ASK:
                 self._ask_to_save()
@@ -234,7 +234,7 @@ class Supervisor:
             self._add_notice(f"it was stopped after a restart: {self.stopped_because}")
         elif why:
             lack = "a GPU error under MPS" if sharing.is_shared() else "out of GPU memory"
-            self._link.say(why if self.exit is Exit.SAVED or self._order else f"{lack}, and {why}")
+            self._link.say(why if self.exit is Exit.SAVED or self._instruction else f"{lack}, and {why}")
         elif self.program.broke_its_promise:
             self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
         elif self.program.status == 0:
@@ -257,7 +257,7 @@ class Supervisor:
             self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
         if self.exit is Exit.SAVED and self._asked_s:
             self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
-        self._asked_s = self._order = None
+        self._asked_s = self._instruction = None
         self._publish()
         how = Exit.OTHER if self.ending_signal else self.exit
         is_unfinished = self.exit is Exit.SAVED or self.program.status or self.program.was_cut_short_by_sigterm

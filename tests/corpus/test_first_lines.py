@@ -166,7 +166,7 @@ def test_a_program_that_appends_to_a_shared_file_keeps_the_memory_that_it_asked_
     stage.start(sys.executable, program(stage.directory, SKIPS_WHAT_DOES_NOT_FIT, inside))
     assert not stage.report(lambda report: report.phase is Phase.SAVED).sees_failed_allocations
     stage.move += 1
-    stage.order(Verb.STOP)
+    stage.instruct(Verb.STOP)
 
 
 @pytest.mark.parametrize(

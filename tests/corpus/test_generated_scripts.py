@@ -87,9 +87,9 @@ def results_of(script, directory, hold_at=None):
             if not held.exists():  # the script has skipped the program
                 return results_in(project)
             stage.report(lambda report: report.can_save)
-            stage.order(Verb.SAVE)
+            stage.instruct(Verb.SAVE)
             stage.report(lambda report: report.phase is Phase.SAVED)
-            stage.order(Verb.GO)
+            stage.instruct(Verb.GO)
             stage.report(lambda report: report.phase is Phase.PARKED)
             for number in (signal.SIGCONT, signal.SIGTERM):
                 with suppress(ProcessLookupError):

@@ -149,8 +149,8 @@ def test_a_new_job_may_continue_a_checkpoint_for_more_epochs(tmp_path):
     (tmp_path / "train.py").write_text(program)
     checkpoints = {"SLURM_MISO_CHECKPOINTS": str(tmp_path / "private")}
     run(tmp_path / "first", tmp_path / "train.py", save_at=(2,), DIFFERS="", **checkpoints)
-    for claim in (tmp_path / "private/7-1").glob(".claimed*"):
-        claim.unlink()
+    for marker in (tmp_path / "private/7-1").glob(".claimed*"):
+        marker.unlink()
     second = run(tmp_path / "second", tmp_path / "train.py", DIFFERS="epochs momentum", **checkpoints)
     assert second.result == ["RESULT 2"] and second.files["losses.txt"].startswith(b"0 2.0\n")
 

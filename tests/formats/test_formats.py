@@ -14,13 +14,13 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, EventLog
 from slurm_miso.model.history import Forgotten, HistoryEntry
-from slurm_miso.model.messages import NodeReport, Order, Report
+from slurm_miso.model.messages import Instruction, NodeReport, Report
 from slurm_miso.spool import files
 
 HERE = Path(__file__).parent
 MESSAGES = {
     "report": Report,
-    "order": Order,
+    "order": Instruction,
     "node": NodeReport,
     "board": DaemonStatus,
     "story": EventLog,

@@ -8,7 +8,7 @@ from slurm_miso.daemon.control import reconcile
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.store import LedgerStore
 from slurm_miso.daemon.ticket_keeper import TicketKeeper
-from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
+from slurm_miso.model.actions import Requeue, SendInstruction, ShutGate, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.ledger import Ledger
@@ -91,7 +91,7 @@ class Schedule:
         is_real = self.random.random() < 0.1
         self._policy = make_policy("adaptive", Rules(horizon_s=30), PRIOR) if is_real else Restless(self)
         self._ledger, self._actions, self._late_calls, self._late_writes = Ledger(), [], [], {}
-        self._reports, self._orders, self._stalled_until_s = {}, {}, {}
+        self._reports, self._instructions, self._stalled_until_s = {}, {}, {}
         self.jobs, self._has_ticked = [], False
         self.jobs = [self._job(number) for number in range(self.random.randint(2, 4))]
 
@@ -233,15 +233,15 @@ class Schedule:
             wrapper.state = protocol.on_interrupt(wrapper.state)
         if wrapper.is_alive and wrapper.is_asked and self.random.random() < 0.5:
             wrapper.fail_to_save() if self._happens("save fails") else wrapper.save()
-        wrapper.look(None if job.lies or self._happens("read fails") else self._orders.get(name))
+        wrapper.look(None if job.lies or self._happens("read fails") else self._instructions.get(name))
         self.site.check_waiting(job, protocol.ANSWER_WAIT_S + 4 * TIMERS["save_timeout_s"])
         if job.wrapper and (job.saves or job.lies):
             report = self._lie(job) if job.lies else wrapper.report()
             self._write(f"report {name}", lambda: self._reports.__setitem__(name, report))
 
     def _lie(self, job):
-        pick, order = self.random.choice, self._orders.get(job.record.id)
-        moves = [0, 10**15, order.move if order else 1]
+        pick, instruction = self.random.choice, self._instructions.get(job.record.id)
+        moves = [0, 10**15, instruction.move if instruction else 1]
         numbers = {
             "move": pick(moves),
             "answered": pick(moves),
@@ -277,7 +277,9 @@ class Schedule:
         self._tickets.keep(cluster.jobs)
         running = [job.id for job in cluster.jobs if job.state is State.RUNNING and job.id in self._reports]
         reports = {name: self._reports[name] for name in running if not self._happens("read fails")}
-        world = TickInput(cluster, {"n": self.site.node_report}, reports, dict(self._orders), pool=self.site.listing())
+        world = TickInput(
+            cluster, {"n": self.site.node_report}, reports, dict(self._instructions), pool=self.site.listing()
+        )
         decision = reconcile.reconcile(world, self._ledger, self._config, self._policy)
         before = {move.id for move in self._ledger.moves if move.going_s}
         for move in (move for move in decision.ledger.moves if move.going_s and move.id not in before):
@@ -295,11 +297,14 @@ class Schedule:
         self._note(action)
         if isinstance(action, Update):
             self._tickets.prepare(action)
-        if isinstance(action, SendOrder):
+        if isinstance(action, SendInstruction):
             job = self.site.jobs.get(action.job.id)
-            may_be_asked = not job or job.opted_in or job.lies or action.order.verb is not Verb.SAVE
+            may_be_asked = not job or job.opted_in or job.lies or action.instruction.verb is not Verb.SAVE
             promise(may_be_asked, f"P2: job {action.job.id} did not opt in, and was asked to save")
-            self._write(f"order {action.job.id}", lambda: self._orders.__setitem__(action.job.id, action.order))
+            self._write(
+                f"instruction {action.job.id}",
+                lambda: self._instructions.__setitem__(action.job.id, action.instruction),
+            )
         elif isinstance(action, Update) and self._is_stalled("updates", "updates are refused"):
             self._note("refused")
         elif self._happens("call lands late"):

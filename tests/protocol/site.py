@@ -109,9 +109,9 @@ class Wrapper:
         self.is_alive, self.how, self.waiting_since_s = False, how, self.site.now_s
         self._take(protocol.on_exit(self.state, how, now_s=self.site.now_s))
 
-    def look(self, order):
-        if order and order.run == self.job.record.run:
-            self._take(protocol.on_order(self.state, order, can_save=self.can_save, now_s=self.site.now_s))
+    def look(self, instruction):
+        if instruction and instruction.run == self.job.record.run:
+            self._take(protocol.on_instruction(self.state, instruction, can_save=self.can_save, now_s=self.site.now_s))
         self._take(protocol.on_tick(self.state, can_save=self.can_save, now_s=self.site.now_s))
 
     def fail_to_save(self):

@@ -39,9 +39,9 @@ RULES = {
     ),
     "a wrapper does not wait for ever": (protocol.on_tick, "state.deadline_s is None", "True", "P5"),
     "only a wrapper that waits parks": (
-        protocol.on_order,
-        "state.phase in WAITING and order.verb is Verb.GO",
-        "order.verb is Verb.GO",
+        protocol.on_instruction,
+        "state.phase in WAITING and instruction.verb is Verb.GO",
+        "instruction.verb is Verb.GO",
         "P1",
     ),
     "running jobs are gated again": (

@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 
-from slurm_miso.node.lock import locked
+from slurm_miso.spool.lock import locked
 from tests.helpers import WAIT_S, gpu_user, text_of, wait_for
 
 pytestmark = pytest.mark.slurm

@@ -43,7 +43,7 @@ def test_without_the_plots_extra_only_plots_are_missing(tmp_path):
 def test_the_hooks_and_the_wrapper_load_nothing_heavy(module):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
     assert not {"numpy", "rich", "sqlite3"} & set(loaded.split())
-    assert ".node." not in module or not {"filelock", "importlib.metadata"} & set(loaded.split())
+    assert ".node." not in module or "importlib.metadata" not in loaded.split()
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
@@ -62,7 +62,7 @@ def test_every_command_is_documented(command):
     assert any(f"slurm-miso {command}" in page.read_text() for page in DOCS)
 
 
-def test_the_wheel_ships_the_hooks_the_examples_and_the_stand_in(tmp_path):
+def test_the_wheel_ships_the_hooks_the_examples_and_the_emulator(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     shipped = [

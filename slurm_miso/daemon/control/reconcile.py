@@ -8,7 +8,7 @@ from slurm_miso.daemon.control.gate import closing, comments, gpu_failures, refu
 from slurm_miso.daemon.control.learning import history, measurements, mps_samples
 from slurm_miso.daemon.control.leases import held_leases, lenders, pool_input, setbacks, waiting_leases
 from slurm_miso.daemon.control.leases import status as lease_status
-from slurm_miso.daemon.control.moves import arrivals, evictions, interruptions, orders, protocol, stopped_jobs
+from slurm_miso.daemon.control.moves import arrivals, evictions, instructions, interruptions, protocol, stopped_jobs
 from slurm_miso.daemon.control.outputs import Outputs
 from slurm_miso.daemon.control.planning import job_queue, policy_call, policy_input, reasons
 from slurm_miso.daemon.control.planning.capacity import Capacity
@@ -96,7 +96,7 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     tick = out.take(tick, held_leases.preempt_stayers(tick, view.snapshot))
 
     # Tell the wrappers and the users.
-    tick = out.take(tick, orders.send(tick))
+    tick = out.take(tick, instructions.send(tick))
     tick = out.take(tick, reasons.of_moves(tick))
     tick = out.take(tick, comments.tidy(tick, out.edited_jobs()))
     tick = out.take(tick, comments.post_notes(tick, out.reasons, out.edited_jobs()))

@@ -23,7 +23,7 @@ from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten, Peak
 from slurm_miso.model.ledger import JobRecord, LeaseEntry, Ledger, Leg
-from slurm_miso.model.messages import GpuReport, HookState, NodeReport, Order, Report
+from slurm_miso.model.messages import GpuReport, HookState, Instruction, NodeReport, Report
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.snapshot import LENGTHS_KEPT
 from slurm_miso.model.watched import WatchedRun
@@ -36,7 +36,7 @@ class TickInput:
     cluster: Cluster
     nodes: Mapping[str, NodeReport] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)
-    orders: Mapping[str, Order] = field(default_factory=dict)  # the orders that are in the spool now
+    instructions: Mapping[str, Instruction] = field(default_factory=dict)  # the instructions that are in the spool now
     controls: Controls = field(default_factory=Controls)
     forgotten: Mapping[int, Forgotten] = field(default_factory=dict)  # by user
     # For each job that the last tick edited: the message with which Slurm refused, or "" if it accepted.

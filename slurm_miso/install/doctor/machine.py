@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from slurm_miso.errors import MisoError
+from slurm_miso.errors import LockBusy, MisoError
 from slurm_miso.install.changes import read_file
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, skipped, warning
@@ -23,7 +23,7 @@ from slurm_miso.slurm.accounting import bills_slices
 from slurm_miso.slurm.backend import connect, release_of
 from slurm_miso.slurm.listings import forbids_shrinking
 from slurm_miso.spool.layout import FOLDER_MODES
-from slurm_miso.spool.lock import LockBusy, locked
+from slurm_miso.spool.lock import locked
 
 _OLDEST_SLURM, _TESTED_SLURM = (22, 5), ((22, 5), (24, 11), (26, 5))
 _MAX_HEARTBEAT_AGE_S, _NEXT_HEARTBEAT_S = 30, 8

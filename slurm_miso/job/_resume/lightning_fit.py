@@ -55,14 +55,14 @@ def resizable_fit(trainer: Any) -> Iterator[None]:
     # The Tuner's trial runs come before the real training in every run, like any other line before the loop.
     is_trial = any(_class_names(it) & {"LearningRateFinder", "BatchSizeFinder"} for it in trainer.callbacks)
     is_tuning = is_trial and any(frame.f_globals.get("__name__", "").endswith(".tuning") for frame in frames.stack())
-    claimed = None if is_tuning or trainer.fast_dev_run else training.claim()
-    if not claimed:
+    begun = None if is_tuning or trainer.fast_dev_run else training.begin()
+    if not begun:
         yield
         return
     if obstacle := _obstacle(trainer, is_trial):
-        claimed.pin(obstacle)
-    has_checkpoint = any(claimed.directory.glob("lightning.*"))
-    with contextlib.nullcontext() if obstacle and not has_checkpoint else _Fit(claimed, trainer).attached():
+        begun.pin(obstacle)
+    has_checkpoint = any(begun.directory.glob("lightning.*"))
+    with contextlib.nullcontext() if obstacle and not has_checkpoint else _Fit(begun, trainer).attached():
         yield
 
 
@@ -84,11 +84,11 @@ def _obstacle(trainer: Any, has_finder: bool) -> str:
 
 
 class _Fit:
-    def __init__(self, claimed: training.Training, trainer: Any) -> None:
-        self._training, self._trainer = claimed, trainer
+    def __init__(self, begun: training.Training, trainer: Any) -> None:
+        self._training, self._trainer = begun, trainer
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._path = claimed.directory / "lightning.pt"
-        self._format_1_path = claimed.directory / "lightning.ckpt"
+        self._path = begun.directory / "lightning.pt"
+        self._format_1_path = begun.directory / "lightning.ckpt"
         self._frames = frames.user_frames()
         self._position: loaders.LoaderPosition | None = None
         self._first_epoch = 0

@@ -50,7 +50,7 @@ class Startup:
         self._path = directory / f"{self._name}.pickle"
         stored: dict[str, Any] = {}
         # A process that starts after the training repeats nothing.
-        if _folders.is_own(self._path) and not (directory / claim_marker()).exists():
+        if _folders.is_own(self._path) and not (directory / begun_marker()).exists():
             with _paths.for_ourselves():
                 stored = pickle.loads(self._path.read_bytes())
         self.is_resuming = "files" in stored
@@ -82,7 +82,7 @@ class Startup:
         if problem:
             return f"it cannot write checkpoints in {str(self.directory)[-80:]}: {problem} (set SLURM_MISO_CHECKPOINTS)"
         try:
-            (self.directory / claim_marker()).touch(exist_ok=False)
+            (self.directory / begun_marker()).touch(exist_ok=False)
         except FileExistsError:
             return "it trains a second model (give each its own `slurm-miso run --stage`)"
         if wrapper := job._wrapper():
@@ -242,7 +242,7 @@ class Startup:
         module.SummaryWriter.__init__ = initialise
 
 
-def claim_marker() -> str:
+def begun_marker() -> str:
     """The name of the file which says that this rank has begun a training since the wrapper started the program."""
     names = ("SLURM_MISO_RUN", "SLURM_MISO_SOCKET", "TORCHELASTIC_RESTART_COUNT", "RANK", "LOCAL_RANK")
     return "-".join([".claimed", *(os.environ.get(name, "") for name in names)])

@@ -34,12 +34,12 @@ _TRACKERS = ("TensorBoardCallback", "WandbCallback", "MLflowCallback")  # `hazar
 
 
 def resizable_train(trainer: Any, train: Callable[..., Any], options: dict[str, Any]) -> Any:
-    claimed = training.claim()
-    if not claimed:
+    begun = training.begin()
+    if not begun:
         return train(**options)
-    adapter = _Train(claimed, trainer)
+    adapter = _Train(begun, trainer)
     if obstacle := _obstacle(trainer, options):
-        claimed.pin(obstacle)
+        begun.pin(obstacle)
     return train(**options) if obstacle and not adapter.checkpoint else adapter.run(train, options)
 
 
@@ -63,9 +63,9 @@ def _obstacle(trainer: Any, options: dict[str, Any]) -> str:
 
 
 class _Train:
-    def __init__(self, claimed: training.Training, trainer: Any) -> None:
-        self._training, self._trainer = claimed, trainer
-        self._list = claimed.directory / "complete"  # the Trainer writes in place, so a folder counts once it is here
+    def __init__(self, begun: training.Training, trainer: Any) -> None:
+        self._training, self._trainer = begun, trainer
+        self._list = begun.directory / "complete"  # the Trainer writes in place, so a folder counts once it is here
         self._frames = frames.user_frames()
         self.checkpoint = next((path for path in self._complete() if path.is_dir()), None)
         self._stack = contextlib.ExitStack()

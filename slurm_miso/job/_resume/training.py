@@ -34,7 +34,7 @@ from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 
-def claim() -> Training | None:
+def begin() -> Training | None:
     """None outside the wrapper, and for any training after a program's first, which must not load the first's state."""
     observed = startup.observe()
     if not observed:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.node.leases.leased_gpu import gpus_at
-from slurm_miso.node.lock import locked
 from slurm_miso.node.records import RecordFile
 from slurm_miso.node.watch.jobs import LocalJob
 from slurm_miso.nvidia import driver
 from slurm_miso.nvidia.meters import Meter, Reading, meters_of
+from slurm_miso.spool.lock import locked
 
 _TURN_S = 0.1  # no further GPU is begun once a turn has spent this long in the driver
 _REST_PER_TURN = 10

@@ -14,7 +14,6 @@ from slurm_miso.errors import LockBusy, MisoError
 from slurm_miso.model.lease import LEASE_NAME
 from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.node import job_environment
-from slurm_miso.node.lock import locked
 from slurm_miso.node.routed.script_tests import ScriptTests
 from slurm_miso.node.watch import jobs
 from slurm_miso.node.watch.devices import Devices, NotYet
@@ -30,6 +29,7 @@ from slurm_miso.slurm.leases import lease_user
 from slurm_miso.slurm.shell import Shell
 from slurm_miso.slurm.submissions import read_submission
 from slurm_miso.spool.files import replace_file
+from slurm_miso.spool.lock import locked
 
 _REPEAT_WARNING_S = 300
 _NODE_FACTS_S = 600

@@ -18,7 +18,7 @@ _MAX_JOBS_OF_A_STREAM = 200_000
 class Placement(NamedTuple):
     workers: tuple[int, ...]  # a node for each GPU
     servers: tuple[int, ...] = ()  # a node for each parameter server
-    claims: tuple[tuple[int, int, float], ...] = ()  # node, CPUs, GB of RAM
+    host_resources: tuple[tuple[int, int, float], ...] = ()  # node, CPUs, GB of RAM
 
 
 @dataclass(slots=True, eq=False)

@@ -141,24 +141,24 @@ class _Estimate:
 
     def _start_waiting(self) -> None:
         passed: list[SliceRun] = []
-        claim = cache(self._claim)
+        earmark = cache(self._earmark)
         while self._queue and len(passed) < _LOOKAHEAD:
             run = self._queue.popleft()
-            card = self._cards.emptiest(run.floor, lambda it: self._may_use(run, it, claim))  # noqa: B023
+            card = self._cards.emptiest(run.floor, lambda it: self._may_use(run, it, earmark))  # noqa: B023
             if card:
                 self._start(run, card)
             else:
                 passed.append(run)
         self._queue.extendleft(reversed(passed))
 
-    def _claim(self) -> tuple[set[int], float]:
+    def _earmark(self) -> tuple[set[int], float]:
         return self._slurm.first_nodes_for(next(iter(self._slurm.waiting)))
 
-    def _may_use(self, run: SliceRun, card: SlicedCard, claim: Callable[[], tuple[set[int], float]]) -> bool:
+    def _may_use(self, run: SliceRun, card: SlicedCard, earmark: Callable[[], tuple[set[int], float]]) -> bool:
         """A job behind the first waiting whole-GPU job stays off that job's nodes, unless it ends in time."""
         if card.is_dedicated or not self._slurm.waiting or run.job.submit_s <= next(iter(self._slurm.waiting)).rank:
             return True
-        nodes, at_s = claim()
+        nodes, at_s = earmark()
         return card.number // self._per_node not in nodes or self._now_s + self._run_s(run) < at_s
 
     def _run_s(self, run: SliceRun) -> float:

@@ -119,12 +119,12 @@ class Workspace:
 
     def _replace_launchers(self) -> None:
         for name in _LAUNCHERS:
-            stand_in = self.private / name
-            stand_in.write_text(f"#!/bin/sh\n: > {shlex.quote(f'{stand_in}.refused')}\nexit 1\n")
-            stand_in.chmod(0o700)
+            refuser = self.private / name
+            refuser.write_text(f"#!/bin/sh\n: > {shlex.quote(f'{refuser}.refused')}\nexit 1\n")
+            refuser.chmod(0o700)
             for directory in {*os.get_exec_path(), "/usr/bin", "/usr/local/bin"}:
                 if os.access(Path(directory, name), os.X_OK):
-                    linux.bind(stand_in, Path(directory, name))
+                    linux.bind(refuser, Path(directory, name))
 
 
 @contextmanager

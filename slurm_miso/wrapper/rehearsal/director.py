@@ -5,7 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 
-from slurm_miso.model.messages import Order, Phase, Report, Verb
+from slurm_miso.model.messages import Instruction, Phase, Report, Verb
 from slurm_miso.wrapper.program import processes
 from slurm_miso.wrapper.program.program import Program
 from slurm_miso.wrapper.program.spec import Spec
@@ -54,7 +54,7 @@ class Director:
         self.result = StartResult()
         self._spec, self._plan = spec, plan
         self._run = int(plan.resumes is not None)
-        self._order: Order | None = None
+        self._instruction: Instruction | None = None
         self._began_s = time.monotonic()
         self._working_since_s: float | None = None
         self._asked_s: float | None = None
@@ -67,8 +67,8 @@ class Director:
         self._supervisor.run()
         return self.result
 
-    def order(self) -> Order | None:
-        return self._order
+    def instruction(self) -> Instruction | None:
+        return self._instruction
 
     def pinned_because(self) -> str:
         return ""
@@ -80,10 +80,10 @@ class Director:
         """The findings report all that matters."""
 
     def park(self, report: Report) -> None:
-        raise AssertionError("a rehearsal never orders a requeue")
+        raise AssertionError("a rehearsal never asks for a requeue")
 
     def requeue(self) -> None:
-        raise AssertionError("a rehearsal never orders a requeue")
+        raise AssertionError("a rehearsal never asks for a requeue")
 
     def publish(self, report: Report) -> None:
         if not self._supervisor:
@@ -98,11 +98,11 @@ class Director:
                 processes.signal_family(signal.SIGTERM)
             elif self._asked_s is None and self._should_save(report):
                 self._asked_s = time.monotonic()
-                self._order = Order(self._run, 1, Verb.SAVE, "", 2 * self._plan.timeout_s)
+                self._instruction = Instruction(self._run, 1, Verb.SAVE, "", 2 * self._plan.timeout_s)
         elif time.monotonic() > self._stopped_s + _KILL_AFTER_S:
             processes.signal_family(signal.SIGKILL)
         if self._stopped_s is not None and report.phase in (Phase.SAVED, Phase.OUT_OF_MEMORY):
-            self._order = Order(self._run, 2, Verb.STOP, "")
+            self._instruction = Instruction(self._run, 2, Verb.STOP, "")
 
     def _note(self, report: Report, program: Program) -> None:
         result, meter, earlier = self.result, program.meter, self._plan.resumes

@@ -1,4 +1,4 @@
-"""The node's side, through unmodified pynvml and the stand-in driver. Each step is a process, as under Slurm."""
+"""The node's side, through unmodified pynvml and the emulated driver. Each step is a process, as under Slurm."""
 
 import json
 import os

@@ -17,9 +17,9 @@ def shell(name, word):
 def parked_within(stage, *callers):
     outer = psutil.Process(stage.start(sys.executable, STEPPER, "a", within=callers).pid)
     stage.report(lambda report: report.can_save)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     stage.report(lambda report: report.phase is Phase.SAVED)
-    stage.order(Verb.GO)
+    stage.instruct(Verb.GO)
     stage.report(lambda report: report.phase is Phase.PARKED)
     return outer
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.model.messages import Instruction, Phase, Verb
 from slurm_miso.wrapper.continuity.resume import Position, lost_progress
-from slurm_miso.wrapper.continuity.run_ids import Claim, ClaimState, may_continue
+from slurm_miso.wrapper.continuity.run_ids import Registration, RunState, may_continue
 from tests.helpers import PYTHONS, ROOT, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
@@ -61,11 +61,11 @@ def test_p13_the_later_lines_of_a_stopped_run_do_not_run(stage):
 def test_p13_a_program_that_only_prints_its_progress_is_checked_too(stage, is_lost):
     stage.start("--signal=USR1", "--saved-file=count-*", "--progress", r"step (\d+)", WRAPPERS / "count.sh", 9999)
     stage.report(lambda report: report.can_save and report.batches > 5)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     stage.report(lambda report: report.phase is Phase.SAVED)
     if is_lost:
         (stage.directory / "count-7-1.txt").write_text("1")
-    stage.order(Verb.STAY)
+    stage.instruct(Verb.STAY)
     wait_for(lambda: "resumed at batch" in stage.log)
     assert ("the job is stopped" in stage.log) is is_lost
     assert not is_lost or stage.process.wait() == 75
@@ -168,7 +168,7 @@ def test_one_new_job_continues_a_stopped_one_by_the_line_in_its_receipt(stage):
     stage.process.send_signal(signal.SIGUSR1)
     stage.report(lambda report: report.phase is Phase.SAVED)
     stage.move += 1
-    stage.order(Verb.STOP)
+    stage.instruct(Verb.STOP)
     assert stage.process.wait() == 75 and "export SLURM_MISO_RUN_ID=mine\n" in stage.log
     (stage.directory / "a.stop").touch()
     become_job(stage, "8", "mine")
@@ -192,8 +192,8 @@ def test_one_new_job_continues_a_stopped_one_by_the_line_in_its_receipt(stage):
     ],
 )
 def test_who_may_continue_a_job(run_id, owner, state, job_id, expected):
-    claim = Claim(owner, "", state=ClaimState(state))
-    assert may_continue(run_id, claim, job_id, lambda: {"5", "5_1", "9"}) is expected
+    registration = Registration(owner, "", state=RunState(state))
+    assert may_continue(run_id, registration, job_id, lambda: {"5", "5_1", "9"}) is expected
 
 
 @pytest.mark.parametrize(("since", "run", "is_kept"), [(100, 1, True), (200, 0, False), (200, 1, False)])
@@ -213,7 +213,7 @@ def test_a_running_job_of_the_first_release_keeps_its_spool_directory(stage, run
 
 def test_an_order_for_an_older_job_with_the_same_id_is_ignored(stage):
     become_job(stage, "7", "7-1700000000")
-    stage.spool.write_order("7", Order(0, 1, Verb.GO, "stale", since=1600000000))
+    stage.spool.write_instruction("7", Instruction(0, 1, Verb.GO, "stale", since=1600000000))
     stage.start(*STEP)
     assert stage.report(lambda report: report.batches > 20).answered == 0
 
@@ -261,9 +261,9 @@ for _ in job.steps(iter(int, 1), save=save):
 """
     stage.start(sys.executable, "-c", program)
     assert stage.report(lambda report: report.can_save).stalled_s == 0
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     wait_for((stage.directory / "saving").exists)
-    stage.order(Verb.STAY)
+    stage.instruct(Verb.STAY)
     stalled = stage.report(lambda report: report.phase is Phase.RUNNING and report.stalled_s > 1)
     (stage.directory / "saved").touch()
     resumed = stage.report(lambda report: report.save_s and report.batches > stalled.batches + 20)

@@ -92,12 +92,12 @@ def test_p13_a_change_to_an_input_with_no_copy_pins_the_job_until_it_is_undone(p
     path, original = project.directory / name, project.directory / "original"
     shutil.copy2(path, original)
     edit(path)
-    project.order(Verb.SAVE)
+    project.instruct(Verb.SAVE)
     report = project.report(lambda report: report.move == 1)
     assert (report.phase, report.can_save) == (Phase.RUNNING, False)
     assert report.pinned_because.startswith(f"{path.name} changed") and f"not be resized: {path.name}" in project.log
     shutil.copy2(original, path)
-    project.order(Verb.SAVE)
+    project.instruct(Verb.SAVE)
     assert project.report(lambda report: report.phase is Phase.SAVED)
 
 
@@ -133,7 +133,7 @@ def test_p13_a_link_that_leads_to_the_next_version_of_the_code_pins_or_stops_the
     stage.start(sys.executable, "current/stepper.py", "a")
     stage.report(lambda report: report.batches > 5)
     point_at("v2")
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert "leads elsewhere" in stage.report(lambda report: report.move).pinned_because
     point_at("v1")
     stage.report(lambda report: report.can_save)
@@ -209,5 +209,5 @@ def test_p13_a_job_that_writes_to_its_own_scratch_folder_is_pinned(stage, what):
     loop = f"for _ in job.steps(iter(int, 1), save=print): open('{scratch if what == 'output' else '.'}/out', 'w')"
     stage.start("--rerunnable", sys.executable, "-c", f"from slurm_miso import job\n{loop}")
     stage.report(lambda report: report.batches > 5)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert "a disk that its next run may lack" in stage.report(lambda report: report.move).pinned_because

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurm_miso.model.messages import Order, Phase, Verb
+from slurm_miso.model.messages import Instruction, Phase, Verb
 from slurm_miso.wrapper import protocol
 from slurm_miso.wrapper.protocol import Effect, Exit, WrapperState
 
@@ -14,8 +14,8 @@ def play(*events, can_save=True):
     state, now_s = WrapperState(), 0.0
     for event in events:
         if isinstance(event, tuple):
-            order = Order(0, event[1], event[0], "", wait_s=100)
-            state, effect = protocol.on_order(state, order, can_save=can_save, now_s=now_s)
+            instruction = Instruction(0, event[1], event[0], "", wait_s=100)
+            state, effect = protocol.on_instruction(state, instruction, can_save=can_save, now_s=now_s)
         elif isinstance(event, Exit):
             if state.phase not in (Phase.RUNNING, Phase.SAVING):
                 continue
@@ -34,7 +34,7 @@ SAVE, GO, STAY, STOP = ((verb, 5) for verb in Verb)
     ("events", "effects", "phase"),
     [
         pytest.param([SAVE, Exit.SAVED, GO], "ASK PARK", Phase.PARKED, id="a move"),
-        pytest.param([SAVE, SAVE, Exit.SAVED, SAVE], "ASK", Phase.SAVED, id="an order that is read again"),
+        pytest.param([SAVE, SAVE, Exit.SAVED, SAVE], "ASK", Phase.SAVED, id="an instruction that is read again"),
         pytest.param([SAVE, Exit.SAVED, STAY], "ASK RESTART", Phase.RUNNING, id="called off after the save"),
         pytest.param([SAVE, STAY], "ASK CANCEL", Phase.RUNNING, id="called off before it"),
         pytest.param([SAVE, STAY, Exit.SAVED], "ASK CANCEL RESTART", Phase.RUNNING, id="a late save"),

@@ -30,7 +30,7 @@ def pin_of_next_run(stage):
 def test_a_wrapped_script_that_fails_the_test_is_never_asked_to_save(stage):
     stage.start("sh", "-c", f"rm -f old\n{stepper('a')}")
     stage.report(lambda report: report.batches)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     report = stage.report(lambda report: report.move)
     assert (report.phase, report.can_save, report.may_restart) == (Phase.RUNNING, False, False)
     assert "line 1 of the text of `sh -c`: rm -f old" in stage.log
@@ -49,7 +49,7 @@ def test_an_edit_to_a_file_that_a_wrapped_script_sources_pins_the_job(stage):
     stage.start("sh", "-c", f". ./settings; {stepper('a')}")
     stage.report(lambda report: report.can_save)
     (stage.directory / "settings").write_text("LR=0.5")
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert "settings" in stage.report(lambda report: report.pinned_because).pinned_because
 
 

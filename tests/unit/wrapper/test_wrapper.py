@@ -15,10 +15,10 @@ from functools import partial
 import pytest
 
 from slurm_miso import job
-from slurm_miso.errors import MisoError
+from slurm_miso.errors import LockBusy, MisoError
 from slurm_miso.model.messages import Phase, Verb
 from slurm_miso.sandbox.emulator import Emulator
-from slurm_miso.spool.lock import LockBusy, locked
+from slurm_miso.spool.lock import locked
 from tests.helpers import MISO, STEPPER, WRAPPERS, assert_each_step_ran_once, miso, steps_of, wait_for
 
 STEP = sys.executable, STEPPER, "a"
@@ -132,7 +132,7 @@ def test_f8_a_kill_during_a_save_leaves_the_last_checkpoint(stage):
     saved = stage.restart_in_place()
     stage.report(lambda report: report.can_save and report.batches > saved.batches)
     (stage.directory / "a.die").touch()
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert wrapper.wait() == -signal.SIGKILL
     assert (stage.directory / "checkpoints/7-1/done").read_text() == str(saved.batches)
 
@@ -141,7 +141,7 @@ def test_a_save_that_fails_pins_the_job_and_training_goes_on(stage):
     (stage.directory / "a.full").touch()
     wrapper = stage.start(*STEP)
     stage.report(lambda report: report.can_save)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     report = stage.report(lambda report: report.pinned_because and report.phase is Phase.RUNNING)
     assert (report.move, report.can_save) == (1, False)
     stage.report(lambda later: later.batches > report.batches)
@@ -158,10 +158,10 @@ def test_a_save_is_not_confirmed_while_its_redirected_output_cannot_be_kept(stag
         command = [*MISO, "run", *python(before=lifted)]
         stage.process = subprocess.Popen(command, env=stage.environment, preexec_fn=small_files_only, **streams)
     stage.report(lambda report: report.can_save)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     wait_for(lambda: "trouble with the spool" in stage.log or stage.report().phase is Phase.SAVED)
     assert stage.report().phase is not Phase.SAVED
-    stage.order(Verb.STAY)
+    stage.instruct(Verb.STAY)
     wait_for(lambda: (stage.directory / "results").read_text().count("x" * 9999) == 2)
 
 
@@ -189,7 +189,7 @@ def test_f10_a_handler_that_replaces_ours_later_is_left_alone_too(stage):
 def test_f10_a_program_that_cannot_save_is_never_signalled(stage, arguments):
     wrapper = stage.start(*(word.format("until [ -e stop ]; do sleep 0.05; done") for word in arguments))
     stage.report(lambda report: report.sequence > 4)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert stage.report(lambda report: report.move == 1).phase is Phase.RUNNING
     (stage.directory / "stop").touch()
     assert wrapper.wait() == 0
@@ -209,7 +209,7 @@ def test_a_saved_file_must_really_be_written(stage, saving, phase):
     program = f"trap '{saving}; exit 3' TERM; while :; do sleep 0.05; done"
     stage.start("--signal=TERM", "--saved-exit=3", "--saved-file=state.*", "bash", "-c", program)
     stage.report(lambda report: report.can_save)
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     assert stage.report(lambda report: report.phase in (Phase.SAVED, Phase.ENDED)).phase is phase
 
 
@@ -340,9 +340,9 @@ def test_a_warning_that_reaches_a_resuming_program_before_its_handler_loses_noth
     wrapper = stage.start("--rerunnable", "sh", "-c", starting, "sh", *STEP)
     stage.report(lambda report: report.batches)
     (stage.directory / "slow").touch()
-    stage.order(Verb.SAVE)
+    stage.instruct(Verb.SAVE)
     stage.report(lambda report: report.phase is Phase.SAVED)
-    stage.order(Verb.STAY)
+    stage.instruct(Verb.STAY)
     stage.report(lambda report: report.phase is Phase.SAVED and report.move == 0)
     (stage.directory / "a.stop").touch()
     stage.resume_until_it_ends()

@@ -23,8 +23,8 @@ def is_too_soon(tick: Tick, job: SlurmJob, node: str, starting_on: Set[str]) -> 
         return False
     if tick.now_s > job.submitted_s + cluster.requeue_delay_s + _EXPIRY_SLACK_S:
         return False
-    order = tick.record(job).order
-    may_try = order and order.verb is Verb.GO and job.run - order.run <= _QUICK_TRIES
+    instruction = tick.record(job).instruction
+    may_try = instruction and instruction.verb is Verb.GO and job.run - instruction.run <= _QUICK_TRIES
     return not (may_try and node not in starting_on and _is_quiet(tick, node))
 
 

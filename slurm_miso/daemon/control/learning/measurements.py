@@ -32,7 +32,7 @@ def record_starts(tick: Tick) -> Results:
                 run=job.run,
                 elapsed_s=0,
                 earlier_s=record.earlier_s + record.elapsed_s,
-                saves_ordered=0,
+                saves_asked_for=0,
                 refunded_s=0.0,
                 notices_logged=0,
                 preempted_s=None,

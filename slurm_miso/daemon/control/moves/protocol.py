@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from slurm_miso.daemon.control.gate import admission, refused_edits
 from slurm_miso.daemon.control.learning.measurements import LONGEST_RESTART_S
-from slurm_miso.daemon.control.moves import orders
+from slurm_miso.daemon.control.moves import instructions
 from slurm_miso.daemon.control.pauses import doubling_pause_s
 from slurm_miso.daemon.control.planning import budget
 from slurm_miso.daemon.control.results import Event, MoveProgress, Results, amend, amend_ledger
@@ -29,8 +29,8 @@ def begin(tick: Tick, changes: Sequence[Change]) -> Results:
         yield amend_ledger(last_move=move_id)
         for job, leg in _running(tick, move):
             # The wrapper's timeout is longer than the daemon's, so that it is the daemon that cancels a move.
-            yield orders.give(job, move.id, Verb.SAVE, _destination(leg), 2 * tick.config.save_timeout_s)
-            yield amend(job, saves_ordered=tick.record(job).saves_ordered + 1)
+            yield instructions.give(job, move.id, Verb.SAVE, _destination(leg), 2 * tick.config.save_timeout_s)
+            yield amend(job, saves_asked_for=tick.record(job).saves_asked_for + 1)
             yield Event(job, f"Asked to save, {_destination(leg)}")
         yield from _next_step(tick, move)
 
@@ -42,7 +42,7 @@ def advance(tick: Tick) -> Results:
 
 def refund_stalls(tick: Tick) -> Results:
     for job in tick.jobs.values():
-        if job.state is State.RUNNING and tick.record(job).saves_ordered:
+        if job.state is State.RUNNING and tick.record(job).saves_asked_for:
             yield from _refund_stall(tick, job)
 
 
@@ -81,7 +81,7 @@ def _next_step(tick: Tick, move: Move) -> Results:
         yield MoveProgress(move.id, move)
     else:
         for job, leg in _running(tick, move):
-            yield orders.give(job, move.id, Verb.GO, _destination(leg))
+            yield instructions.give(job, move.id, Verb.GO, _destination(leg))
         yield MoveProgress(move.id, _after_go(tick, replace(move, going_s=tick.now_s), tick.now_s))
 
 
@@ -131,7 +131,7 @@ def _why_it_cannot_leave(tick: Tick, job: SlurmJob, move: Move) -> str:
 def _call_off(tick: Tick, move: Move, why: str) -> Results:
     late = tick.now_s > move.began_s + tick.config.save_timeout_s
     for job, _ in _running(tick, move):
-        yield orders.give(job, move.id, Verb.STAY, why)
+        yield instructions.give(job, move.id, Verb.STAY, why)
         yield Event(job, f"The move was called off, and the job keeps its slice: {why}")
         if not _has_saved(tick, job, move) and (late or _has_given_up(tick, job, move)):
             failed_saves = tick.record(job).failed_saves
@@ -144,8 +144,8 @@ def _refund_stall(tick: Tick, job: SlurmJob) -> Results:
     report, record = tick.report(job), tick.record(job)
     if not (report and report.stalled_s and report.phase is Phase.RUNNING):
         return
-    # The report is untrusted, so the refund is capped for each save that the daemon ordered.
-    owed_s = min(report.stalled_s, record.saves_ordered * LONGEST_RESTART_S) - record.refunded_s
+    # The report is untrusted, so the refund is capped for each save that the daemon asked for.
+    owed_s = min(report.stalled_s, record.saves_asked_for * LONGEST_RESTART_S) - record.refunded_s
     if owed_s >= _MIN_REFUND_S or math.ceil((record.refunded_s + owed_s) / 60) > math.ceil(record.refunded_s / 60):
         yield from _refund(tick, job, owed_s)
 

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from slurm_miso.daemon.control.moves import orders
+from slurm_miso.daemon.control.moves import instructions
 from slurm_miso.daemon.control.planning import requirements
 from slurm_miso.daemon.control.results import Event, Results, amend, amend_ledger
 from slurm_miso.daemon.control.tick import Tick
@@ -21,12 +21,12 @@ def answer(tick: Tick) -> Results:
         report = tick.report(job) if job.state is State.RUNNING else None
         if not report:
             continue
-        order = tick.record(job).order
-        order = order if order and order.run == job.run else None
+        instruction = tick.record(job).instruction
+        instruction = instruction if instruction and instruction.run == job.run else None
         if report.phase is Phase.PARKED and job.gated and job.batch and job.requeue:
-            yield Requeue(job, f"the job has parked ({order.reason})" if order else "the job has parked")
+            yield Requeue(job, f"the job has parked ({instruction.reason})" if instruction else "the job has parked")
         elif report.phase in WAITING and job.id not in moving:
-            is_answered = order and order.verb is not Verb.SAVE and order.move > report.answered
+            is_answered = instruction and instruction.verb is not Verb.SAVE and instruction.move > report.answered
             if not is_answered:
                 yield from _answer_one(tick, job, report, next(move_ids))
 
@@ -39,7 +39,7 @@ def _answer_one(tick: Tick, job: SlurmJob, report: Report, move_id: int) -> Resu
         if verb is Verb.GO:
             yield amend(job, interrupted_run=job.run)
     yield amend_ledger(last_move=move_id)
-    yield orders.give(job, move_id, verb, why)
+    yield instructions.give(job, move_id, verb, why)
     yield Event(job, f"{why[0].upper()}{why[1:]}")
 
 

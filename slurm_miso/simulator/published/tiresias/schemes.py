@@ -52,7 +52,7 @@ class Nodes:
             return
         for node in placement.workers:
             self.gpus[node] += sign
-        for node, cpus, memory_gb in placement.claims:
+        for node, cpus, memory_gb in placement.host_resources:
             self.cpus[node] += sign * cpus
             self.memory_gb[node] += sign * memory_gb
         for node, mb in network_loads(job.record, placement).items():
@@ -71,10 +71,10 @@ def _cpus_per_gpu(gpus: int) -> int:
 
 def _paired(workers: Sequence[int], memory_gb: Callable[[int], float] = lambda _: 0.0) -> Placement:
     """A placement in which each parameter server is on its worker's node."""
-    claims = tuple(
+    host_resources = tuple(
         (node, here * _cpus_per_gpu(len(workers)), memory_gb(here)) for node, here in Counter(workers).items()
     )
-    return Placement(tuple(workers), tuple(workers) if len(workers) > 1 else (), claims)
+    return Placement(tuple(workers), tuple(workers) if len(workers) > 1 else (), host_resources)
 
 
 def _yarn(nodes: Nodes, gpus: int) -> Placement | None:
@@ -109,8 +109,8 @@ def _random(nodes: Nodes, gpus: int) -> Placement | None:
         chosen.append(node)
         taken_gpus[node] += gpu
         taken_cpus[node] += cpus
-    claims = tuple((node, cpus, 0.0) for node, cpus in taken_cpus.items())
-    return Placement(tuple(chosen[:gpus]), tuple(chosen[gpus:]), claims)
+    host_resources = tuple((node, cpus, 0.0) for node, cpus in taken_cpus.items())
+    return Placement(tuple(chosen[:gpus]), tuple(chosen[gpus:]), host_resources)
 
 
 def _consolidated_random(nodes: Nodes, gpus: int) -> Placement | None:

@@ -100,7 +100,7 @@ def _node_usages(log: Log, nodes: int) -> Iterator[tuple[ClusterSample, _NodeUsa
             _, sign, segment = edges.pop()
             for node in segment.placement.workers:
                 use.gpus[node] += sign
-            for node, cpus, memory_gb in segment.placement.claims:
+            for node, cpus, memory_gb in segment.placement.host_resources:
                 use.cpus[node] += sign * cpus
                 use.memory_gb[node] += sign * memory_gb
             for node, mb in network_loads(segment.job.record, segment.placement).items():

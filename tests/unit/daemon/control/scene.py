@@ -6,7 +6,7 @@ from slurm_miso import catalogue
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.reconcile import reconcile
 from slurm_miso.daemon.control.tick import TickInput
-from slurm_miso.model.actions import Requeue, SendOrder, ShutGate, Update
+from slurm_miso.model.actions import Requeue, SendInstruction, ShutGate, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State, mig_type_of
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.geometry import Place
@@ -28,7 +28,7 @@ class Scene:
 
     def __init__(self):
         self.now_s, self.ledger, self.gate_until_s, self.max_time_s = 1000.5, Ledger(), 10**9, {}
-        self.jobs, self.reports, self.orders, self.slices, self.wanted = {}, {}, {}, {}, ()
+        self.jobs, self.reports, self.instructions, self.slices, self.wanted = {}, {}, {}, {}, ()
         self.config, self.controls, self.quotas = CONFIG, Controls(), {}
         self.node, self.failures, self.edit_results, self.cluster_facts = NODE, (), {}, {}
         self.hooks, self.input_facts = HookState.PLUGIN, {}
@@ -54,7 +54,7 @@ class Scene:
         self.jobs[job_id] = replace(self.jobs[job_id], **facts)
 
     def says(self, job_id, phase, **facts):
-        move = self.orders[job_id].move if job_id in self.orders else 0
+        move = self.instructions[job_id].move if job_id in self.instructions else 0
         self.reports[job_id] = replace(self.reports[job_id], **{"phase": phase, "move": move, **facts})
 
     def requeued(self, job_id):
@@ -69,7 +69,7 @@ class Scene:
             replace(cluster, quotas=self.quotas, **self.cluster_facts),
             nodes={"n": node},
             reports=dict(self.reports),
-            orders=dict(self.orders),
+            instructions=dict(self.instructions),
             controls=self.controls,
             edit_results=self.edit_results,
             **self.input_facts,
@@ -79,9 +79,9 @@ class Scene:
         self.events = [text for _, text in decision.events]
         for action in decision.actions:
             match action:
-                case SendOrder():
-                    self.orders[action.job.id] = action.order
-                    done.append(f"{action.order.verb} {action.job.id}{' again' if action.is_repeat else ''}")
+                case SendInstruction():
+                    self.instructions[action.job.id] = action.instruction
+                    done.append(f"{action.instruction.verb} {action.job.id}{' again' if action.is_repeat else ''}")
                 case Update() if action.verb != "waits":
                     done.append(f"{action.verb.split()[0]} {action.job.id}")
                 case Requeue():

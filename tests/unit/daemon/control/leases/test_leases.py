@@ -170,7 +170,7 @@ def test_jobs_save_when_their_lease_ends_early(scene, facts):
     scene.add("1", LEFT)
     scene.lease("7", gpu=0, **facts)
     (action,) = scene.tick()
-    assert action.order.verb == "save" and "lease" in action.order.reason
+    assert action.instruction.verb == "save" and "lease" in action.instruction.reason
 
 
 def test_an_admission_is_withdrawn_when_its_lease_ends(scene):

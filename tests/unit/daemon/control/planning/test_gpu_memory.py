@@ -35,7 +35,7 @@ def test_a_job_is_not_shrunk_if_its_script_has_other_work_for_the_gpu(programs, 
 def test_an_operator_cannot_take_the_default_memory_away(is_watched, expected):
     scene = measured(WHOLE, is_watched=is_watched)
     scene.controls = Controls(holds={"1": Hold(900, 1)})
-    assert (smallest(scene), scene.orders["1"].verb) == (expected, "save")
+    assert (smallest(scene), scene.instructions["1"].verb) == (expected, "save")
 
 
 @pytest.mark.parametrize(("place", "is_below"), [(SMALL, True), (RIGHT, False)])

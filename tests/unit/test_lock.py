@@ -1,17 +1,14 @@
-"""The lock from filelock and the hooks' own behave alike, and exclude the plain flock of earlier releases."""
+"""The one file lock, which the hooks, the wrapper and the daemon share."""
 
 import fcntl
 
 import pytest
 
 from slurm_miso.errors import LockBusy
-from slurm_miso.node import lock as hooks_lock
-from slurm_miso.spool import lock as spool_lock
-
-pytestmark = pytest.mark.parametrize("locked", [spool_lock.locked, hooks_lock.locked], ids=["filelock", "hooks"])
+from slurm_miso.spool.lock import locked
 
 
-def test_it_excludes_a_plain_flock_in_both_directions(locked, tmp_path):
+def test_it_excludes_a_plain_flock_in_both_directions(tmp_path):
     path = tmp_path / "lock"
     with locked(path, wait_s=0), path.open() as other, pytest.raises(BlockingIOError):
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -22,13 +19,13 @@ def test_it_excludes_a_plain_flock_in_both_directions(locked, tmp_path):
             pass
 
 
-def test_it_is_not_reentrant(locked, tmp_path):
+def test_it_is_not_reentrant(tmp_path):
     """`doctor` takes a lock twice, to learn whether the file system enforces it."""
     with locked(tmp_path / "lock", wait_s=0), pytest.raises(LockBusy), locked(tmp_path / "lock", wait_s=0):
         pass
 
 
-def test_it_follows_no_link(locked, tmp_path):
+def test_it_follows_no_link(tmp_path):
     (tmp_path / "lock").symlink_to(tmp_path / "target")
     with pytest.raises(OSError, match="symbolic links"), locked(tmp_path / "lock", wait_s=0):
         pass
