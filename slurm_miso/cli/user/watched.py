@@ -83,8 +83,8 @@ def _conclusions(runs: Sequence[WatchedRun], total: WatchedGroup, slowdown: floa
             f"{total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours. It needs Slurm 23.02 or later."
         )
         yield (
-            f"Owners could free {total.by_asking_gpu_hours:,.1f} more by asking for a slice, as in "
-            f"--gres=mig:{total.fits or '10gb'}. Their jobs would take at most {slowdown:g} times as long."
+            f"Owners could free {total.by_asking_gpu_hours:,.1f} more by asking for the slice under ON, with "
+            f"--gres=mig:SLICE. Their jobs would take at most {slowdown:g} times as long."
         )
     if any(run.idle_s is not None for run in runs):
         yield (

@@ -107,7 +107,10 @@ def _speeds_by_rate(proof: Proof, model: GpuModel, prior: Prior) -> dict[str, _S
 
 def _noise(groups: list[list[float]]) -> float:
     """The standard deviation within the groups."""
-    squares = sum((value - fmean(group)) ** 2 for group in groups for value in group)
+    squares = 0.0
+    for group in groups:
+        mean = fmean(group)
+        squares += sum((value - mean) ** 2 for value in group)
     return max(_LEAST_NOISE, math.sqrt(squares / sum(len(group) - 1 for group in groups)))
 
 

@@ -14,6 +14,7 @@ WATCHED_JOBS = 5
 _MEMORY_MARGIN, _SPARE_MIB = 1.25, 512
 _AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
 _CUT_SHORT = 0.1  # of the median length
+_WHAT_A_KIND_IS = "Jobs are of one kind if they differ only in numbers, as an array's tasks do."
 _ASK_FOR_A_SLICE = "If you know how much a job needs, ask for it, as in --gres=mig:10gb."
 
 
@@ -48,19 +49,20 @@ def proved(evidence: Evidence, job: Candidate, model: GpuModel) -> Proof | Refus
     everything = _proof(runs)
     if len(everything.whole) < WATCHED_JOBS:
         why = f"{len(everything.whole)} of the {WATCHED_JOBS} jobs that prove a kind have been watched on a whole GPU"
-        return Refusal(Rule.PROVED, why, "Jobs are of one kind if they differ only in numbers, as an array's tasks do.")
+        return _too_large(everything, model) or Refusal(Rule.PROVED, why, _WHAT_A_KIND_IS)
     proof = everything if _agrees(everything) else next(filter(_agrees, _narrower_proofs(runs, job)), None)
     if not proof:
         lowest_mib = everything.peak_mib - everything.spread_mib
         why = f"the peaks of its kind differ, from {lowest_mib:,} to {everything.peak_mib:,} MiB"
         return Refusal(Rule.PROVED, why, _ASK_FOR_A_SLICE)
-    if all(profile.memory_mib < proof.memory_mib for profile in model.profiles[:-1]):
-        return Refusal(
-            Rule.PROVED,
-            f"its kind takes {proof.peak_mib:,} MiB, which no slice holds with a wide margin",
-            "If the program only reserves that memory, as TensorFlow and JAX do by default, turn that off.",
-        )
-    return proof
+    return _too_large(proof, model) or proof
+
+
+def _too_large(proof: Proof, model: GpuModel) -> Refusal | None:
+    if any(profile.memory_mib >= proof.memory_mib for profile in model.profiles[:-1]):
+        return None
+    why = f"its kind takes {proof.peak_mib:,} MiB, which no slice holds with a wide margin"
+    return Refusal(Rule.PROVED, why, "If the program only reserves it, as TensorFlow and JAX do, turn that off.")
 
 
 def _agrees(proof: Proof) -> bool:

@@ -33,6 +33,7 @@ def test_a_kind_is_proved(watched, peak_mib):
         pytest.param([*runs(5), run(6, peak_mib=900)], "from 900 to 2,000 MiB", id="one is lower"),
         pytest.param([*runs(5), run(6, peak_mib=4000, profile="1g.5gb")], "to 4,000", id="one was higher on a slice"),
         pytest.param(runs(5, peak_mib=17_000), "no slice holds with a wide margin", id="it would only just fit"),
+        pytest.param(runs(1, peak_mib=36_000), "no slice holds", id="one large job is reason enough"),
         pytest.param([run(1, needs_whole_gpu="graphics"), *runs(50, first=2)], "job 1 used graphics", id="graphics"),
     ],
 )
