@@ -51,23 +51,35 @@ local function route_step(options, request, others)
     options["gres"] = #others > 0 and table.concat(others, ",") or "none"
 end
 
+-- A step that comes from a login shell, or has cleaned its environment, has only Slurm to ask.
+local function is_routed(job, request)
+    if os.getenv("SLURM_MISO_ROUTED_JOB") == job then return true end
+    local has_whole_gpu = job == os.getenv("SLURM_JOB_ID") and (os.getenv("CUDA_VISIBLE_DEVICES") or ""):find("^%d")
+    if not request or has_whole_gpu or not job:find("^[%d_]+$") or not routing_rules() then return false end
+    local listing = io.popen("squeue --noheader --all --format='%A %b' --jobs=" .. job .. " 2>/dev/null")
+    if not listing then return false end
+    local tres = ("\n" .. listing:read("*a")):match("\n" .. job .. " (%S+)")
+    listing:close()
+    return (tres or ""):find("%f[%a]mig%f[%A]") ~= nil
+end
+
 local function prepare_for_routing(options)
     local request, others = gpu_request(options)
-    local job = os.getenv("SLURM_JOB_ID")
-    local is_step = options["type"] == "srun" and job
-    if is_step and os.getenv("SLURM_MISO_ROUTED_JOB") == job then
+    local job = options["type"] == "srun" and (tonumber(options["jobid"] or "") and options["jobid"] or os.getenv("SLURM_JOB_ID"))
+    if job and is_routed(job, request) then
         if options["mem-per-gpu"] then options["mem-per-gpu"] = "0" end
         if request then route_step(options, request, others) end
         return
     end
     if not request then return end
-    if options["test-only"] == "set" and routing_rules() then add_to_comment(options, TEST_ONLY) end
+    local is_static = request:find("%dg%.%d+gb")
+    if is_static and options["test-only"] == "set" and routing_rules() then add_to_comment(options, TEST_ONLY) end
     -- A static name that no node offers any more can only mean a slice of ours.
     local name = options["type"] ~= "sbatch" and request:gsub(":1$", ""):lower():match("^[%w_-]*%dg%.%d+gb$")
     local rules = name and routing_rules()
     if rules and not rules:find("\noffered " .. name .. "\n", 1, true) then
         route_step(options, request, others)
-        if not is_step then add_to_comment(options, "[slurm-miso gpu:" .. name .. "]") end
+        if not job then add_to_comment(options, "[slurm-miso gpu:" .. name .. "]") end
     end
 end
 

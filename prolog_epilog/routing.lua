@@ -1,8 +1,7 @@
--- Turns a request for one `gpu` into a request for a slice, where the site has asked for that. See docs/routing.md.
--- A job whose meaning a slice could change is left exactly as it is, for Slurm to serve.
+-- Serves a static MIG name, such as gpu:1g.10gb:1, with a slice of that size. See docs/routing.md.
+-- A request for a whole GPU is left exactly as it is: the daemon may give it a slice later.
 
 local UNSET_16, UNSET_32 = 65534, 4294967294
-local LEASE_NAME = "slurm-miso-lease"
 local OPT_OUT = "whole-gpu"
 local FROM_SRUN = "%[slurm%-miso gpu:([%w_.-]+)%]" -- cli_filter.lua puts it in the Comment
 local TRES_FIELDS = { "tres_per_node", "tres_per_job", "tres_per_task", "tres_per_socket" }
@@ -15,7 +14,7 @@ local function read_rules(path)
     if not file then return nil end
     local rules = { partition = {}, qos = {}, account = {}, served = {}, all_managed = {}, type = {}, offered = {} }
     for kind, name in file:read("*a"):gmatch("(%S+) ([^\n]*)\n") do
-        if rules[kind] then rules[kind][name] = true else rules[kind] = tonumber(name) end
+        if rules[kind] then rules[kind][name] = true end
     end
     file:close()
     return rules
@@ -56,9 +55,12 @@ local function is_in_scope(job, partitions, rules)
     return next(partitions) ~= nil
 end
 
+local function opts_out_by_variable(job)
+    return job.script and (job.environment["SLURM_MISO_ROUTE"] or ""):lower() == "off"
+end
+
 local function opts_out(job)
-    local variable = job.script and job.environment["SLURM_MISO_ROUTE"] or ""
-    return (job.comment or ""):find(OPT_OUT, 1, true) or variable:lower() == "off"
+    return (job.comment or ""):find(OPT_OUT, 1, true) or opts_out_by_variable(job)
 end
 
 local function needs_several_gpus(job)
@@ -75,19 +77,6 @@ local function uses_per_gpu_in_steps(job)
         or script:find("SLURM_%u+_PER_GPU")
 end
 
--- Such a job could never be given less than a GPU, or needs the card itself.
-local function needs_real_gpu(job)
-    return not job.script or job.requeue == 0 or job.shared == 0 or job.tres_freq or (job.licenses or ""):find("|", 1, true)
-        or uses_per_gpu_in_steps(job)
-end
-
--- The lease of a borrowed GPU takes a core and a little memory of its node.
-local function leaves_no_room_for_a_lease(job, rules)
-    local cpus = job.min_cpus ~= UNSET_32 and job.min_cpus or 1
-    local ram_mib = job.min_mem_per_node or (job.min_mem_per_cpu and job.min_mem_per_cpu * cpus)
-    return rules.most_cpus and (cpus > rules.most_cpus or ram_mib == 0 or (ram_mib or 0) > rules.most_ram_mib)
-end
-
 -- Gives a request that cli_filter.lua has rewritten its first form again, before the site's own plugin sees it.
 function routing.restore(job)
     local gpu_type = (job.comment or ""):match(FROM_SRUN)
@@ -96,30 +85,28 @@ function routing.restore(job)
     job.tres_per_node = (job.tres_per_node or ""):gsub("mig:1", "gpu:" .. gpu_type .. ":1", 1)
 end
 
+-- The daemon cannot read a job's variables, so it is told of this one in AdminComment.
+function routing.note_opt_out(job)
+    if not (opts_out_by_variable(job) and one_gpu(job)) then return end
+    job.admin_comment = (job.admin_comment and job.admin_comment .. " " or "") .. "slurm-miso: " .. OPT_OUT
+end
+
 -- Returns nil, or { profile, fields }: the size that a static name stands for, and the ticket's fields.
 -- `has_size` says whether the cluster has a slice with the compute and memory of a profile.
 function routing.route(job, partitions, rules_path, has_size)
     local gpu, others = one_gpu(job)
-    local rules = gpu and job.name ~= LEASE_NAME and read_rules(rules_path)
+    local card, profile = (gpu and gpu.type or ""):match("^(.-)_?(%dg%.%d+gb)$")
+    local rules = profile and read_rules(rules_path)
     if not rules or opts_out(job) or needs_several_gpus(job) or not is_in_scope(job, partitions, rules) then return nil end
-    local card, profile = gpu.type:match("^(.-)_?(%dg%.%d+gb)$")
-    if profile then
-        if not has_size(profile) or (not job.script and rules.offered[gpu.type]) then return nil end
-        if uses_per_gpu_in_steps(job) then
-            slurm.log_user("%s", "slurm-miso: with a slice, srun takes no --cpus-per-gpu, and SLURM_CPUS_PER_GPU is unset.")
-        end
-    else
-        card = gpu.type
-        local is_daemon_away = os.time() > (rules["until"] or 0)
-        local is_test = (job.comment or ""):find("[slurm-miso test-only]", 1, true) -- Slurm can answer that itself
-        if is_daemon_away or is_test or leaves_no_room_for_a_lease(job, rules) then return nil end
-        if needs_real_gpu(job) or (card ~= "" and not rules.type[card]) then return nil end
+    if not has_size(profile) or (not job.script and rules.offered[gpu.type]) then return nil end
+    if uses_per_gpu_in_steps(job) then
+        slurm.log_user("%s", "slurm-miso: with a slice, srun takes no --cpus-per-gpu, and SLURM_CPUS_PER_GPU is unset.")
     end
     others.tres_per_node = others.tres_per_node or { job.tres_per_node }
     table.insert(others.tres_per_node, 1, gpu.prefix .. "mig")
     for field, kept in pairs(others) do job[field] = table.concat(kept, ",") end
     if job.tres_bind then job.tres_bind = "" end
-    local fields = "routed=" .. (gpu.type == "" and "gpu" or gpu.type) .. (rules.type[card] and ",card=" .. card or "")
+    local fields = "routed=" .. gpu.type .. (rules.type[card] and ",card=" .. card or "")
     return { profile = profile, fields = fields }
 end
 

@@ -163,8 +163,7 @@ local function write_ticket(job, ask, open_mode, routed)
         -- Only a hint for choosing the first size: the wrapper's own report decides whether the job may be resized.
         script:find("slurm[-_]miso[\"']?%s+run") and "wrapped=1" or "",
         at_once and "at_once=" .. at_once or "",
-        -- A routed job may count on all of a default limit, since it did not ask for a size of our choosing.
-        (is_set(job.time_limit) or routed) and "timed=1" or "",
+        is_set(job.time_limit) and "timed=1" or "",
         routed and routed.fields or "",
         ({ a = "log=append", t = "log=truncate", o = "log=ours" })[log:sub(1, 1):lower()] or "",
         (job.req_nodes or "") ~= "" and "nodelist=" .. job.req_nodes or "",
@@ -178,10 +177,12 @@ end
 
 -- Slurm gives the prolog a job's Comment but not its GRES, so a marker there tells it to ask the controller.
 -- A batch job's own Comment is left alone, because the SPANK plugin also recognises such a job by its environment.
+-- One whose `gpu:1` the daemon has replaced has nothing of ours there.
 local function marked(comment, job)
     comment = comment or ""
     if comment == "" then return MARKER end
-    if comment:find(MARKER, 1, true) or job.script then return comment end
+    local is_routed = (job.admin_comment or ""):find("miso%[v=[^%]]*,own=")
+    if comment:find(MARKER, 1, true) or (job.script and not is_routed) then return comment end
     return comment .. " " .. MARKER
 end
 
@@ -244,6 +245,7 @@ function gate.submit(job, part_list, may_route)
     local asks = named("mig", job.tres_per_node)
     if #asks == 0 and not in_other_tres("mig", job) then
         if job.script then disinherit(job) end
+        routing.note_opt_out(job)
         return slurm.SUCCESS
     end
     local open_mode = #asks > 1 and asks[#asks].rest:match("^log_([ato]):0$") or nil -- from cli_filter.lua
@@ -253,7 +255,7 @@ function gate.submit(job, part_list, may_route)
 
     local sizes = read_sizes()
     local ask, meets = parse_ask(asks[1].rest)
-    if routed and routed.profile then ask, meets = routed.profile, as_large_as(routed.profile) end
+    if routed then ask, meets = routed.profile, as_large_as(routed.profile) end
     local compute = ask and least_compute(meets, sizes)
     if not compute then
         local verdict = ask and "no GPU here offers mig:%s." or "mig:%s is not a size."
@@ -273,7 +275,7 @@ function gate.submit(job, part_list, may_route)
         job.licenses = with_gate(job.licenses)
     end
     job.comment = marked(job.comment, job)
-    if job.script then job.environment["SLURM_MISO_GATED"] = routed and ask == "any" and "routed" or "1" end
+    if job.script then job.environment["SLURM_MISO_GATED"] = "1" end
     write_ticket(job, ask, open_mode, routed)
     return slurm.SUCCESS
 end
@@ -281,8 +283,10 @@ end
 -- Slurm does not pass messages from this function to the user, so the reason goes to the controller's log.
 function gate.modify(edit, job, uid)
     local is_mig_job = #named("mig", job.tres_per_node) > 0
-    if is_mig_job and edit.comment then edit.comment = marked(edit.comment, job) end
-    if uid == 0 or uid == settings.daemon_uid then return slurm.SUCCESS end
+    local is_ours = uid == 0 or uid == settings.daemon_uid
+    local gives_request_back = is_ours and edit.tres_per_node and #named("mig", edit.tres_per_node) == 0
+    if is_mig_job and edit.comment and not gives_request_back then edit.comment = marked(edit.comment, job) end
+    if is_ours then return slurm.SUCCESS end
     local forbidden = #named("mig", edit.tres_per_node) > 0 or in_other_tres("mig", edit)
     if is_mig_job then
         forbidden = forbidden or edit.tres_per_node or edit.tres_per_job or edit.tres_per_task or edit.tres_per_socket

@@ -13,6 +13,7 @@ from typing import TypeVar
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.leases.waiting_leases import EDITS
 from slurm_miso.daemon.control.reconcile import Decision, reconcile
+from slurm_miso.daemon.control.routing import kinds
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.departures import Departures
 from slurm_miso.daemon.metrics import Metrics
@@ -24,6 +25,7 @@ from slurm_miso.daemon.watch_feed import WatchFeed
 from slurm_miso.errors import EditRefused, LockBusy, MisoError
 from slurm_miso.model.actions import (
     Action,
+    GiveBack,
     LeaseAction,
     Preempt,
     Requeue,
@@ -35,7 +37,9 @@ from slurm_miso.model.actions import (
 from slurm_miso.model.cluster import Cluster, State
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.history import Peak
+from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import NodeReport
+from slurm_miso.model.one_gpu_job import OneGpuQueue
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.slurm import Slurm
 from slurm_miso.spool.layout import Spool
@@ -83,6 +87,7 @@ class Daemon:
         self._nodes: dict[str, NodeReport] = {}
         self._edit_results: dict[str, str] = {}
         self._lease_refusals: dict[str, str] = {}
+        self._spool_failed_s = float("-inf")
         self._warned_s: dict[str, float] = {}
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
@@ -106,7 +111,7 @@ class Daemon:
     def dry_tick(self) -> Decision:
         """Changes nothing, in Slurm, the spool or the ledger."""
         self._tickets = TicketKeeper(self._spool)  # another daemon may be writing the copies
-        decision = reconcile(self._observe(), self._store.load(), self._config, self._settings.policy)
+        decision = self._decide(self._observe(), self._store.load())
         for action in decision.actions:
             log.info("would: %s", action)
         if decision.refusal:
@@ -117,7 +122,7 @@ class Daemon:
 
     def tick(self) -> Decision:
         observed = self._observe()
-        decision = reconcile(observed, self._ledger, self._config, self._settings.policy)
+        decision = self._decide(observed, self._ledger)
         self._store.save(decision.ledger)
         self._watched.acknowledge()
         before, self._ledger = self._ledger, decision.ledger
@@ -137,6 +142,7 @@ class Daemon:
             for job_id, since, event in self._departures.events(observed.cluster.jobs, observed.cluster.now_s):
                 self._publisher.log_event(job_id, since, event)
         except OSError as error:
+            self._spool_failed_s = time.monotonic()
             problems = [f"cannot publish to {error.filename}: {error.strerror}"]
         except MisoError as error:
             problems = [f"cannot note how jobs ended: {error}"]
@@ -145,6 +151,9 @@ class Daemon:
         self.metrics.pooled = self._config.pooled
         self.metrics.note(observed, before, decision, self._config.restart_cost_s)
         return decision
+
+    def _decide(self, observed: TickInput, ledger: Ledger) -> Decision:
+        return reconcile(observed, ledger, self._config, self._settings.policy, self._settings.router)
 
     def _read_controls(self) -> Controls:
         """Reads the operator's controls, and reloads if asked.
@@ -169,6 +178,8 @@ class Daemon:
         # After the pool has been taken out of the configuration, its last leases must still be ended.
         pool = self._slurm.pool(self._config) if self._config.pool or self._ledger.leases else PoolListing()
         final_peaks = self._final_peaks(cluster)
+        known_users = kinds.users_with_evidence(self._ledger.history)
+        one_gpu = self._one_gpu_queue(cluster, known_users)
         began_s = time.monotonic()
         running = {job.id: job.uid for job in cluster.jobs if job.state is State.RUNNING}
         instructed = (
@@ -187,9 +198,9 @@ class Daemon:
                 instructions=self._read_each(instructed, self._spool.read_instruction),
                 controls=controls,
                 final_peaks=final_peaks,
-                watched_runs=self._watched.new_runs(self._config, cluster),
-                watched_nodes=self._watched.nodes,
-                usual_use=self._watched.usual_use,
+                one_gpu=one_gpu,
+                watched_runs=self._watched.new_runs(self._config, cluster, pool, knows_nothing=not known_users),
+                watched_nodes=self._watched.watched_nodes(cluster.now_s),
                 forgotten=self._read_each({it.uid for it in self._ledger.history.values()}, self._spool.read_forgotten),
             )
         if time.monotonic() > began_s + _SPOOL_STALL_S and not self._has_just_stalled:
@@ -197,6 +208,13 @@ class Daemon:
             raise MisoError(f"the spool did not answer for over {_SPOOL_STALL_S} s, so Slurm's state is read again")
         self._has_just_stalled = False
         return observed
+
+    def _one_gpu_queue(self, cluster: Cluster, users: set[int]) -> OneGpuQueue:
+        """While the spool cannot be written, nodes cannot report their slices, so these jobs are left to Slurm."""
+        is_spool_broken = time.monotonic() < self._spool_failed_s + _SPOOL_STALL_S
+        if not (self._config.routes and users) or is_spool_broken:
+            return OneGpuQueue()
+        return self._slurm.one_gpu_queue(self._config, cluster, users)
 
     def _final_peaks(self, cluster: Cluster) -> dict[str, tuple[Peak, ...]]:
         """A cancelled job says nothing either way, so it is left out."""
@@ -234,6 +252,8 @@ class Daemon:
                 self._slurm.shut_gate()
             case Update():
                 self._update(action)
+            case GiveBack():
+                self._slurm.give_back(action.job)
             case Requeue():
                 self._slurm.requeue(action.job)
             case SendInstruction():
@@ -256,6 +276,9 @@ class Daemon:
         try:
             self._tickets.prepare(update)
         except OSError as error:
+            self._spool_failed_s = time.monotonic()
+            if update.job.is_only_offered:
+                raise
             self._warn(f"cannot copy a ticket to the spool, so it stays in AdminComment: {error.strerror}")
             update = replace(update, in_comment=True)
         try:

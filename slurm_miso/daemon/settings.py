@@ -11,6 +11,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel
 from slurm_miso.model.plan import Policy
 from slurm_miso.policies import make_policy, require_live
 from slurm_miso.policies.config_checks import config_problems
+from slurm_miso.policies.routing.router import Router
 from slurm_miso.policies.speed.estimator import Prior
 from slurm_miso.policies.speed.profiles import miso_curves, read_profiles
 from slurm_miso.slurm.leases import lease_user
@@ -25,6 +26,7 @@ class Settings:
     policy_flag: str | None
     config: Config
     policy: Policy
+    router: Router
 
     @classmethod
     def load(cls, path: Path, policy_flag: str | None = None) -> "Settings":
@@ -40,7 +42,8 @@ class Settings:
         if config.pool and config.lease_user:
             lease_user(config)
         prior = Prior({**miso_curves(), **own}.values())
-        return cls(path, policy_flag, config, make_policy(config.policy, config.rules, prior))
+        policy = make_policy(config.policy, config.rules, prior)
+        return cls(path, policy_flag, config, policy, Router(config.max_slowdown, prior))
 
     def reloaded(self) -> "Settings":
         new = self.load(self.path, self.policy_flag)

@@ -7,13 +7,11 @@ from pathlib import Path
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.slurm_rules import start_estimates
 from slurm_miso.model.cluster import Cluster, PerGpu
-from slurm_miso.model.lease import LEASE_RAM_MIB
 from slurm_miso.model.sizes import floor_of
 from slurm_miso.model.snapshot import Snapshot
 from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.layout import Spool
 
-_ROUTES_FOR_MINUTES = 5
 _DAY_S = 86400
 
 
@@ -58,16 +56,12 @@ class RoutingRules:
 
 
 def routing_lines(config: Config, cluster: Cluster) -> Iterator[str]:
-    """A few minutes after the daemon has stopped, new `gpu:1` jobs are left to Slurm again."""
-    yield f"until {int(cluster.now_s // 60 + _ROUTES_FOR_MINUTES) * 60}"
+    """What decides whether a static MIG name is served with a slice."""
     scope = {"partition": config.route_partitions, "qos": config.route_qos, "account": config.route_accounts}
     yield from (f"{kind} {name.lower()}" for kind, names in scope.items() for name in names)
-    ours, pooled = set(config.managed.nodes), set(config.pooled.nodes)
+    ours = set(config.managed.nodes)
     managed = [node for node in cluster.nodes.values() if node.name in ours]
     others = [node for node in cluster.nodes.values() if node.name not in ours and node.gpus]
-    if lending := [node for node in managed if node.name in pooled]:
-        yield f"most_cpus {min(node.cpus - node.threads for node in lending)}"
-        yield f"most_ram_mib {min(node.ram_mib for node in lending) - LEASE_RAM_MIB}"
     served = {name for node in managed for name in node.partitions}
     facts = {
         "served": served,

@@ -1,48 +1,53 @@
-"""Brings the nodes' records of routed jobs to the daemon."""
+"""Brings the watchers' records to the daemon."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from slurm_miso.config import Config
-from slurm_miso.daemon.control.routing.evidence import usual_use
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster
+from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
 _ALL_NODES_S = 30
-_USE_REFRESH_S = 86400
-_USE_PERIOD_S = 30 * 86400
+_AFTER_AN_END_S = 10  # by then the node has written the job's record
+_SILENT_S = 180  # three of a watcher's heartbeats
+_EARLIER_S = 7 * 86400
 
 
 class WatchFeed:
-    """Reads only the nodes that have had a routed job since the last tick, and all of them now and then."""
+    """Reads the nodes on which a job has just ended, and all of them now and then."""
 
     def __init__(self, spool: Spool, warn: Callable[[str], None]) -> None:
         self._store, self._warn = WatchedRuns(spool), warn
-        self._latest: dict[str, frozenset[WatchedRun]] = {}
+        self._seen: dict[str, frozenset[WatchedRun]] = {}
+        self._written_s: dict[str, float] = {}
         self._undelivered: set[WatchedRun] = set()
-        self._busy_nodes: set[str] = set()
-        self._all_read_s = self._use_read_s = float("-inf")
-        self.usual_use: Mapping[tuple[int, str], float] = {}
+        self._running: set[tuple[str, str]] = set()  # job ids and nodes
+        self._read_until_s: dict[str, float] = {}
+        self._all_read_s = float("-inf")
 
-    @property
-    def nodes(self) -> frozenset[str]:
-        """Those that have ever been watched."""
-        return frozenset(self._latest)
+    def watched_nodes(self, now_s: float) -> frozenset[str]:
+        return frozenset(node for node, at_s in self._written_s.items() if at_s > now_s - _SILENT_S)
 
-    def new_runs(self, config: Config, cluster: Cluster) -> tuple[WatchedRun, ...]:
-        """The same runs come again until `acknowledge` is called."""
-        routed = [job for job in cluster.jobs if job.ticket.asked_for_whole_gpu]
-        nodes, now_s = self._busy_nodes, time.monotonic()
-        self._busy_nodes = {job.ticket.assignment.place.node for job in routed if job.ticket.assignment}
-        if routed and now_s > self._all_read_s + _ALL_NODES_S:
-            nodes, self._all_read_s = set(config.managed.nodes), now_s
-        if routed and now_s > self._use_read_s + _USE_REFRESH_S:
-            self._use_read_s = now_s
-            self._read_use()
-        for node in nodes | self._busy_nodes:
+    def new_runs(
+        self, config: Config, cluster: Cluster, pool: PoolListing, *, knows_nothing: bool
+    ) -> tuple[WatchedRun, ...]:
+        """The same runs come again until `acknowledge` is called. A site that has only watched so far starts ahead."""
+        if not config.routes:
+            return ()
+        if knows_nothing and self._all_read_s == float("-inf"):
+            self._read_earlier()
+        now_s = time.monotonic()
+        before, self._running = self._running, _running(cluster, pool)
+        self._read_until_s |= {node: now_s + _AFTER_AN_END_S for _, node in before - self._running}
+        self._read_until_s = {node: until_s for node, until_s in self._read_until_s.items() if until_s > now_s}
+        nodes = set(self._read_until_s) | (set(config.pooled.nodes) - self._written_s.keys())
+        if now_s > self._all_read_s + _ALL_NODES_S:
+            nodes, self._all_read_s = _nodes_with_gpus(cluster), now_s
+        for node in nodes:
             self._read(node)
         return tuple(sorted(self._undelivered, key=lambda run: run.ended_s))
 
@@ -56,11 +61,21 @@ class WatchFeed:
             self._warn(f"ignored: {error}")
             return
         if latest:
-            self._undelivered |= set(latest.ended) - self._latest.get(node, frozenset())
-            self._latest[node] = frozenset(latest.ended)
+            runs = frozenset((*latest.running, *latest.ended))
+            self._undelivered |= runs - self._seen.get(node, frozenset())
+            self._seen[node], self._written_s[node] = runs, latest.written_s
 
-    def _read_use(self) -> None:
+    def _read_earlier(self) -> None:
         try:
-            self.usual_use = usual_use(self._store.read_all(time.time() - _USE_PERIOD_S))
+            self._undelivered.update(self._store.read_all(time.time() - _EARLIER_S))
         except (MisoError, OSError) as error:
             self._warn(f"cannot read the watched jobs: {error}")
+
+
+def _running(cluster: Cluster, pool: PoolListing) -> set[tuple[str, str]]:
+    whole = {(job.id, node) for job in pool.gpu_jobs if job.is_running for node in job.nodes}
+    return whole | {(job.id, job.place.node) for job in cluster.jobs if job.ticket.own and job.place}
+
+
+def _nodes_with_gpus(cluster: Cluster) -> set[str]:
+    return {name for name, node in cluster.nodes.items() if node.gpus}

@@ -55,6 +55,18 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class GiveBack:
+    """Gives a pending job its own request for `gpu:1` again, in place of a slice."""
+
+    job: SlurmJob
+    reason: str
+    phase: ActionPhase = ActionPhase.JOBS
+
+    def __str__(self) -> str:
+        return f"job {self.job.id}: give its own request back: {self.reason}"
+
+
+@dataclass(frozen=True, slots=True)
 class Requeue:
     job: SlurmJob
     reason: str
@@ -97,6 +109,7 @@ class SubmitLease:
     priority: int
     limit_s: float
     least_s: float  # the shortest limit with which Slurm may start it
+    idle_s: float | None = None  # after so long without a slice it ends by itself, if that is before `lease_idle_s`
     phase: ActionPhase = ActionPhase.LEASES
 
     def __str__(self) -> str:
@@ -142,4 +155,4 @@ class ReturnLease:
 
 
 LeaseAction = SubmitLease | EditLease | CancelLease | ReturnLease
-Action = ShutGate | Update | Requeue | SendInstruction | Preempt | LeaseAction
+Action = ShutGate | Update | GiveBack | Requeue | SendInstruction | Preempt | LeaseAction

@@ -87,6 +87,11 @@ class SlurmJob:
         return self.state is State.PENDING and (self.gated or self.claim is not None)
 
     @property
+    def is_only_offered(self) -> bool:
+        """Whether it still has its own request for `gpu:1`, so that Slurm has yet to see its ticket."""
+        return self.ticket.own is not None and self.ticket.assignment is None
+
+    @property
     def claim(self) -> Place | None:
         """The place for which the job waits in Slurm's own queue. See `daemon/control/slurm_rules/claims.py`."""
         is_claiming = self.ticket.claims and self.state is State.PENDING and not self.gated

@@ -31,14 +31,6 @@ class Peak(Struct, frozen=True):
     peak_is_exact: bool
 
 
-class ObservedRun(Struct, frozen=True, order=True, array_like=True):
-    """A routed job that ran from its start to a successful end."""
-
-    ended_s: float
-    sm_share: float
-    elapsed_s: float
-
-
 class SeenRun(Struct, frozen=True, array_like=True, cache_hash=True):
     """What routing keeps of a `WatchedRun`."""
 
@@ -63,13 +55,11 @@ class SeenRun(Struct, frozen=True, array_like=True, cache_hash=True):
 class Evidence(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """What the nodes have seen of one kind of job that asks for one whole GPU."""
 
-    runs: tuple[ObservedRun, ...] = ()  # the latest on each size
     peak_mib: int = 0  # over all runs, however they ended
     watched: tuple[SeenRun, ...] = ()  # the latest on each size, oldest first
     needs_whole_gpu: str = ""  # which job used what that a slice lacks
     script: ScriptVerdict | None = None  # on the latest job that a node has tested
     outgrown_by: str = ""  # the first job that failed on a slice that we chose, or met its memory
-    failed_s: float = 0.0  # when a job last failed on such a slice, with no sign of the cause
 
 
 class HistoryEntry(Struct, frozen=True):

@@ -7,6 +7,7 @@ from slurm_miso.config import Config
 from slurm_miso.model.actions import LeaseAction, Update
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.endings import Ending
+from slurm_miso.model.one_gpu_job import OneGpuQueue
 from slurm_miso.model.pool_listing import PoolListing
 
 
@@ -20,6 +21,12 @@ class Slurm(Protocol):
         """The id and run number of each MIG job that has or may have a slice on the node."""
 
     def update(self, update: Update) -> None: ...
+
+    def one_gpu_queue(self, config: Config, cluster: Cluster, users: Collection[int]) -> OneGpuQueue:
+        """The waiting `gpu:1` jobs of `users`. Takes one listing, and a few reads for each of a few new jobs."""
+
+    def give_back(self, job: SlurmJob) -> None:
+        """Does nothing unless the job waits with a slice in place of its own request."""
 
     def requeue(self, job: SlurmJob) -> None:
         """Does nothing unless the job is still running, in the same run, and gated."""

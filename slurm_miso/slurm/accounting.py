@@ -37,6 +37,11 @@ def bills_slices(partitions: list[dict[str, str]]) -> bool:
     return any("gres/mig" in partition.get("TRESBillingWeights", "").lower() for partition in partitions)
 
 
+def bills_only_gpus(partition: Mapping[str, str]) -> bool:
+    weights = partition.get("TRESBillingWeights", "").lower()
+    return "gres/gpu" in weights and "gres/mig" not in weights
+
+
 def read_limits(shell: Shell, cluster_name: str, partitions: list[dict[str, str]]) -> AccountingLimits:
     def show(*what: str) -> str:
         return shell.run("sacctmgr", "--noheader", "--parsable2", "show", *what, timeout_s=_TIMEOUT_S)
@@ -54,6 +59,12 @@ class Accounting:
     def __init__(self, shell: Shell) -> None:
         self._shell, self._limits, self._bills = shell, AccountingLimits(), False
         self._stale_s = float("-inf")
+        self.unbilled_partitions: frozenset[str] = frozenset()  # as `limits` last read them
+
+    def limits(self, settings: Mapping[str, str]) -> AccountingLimits:
+        if has_database(settings) and time.monotonic() > self._stale_s:
+            self._refresh(settings)
+        return self._limits
 
     def with_limits(self, cluster: Cluster, settings: Mapping[str, str]) -> Cluster:
         if not (cluster.jobs and has_database(settings)):
@@ -70,6 +81,7 @@ class Accounting:
         try:
             partitions = read_partitions(self._shell)
             self._bills = bills_slices(partitions)
+            self.unbilled_partitions = frozenset(it["PartitionName"] for it in partitions if bills_only_gpus(it))
             if enforces_limits(settings):
                 self._limits = read_limits(self._shell, settings["ClusterName"], partitions)
         except MisoError as error:

@@ -13,11 +13,12 @@ from slurm_miso.errors import EditRefused, MisoError
 from slurm_miso.model.actions import EditLease, LeaseAction, SubmitLease, Update
 from slurm_miso.model.cluster import LICENCE, Cluster, SlurmJob, State
 from slurm_miso.model.endings import Ending
+from slurm_miso.model.one_gpu_job import OLDEST_SLURM, OneGpuQueue
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import without_ticket, write_ticket
-from slurm_miso.slurm import listings
+from slurm_miso.slurm import listings, own_request
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
 from slurm_miso.slurm.endings import recent_endings
@@ -26,6 +27,7 @@ from slurm_miso.slurm.gpu_requests import GpuRequests
 from slurm_miso.slurm.job_memo import JobMemo
 from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.node_notes import read_node_notes
+from slurm_miso.slurm.one_gpu_jobs import OneGpuJobs
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
 from slurm_miso.slurm.shell import Shell
 
@@ -56,6 +58,7 @@ class SlurmCommands:
         self._gpu_requests = GpuRequests(self.shell)
         self._precedence = PrecedenceReader(self.shell)
         self._memo = JobMemo()
+        self.one_gpu_jobs = OneGpuJobs(self.shell, self._accounting)
         self._leases = LeaseCommands(self.shell)
         self._settings: Mapping[str, str] = {}
         self._settings_read_s = float("-inf")
@@ -71,7 +74,7 @@ class SlurmCommands:
         reservations = self._reservations()
         listed = self._run("sinfo", "--noheader", "--all", "--Node", "-O", listings.format_of(listings.NODE_FIELDS))
         nodes, max_time_s = listings.parse_nodes(listed, reservations)
-        if "MEMORY" not in settings.get("SelectTypeParameters", "").upper():
+        if not listings.counts_memory(settings):
             jobs = [replace(job, ram_mib=0) for job in jobs]
         appends = settings.get("JobFileAppend", "").lower() in ("1", "yes")
         aged = with_restored_age(jobs, settings, now_s)
@@ -123,7 +126,10 @@ class SlurmCommands:
             "Nice": update.nice,
             "StartTime": "now" if update.start_now else None,
         }
-        if edits := {name: str(value) for name, value in fields.items() if value is not None}:
+        edits = {name: str(value) for name, value in fields.items() if value is not None}
+        if job.is_only_offered:
+            self._replace_with_slice(job, edits)
+        elif edits:
             changes_type = update.compute and update.mig_type != job.mig_type
             with _noting_refusal():
                 (self._edit_with_new_type if changes_type else self._edit)(job, edits)
@@ -133,9 +139,31 @@ class SlurmCommands:
             with tempfile.TemporaryDirectory() as directory:  # scontrol leaves two scripts where it runs
                 self._run("scontrol", "update", f"JobId={job.id}", nodes, cwd=directory)
 
+    def _replace_with_slice(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
+        assert job.ticket.own
+        edits = {name: value for name, value in edits.items() if name != "Licenses"}  # it was never at the gate
+        try:
+            with _noting_refusal():
+                is_done = own_request.replace_with_slice(self.shell, job.id, job.ticket.own, edits, job.ticket.nodelist)
+        except EditRefused:
+            self.one_gpu_jobs.note_refusal(job)
+            raise
+        if not is_done:
+            self.one_gpu_jobs.note_change(job)
+            raise MisoError("the job has started or changed since it was seen")
+
+    def one_gpu_queue(self, config: Config, cluster: Cluster, users: Collection[int]) -> OneGpuQueue:
+        if listings.release(self.settings()) < OLDEST_SLURM:
+            return OneGpuQueue()
+        return self.one_gpu_jobs.queue(config, cluster, self.settings(), users)
+
+    def give_back(self, job: SlurmJob) -> None:
+        own_request.give_back(self.shell, job.id, job.ticket)
+
     def requeue(self, job: SlurmJob) -> None:
         for now in listings.jobs_of(self._squeue(f"--jobs={job.id}")):
-            if (now.id, now.state, now.run, now.gated) == (job.id, State.RUNNING, job.run, True):
+            # A routed job needs no gate, since its epilog gives it its own request back.
+            if (now.id, now.state, now.run) == (job.id, State.RUNNING, job.run) and (now.gated or job.ticket.own):
                 self._run("scontrol", "requeue", job.id)
 
     def preempt(self, job: SlurmJob) -> None:

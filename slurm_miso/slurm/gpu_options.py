@@ -17,6 +17,7 @@ _SHOWN = {
     "--deadline": r"\bDeadline=(?!N/A)",
     "--time-min": r"\bTimeMin=(?!N/A)",
     "--nodes": r"\bNumNodes=(?!1(-1)?\s)|\bSpreadJob=Yes",
+    "--nodelist of several nodes": r"\bReqNodeList=\S*[,\[]",
     "--licenses with a choice": r"\bLicenses=\S*\|",
 }
 

@@ -63,7 +63,7 @@ class LeaseCommands:
 
     def _submit_deferred(self, lease: SubmitLease, config: Config) -> str:
         """The lease must not start before its priority is set, and Slurm sets none for a job that is held."""
-        scope = lease.scope
+        scope, idle_s = lease.scope, min(config.lease_idle_s, lease.idle_s or math.inf)
         options = {
             "job-name": LEASE_NAME,
             "comment": f"{LEASE_COMMENT} {scope.digest}",
@@ -82,7 +82,7 @@ class LeaseCommands:
             {name: value for name, value in self._shell.environment.items() if name.startswith(_INHERITED)},
             *("--parsable", "--begin=now+1day", *fixed),
             *(f"--{name}={value}" for name, value in options.items() if value),
-            *(str(assets.HOOKS / "lease"), config.node_dir, str(math.ceil(config.lease_idle_s))),
+            *(str(assets.HOOKS / "lease"), config.node_dir, str(math.ceil(idle_s))),
         )
         return said.strip().partition(";")[0]
 

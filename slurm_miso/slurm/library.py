@@ -71,7 +71,7 @@ class SlurmLibrary(SlurmCommands):
         return listings.jobs_of(*self._rows_to_plan(with_holders=False))
 
     def requeue(self, job: SlurmJob) -> None:
-        if job.array:
+        if job.array or job.ticket.own:
             super().requeue(job)
         else:
             self._worker.call("requeue", int(job.id), job.run, LICENCE)

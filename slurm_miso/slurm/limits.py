@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from slurm_miso.slurm.listings import parse_duration
 
 _COMMON = ("GrpTRES", "MaxTRES", "MaxTRESPerNode", "MaxWall")
-QOS_FIELDS = ("Name", "Flags", *_COMMON, "MaxTRESPU", "MaxTRESPA")
-ASSOCIATION_FIELDS = ("Account", "User", "Partition", "ParentName", *_COMMON)
+_BUDGETS = ("GrpTRESMins", "GrpTRESRunMins", "MaxTRESMins")
+QOS_FIELDS = ("Name", "Flags", *_COMMON, "MaxTRESPU", "MaxTRESPA", *_BUDGETS, "MinTRES")
+ASSOCIATION_FIELDS = ("Account", "User", "Partition", "ParentName", *_COMMON, *_BUDGETS)
 
 Limits = Mapping[str, int]  # those that are set: "GrpTRES" is the one on gres/mig, and "GrpTRES gres/gpu" another
 _Sources = list[tuple[str, Limits]]
@@ -86,6 +87,20 @@ class AccountingLimits:
                 if limits.get(key) == 0 and not (mig_overrides and kind in limits):
                     totals[f"{tres} of {name}, for each job"] = 0
         return GpuLimits(totals, frozenset(charged_to))
+
+    def on_gres(self, user: str, account: str, qos: str, partitions: tuple[str, ...], *, counts_slices: bool) -> str:
+        """Names a limit that would mean something else if the job's GPU became a slice. Empty if there is none.
+
+        Without `counts_slices`, the site does not mind that slices are left out of its totals of gres/gpu.
+        """
+        for partition in partitions:
+            by_qos, by_association = self._sources(user, account, qos, partition)
+            for name, limits in by_qos + by_association:
+                for kind, _, tres in (key.partition(" ") for key in limits if "TRES" in key):
+                    is_harmless = kind in _PER_JOB or (kind != "MinTRES" and not counts_slices)
+                    if not (tres and is_harmless):
+                        return f"{tres or 'gres/mig'} of {name}"
+        return ""
 
     def _sources(self, user: str, account: str, qos: str, partition: str) -> tuple[_Sources, _Sources]:
         names = [self.partition_qos.get(partition, ""), qos][:: -1 if qos in self.over_partition else 1]

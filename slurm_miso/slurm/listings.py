@@ -65,16 +65,16 @@ def printed_by(command: str) -> Iterator[None]:
 
 def exclusivity_field(settings: Mapping[str, str]) -> str:
     """The field that shows --exclusive. From Slurm 26.05, OverSubscribe is NO for ordinary jobs too."""
-    return "Exclusive" if _release(settings) >= (26, 5) else "OverSubscribe"
+    return "Exclusive" if release(settings) >= (26, 5) else "OverSubscribe"
 
 
 def withdraws_starts_without_prolog(settings: Mapping[str, str]) -> bool:
     """Whether slurmd can skip a Prolog of the site's, and a later step cannot make it run that. See `prolog`."""
     has_prolog = settings.get("Prolog", "").startswith("/") and not settings["Prolog"].endswith("/hooks/prolog")
-    return _release(settings) <= (23, 2) and has_prolog and "Alloc" in settings.get("PrologFlags", "")
+    return release(settings) <= (23, 2) and has_prolog and "Alloc" in settings.get("PrologFlags", "")
 
 
-def _release(settings: Mapping[str, str]) -> tuple[int, ...]:
+def release(settings: Mapping[str, str]) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", settings.get("SLURM_VERSION", ""))[:2]))
 
 
@@ -263,6 +263,10 @@ def requeue_delay_s(settings: Mapping[str, str]) -> int:
     own = re.search(r"\brequeue_delay=(\d+)", settings.get("SchedulerParameters", ""), re.IGNORECASE)
     found = own or re.search(r"\bcred_expire=(\d+)", settings.get("AuthInfo", ""), re.IGNORECASE)
     return int(found[1]) if found else _DEFAULT_CRED_EXPIRE_S
+
+
+def counts_memory(settings: Mapping[str, str]) -> bool:
+    return "MEMORY" in settings.get("SelectTypeParameters", "").upper()
 
 
 def forbids_shrinking(settings: Mapping[str, str]) -> bool:

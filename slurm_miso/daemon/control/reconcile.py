@@ -12,7 +12,8 @@ from slurm_miso.daemon.control.moves import arrivals, evictions, instructions, i
 from slurm_miso.daemon.control.outputs import Outputs
 from slurm_miso.daemon.control.planning import job_queue, policy_call, policy_input, reasons
 from slurm_miso.daemon.control.planning.capacity import Capacity
-from slurm_miso.daemon.control.routing import routing
+from slurm_miso.daemon.control.routing import kinds, offers, undoing
+from slurm_miso.daemon.control.routing import pauses as routing_pauses
 from slurm_miso.daemon.control.slurm_rules import claims, shared_nodes
 from slurm_miso.daemon.control.tick import Tick, TickInput
 from slurm_miso.model.actions import Action, SubmitLease
@@ -21,6 +22,7 @@ from slurm_miso.model.daemon_status import LeaseStatus, Problem
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.plan import Policy
 from slurm_miso.model.snapshot import Snapshot
+from slurm_miso.policies.routing.router import Router
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Decision:
     snapshot: Snapshot | None = None  # what the policy was shown
 
 
-def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Policy) -> Decision:
+def reconcile(
+    observed: TickInput, ledger: Ledger, config: Config, policy: Policy, router: Router | None = None
+) -> Decision:
     """Pure. Each tick starts from what it observes, whether or not the last tick's actions succeeded.
 
     A step sees only its arguments. `tick` is read-only, and has the ledger as the earlier steps have left it.
@@ -52,9 +56,14 @@ def reconcile(observed: TickInput, ledger: Ledger, config: Config, policy: Polic
     tick = out.take(tick, gpu_failures.record(tick))
     tick = out.take(tick, refused_edits.record(tick))
     tick = out.take(tick, mps_samples.sample(tick))
+    tick = out.take(tick, kinds.learn(tick))
     tick = out.take(tick, history.update(tick, ledger.jobs))
-    tick = out.take(tick, routing.log_reruns(tick))
-    routed_sizes = routing.size_jobs(tick)
+
+    # Take back the slices of `gpu:1` jobs that have not started, and offer slices to others.
+    tick = out.take(tick, routing_pauses.after_refusals(tick))
+    tick = out.take(tick, undoing.follow(tick))
+    offered = offers.make(tick, router)
+    tick, routed_sizes = tick.with_jobs(offered.jobs), offered.sizes
 
     # Carry on with what is under way.
     tick = out.take(tick, closing.keep_closed(tick))

@@ -24,6 +24,7 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place, gpu_key
 from slurm_miso.model.history import Forgotten, Peak
 from slurm_miso.model.ledger import JobRecord, LeaseEntry, Ledger, Leg
 from slurm_miso.model.messages import GpuReport, HookState, Instruction, NodeReport, Report
+from slurm_miso.model.one_gpu_job import OneGpuQueue
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.snapshot import LENGTHS_KEPT
 from slurm_miso.model.watched import WatchedRun
@@ -43,9 +44,9 @@ class TickInput:
     edit_results: Mapping[str, str] = field(default_factory=dict)
     pool: PoolListing = field(default_factory=PoolListing)
     lease_refusals: Mapping[str, str] = field(default_factory=dict)  # Slurm's messages in the last tick, by scope
-    watched_runs: tuple[WatchedRun, ...] = ()  # the routed runs that have ended since the last tick
-    watched_nodes: frozenset[str] = frozenset()
-    usual_use: Mapping[tuple[int, str], float] = field(default_factory=dict)  # see `evidence.usual_use`
+    one_gpu: OneGpuQueue = field(default_factory=OneGpuQueue)
+    watched_runs: tuple[WatchedRun, ...] = ()  # the watchers' records that are new since the last tick
+    watched_nodes: frozenset[str] = frozenset()  # those whose watcher is at work
     # For each job with a `JobRecord.command` that has just completed, the peaks of its stages; none if it has failed.
     final_peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)
 
@@ -111,6 +112,9 @@ class Tick:
         ledger = replace(self.ledger, jobs=jobs, leases=leases, lease_setbacks=setbacks, moves=tuple(moves.values()))
         ledger = replace(ledger, **fields)
         return replace(self, ledger=ledger, pool=replace(self.pool, ledger=ledger))
+
+    def with_jobs(self, jobs: Iterable[SlurmJob]) -> "Tick":
+        return replace(self, jobs={**self.jobs, **{job.id: job for job in jobs}})
 
     def record(self, job: SlurmJob) -> JobRecord:
         return self.ledger.jobs.get(job.id) or _blank_record(job.ticket.since)

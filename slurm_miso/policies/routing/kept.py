@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
-
-from slurm_miso.model.one_gpu_job import OPT_OUT
+from slurm_miso.model.one_gpu_job import OPT_OUT, SiteTerms
 from slurm_miso.model.script_verdict import ScriptVerdict
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 
@@ -14,15 +12,6 @@ _REMEDIES = {
     "--ntasks-per-gpu": "Use --ntasks.",
     "--nodes": "Ask for --nodes=1.",
 }
-
-
-class SiteTerms(Struct, frozen=True):
-    """What the site has tied to the job's `gres/gpu`, which a job on a slice does not have."""
-
-    unbilled_partition: str = ""  # one that has a weight for gres/gpu and none for gres/mig
-    limit: str = ""  # such as "gres/gpu of QOS normal"
-    sets_cpus: bool = False  # the job gets its CPUs from DefCpuPerGPU
-    sets_ram: bool = False  # it gets its RAM from DefMemPerGPU
 
 
 _NO_TERMS = SiteTerms()

@@ -15,7 +15,14 @@ lab|||faculty|gres/mig=28||gres/mig=3|2-00:00:00
 lab|ann||||||
 lab|ann|debug||gres/mig=1|||00:30:00
 """
-LIMITS = parse_limits(QOS, ASSOCIATIONS, {"shared": "pool"})
+
+
+def parsed(qos, associations, partition_qos):
+    """The listings of this file leave out the last columns, which are empty."""
+    return parse_limits(qos.replace("\n", "||||\n"), associations.replace("\n", "|||\n"), partition_qos)
+
+
+LIMITS = parsed(QOS, ASSOCIATIONS, {"shared": "pool"})
 LINEAGE = {"account lab": 28, "account faculty": 70}
 POOL = {"QOS pool": 14, "QOS pool, user ann": 7}
 
@@ -46,7 +53,7 @@ def test_the_limits_that_bind(qos, partitions, totals, most, wall_s):
     assert binding.charged_to >= LINEAGE.keys()
 
 
-ON_GPUS = parse_limits(
+ON_GPUS = parsed(
     "normal||||||gres/gpu=2|\nsized||||||gres/gpu=2,gres/mig=28|\nnone|||gres/gpu=0||||\ntyped||gres/gpu:a100=1|||||\n",
     "root|||||||\nlab|||root|gres/gpu=8|||\nlab|ann||||||\n",
     {},
@@ -69,3 +76,19 @@ def test_the_limits_on_gpus_that_bind_a_slice(qos, own):
 def test_nothing_binds_a_job_without_limits():
     binding = LIMITS.for_job("bob", "root", "normal", ("main",))
     assert (binding.totals, binding.most_compute, binding.max_wall_s) == ({}, None, None)
+
+
+@pytest.mark.parametrize(
+    ("qos", "counts_slices", "named"),
+    [
+        pytest.param("q|||||||||||", True, "", id="none"),
+        pytest.param("q|||gres/gpu=4||||||||", True, "", id="for each job"),
+        pytest.param("q||||||gres/gpu=2|||||", True, "gres/gpu of QOS q", id="a user's total"),
+        pytest.param("q||||||gres/gpu=2|||||", False, "", id="a total that need not cover slices"),
+        pytest.param("q||||||||gres/gpu:a100=600|||", True, "gres/gpu:a100 of QOS q", id="a budget"),
+        pytest.param("q|||||||||||gres/gpu=1", False, "gres/gpu of QOS q", id="a minimum"),
+        pytest.param("q||||||gres/mig=7|||||", False, "gres/mig of QOS q", id="a limit that only slices have"),
+    ],
+)
+def test_the_limits_that_keep_a_job_on_a_whole_gpu(qos, counts_slices, named):
+    assert parse_limits(qos, "", {}).on_gres("ann", "lab", "q", ("main",), counts_slices=counts_slices) == named

@@ -47,6 +47,8 @@ def may_start(tick: Tick, job: SlurmJob, node: str, starting_on: Set[str]) -> bo
 def why_size(job: SlurmJob, routed_sizes: RoutedSizes, otherwise: str) -> str:
     if routed := routed_sizes.get(job.id):
         return f"the job asked for one GPU; {routed.reason}"
+    if job.ticket.asked_for_whole_gpu:
+        return "the job asked for one GPU"
     return "the job named this size of static MIG" if job.ticket.routed else otherwise
 
 
@@ -98,7 +100,7 @@ def _keeps_ticket_in_comment(tick: Tick, job: SlurmJob) -> bool:
     """
     was_moved = tick.record(job).was_told_to_go(job.run - 1)
     may_rely_on_spool = job.batch and job.requeue and (job.run == 0 or was_moved)
-    return not may_rely_on_spool
+    return job.is_only_offered or not may_rely_on_spool
 
 
 def regate(job: SlurmJob, what: str, why: str, phase: ActionPhase = ActionPhase.JOBS) -> Update:

@@ -25,6 +25,8 @@ def keep_closed(tick: Tick) -> Results:
     if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
         yield ShutGate("the reservation is missing" if until_s is None else "the reservation ends soon")
     for job in tick.jobs.values():
+        if job.ticket.own:  # it is never gated: see routing/undoing.py
+            continue
         if job.deadline_s and job.waiting and job.gated:
             yield from _unstretch(tick, job)
         if job.gated or job.claim or job.state is State.COMPLETING:
@@ -53,7 +55,7 @@ def _unstretch(tick: Tick, job: SlurmJob) -> Results:
 def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> Results:
     """The assignment stays in the ticket, in case the job starts just as it is gated again."""
     admitted_s, node = tick.record(job).admitted_s, tick.input.cluster.nodes.get(place.node)
-    if why := _why_place_is_lost(tick, place):
+    if why := why_place_is_lost(tick, place):
         yield regate(job, "withdraw its admission", why)
     elif admitted_s is None or (node and node.booting and node.usable):  # ResumeTimeout limits a boot
         yield amend(job, admitted_s=tick.now_s)
@@ -72,7 +74,7 @@ def _watch_admission(tick: Tick, job: SlurmJob, place: Place) -> Results:
         yield from _withdraw_unstarted(job, place)
 
 
-def _why_place_is_lost(tick: Tick, place: Place) -> str:
+def why_place_is_lost(tick: Tick, place: Place) -> str:
     gpu = tick.gpus.get(place.gpu_id)
     if gpu and gpu.fault:
         return f"GPU {place.gpu} of {place.node} has failed"

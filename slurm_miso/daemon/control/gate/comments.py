@@ -36,7 +36,7 @@ def post_notes(tick: Tick, reasons: Mapping[str, str], edited: Set[str]) -> Resu
 
 def _new_notes(tick: Tick, reasons: Mapping[str, str], edited: Set[str]) -> Results:
     for job in tick.jobs.values():
-        if not (job.waiting and job.gated) or job.id in edited or job.id not in reasons:
+        if not (job.waiting and job.gated) or job.is_only_offered or job.id in edited or job.id not in reasons:
             continue
         if job.array and not job.run:  # an update would split the task from the array's record
             continue

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from slurm_miso.daemon.control.learning.measurements import restart_cost_s
 from slurm_miso.daemon.control.results import Results, amend, amend_ledger
-from slurm_miso.daemon.control.routing import evidence
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
-from slurm_miso.model.history import Command, Evidence, HistoryEntry, MemoryUse, Peak
+from slurm_miso.model.history import Command, HistoryEntry, MemoryUse, Peak
 from slurm_miso.model.ledger import JobRecord, Knowledge
 from slurm_miso.model.messages import memory_needed_mib
 from slurm_miso.policies.speed import similar_jobs
@@ -37,11 +36,6 @@ def proved_mib(tick: Tick, job: SlurmJob) -> int:
     return entry.footprints.get(_exact_key(job), _UNKNOWN).proved_mib if entry else 0
 
 
-def evidence_of(tick: Tick, job: SlurmJob) -> Evidence:
-    entry = tick.ledger.history.get(f"{job.uid}/{job.ticket.similar_digest}")
-    return entry.evidence if entry else Evidence()
-
-
 def update(tick: Tick, before: Mapping[str, JobRecord]) -> Results:
     """`before` has the records of the last tick."""
     entries = dict(tick.ledger.history)
@@ -60,8 +54,7 @@ def update(tick: Tick, before: Mapping[str, JobRecord]) -> Results:
         ended = before.get(job_id)
         if ended and ended.command:
             _add_proof(tick, entries, ended.command, _whole_need_mib(ended, peaks))
-    _add_evidence(tick, entries)
-    _drop(tick, entries, has_grown=len(entries) > len(tick.ledger.history))
+    _drop(tick, entries, has_grown=len(entries) > len(tick.ledger.history) or bool(tick.input.watched_runs))
     yield amend_ledger(history=entries)
 
 
@@ -102,18 +95,6 @@ def _add_proof(tick: Tick, entries: _Entries, command: Command, needs_mib: int) 
     proved = min(max(needs_mib, old.proved_mib), most_mib) if needs_mib else 0
     footprints[command.exact_key] = replace(old, proved_mib=proved)
     entries[key] = replace(entry, used_s=tick.now_s, footprints=dict(list(footprints.items())[-_FOOTPRINTS_KEPT:]))
-
-
-def _add_evidence(tick: Tick, entries: _Entries) -> None:
-    for run in tick.input.watched_runs:
-        key, name = f"{run.uid}/{run.routed_kind}", evidence.ticket_name(run.name)
-        entry = entries.get(key) or HistoryEntry(run.uid, run.routed_kind, name, tick.now_s, tick.now_s)
-        entries[key] = replace(entry, used_s=tick.now_s, evidence=evidence.with_run(entry.evidence, run))
-    for job_id, record in tick.ledger.jobs.items():  # a wrapper has its job requeued before the node can tell why
-        if record.knowledge.failed_mib and (job := tick.jobs[job_id]).ticket.asked_for_whole_gpu:
-            key = f"{job.uid}/{job.ticket.similar_digest}"
-            if (known := entries.get(key)) and not known.evidence.outgrown_by:
-                entries[key] = replace(known, evidence=replace(known.evidence, outgrown_by=job_id))
 
 
 def _key(job: SlurmJob, known: Knowledge) -> str:

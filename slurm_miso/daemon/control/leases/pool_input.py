@@ -100,7 +100,7 @@ def _slow_to_lend(tick: Tick) -> set[str]:
 
 def _waiting(tick: Tick, stocks: Mapping[str, Stock], qos_depths: Counter[str]) -> tuple[WholeGpuJob, ...]:
     nodes, tier = [tick.input.cluster.nodes[name] for name in stocks], cache(tick.input.cluster.precedence.tier)
-    pending = (job for job in tick.pool.gpu_jobs if not job.is_running)
+    pending = (job for job in tick.pool.gpu_jobs if not job.is_running and job.id not in tick.jobs)
     allowed: dict[object, tuple[frozenset[str], int]] = {}
     found = []
 

@@ -22,6 +22,8 @@ from slurm_miso.model.pool_listing import Lease, LeaseScope, LeaseStage
 EDITS = "edits of leases"  # the key of `TickInput.lease_refusals` for calls other than a submission
 _SUBMISSIONS_PER_TICK = 8
 _START_S = 10
+# A `gpu:1` job could use the GPU without us, so if the daemon dies, its lease must not keep it waiting for long.
+_ROUTED_IDLE_S, _ROUTED_IDLE_TICKS = 10, 5
 _LOWEST_PRIORITY, _HIGHEST_PRIORITY = 1, 2**32 - 3
 _Age = tuple[int, int]
 
@@ -91,10 +93,10 @@ def _counted(tick: Tick) -> int:
 
 
 def _oldest_by_priority(tick: Tick) -> dict[int, _Age]:
-    """Among the waiting whole-GPU jobs."""
+    """Among the waiting whole-GPU jobs, but for those that routing has offered a slice."""
     oldest: dict[int, _Age] = {}
     for job in tick.pool.gpu_jobs:
-        if not job.is_running:
+        if not job.is_running and job.id not in tick.jobs:
             age = _age(job.id, job.submitted_s)
             oldest[job.priority] = min(age, oldest.get(job.priority, age))
     return oldest
@@ -126,8 +128,8 @@ def _wanted(
     tick: Tick, request: LeaseRequest, scope: LeaseScope, nodes: tuple[str, ...], oldest: Mapping[int, _Age]
 ) -> _Wanted:
     job = tick.jobs[request.job_id]
-    # Slurm breaks a tie by age, and the lease is younger than its job.
-    wins_ties = job.priority not in oldest or _age(job.id, job.ticket.since) < oldest[job.priority]
+    # Slurm breaks a tie by age, and the lease is younger than its job. Only the job's own array is as old.
+    wins_ties = job.priority not in oldest or _age(job.id, job.ticket.since) <= oldest[job.priority]
     priority = job.priority + 1 if wins_ties else job.priority
     max_times_s = filter(None, map(tick.input.cluster.max_time_s.get, scope.partitions))
     limit_s = min(request.limit_s, _open_for_s(tick, job, nodes), *max_times_s)
@@ -195,7 +197,10 @@ def _submit(tick: Tick, missing: Sequence[_Wanted], room: int) -> Results:
             yield Reasons({job.id: f"no GPU can be borrowed: {setback.text}; tell an administrator"})
         elif not setback and room > 0:
             room -= 1
-            yield SubmitLease(wanted.scope, wanted.request.reason, wanted.priority, wanted.limit_s, wanted.least_s)
+            idle_s = max(_ROUTED_IDLE_S, _ROUTED_IDLE_TICKS * tick.config.tick_s) if job.ticket.own else None
+            yield SubmitLease(
+                wanted.scope, wanted.request.reason, wanted.priority, wanted.limit_s, wanted.least_s, idle_s
+            )
 
 
 def problems(tick: Tick) -> Iterator[Problem]:

@@ -30,6 +30,6 @@ def _cause(tick: Tick, job: SlurmJob) -> str:
         return f"its node, {node.name}, failed"
     if job.preempt_mode == "requeue":
         return "most likely it was preempted, though `scontrol requeue` looks the same"
-    if job.ticket.asked_for_whole_gpu:
-        return "most likely it ran out of GPU memory, though `scontrol requeue` looks the same"
+    if job.ticket.own:
+        return "most likely it failed on its slice, though `scontrol requeue` looks the same"
     return "someone ran `scontrol requeue`, or its node restarted"

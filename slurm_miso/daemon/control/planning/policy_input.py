@@ -157,7 +157,7 @@ def _job(
         like_rates=earlier.rates if earlier else (),
         predicted=predicted,
         user=job.uid,
-        may_share=not record.failed_under_mps,
+        may_share=not record.failed_under_mps and not job.ticket.own,
         profiled=known.profiled or bool(predicted),
         sampled=bool(known.samples) and mps_samples.is_sampled(tick, job),
         served_s=record.served_s,

@@ -36,6 +36,8 @@ def _routed_floor(tick: Tick, job: SlurmJob, routed_sizes: RoutedSizes) -> Floor
         asked = _exactly(tick, asked, asked.compute)
     elif job.id in routed_sizes:
         asked = routed_sizes[job.id].floor
+    elif job.waiting:  # an earlier release has taken its `gpu` away, and the largest slice stands in for it
+        asked = Floor(sm_share=1.0)
     if failed_mib:
         asked = replace(asked, memory_mib=max(asked.memory_mib, failed_mib + 1))
     return limits.capped(tick, job, asked)

@@ -13,7 +13,7 @@ class RoutedSize(NamedTuple):
     reason: str
 
 
-RoutedSizes = Mapping[str, RoutedSize]  # for each waiting job whose `gpu:1` was routed
+RoutedSizes = Mapping[str, RoutedSize]  # for each waiting `gpu:1` job that routing has offered a slice
 
 
 @dataclass(frozen=True)

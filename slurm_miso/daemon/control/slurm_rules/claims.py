@@ -111,7 +111,8 @@ def update(
         return
     queue = ClaimQueue(tick, capacity, view, ranking, shared)
     legs = tick.legs + protocol.legs_of(tick, way.postponed)
-    wanted = dict(queue.openings(but_for={leg.job_id for leg in legs}))
+    offered = {job.id for job in tick.jobs.values() if job.is_only_offered}  # these are in Slurm's queue as they are
+    wanted = dict(queue.openings(but_for={leg.job_id for leg in legs} | offered))
     yield from _withdraw_unwanted(tick, capacity, way, wanted)
 
     unsettled = gpus_of(leg for leg in legs if leg.job_id not in capacity.admitted) | capacity.clearing

@@ -1,7 +1,8 @@
 import pytest
 
+from slurm_miso.model.one_gpu_job import SiteTerms
 from slurm_miso.model.script_verdict import ScriptVerdict
-from slurm_miso.policies.routing.kept import SiteTerms, kept
+from slurm_miso.policies.routing.kept import kept
 from slurm_miso.policies.routing.refusal import Rule
 from slurm_miso.policies.routing.repeatable import repeatable
 
