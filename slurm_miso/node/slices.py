@@ -132,6 +132,7 @@ class Slices:
             instance = gpu.create_instance(profile, place.start)
             record.instance_id = instance.id
             record.device = gpu.create_compute_instance(instance)
+            device_access.offer_monitor(self._config.driver_root_of(self._node))
             if self._config.fence:
                 self._records.write(self.contents)
                 device_access.grant(uid, record.device, self._config.driver_root_of(self._node))

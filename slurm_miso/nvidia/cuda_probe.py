@@ -5,13 +5,16 @@ import os
 import select
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
 ALLOCATION_MIB = 256
 _ANSWER_S = 60
+_THREADS_PER_BLOCK = 128
+_ROUNDS = 150_000_000  # about 1.5 s for a lone block, at four cycles for each multiply-add
 
 
 class CudaResult(msgspec.Struct, frozen=True):
@@ -19,6 +22,7 @@ class CudaResult(msgspec.Struct, frozen=True):
     has_library: bool = True
     devices: int = 0
     total_mib: int = 0
+    kernel_s: float = 0.0
 
 
 class CudaProcess:
@@ -29,10 +33,21 @@ class CudaProcess:
 
     def compute(self) -> CudaResult:
         """Writes to all of its memory, and waits for the GPU to finish."""
+        return self._ask("compute")
+
+    def launch(self, blocks: int) -> CudaResult:
+        """Starts a kernel that runs for seconds. Each block does the same arithmetic."""
+        return self._ask(f"launch {blocks}")
+
+    def wait(self) -> CudaResult:
+        """Waits for that kernel, and gives its time by the GPU's own clock."""
+        return self._ask("wait")
+
+    def _ask(self, request: str) -> CudaResult:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
         with suppress(BrokenPipeError, msgspec.DecodeError):
-            requests.write(b"\n")
+            requests.write(f"{request}\n".encode())
             if not select.select([answers], [], [], _ANSWER_S)[0]:
                 return CudaResult(f"CUDA did not answer in {_ANSWER_S} s")
             return msgspec.json.decode(answers.readline(), type=CudaResult)
@@ -65,41 +80,74 @@ class _CallFailed(Exception):
     pass
 
 
-def _results() -> Iterator[CudaResult]:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        yield CudaResult("libcuda.so.1 cannot be loaded", has_library=False)
-        return
+class _Cuda:
+    def __init__(self, library: ctypes.CDLL, kernel: bytes) -> None:
+        self._library, self._kernel = library, kernel
+        count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._address, self._size = ctypes.c_uint64(), ctypes.c_size_t(ALLOCATION_MIB << 20)
+        self._began, self._ended = ctypes.c_void_p(), ctypes.c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGetCount", ctypes.byref(count))
+        self._call("cuDeviceGet", ctypes.byref(device), 0)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        self._call("cuMemAlloc_v2", ctypes.byref(self._address), self._size)
+        self._found = CudaResult(devices=count.value, total_mib=total.value >> 20)
 
-    def call(name: str, *arguments: object) -> None:
-        if status := getattr(library, name)(*arguments):
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
             raise _CallFailed(f"{name} returned {status}")
 
-    count, device, context, address = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p(), ctypes.c_uint64()
-    free, total, size = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_size_t(ALLOCATION_MIB << 20)
+    def answer(self, request: str) -> CudaResult:
+        match request.split():
+            case ["launch", blocks]:
+                self._launch(int(blocks))
+            case ["wait"]:
+                return CudaResult(kernel_s=self._wait())
+            case _:
+                self._call("cuMemsetD8_v2", self._address, 1, self._size)
+                self._call("cuCtxSynchronize")
+        return self._found
+
+    def _launch(self, blocks: int) -> None:
+        module, function, rounds = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_uint32(_ROUNDS)
+        self._call("cuModuleLoadData", ctypes.byref(module), self._kernel)
+        self._call("cuModuleGetFunction", ctypes.byref(function), module, b"multiply_add")
+        self._call("cuEventCreate", ctypes.byref(self._began), 0)
+        self._call("cuEventCreate", ctypes.byref(self._ended), 0)
+        arguments = (ctypes.c_void_p * 2)(ctypes.addressof(self._address), ctypes.addressof(rounds))
+        self._call("cuEventRecord", self._began, None)
+        self._call("cuLaunchKernel", function, blocks, 1, 1, _THREADS_PER_BLOCK, 1, 1, 0, None, arguments, None)
+        self._call("cuEventRecord", self._ended, None)
+
+    def _wait(self) -> float:
+        milliseconds = ctypes.c_float()
+        self._call("cuEventSynchronize", self._ended)
+        self._call("cuEventElapsedTime", ctypes.byref(milliseconds), self._began, self._ended)
+        return milliseconds.value / 1000
+
+
+def _results(requests: Iterable[str], kernel: bytes) -> Iterator[CudaResult]:
+    cuda = None
     try:
-        call("cuInit", 0)
-        call("cuDeviceGetCount", ctypes.byref(count))
-        call("cuDeviceGet", ctypes.byref(device), 0)
-        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        call("cuCtxSetCurrent", context)
-        call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        call("cuMemAlloc_v2", ctypes.byref(address), size)
-        while True:
-            call("cuMemsetD8_v2", address, 1, size)
-            call("cuCtxSynchronize")
-            yield CudaResult(devices=count.value, total_mib=total.value >> 20)
+        for request in requests:
+            cuda = cuda or _Cuda(ctypes.CDLL("libcuda.so.1"), kernel)
+            yield cuda.answer(request)
+    except OSError:
+        yield CudaResult("libcuda.so.1 cannot be loaded", has_library=False)
     except _CallFailed as error:
         yield CudaResult(str(error))
 
 
 def _answer_requests(uid: int) -> None:
+    kernel = Path(__file__).with_name("fma.ptx").read_bytes()
     if uid != os.geteuid():  # only now, because that user may be unable to read this Python
         os.setgroups([])
         os.setgid(uid)
         os.setuid(uid)
-    for _, result in zip(sys.stdin, _results(), strict=False):
+    for result in _results(sys.stdin, kernel):
         print(msgspec.json.encode(result).decode(), flush=True)
 
 

@@ -33,6 +33,23 @@ def grant(uid: int, device: Device, root: Path) -> None:
         raise MisoError(f"cannot restrict the slice to its user: {error.filename}: {error.strerror}") from error
 
 
+def offer_monitor(root: Path) -> None:
+    """Makes the device file with which a process lists those of a GPU in MIG mode, as nvidia-modprobe would.
+
+    Without it, PyTorch's allocator fails an assertion where it should raise OutOfMemoryError. Programs in a container
+    cannot run nvidia-modprobe. The file is left to a site that has told the driver not to modify it.
+    """
+    with suppress(OSError, MisoError, KeyError):  # a job can run without it
+        text = (root / "proc/driver/nvidia/capabilities/mig/monitor").read_text()
+        settings = {name: int(value) for name, value in re.findall(r"(\w+): (\d+)", text)}
+        minor, mode = settings["DeviceFileMinor"], settings["DeviceFileMode"]
+        node = root / f"dev/nvidia-caps/nvidia-cap{minor}"
+        if settings["DeviceFileModify"] and not node.exists():
+            node.parent.mkdir(mode=0o755, exist_ok=True)
+            os.mknod(node, stat.S_IFCHR, os.makedev(_major(root), minor))
+            node.chmod(mode)
+
+
 def revoke(device: Device, root: Path) -> None:
     """The device files remain after the slice is destroyed, and another user's slice may reuse them."""
     try:

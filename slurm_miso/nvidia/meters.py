@@ -142,6 +142,12 @@ def meters_of(index: int) -> Iterator[dict[str, Meter]]:
             meter.close()
 
 
+def has_gpm(index: int) -> bool:
+    with suppress(nvml.NVMLError):
+        return bool(nvml.nvmlGpmQueryDeviceSupport(nvml.nvmlDeviceGetHandleByIndex(index)).isSupportedDevice)
+    return False
+
+
 def read(index: int, uuid: str) -> Reading:
     with meters_of(index) as meters:
         if uuid not in meters:

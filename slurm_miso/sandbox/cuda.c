@@ -1,11 +1,13 @@
 /* An emulated libcuda.so.1, with the calls that nvidia/cuda_probe.py makes. It sees only a slice named by its UUID. */
 #include "nvml.c"
 
-enum { CUDA_NO_DEVICE = 100, CONTEXT_MIB = 80 };
+enum { CUDA_NO_DEVICE = 100, CONTEXT_MIB = 80, BLOCKS_TO_FILL_AN_SM = 4, BLOCK_MS = 1500 };
 
 static Handle slice;
 static int usage = -1;
 static size_t used_mib;
+static u busy_percent;
+static float kernel_ms;
 
 static int can_open_slice(void) {
     READ(slice, MIG);
@@ -17,7 +19,7 @@ static int can_open_slice(void) {
 static int use(size_t mib) {
     used_mib += mib;
     lseek(usage, 0, SEEK_SET);
-    dprintf(usage, "%-12zu", used_mib);
+    dprintf(usage, "%-12zu %-3u", used_mib, busy_percent);
     return OK;
 }
 
@@ -50,4 +52,20 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
     return status;
 }
 
-__attribute__((destructor)) static void release_memory(void) { if (usage >= 0) use(-used_mib); }
+int cuModuleLoadData(Handle *module, const char *ptx) { *module = slice; return strstr(ptx, ".entry") ? OK : INVALID; }
+int cuModuleGetFunction(Handle *function, Handle module, const char *name) { *function = module; return OK; }
+int cuEventCreate(Handle *event, u flags) { *event = slice; return OK; }
+int cuEventRecord(Handle event, Handle stream) { return OK; }
+int cuEventSynchronize(Handle event) { busy_percent = 0; return use(0); }
+int cuEventElapsedTime(float *ms, Handle began, Handle ended) { *ms = kernel_ms; return OK; }
+
+/* The slice is busy until the program waits for it. The time that it then reports is worked out, and does not pass. */
+int cuLaunchKernel(Handle function, u blocks, ...) {
+    READ(slice, MIG);
+    double load = (double)blocks / (BLOCKS_TO_FILL_AN_SM * profile_of(&call)->sms);
+    busy_percent = load < 1 ? 100 * load : 100;
+    kernel_ms = load < 1 ? BLOCK_MS : BLOCK_MS * load;
+    return use(0);
+}
+
+__attribute__((destructor)) static void release_memory(void) { busy_percent = 0; if (usage >= 0) use(-used_mib); }

@@ -82,6 +82,9 @@ class Emulator:
         """Leave a change of MIG mode pending, as an A100 does while a monitoring agent keeps it from being reset."""
         (self.directory / node / "held" / f"{gpu}.reset").touch()
 
+    def measure_slices_against_the_whole_gpu(self, node: str, gpu: int) -> None:
+        (self.directory / node / "held" / f"{gpu}.gpm-of-whole").touch()
+
     def lose(self, node: str, gpu: int) -> None:
         (self.directory / node / "lost" / str(gpu)).touch()
 

@@ -8,6 +8,7 @@
  *   held/GPU.refuses, held/GPU.pretends   a change of mode fails, or claims success and does nothing
  *   used/UUID       "MIB [PERCENT [ENGINE]]" in use on a slice or a GPU; each CUDA context of cuda.c locks it.
  *                   PERCENT is of the device's own multiprocessors. ENGINE is graphics, encoder, decoder, jpeg or ofa.
+ *   held/GPU.gpm-of-whole   GPM gives a slice's activity as a part of the whole GPU, which we assume it does not
  *   gpuN.gpm        the card has GPM                   gpuN.numa        it is a NUMA node, and Linux keeps "MIB" of it
  *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
@@ -400,6 +401,8 @@ static int take_sample(Call *call, u kind, GpmSample *sample) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     *sample = (GpmSample){handle(kind, call->gpu, call->id), call->instance->serial, shutdowns,
                           usage_of(call, kind).percent, now.tv_sec * 1e3 + now.tv_nsec / 1e6};
+    if (kind == MIG && !access(at("held/%u.gpm-of-whole", call->gpu), F_OK))
+        sample->percent = sample->percent * profile_of(call)->slices / 7;
     return OK;
 }
 

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from slurm_miso.install.doctor.work_rate import TOLERANCE
 from slurm_miso.nvidia import driver, meters
 from slurm_miso.nvidia.call_times import timing_nvml_calls
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaResult, cuda_process
@@ -88,6 +89,20 @@ def test_the_watchers_readings_follow_a_cuda_program():
             program.kill()
     assert 2048 <= reading.used_mib - idle.used_mib < 2048 + 1500  # the rest is the CUDA context
     print(f"CPU time of a reading: {kept_s * 1000:.2f} ms, and {own_session_s * 1000:.2f} ms in a session of its own")
+
+
+def test_the_rate_of_work_follows_a_kernels_speed():
+    with driver.session():
+        if driver.mig_mode(0)[0] or not meters.has_gpm(0):
+            pytest.skip("needs a GPU that has GPM and is not in MIG mode")
+        uuid, ratios = driver.whole_gpu(0).uuid, []
+        multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+        for blocks in (multiprocessors // 4, multiprocessors, 8 * multiprocessors):
+            with cuda_process(uuid, os.geteuid()) as process:
+                assert not process.launch(blocks).error
+                activity = meters.read(0, uuid).activity
+                ratios.append(max(activity.pipes) / (blocks / process.wait().kernel_s))
+    assert 0 < max(ratios) <= TOLERANCE * min(ratios)
 
 
 def _cpu_s_of_each(call, times=20):

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.install.doctor import driver_assumptions
+from slurm_miso.install.doctor import driver_assumptions, work_rate
 from slurm_miso.install.doctor.driver_assumptions import MEMORY_TOLERANCE, TEST_JOB, Observation
 from slurm_miso.model.geometry import GpuModel, Place, Profile
 from slurm_miso.node.records import RecordFile
@@ -120,6 +120,11 @@ class _GpuTest:
                     )
                 except MisoError as error:
                     results.observations.append(Observation("a slice can be made for CUDA", False, str(error)))
+        with open_slices(self._config, self._node) as slices:
+            if self._may_go_on(slices, "GPM") and (
+                seen := work_rate.observe_work_rate(slices, self._node, self._index)
+            ):
+                results.observations.append(seen)
 
     def run_with_mode_changes(self) -> None:
         with driver.session():

@@ -105,3 +105,16 @@ def test_a_replay_names_where_the_emulator_differs_from_a_report(node):
 def test_a_profile_after_an_enum_that_the_driver_rejects_is_seen(node):
     (node.emulator.directory / "n1/unknown-enum-2").touch()
     assert on_driver(node, "MigGpu(0).model.whole.name") == "4g.24gb"
+
+
+def test_the_rate_of_work_is_compared_with_a_kernels_speed(open_directory):
+    node = EmulatedNode(open_directory, "H100-80GB")
+    done, report = node.accept()
+    assert done.returncode == 0 and report["gpus"][0]["observations"][-1] == {
+        "assumption": "GPM's rate of work follows a program's speed",
+        "holds": True,
+        "detail": "0.121 at 43 blocks/s on 1g.10gb, 1.000 at 352 blocks/s on 7g.80gb, 0.250 at 88 blocks/s on 7g.80gb",
+    }
+    node.emulator.measure_slices_against_the_whole_gpu("n1", 0)
+    assert refuted(node.accept()[1]) == ["GPM's rate of work follows a program's speed"]
+    assert on_driver(node, "MigGpu(0).instances()") == "[]"
