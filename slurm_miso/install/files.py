@@ -6,7 +6,6 @@ import pwd
 import re
 import shlex
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,16 +18,13 @@ from slurm_miso.install.changes import File
 from slurm_miso.install.manifest import Manifest, hooks_dir
 from slurm_miso.node.plugin import PLUGIN_NAME, PLUGSTACK_NAME
 
-HOOK_OF = {"Prolog": "prolog", "Epilog": "epilog", "TaskProlog": "task_prolog", "HealthCheckProgram": "node_sync"}
-# The first release ran the hooks through these keys of slurm.conf. They stay until every managed node has the plugin.
-FORMER_SETTINGS = {**HOOK_OF, "PrologFlags": "Alloc", "HealthCheckInterval": "60"}
+HOOKS = ("prolog", "epilog", "task_prolog", "node_sync")
 LUA_OF = {"JobSubmitPlugins": "job_submit.lua", "CliFilterPlugins": "cli_filter.lua"}
 GATE_LUA = ("slurm_miso.lua", "per_gpu.lua", "routing.lua", "programs.lua")  # what job_submit.lua loads
 UNIT_OF = {"controller": "slurm-miso.service", "node": "slurm-miso-mig.service"}
 WATCH_UNIT = "slurm-miso-watch.service"
 PLUGIN_UNITS = ("slurm-miso-sync.service", plugin.SYNC_TIMER, "slurmd.service.d/slurm-miso.conf")
-JOINED = "joined_"  # name prefix of a script that runs both the site's existing hook and ours
-_SCRIPTS = ("outside_job", "return_gpu", "routed_start", "routed_exit", *HOOK_OF.values())
+_SCRIPTS = ("outside_job", "return_gpu", "routed_start", "routed_exit", *HOOKS)
 LEASE_OVERDUE_S = 30  # how long the epilog of a lease waits for its GPU before it drains the node instead
 _HOOK_SLACK_S = 100  # extra time for a hook to wait for the node's lock and for a slow driver
 
@@ -55,13 +51,12 @@ class Site:
     def has_plugin(self) -> bool:
         return "node" in self.manifest.roles and bool(self.config.managed)
 
-    def hook_files(self, site_hooks: Mapping[str, str]) -> dict[Path, File]:
-        """`site_hooks` maps keys of slurm.conf, such as Prolog, to the hooks that the site already uses."""
+    def hook_files(self) -> dict[Path, File]:
         files = {name: File(self._render(assets.HOOKS / name), 0o755) for name in _SCRIPTS}
         files |= {name: File(self._render(assets.HOOKS / name)) for name in (*GATE_LUA, *LUA_OF.values())}
         files |= {"settings.sh": File(self._shell_settings()), "settings.lua": File(self._lua_settings())}
-        files |= {JOINED + HOOK_OF[key]: _joined_hook(key, theirs) for key, theirs in site_hooks.items()}
-        files |= self._plugin_files() if self.has_plugin else {}
+        if self.has_plugin:
+            files |= self._plugin_files()
         return {self.hooks / name: file for name, file in files.items()}
 
     def _plugin_files(self) -> dict[str, File]:
@@ -78,8 +73,10 @@ class Site:
 
     def units(self) -> dict[Path, File]:
         names = [UNIT_OF[role] for role in self.manifest.roles if role in UNIT_OF]
-        names += [WATCH_UNIT] if "node" in self.manifest.roles else []
-        names += PLUGIN_UNITS if self.has_plugin else ()
+        if "node" in self.manifest.roles:
+            names.append(WATCH_UNIT)
+        if self.has_plugin:
+            names += PLUGIN_UNITS
         return {unit_path(self.manifest, name): File(self._render(assets.ETC / name)) for name in names}
 
     def command(self) -> File:
@@ -146,22 +143,3 @@ def unit_path(manifest: Manifest, name: str) -> Path:
 
 def command_path(manifest: Manifest) -> Path:
     return Path(manifest.prefix, "usr/local/bin/slurm-miso")
-
-
-def _joined_hook(key: str, theirs: str) -> File:
-    """Like Slurm, the script runs the hooks that match a pattern in reverse order, and stops at the first failure."""
-    pattern = re.sub(r"[^\w/.*?\[\]!-]", r"\\\g<0>", theirs)
-    ours = f'"${{0%/*}}/{HOOK_OF[key]}"'
-    # Our epilog runs first, because the site's may check that the GPU is idle.
-    # Our health check runs last, so that a slow driver does not delay the site's.
-    steps = {"Epilog": [ours, "site"], "HealthCheckProgram": ["site", "status=$?", ours, 'exit "$status"']}
-    lines = [
-        "#!/bin/sh",
-        f"# Written by slurm-miso: runs the site's {key} and ours. If the site's hook fails, so does this script.",
-        "site() {",
-        f'    for hook in {pattern}; do [ ! -e "$hook" ] || set -- "$hook" "$@"; done',
-        '    for hook in "$@"; do "$hook" || return; done',
-        "}",
-        *steps.get(key, [f"site && exec {ours}"]),
-    ]
-    return File("\n".join(lines) + "\n", 0o755)

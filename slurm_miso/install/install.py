@@ -3,9 +3,7 @@
 import os
 import re
 import shutil
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -16,18 +14,18 @@ from msgspec.structs import replace
 from slurm_miso import catalogue
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import ownership, plugin
+from slurm_miso.install import first_release, ownership, plugin
 from slurm_miso.install.changes import File, FileChange, apply_all, changes_to, make_directory, read_file
 from slurm_miso.install.default_pool import pool_for
-from slurm_miso.install.files import JOINED, Site, command_path
+from slurm_miso.install.files import Site, command_path
 from slurm_miso.install.first_config import first_config
 from slurm_miso.install.gpus import inventory
 from slurm_miso.install.gpus.inventory import Inventory
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.gres.live_nodes import LiveNodes, slurm_for
 from slurm_miso.install.gres.plan import GresPlan, GresPlanner
-from slurm_miso.install.manifest import Manifest, digest, manifest_path, read_manifest, uninstall_marker
-from slurm_miso.install.slurm_files.edits import edits_for
+from slurm_miso.install.manifest import Manifest, digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
+from slurm_miso.install.slurm_files.edits import Edits, edits_for
 from slurm_miso.install.slurm_files.lua_loading import force_reload
 from slurm_miso.model import hostlist
 from slurm_miso.nvidia.driver import DriverError
@@ -48,7 +46,6 @@ class InstallRequest:
     spool: Path | None = None
     spool_owner: str | None = None
     gpus: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    models_of: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each node's GPU models, if known
     gpu_model: str | None = None
     hook_environment: Mapping[str, str] = field(default_factory=dict)
     node: str = ""  # this machine's name in Slurm; if empty, neither the driver nor the controller is contacted
@@ -96,47 +93,72 @@ def plan(request: InstallRequest) -> Installation:
     """Work out what must be written and edited, without changing anything."""
     earlier = read_manifest(request.config_path) or Manifest()
     manifest = _updated_manifest(request, earlier)
+    slurm_conf = Path(manifest.slurm_conf)
     for path in (request.config_path, manifest.prefix):
         if not re.fullmatch(r"[\w./+@-]+", str(path)):
             raise MisoError(
                 f"{path} has a space or another character that slurm.conf does not allow. Use another path."
             )
-    wanted: dict[Path, File | None] = {}
-    if request.config_path.exists():
-        config = load_config(request.config_path)
-        _check_options_match_config(request, config)
-    else:
-        pool = pool_for(GresFiles.read(Path(manifest.slurm_conf)), request.pool, request.gpus)
-        text, config = first_config(Path(manifest.prefix), request.spool, request.gpus, pool)
-        wanted[request.config_path] = File(text)
+    if remains := first_release.what_remains(slurm_conf, hooks_dir(request.config_path)):
+        raise MisoError(f"nothing was changed, since {remains}. {first_release.UPGRADE_STEP}")
+    config, wanted = _configuration(request, manifest)
 
     site = Site(config, request.config_path, manifest, _slurm_bin())
     if site.has_plugin:
         plugin.check_build_tools(site.slurm_bin)
-    slurm_conf = Path(manifest.slurm_conf)
-    surveyed, steps = (dict(request.inventories), []) if request.inventories else _survey(request, site)
+    surveyed, steps = _survey(request, site)
     gres = _plan_gres(request, site, surveyed)
-    edits = edits_for(slurm_conf, site.hooks, gres.texts, plugin.nodes_without_plugin(config))
-    if "controller" not in manifest.roles and (is_fetched(slurm_conf) or not slurm_conf.exists()):
-        edits.files, edits.manual_steps = {}, []  # configless: this machine gets Slurm's files from the controller
-    own = _own_files(site, edits.site_hooks, earlier)
-    manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
-    obsolete = (path for path in map(Path, earlier.files) if (it := read_file(path)) and earlier.is_ours(path, it))
-    wanted |= dict.fromkeys([*obsolete, uninstall_marker(request.config_path)]) | own
-    wanted[manifest_path(request.config_path)] = manifest.as_file()
+    edits = edits_for(slurm_conf, site.hooks, gres.texts)
+    directories, handovers = [], []
+    if "controller" in manifest.roles:
+        directories = [path for path in map(Path, (config.spool, config.state_dir)) if not path.is_dir()]
+        handovers = ownership.handovers(config, site.daemon_user, request.spool_owner)
+    elif is_fetched(slurm_conf) or not slurm_conf.exists():
+        edits = Edits()  # configless: this machine gets Slurm's files from the controller
 
-    needed = map(Path, (config.spool, config.state_dir)) if "controller" in manifest.roles else ()
-    directories = [directory for directory in needed if not directory.is_dir()]
-    handovers = ownership.handovers(config, site.daemon_user, request.spool_owner) if needed else []
-    changes = changes_to(wanted), changes_to(edits.files)
+    own = _own_files(site, earlier)
+    manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
+    wanted |= dict.fromkeys(_unedited_files(earlier))  # those that are not written again are removed
+    wanted[uninstall_marker(request.config_path)] = None
+    wanted |= own
+    wanted[manifest_path(request.config_path)] = manifest.as_file()
     return Installation(
-        config, manifest, directories, handovers, *changes, steps + edits.manual_steps, site, gres, surveyed
+        config=config,
+        manifest=manifest,
+        directories=directories,
+        handovers=handovers,
+        changes=changes_to(wanted),
+        slurm_changes=changes_to(edits.files),
+        manual_steps=steps + edits.manual_steps,
+        site=site,
+        gres=gres,
+        surveyed=surveyed,
     )
+
+
+def _configuration(request: InstallRequest, manifest: Manifest) -> tuple[Config, dict[Path, File | None]]:
+    """The configuration, and its file if that has yet to be written."""
+    if request.config_path.exists():
+        config = load_config(request.config_path)
+        _check_options_match_config(request, config)
+        return config, {}
+    pool = pool_for(GresFiles.read(Path(manifest.slurm_conf)), request.pool, request.gpus)
+    text, config = first_config(Path(manifest.prefix), request.spool, request.gpus, pool)
+    return config, {request.config_path: File(text)}
+
+
+def _unedited_files(earlier: Manifest) -> Iterator[Path]:
+    for path in map(Path, earlier.files):
+        present = read_file(path)
+        if present and earlier.is_ours(path, present):
+            yield path
 
 
 def _survey(request: InstallRequest, site: Site) -> tuple[dict[str, Inventory], list[str]]:
     """This machine's GPUs, or else what to do about them."""
     config, node = site.config, request.node
+    if request.inventories:
+        return dict(request.inventories), []
     if "node" not in site.manifest.roles or not node:
         return {}, []
     if not config.managed.indexes_on(node):
@@ -154,14 +176,13 @@ def _plan_gres(request: InstallRequest, site: Site, surveyed: Mapping[str, Inven
     planner = GresPlanner(slurm_conf, site.hooks, read_inventory)
     if "controller" not in site.manifest.roles:
         return planner.plan({}, None)
-    counts = _mig_counts(config, request.models_of, site.manifest.gpu_model, read_inventory)
     wanted, left, managed, pooled = {}, [], config.managed, config.pooled
     for node in sorted({*config.managed.nodes, *planner.layouts}):
         try:
-            indexes = managed.indexes_on(node)
-            wanted[node], advice = planner.for_managed(node, indexes, counts[node], pooled.indexes_on(node))
+            wanted[node], advice = planner.for_managed(node, managed.indexes_on(node), pooled.indexes_on(node))
             left += advice
         except MisoError as error:
+            wanted[node] = planner.present_layout(node)
             left.append(f"{node} is left as it is: {error}")
     live = LiveNodes(slurm_for(slurm_conf)) if request.node and wanted else None
     gres = planner.plan(wanted, live, unchecked=bool(request.inventories))
@@ -175,7 +196,8 @@ def _updated_manifest(request: InstallRequest, earlier: Manifest) -> Manifest:
     if named := os.environ.get("SLURM_CONF"):
         # With --prefix, a slurm.conf under the prefix takes precedence over SLURM_CONF.
         candidates.insert(0 if prefix == Path("/") else len(candidates), Path(named).absolute())
-    candidates += [FETCHED_CONF] * (prefix == Path("/"))
+    if prefix == Path("/"):
+        candidates.append(FETCHED_CONF)
     if earlier.slurm_conf:
         candidates.insert(0, Path(earlier.slurm_conf))
     found = next((path for path in candidates if path.exists()), candidates[0])
@@ -204,36 +226,17 @@ def _check_options_match_config(request: InstallRequest, config: Config) -> None
             raise MisoError(f"{kept}. List the GPUs under [pool] there, and leave out --pool.")
 
 
-def _own_files(site: Site, site_hooks: Mapping[str, str], earlier: Manifest) -> dict[Path, File]:
-    # Keep existing joined hooks: a slurm.conf edited by hand may name one without recording the site's original hook.
-    files = {path: file for path in site.hooks.glob(f"{JOINED}*") if (file := read_file(path))}
-    files |= site.hook_files(site_hooks) | site.units()
+def _own_files(site: Site, earlier: Manifest) -> dict[Path, File]:
+    files = site.hook_files() | site.units()
     command = command_path(site.manifest)
-    if not (present := read_file(command)) or present == site.command() or earlier.is_ours(command, present):
+    present = read_file(command)
+    if not present or present == site.command() or earlier.is_ours(command, present):
         files[command] = site.command()  # otherwise the command there is pip's, and is left alone
     for path, file in files.items():
         present = read_file(path)
         if present and present.text != file.text and not earlier.is_ours(path, present):
             raise MisoError(f"{path} holds changes by someone else, so it is never overwritten. Move it aside first.")
     return files
-
-
-def _mig_counts(
-    config: Config,
-    models_of: Mapping[str, Sequence[str]],
-    default_model: str,
-    read_inventory: Callable[[str], Inventory],
-) -> Counter[str]:
-    """The number of compute slices on each managed node. A GPU's model is assumed until its node has reported it."""
-    reported = {}
-    with suppress(MisoError):
-        reported = Spool(Path(config.spool)).read_gpus(config.managed)
-    counts: Counter[str] = Counter()
-    for node, index in config.managed:
-        gpu, assumed = reported.get((node, index)), models_of[node][index] if node in models_of else default_model
-        surveyed = (card.slices for card in read_inventory(node) if card.index == index)
-        counts[node] += next(surveyed, (gpu.model if gpu and gpu.model else catalogue.gpu_model(assumed)).whole.compute)
-    return counts
 
 
 def _slurm_bin() -> Path:

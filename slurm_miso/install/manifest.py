@@ -18,7 +18,7 @@ class Manifest(Struct, frozen=True):
     prefix: str = "/"
     roles: tuple[str, ...] = ("controller", "node")
     slurm_conf: str = ""
-    gpu_model: str = catalogue.DEFAULT_MODEL  # assumed for GPUs that no node has reported yet
+    gpu_model: str = catalogue.DEFAULT_MODEL  # assumed for GPUs that we do not recognise while MIG is off
     hook_environment: dict[str, str] = field(default_factory=dict)
     version: str = ""
     files: dict[str, str] = field(default_factory=dict)  # the digest of each file, as we wrote it

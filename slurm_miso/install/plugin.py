@@ -2,17 +2,12 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.manifest import Manifest
-from slurm_miso.model.messages import HookState
 from slurm_miso.node.plugin import PLUGIN_NAME
 from slurm_miso.slurm.conf_files import ConfFile
-from slurm_miso.spool.layout import Spool
 
 SYNC_TIMER = "slurm-miso-sync.timer"
 
@@ -66,20 +61,3 @@ def start_timer(manifest: Manifest) -> None:
         done = subprocess.run(["systemctl", *arguments], capture_output=True, text=True)
         if done.returncode:
             raise MisoError(f"`systemctl {' '.join(arguments)}` failed: {done.stderr.strip()}")
-
-
-def nodes_without_plugin(config: Config) -> list[str]:
-    """The managed nodes whose last report does not say that slurmd has loaded the plugin."""
-    spool, with_plugin = Spool(Path(config.spool)), set()
-    for node in config.managed.nodes:
-        with suppress(MisoError):
-            if (report := spool.read_node(node)) and report.hooks is HookState.PLUGIN:
-                with_plugin.add(node)
-    return [node for node in config.managed.nodes if node not in with_plugin]
-
-
-def migration_step(nodes: Sequence[str]) -> str:
-    return (
-        f"slurm.conf still names slurm-miso's hooks, because the SPANK plugin is not loaded on {','.join(nodes)}. "
-        "Run `slurm-miso install` there and restart slurmd. Then run `slurm-miso install --edit-slurm` here again."
-    )

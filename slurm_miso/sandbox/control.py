@@ -17,7 +17,6 @@ from slurm_miso.sandbox.layout import Layout, Shape
 
 _PREFIX = "slurm-miso-"
 _MANAGER = "slurm_miso.sandbox.manager"
-_FORMER_MANAGER = "slurm_miso.sandbox.keeper"  # so that `down` finds a sandbox that an older release started
 _PARENT = Path("/tmp")  # not TMPDIR: socket paths must be short, and other users must be able to enter
 
 
@@ -76,8 +75,7 @@ def _detached_managers() -> dict[Path, psutil.Process]:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             words = process.cmdline()
-            is_manager = words[3:4] in ([_MANAGER], [_FORMER_MANAGER])
-            if is_manager and words[5:6] == ["detached"] and process.uids().real == os.getuid():
+            if words[3:4] == [_MANAGER] and words[5:6] == ["detached"] and process.uids().real == os.getuid():
                 found[Path(words[4])] = process
     return found
 

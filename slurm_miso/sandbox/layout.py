@@ -57,7 +57,7 @@ class Shape:
     plain: bool = False  # slurm-miso is not installed
     settings: Mapping[str, object] = field(default_factory=dict)  # for slurm-miso.toml
     slurm_lines: tuple[str, ...] = ()
-    pool: bool = False  # the GPUs have device files, and start as Slurm's `gpu`, out of MIG mode
+    pool: bool = False  # the GPUs start as Slurm's `gpu`, out of MIG mode; otherwise they are all dedicated
     dedicated: int = 0  # with `pool`: how many of each node's last GPUs are dedicated instead
     watch: bool = False  # each node runs `node watch`
     route: bool = False  # in all partitions; it implies `watch`
@@ -66,6 +66,10 @@ class Shape:
     def pooled(self) -> range:
         """The indexes of each node's pooled GPUs."""
         return range(self.gpus - self.dedicated if self.pool else 0)
+
+    def minor_of(self, index: int) -> int:
+        """As the emulator numbers the device files."""
+        return index if self.pool else self.gpus - 1 - index
 
     def models_of(self) -> dict[str, list[str]]:
         turn = range(self.nodes * self.gpus)
@@ -143,6 +147,10 @@ class Layout:
             **(self.database.files(self.munge_socket, dbd_port, sql_port) if shape.accounting else {}),
         }
         apply_all(changes_to(files))
+        for node in shape.models_of():
+            for index in range(shape.gpus):
+                # Slurm only needs a character device of that name.
+                self._device(shape, node, index).symlink_to(os.devnull)
         if shape.pool:
             self._offer_whole_gpus(shape)
         (self.directory / "bin/nvidia-cuda-mps-control").symlink_to(self.emulator.mps_control)
@@ -155,24 +163,29 @@ class Layout:
         lines = []
         for node in shape.models_of():
             for index in range(shape.gpus):
-                _make_device(self._device(node, index))
-                lines.append(f"NodeName={node} Name=gpu File={self._device(node, index)}\n")
+                lines.append(f"NodeName={node} Name=gpu File={self._device(shape, node, index)}\n")
                 if shape.plain or index in shape.pooled:
                     self.emulator.set_mig_mode(node, index, current=False, pending=False)
         self.slurm_conf.with_name("gres.conf").write_text("".join(lines))
 
-    def _device(self, node: str, index: int) -> Path:
-        return self.emulator.directory / node / f"root/dev/nvidia{index}"
+    def _device(self, shape: Shape, node: str, index: int) -> Path:
+        return self.emulator.directory / node / f"root/dev/nvidia{shape.minor_of(index)}"
 
     def _inventory(self, shape: Shape, node: str) -> inventory.Inventory:
-        """What `install` would find on the node. Its tokens are made here, since only root could make real ones."""
+        """What `install` would find on the node."""
         cards = []
         for index, name in enumerate(shape.models_of()[node]):
-            slices, device = catalogue.gpu_model(name).whole.compute, str(self._device(node, index))
-            tokens = inventory.tokens_of(self.config_path, index, slices, shape.gpus)
-            cards.append(inventory.Card(index, index, name, index not in shape.pooled, slices, device, tokens))
-        for token in inventory.missing_tokens(tuple(cards)):
-            _make_device(token)
+            slices = catalogue.gpu_model(name).whole.compute
+            card = inventory.Card(
+                index=index,
+                minor=shape.minor_of(index),
+                name=name,
+                mig=index not in shape.pooled,
+                slices=slices,
+                device=str(self._device(shape, node, index)),
+                tokens=inventory.tokens_of(self.config_path, index, slices, shape.gpus),
+            )
+            cards.append(card)
         return tuple(cards)
 
     def _install(self, shape: Shape) -> None:
@@ -180,9 +193,8 @@ class Layout:
             self.config_path,
             self.directory,
             slurm_conf=self.slurm_conf,
-            models_of=shape.models_of(),
             hook_environment=self.emulator.environment(),
-            inventories={node: self._inventory(shape, node) for node in shape.models_of() if shape.pool},
+            inventories={node: self._inventory(shape, node) for node in shape.models_of()},
         )
         installation = install.plan(request)
         installation.write_own_files()
@@ -207,11 +219,6 @@ class Layout:
     def _slurm_conf(self, shape: Shape, ports: list[int], accounting: list[str]) -> str:
         user, here = getpass.getuser(), self.directory
         controller_port, *node_ports = ports
-        nodes = (
-            f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={port} CPUs=64 RealMemory=256000"
-            + f" Gres=gpu:{shape.gpus}" * shape.pool
-            for node, port in zip(shape.models_of(), node_ports, strict=True)
-        )
         lines = [
             *("ClusterName=sandbox", "SlurmctldHost=localhost(127.0.0.1)", f"SlurmctldPort={controller_port}"),
             *(f"SlurmUser={user}", f"SlurmdUser={user}", f"AuthInfo=socket={self.munge_socket}"),
@@ -223,20 +230,19 @@ class Layout:
             *("SelectType=select/cons_tres", "SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=100"),
             *("SlurmdParameters=config_overrides", "ReturnToService=2", "KillWait=5", "MinJobAge=3600"),
             *("MaxArraySize=10001", "MaxJobCount=50000"),
-            *["GresTypes=gpu"] * (shape.pool or shape.route),
-            *accounting,
-            *["AccountingStorageTRES=gres/gpu"] * (shape.accounting and shape.pool),
-            *nodes,
-            "PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP"
-            + " TRESBillingWeights=GRES/mig=1" * (shape.accounting and not shape.plain),
         ]
+        if shape.pool or shape.route:
+            lines.append("GresTypes=gpu")
+        lines += accounting
+        if shape.accounting and shape.pool:
+            lines.append("AccountingStorageTRES=gres/gpu")
+        gres = f" Gres=gpu:{shape.gpus}" if shape.pool else ""
+        for node, port in zip(shape.models_of(), node_ports, strict=True):
+            address = f"NodeHostname={node} NodeAddr=127.0.0.1 Port={port}"
+            lines.append(f"NodeName={node} {address} CPUs=64 RealMemory=256000{gres}")
+        billing = " TRESBillingWeights=GRES/mig=1" if shape.accounting and not shape.plain else ""
+        lines.append(f"PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP{billing}")
         return "\n".join(lines) + "\n"
-
-
-def _make_device(path: Path) -> None:
-    """Slurm only needs a character device of that name."""
-    path.parent.mkdir(exist_ok=True)
-    path.symlink_to(os.devnull)
 
 
 def _has_cgroup_switch() -> bool:

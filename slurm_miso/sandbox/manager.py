@@ -58,9 +58,10 @@ class SandboxManager:
         self._await("the nodes' reports", lambda: all(map(spool.read_node, nodes)))
         publish_sizes(config, filter(None, map(spool.read_node, nodes)))
         SlurmCommands(layout.environment()).shut_gate()
-        for node in nodes if shape.watch or config.routes else ():
-            self._spawn(f"watch-{node}", "env", f"SLURMD_NODENAME={node}", str(here / "hooks/node_sync"), "watch")
-            self._await("the watchers", partial(_is_watched, spool, node))
+        if shape.watch or config.routes:
+            for node in nodes:
+                self._spawn(f"watch-{node}", "env", f"SLURMD_NODENAME={node}", str(here / "hooks/node_sync"), "watch")
+                self._await("the watchers", partial(_is_watched, spool, node))
         if shape.daemon:
             self._spawn("daemon", str(here / "bin/slurm-miso"), "daemon")
             self._await("the daemon", lambda: spool.read_daemon_status() is not None)

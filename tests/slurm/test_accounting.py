@@ -135,7 +135,7 @@ def test_a_job_that_slurm_stopped_at_a_new_limit_is_admitted_within_it(start_clu
     cluster.run("scontrol", "update", f"JobId={job}", "Licenses=", "Gres=mig:7")
     wait_for(lambda: cluster.field(job, "Reason") == "QOSGrpGRES")
     wait_for(lambda: cluster.run("slurm-miso", "daemon", "--once") and cluster.has_begun("a"))
-    assert cluster.field(job, "tres-per-node").endswith("mig:3")
+    assert cluster.field(job, "tres-per-node").endswith("mig:g0:3")
 
 
 def test_a_limit_that_is_not_planned_for_only_delays_a_job(start_cluster):

@@ -43,7 +43,7 @@ def await_job(slurm, job_id, holds):
 
 def admit(slurm, job, **more):
     ticket = replace(job.ticket, assignment=Assignment(job.run, PLACE), note="a note, with = and 'quotes'")
-    slurm.update(Update(job, "admit", "", ticket=ticket, gated=False, node="n2", compute=3, **more))
+    slurm.update(Update(job, "admit", "", ticket=ticket, gated=False, node="n2", compute=3, mig_type="g0", **more))
 
 
 @each_backend
@@ -131,7 +131,7 @@ def test_it_admits_gates_and_requeues_one_job(start_cluster, name, task):
 def test_a_jobs_other_gres_survives_admission(start_cluster, name):
     cluster = start_cluster(nodes=2, daemon=False, slurm_lines=("GresTypes=mig,scratch",))
     conf = cluster.layout.slurm_conf
-    conf.write_text(conf.read_text().replace("Gres=mig:7", "Gres=mig:7,scratch:fast:8G"))
+    conf.write_text(conf.read_text().replace("Gres=mig:g0:7", "Gres=mig:g0:7,scratch:fast:8G"))
     with conf.with_name("gres.conf").open("a") as gres:
         gres.write("Name=scratch Type=fast Count=8G Flags=CountOnly\n")
     cluster.run("slurm-miso", "sandbox", "restart")

@@ -10,6 +10,8 @@ from slurm_miso.cli.options import config_option
 from slurm_miso.config import load_config
 from slurm_miso.daemon import identity
 from slurm_miso.errors import MisoError
+from slurm_miso.install.gres.live_nodes import resume_restarted_nodes
+from slurm_miso.install.manifest import read_manifest
 from slurm_miso.slurm.backend import connect
 
 
@@ -33,6 +35,7 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
             stack.enter_context(sole_instance(config))
             if not submitter:
                 identity.check_can_submit_leases(config)
+            _resume_nodes_that_install_drained(config_path)
         slurm = connect(config)
         slurm.shell.submitter = submitter
         daemon = Daemon(settings, slurm)
@@ -51,3 +54,13 @@ def command(config_path: Path, policy: str | None, dry_run: bool, once: bool) ->
                 logging.error("%s", error)  # jobs matter more
         logging.info("started, with the policy %s and %d GPUs, through %s", config.policy, len(config.managed), slurm)
         daemon.run(tick, stopping)
+
+
+def _resume_nodes_that_install_drained(config_path: Path) -> None:
+    """Otherwise they would wait until `install --edit-slurm` is run again."""
+    try:
+        manifest = read_manifest(config_path)
+        if manifest and (nodes := resume_restarted_nodes(Path(manifest.slurm_conf))):
+            logging.info("resumed %s: Slurm now runs with the new GRES", ",".join(nodes))
+    except (MisoError, OSError) as error:
+        logging.warning("could not resume the nodes that `install` drained: %s", error)

@@ -48,7 +48,7 @@ from slurm_miso.model.words import counted
     ),
     click.option(
         "--gpu-model",
-        help=f"The GPU model to assume for nodes that have not reported theirs.  [default: {catalogue.DEFAULT_MODEL}]",
+        help=f"The model of GPUs that are not recognised while MIG is off.  [default: {catalogue.DEFAULT_MODEL}]",
     ),
     node_option,
     click.option("--spool", type=ABSOLUTE_PATH, help="A directory that the controller and the nodes share."),
@@ -97,36 +97,48 @@ def command(
         raise MisoError(f"there is no {installation.manifest.slurm_conf} to edit. Name Slurm's file with --slurm-conf.")
     if not dry_run:
         installation.write_own_files()
+    _report_own_files(installation, dry_run)
+
+    edits_now = edit_slurm and not dry_run
+    if edits_now:
+        installation.edit_slurm()
+    click.echo(_heading_of_edits(installation, edit_slurm, dry_run))
+    for change in installation.slurm_changes:
+        click.echo(change.diff(), nl=False)
+    if edits_now and installation.gres.loaded:
+        click.echo(f"Resumed {','.join(installation.gres.loaded)}: Slurm now runs with the new GRES.")
+    steps = list(_next_steps(installation, config_path, edits_now))
+    if steps:
+        click.echo("\nNext:")
+    for number, step in enumerate(steps, 1):
+        click.echo(f"{number}. {step}")
+    if installation.gres.dangers:
+        sys.exit(1)
+
+
+def _report_own_files(installation: Installation, dry_run: bool) -> None:
     for directory in installation.directories:
         click.echo(f"{'Would make' if dry_run else 'Made'} {directory}/")
     for handover in installation.handovers:
         click.echo(f"{'Would give' if dry_run else 'Gave'} {handover.directory}/ to {handover.owner.pw_name}")
     for change in installation.changes:
-        click.echo(change.diff() if dry_run else f"{'Wrote' if change.after else 'Removed'} {change.path}\n", nl=False)
+        if dry_run:
+            click.echo(change.diff(), nl=False)
+        else:
+            click.echo(f"{'Wrote' if change.after else 'Removed'} {change.path}")
     if not (installation.directories or installation.handovers or installation.changes):
         click.echo("slurm-miso's own files are up to date.")
 
-    edits_now = edit_slurm and not dry_run
-    if edits_now:
-        installation.edit_slurm()
-    if installation.slurm_changes and edits_now:
-        click.echo("\nMade these edits to Slurm's files. `slurm-miso uninstall` reverts them.")
-    elif installation.slurm_changes and edit_slurm:
-        click.echo("\nWould make these edits to Slurm's files.")
-    elif installation.slurm_changes:
-        click.echo(
-            "\nSlurm's files need these edits. Make them as shown, including the marker comments, or add --edit-slurm."
-        )
-    else:
-        click.echo(f"Slurm's files are up to date{', apart from the nodes below' * bool(installation.gres.left)}.")
-    for change in installation.slurm_changes:
-        click.echo(change.diff(), nl=False)
-    if edits_now and installation.gres.loaded:
-        click.echo(f"Resumed {','.join(installation.gres.loaded)}: Slurm now runs with the new GRES.")
-    for number, step in enumerate(_next_steps(installation, config_path, edits_now), 1):
-        click.echo("\nNext:\n" * (number == 1) + f"{number}. {step}")
-    if installation.gres.dangers:
-        sys.exit(1)
+
+def _heading_of_edits(installation: Installation, edit_slurm: bool, dry_run: bool) -> str:
+    if not installation.slurm_changes:
+        exception = ", apart from the nodes below" if installation.gres.left else ""
+        return f"Slurm's files are up to date{exception}."
+    if not edit_slurm:
+        return "\nSlurm's files need these edits. Make them as shown, with the marker comments, or add --edit-slurm."
+    if dry_run:
+        return "\nWould make these edits to Slurm's files."
+    return "\nMade these edits to Slurm's files. `slurm-miso uninstall` reverts them."
 
 
 def _listed(option: str, typed: Iterable[str]) -> dict[str, list[int]]:
@@ -147,7 +159,7 @@ def _variable(typed: str) -> tuple[str, str]:
 
 
 def _next_steps(installation: Installation, config_path: Path, has_edited: bool) -> Iterator[str]:
-    roles, gres = installation.manifest.roles, installation.gres
+    gres = installation.gres
     yield from gres.dangers
     if not installation.config.managed:
         yield f"No GPU is managed yet. List one under [pool] or [gpus] in {config_path}, and run this again."
@@ -159,11 +171,17 @@ def _next_steps(installation: Installation, config_path: Path, has_edited: bool)
         yield f"Before you make these edits by hand, {how_to_drain(','.join(gres.changing))}. --edit-slurm does that."
     if installation.slurm_changes or gres.unloaded:
         yield "Copy Slurm's files to every machine. Stop slurmctld, restart each slurmd, and start slurmctld."
-    if drained := [*gres.changing, *gres.unloaded, *([] if has_edited else gres.loaded)]:
+    drained = [*gres.changing, *gres.unloaded]
+    if not has_edited:
+        drained += gres.loaded
+    if drained:
         yield f"On the controller, run `slurm-miso install --edit-slurm` again, which resumes {','.join(drained)}."
-    if not (installation.changes or installation.slurm_changes or gres.loaded):
-        return
-    config, surveyed = installation.config, installation.surveyed
+    if installation.changes or installation.slurm_changes or gres.loaded:
+        yield from _steps_to_start(installation, config_path)
+
+
+def _steps_to_start(installation: Installation, config_path: Path) -> Iterator[str]:
+    config, roles, surveyed = installation.config, installation.manifest.roles, installation.surveyed
     off = [(node, card.index) for node, cards in surveyed.items() for card in cards if card.tokens and not card.mig]
     if (config.dedicated or not config.pool) and ("controller" in roles or set(off) & set(config.dedicated)):
         yield "Once Slurm runs with the new GRES, on each node under [gpus]: slurm-miso node enable-mig"

@@ -2,10 +2,10 @@
 
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, warning
-from slurm_miso.install.gpus.inventory import missing_tokens, read_inventory
+from slurm_miso.install.gpus.inventory import Inventory, missing_tokens, read_inventory
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.gres.live_nodes import OUR_REASON
-from slurm_miso.install.gres.plan import misdirection
+from slurm_miso.install.gres.misdirection import misdirection
 from slurm_miso.model.cluster import mig_type_of
 from slurm_miso.slurm.backend import release_of
 from slurm_miso.slurm.gres_syntax import counts_of, files_of, minor_in
@@ -19,19 +19,10 @@ def counts(context: CheckContext) -> Findings:
         yield failed("GresTypes does not include mig", _REPAIR)
     files = GresFiles.read(context.slurm_conf)
     for node in context.nodes:
-        if node not in context.gres_of:
+        if node in context.gres_of:
+            yield from _count_on(context, files, node)
+        else:
             yield failed(f"Slurm has no node named {node}", f"Correct its name in {context.config_path}.")
-            continue
-        gpus = [context.reported.get((node, index)) for index in context.config.managed.indexes_on(node)]
-        sizes = [gpu.model.whole.compute for gpu in gpus if gpu and gpu.model]
-        count = sum(counts_of(context.gres_of[node], "mig").values())
-        spare_tokens = sum(len(it.tokens) - it.slices for it in read_inventory(context.config, node) if it.tokens)
-        if not count or count < sum(sizes) or (count > sum(sizes) + spare_tokens and len(sizes) == len(gpus)):
-            yield failed(
-                f"{node} has Gres=mig:{count}, but its managed GPUs have {sum(sizes) or 'some'} compute slices", _REPAIR
-            )
-        if files.autodetect(node) == "nvml":  # AutoDetect=nvidia knows nothing of MIG, and so is harmless
-            yield failed(f"{node} has AutoDetect=nvml, which counts slices as GPUs, so a restart drains it", _REPAIR)
     types = {frozenset(counts_of(context.gres_of[node], "mig")) for node in context.nodes if node in context.gres_of}
     if len(types) > 1 and release_of(context.settings["SLURM_VERSION"]) < (23, 2):
         text = "Slurm 22.05 does not start a job on a node that lacks the GPU index on which the job ran before"
@@ -44,6 +35,20 @@ def counts(context: CheckContext) -> Findings:
     for shown in context.show("nodes"):
         if "DRAIN" in shown.get("State", "") and shown.get("Reason", "").startswith(OUR_REASON):
             yield warning(f"{shown['NodeName']} is still drained for a change of its GRES", _REPAIR)
+
+
+def _count_on(context: CheckContext, files: GresFiles, node: str) -> Findings:
+    gpus = [context.reported.get((node, index)) for index in context.config.managed.indexes_on(node)]
+    sizes = [gpu.model.whole.compute for gpu in gpus if gpu and gpu.model]
+    count = sum(counts_of(context.gres_of[node], "mig").values())
+    spare_tokens = sum(len(it.tokens) - it.slices for it in read_inventory(context.config, node) if it.tokens)
+    is_too_high = len(sizes) == len(gpus) and count > sum(sizes) + spare_tokens
+    if not count or count < sum(sizes) or is_too_high:
+        yield failed(
+            f"{node} has Gres=mig:{count}, but its managed GPUs have {sum(sizes) or 'some'} compute slices", _REPAIR
+        )
+    if files.autodetect(node) == "nvml":  # AutoDetect=nvidia knows nothing of MIG, and so is harmless
+        yield failed(f"{node} has AutoDetect=nvml, which counts slices as GPUs, so a restart drains it", _REPAIR)
 
 
 def whole_gpus(context: CheckContext) -> Findings:
@@ -64,25 +69,31 @@ def whole_gpus(context: CheckContext) -> Findings:
 def devices(context: CheckContext) -> Findings:
     """a mig GRES names each managed GPU's device file, so that other jobs are kept off it"""
     files = GresFiles.read(context.slurm_conf)
-    for node in (node for node in context.nodes if node in context.gres_of):
-        cards, indexes = read_inventory(context.config, node), context.config.managed.indexes_on(node)
-        types, has_gpus = counts_of(context.gres_of[node], "mig"), bool(counts_of(context.gres_of[node], "gpu"))
-        named = {gpu.index: gpu.device for gpu in files.layout(node).gpus}
-        for index in indexes:
-            card = next((card for card in cards if card.index == index), None)
-            if mig_type_of(index) not in types and (card.device if card else has_gpus):
-                yield failed(
-                    f"no GRES names the device file of GPU {index} of {node}, so every job there can open it, "
-                    "and whole-GPU jobs may be pointed at it",
-                    _REPAIR if card else f"Run `slurm-miso install --role node` on {node}. Then: {_REPAIR}",
-                )
-            elif card and index in named and minor_in(named[index]) != card.minor:
-                yield failed(
-                    f"GPU {index} of {node} has the minor number {card.minor}, not that of {named[index]}", _REPAIR
-                )
-        dedicated = context.config.dedicated.indexes_on(node)
-        if has_gpus and any(card.device for card in cards) and (problem := misdirection(files.conf, cards, dedicated)):
-            cause, _, fix = problem.partition(". ")
-            yield failed(f"{node}: {cause}", fix)
+    for node in context.nodes:
+        if node not in context.gres_of:
+            continue
+        cards = read_inventory(context.config, node)
+        yield from _device_files_on(context, files, node, cards)
+        if counts_of(context.gres_of[node], "gpu") and any(card.device for card in cards):
+            cause, _, fix = misdirection(files.conf, cards, context.config.dedicated.indexes_on(node)).partition(". ")
+            if cause:
+                yield failed(f"{node}: {cause}", fix)
         if node == context.node and (missing := missing_tokens(cards)):
             yield failed(f"{missing[0]} is missing, so slurmd will not start", "Run `slurm-miso install` here.")
+
+
+def _device_files_on(context: CheckContext, files: GresFiles, node: str, cards: Inventory) -> Findings:
+    types = counts_of(context.gres_of[node], "mig")
+    named = {gpu.index: gpu.device for gpu in files.layout(node).gpus}
+    minors = {card.index: card.minor for card in cards}
+    for index in context.config.managed.indexes_on(node):
+        if mig_type_of(index) not in types:
+            yield failed(
+                f"no GRES names the device file of GPU {index} of {node}, so every job there can open it, "
+                "and whole-GPU jobs may be pointed at it",
+                _REPAIR if index in minors else f"Run `slurm-miso install --role node` on {node}. Then: {_REPAIR}",
+            )
+        elif index in minors and index in named and minor_in(named[index]) != minors[index]:
+            yield failed(
+                f"GPU {index} of {node} has the minor number {minors[index]}, not that of {named[index]}", _REPAIR
+            )

@@ -1,4 +1,4 @@
-"""Checks of how Slurm runs slurm-miso's hooks: through the SPANK plugin, or through keys of slurm.conf."""
+"""Checks that Slurm runs slurm-miso's hooks, through the SPANK plugin."""
 
 import glob
 import os
@@ -6,17 +6,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_miso.install import plugin
+from slurm_miso.install import first_release, plugin
 from slurm_miso.install.changes import read_file
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, warning
 from slurm_miso.install.doctor.settings import REINSTALL
-from slurm_miso.install.files import HOOK_OF
+from slurm_miso.install.files import HOOKS
 from slurm_miso.model.messages import MISSING_HOOKS, HookState
-from slurm_miso.node.plugin import keys_that_name_hooks
 
 _MAX_INCLUDE_DEPTH = 8
-_MIGRATE = "Run `slurm-miso install --edit-slurm` on the controller, and follow the steps that it prints."
 
 
 def hooks(context: CheckContext) -> Findings:
@@ -25,14 +23,10 @@ def hooks(context: CheckContext) -> Findings:
     lines = list(_plugstack_lines(plugstack, context.hooks))
     ours = next((number for number, line in enumerate(lines) if f"{context.hooks}/" in line), None)
     pyxis = next((number for number, line in enumerate(lines) if "pyxis" in line), None)
-    named = keys_that_name_hooks(context.hooks, context.settings)
-    keys = [key for key in HOOK_OF if key in named]
-    if keys:
-        yield warning(f"slurm.conf still has slurm-miso's {', '.join(keys)}, which run for every job", _MIGRATE)
+    if remains := first_release.what_remains(context.slurm_conf, context.hooks):
+        yield failed(remains, first_release.UPGRADE_STEP)
     elif ours is None:
         yield failed(f"{plugstack} does not include slurm-miso's plugin", REINSTALL)
-    if pyxis is not None and "TaskProlog" in keys:
-        yield failed("pyxis runs TaskProlog inside its containers, where ours is missing, so they all fail", _MIGRATE)
     if pyxis is not None and ours is not None and pyxis < ours:
         yield failed(
             f"{plugstack} loads pyxis before slurm-miso's plugin, so a container does not get its slice",
@@ -44,7 +38,7 @@ def hooks(context: CheckContext) -> Findings:
                 f"{report.node}: {MISSING_HOOKS}",
                 f"On {report.node}: run `slurm-miso install`, which compiles it for this Slurm, and restart slurmd.",
             )
-    for path in (context.hooks / name for name in HOOK_OF.values()):
+    for path in (context.hooks / name for name in HOOKS):
         if not os.access(path, os.X_OK):
             yield failed(f"{path} is missing, or cannot be run", "Run `slurm-miso install`.")
 

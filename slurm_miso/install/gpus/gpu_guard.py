@@ -62,14 +62,14 @@ class GpuGuard:
 
     def _is_withdrawn(self, index: int) -> bool:
         """From `gpu`, both in the running controller and in this machine's files."""
-        with driver.session():
-            minor, gpu_count = driver.minor_of(index), driver.gpu_count()
         gres = self._live.nodes[self._node].gres if self._node in self._live.nodes else ""
-        types, offered = counts_of(gres, "mig").keys() - {""}, sum(counts_of(gres, "gpu").values())
-        slurm_conf = Path(self._manifest.slurm_conf if self._manifest else "")
-        listed = GresFiles.read(slurm_conf).gpu_files(self._node) if slurm_conf.is_file() else None
-        if listed and minor in map(minor_in, listed):
+        if mig_type_of(index) not in counts_of(gres, "mig"):
             return False
-        if types:  # a GPU that is leaving the pool has its type already, and is a `gpu` until Slurm restarts
-            return mig_type_of(index) in types and (listed is None or offered <= len(listed))
-        return offered + len(self._config.dedicated.indexes_on(self._node)) <= gpu_count
+        slurm_conf = Path(self._manifest.slurm_conf if self._manifest else "")
+        if not slurm_conf.is_file():
+            return True
+        with driver.session():
+            minor = driver.minor_of(index)
+        listed = GresFiles.read(slurm_conf).gpu_files(self._node)
+        # A GPU that is leaving the pool has its type already, and is a `gpu` until Slurm restarts.
+        return minor not in map(minor_in, listed) and sum(counts_of(gres, "gpu").values()) <= len(listed)

@@ -37,7 +37,7 @@ class Card(Struct, frozen=True):
     name: str
     mig: bool  # MIG mode is on, or will be after a reset
     slices: int  # compute slices; 0 if the GPU does not support MIG
-    device: str = ""  # empty if the GPU has no device file, as in the sandbox
+    device: str = ""  # empty if the driver has not made the GPU's device file
     tokens: tuple[str, ...] = ()  # one for each compute slice of a managed GPU that has a device file
 
 
@@ -53,7 +53,8 @@ def tokens_of(config_path: Path, index: int, slices: int, managed_gpus: int = 1)
     """Slurm 22.05 never forgets a GRES type that a job has asked for, and starts the job only while one of that type
     is free. A spare token lets a job start on one GPU although the GPU that it came from is full.
     """
-    count = slices + (managed_gpus > 1 and slurmd_release() < (23, 2))
+    needs_spare = managed_gpus > 1 and slurmd_release() < (23, 2)
+    count = slices + 1 if needs_spare else slices
     return tuple(str(tokens_dir(config_path) / f"slice{index * _MINORS_PER_GPU + it}") for it in range(count))
 
 
@@ -104,9 +105,9 @@ def missing_tokens(inventory: Inventory) -> list[Path]:
 
 def publish(config: Config, node: str, inventory: Inventory) -> None:
     """The tokens are made first, so that the controller never names one that does not exist."""
-    for path in missing_tokens(inventory):
-        make_directory(path.parent)
-        os.mknod(path, stat.S_IFCHR | 0o400, os.makedev(_unused_major(), int(path.name.removeprefix("slice"))))
+    for card in inventory:
+        for token in missing_tokens((card,)):
+            _make_token(token, card)
     try:
         with Spool(Path(config.spool)).as_service():
             write_message(_path(config, node), inventory)
@@ -114,6 +115,14 @@ def publish(config: Config, node: str, inventory: Inventory) -> None:
         raise MisoError(
             f"cannot write to the spool {config.spool}: {error.strerror}. Install on the controller first."
         ) from error
+
+
+def _make_token(path: Path, card: Card) -> None:
+    make_directory(path.parent)
+    if Path(card.device).resolve() == Path(os.devnull):  # an emulated GPU, whose sandbox may run without root
+        path.symlink_to(os.devnull)
+    else:
+        os.mknod(path, stat.S_IFCHR | 0o400, os.makedev(_unused_major(), int(path.name.removeprefix("slice"))))
 
 
 def remove_tokens(config_path: Path) -> None:

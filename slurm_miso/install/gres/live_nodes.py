@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slurm_miso.errors import MisoError
 from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.gres_conf import GresConf
 from slurm_miso.slurm.gres_syntax import counts_of
 
 OUR_REASON = "slurm-miso"  # a drain is ours to resume only if its reason begins with this
@@ -30,6 +31,38 @@ class LiveNode:
     @property
     def is_drained_by_us(self) -> bool:
         return self.is_drained and self.reason.startswith(OUR_REASON)
+
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether we have drained it after editing its GRES. Our other drains wait for something else."""
+        return self.is_drained and self.reason.startswith(_DRAINED_FOR_RESTART)
+
+    def differences_from(self, gres: str) -> set[str]:
+        """Which of `gpu` and `mig` the running controller has differently from this Gres= of slurm.conf."""
+        kinds = set()
+        if sum(counts_of(gres, "gpu").values()) != sum(counts_of(self.gres, "gpu").values()):
+            kinds.add("gpu")
+        if counts_of(gres, "mig") != counts_of(self.gres, "mig"):
+            kinds.add("mig")
+        return kinds
+
+    def runs_with(self, gres: str) -> bool:
+        return self.has_registered and not self.differences_from(gres)
+
+
+def resume_restarted_nodes(slurm_conf: Path) -> list[str]:
+    """End the drain of each node that now runs with the GRES that `install` gave it. Returns those nodes."""
+    slurm = slurm_for(slurm_conf)
+    live = LiveNodes(slurm)
+    drained = [name for name, node in live.nodes.items() if node.awaits_restart]
+    if not drained:
+        return []
+    gres_of = GresConf.read(slurm_conf).gres_of
+    restarted = [name for name in drained if live.nodes[name].runs_with(gres_of.get(name, ""))]
+    if restarted:
+        slurm.shut_gate()  # first, or a MIG job could start there without having been admitted
+        live.resume(restarted)
+    return restarted
 
 
 def slurm_for(slurm_conf: Path) -> SlurmCommands:

@@ -9,18 +9,16 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install import plugin
+from slurm_miso.install import first_release, plugin
 from slurm_miso.install.changes import File, FileChange, apply_all, changes_to, read_file
-from slurm_miso.install.files import HOOK_OF, JOINED, UNIT_OF, WATCH_UNIT, command_path, unit_path
+from slurm_miso.install.files import UNIT_OF, WATCH_UNIT, unit_path
 from slurm_miso.install.gpus import inventory
 from slurm_miso.install.gres.layout import MigGres
 from slurm_miso.install.gres.live_nodes import LiveNodes, slurm_for
 from slurm_miso.install.gres.plan import GresPlan, GresPlanner
-from slurm_miso.install.manifest import digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
+from slurm_miso.install.manifest import hooks_dir, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.install.removal import lease_ending
 from slurm_miso.install.removal.daemon_process import stop_daemon
 from slurm_miso.install.slurm_files.edits import reverts_for
@@ -32,7 +30,6 @@ from slurm_miso.slurm.gres_syntax import counts_of
 from slurm_miso.spool.layout import Spool
 
 _POLL_S = 1.0
-_STUB = File("#!/bin/sh\n# slurm-miso is uninstalled. Slurm may call this until it has reread slurm.conf.\n", 0o755)
 
 
 def describe_outcome(job: SlurmJob) -> str:
@@ -59,24 +56,21 @@ class Removal:
         self._config, self._hooks = load_config(config_path), hooks_dir(config_path)
         slurm_conf = self._slurm_conf = Path(manifest.slurm_conf)
         self._slurm, self._node, self._offline = slurm_for(slurm_conf), node, offline
-        planner = self._planner()  # a dedicated GPU stays as it is for now: `_plan_return` deals with it
-        edits = reverts_for(
-            slurm_conf, planner.plan({it: MigGres(of.gpus) for it, of in planner.layouts.items()}, None).texts
-        )
+        planner = self._planner()
+        edits = reverts_for(slurm_conf, planner.plan({}, None).texts)  # the GRES stay for now: see `_plan_return`
         reverted, self._manual_steps = edits.files, edits.manual_steps
-        self._were_taken_by_hand = [it for it, of in planner.layouts.items() if of.count and planner.present.gpus(it)]
         named = any(self._refers_to_hooks(read_file(path)) for path in reverted)
         # If our hooks are not named and no uninstall has begun, any markers are another installation's.
         may_edit = (named or uninstall_marker(config_path).exists()) and not is_fetched(slurm_conf)
         self._reverts = changes_to(reverted) if may_edit else []
         self._returns_gpus = may_edit and (offline or "controller" in manifest.roles)
         self._unmarked_files = [path for path, file in reverted.items() if self._refers_to_hooks(file)]
-        is_live = not offline and (self._controller_uses_hooks(slurm_conf) or (named and self._has_gate()))
-        self._in_use = named or is_live
-        self._asks_slurm = self._in_use and not offline
+        self._in_use = named
+        self._asks_slurm = named and not offline
         self._handles_jobs = self._asks_slurm and "controller" in manifest.roles  # only the controller holds jobs
-        if is_live and not self._handles_jobs:
+        if self._asks_slurm and not self._handles_jobs and self._has_gate():
             raise MisoError("the cluster still uses slurm-miso. Run `slurm-miso uninstall` on the controller first.")
+        self._slurm_names_hooks = bool(first_release.keys_that_name_hooks(planner.present.conf, self._hooks))
 
     def _planner(self) -> GresPlanner:
         return GresPlanner(self._slurm_conf, self._hooks, cache(partial(inventory.read_inventory, self._config)))
@@ -104,13 +98,16 @@ class Removal:
             )
             return True
         steps = [*gres.dangers, *gres.left]
-        if (drained := [*gres.changing, *gres.unloaded]) and not gres.dangers:
+        drained = [*gres.changing, *gres.unloaded]
+        if drained and not gres.dangers:
             steps.append(
                 f"Slurm must be restarted before {','.join(drained)} can leave the drain. Copy Slurm's files to every "
                 "machine, stop slurmctld, restart each slurmd, and start slurmctld."
             )
-        for step in [*steps, "Then run this again."] if steps else ():
+        for step in steps:
             self._say(step)
+        if steps:
+            self._say("Then run this again.")
         return not steps
 
     def _require_tokens_unused(self) -> None:
@@ -118,7 +115,7 @@ class Removal:
         if not inventory.tokens_dir(self._config_path).exists():
             return
         running = None if self._offline else LiveNodes(self._slurm).nodes.get(self._node)
-        if self._planner().present.layout(self._node).gpus or (running and any(counts_of(running.gres, "mig"))):
+        if self._planner().present.layout(self._node) or (running and any(counts_of(running.gres, "mig"))):
             raise MisoError(
                 f"Slurm still has GPUs of {self._node} under `mig`. Run `slurm-miso node disable-mig` here, finish "
                 "`slurm-miso uninstall` on the controller, and copy Slurm's files from there."
@@ -132,10 +129,13 @@ class Removal:
         lines = file.text.splitlines() if file else []
         return any(f"{self._hooks}/" in line and not line.lstrip().startswith(("#", "--")) for line in lines)
 
-    def _controller_uses_hooks(self, slurm_conf: Path) -> bool:
-        """The running controller may still use settings that have since been removed from slurm.conf."""
+    def _may_call_hooks(self) -> bool:
+        """The first release named the hooks in slurm.conf, and Slurm drains a node on which such a hook is missing."""
+        if self._slurm_names_hooks:
+            return True
         with suppress(MisoError):
-            return slurm_conf.exists() and any(f"{self._hooks}/" in it for it in self._slurm.settings().values())
+            if not self._offline and self._slurm_conf.exists():
+                return any(value.startswith(f"{self._hooks}/") for value in self._slurm.settings().values())
         return False
 
     def _has_gate(self) -> bool:
@@ -145,17 +145,18 @@ class Removal:
         return False
 
     def dry_run(self) -> None:
-        for job in self._slurm.jobs(self._with_tickets) if self._handles_jobs else ():
-            self._say(describe_outcome(job))
-        for lease in lease_ending.list_leases(self._config, self._slurm.shell) if self._handles_jobs else ():
-            self._say(f"Would end lease {lease} once its GPU has no slice, and restore that GPU's MIG mode.")
+        if self._handles_jobs:
+            for job in self._slurm.jobs(self._with_tickets):
+                self._say(describe_outcome(job))
+            for lease in lease_ending.list_leases(self._config, self._slurm.shell):
+                self._say(f"Would end lease {lease} once its GPU has no slice, and restore that GPU's MIG mode.")
         gres, changes = self._plan_return() if self._returns_gpus else (GresPlan(), self._reverts)
         for text in [*(change.diff().rstrip() for change in changes), *gres.dangers, *gres.left]:
             self._say(text)
         for path in self._unmarked_files:
             self._say(f"Would leave {path}: its slurm-miso lines have no marker comment.")
         for change in self._own_changes():
-            self._say(f"Would {'disable' if change.after else 'remove'} {change.path}")
+            self._say(f"Would remove {change.path}")
 
     def run(self, *, wait: bool) -> None:
         if not os.access(self._config_path.parent, os.W_OK):
@@ -168,25 +169,20 @@ class Removal:
             self._require_no_routed_job_waits()
             apply_all(changes_to({uninstall_marker(self._config_path): File("")}))
         self._stop_services()
-        if (self._handles_jobs and not self._drain_jobs(wait)) or (self._in_use and not self._restore_slurm()):
+        if self._handles_jobs and not self._drain_jobs(wait):
+            return
+        if self._in_use and not self._restore_slurm():
             return
         if self._returns_gpus and not self._return_gpus():
+            return
+        if self._may_call_hooks():
+            self._say("Slurm may still call the hooks. Restart it with the new slurm.conf, and run this again.")
             return
         if "node" in self._manifest.roles:
             lease_ending.restore_borrowed_gpus(self._config, self._node)
         self._remove_own_files()
         kept = ", ".join(map(str, (self._config_path, self._config.state_dir, self._config.spool)))
         self._say(f"slurm-miso is uninstalled. Kept: {kept}.")
-        if self._were_taken_by_hand and self._reverts:
-            self._say(
-                f"The managed GPUs of {','.join(self._were_taken_by_hand)} were taken out of Gres=gpu by hand. "
-                "Run `nvidia-smi -i N -mig 0`, and put them back when the node has no GPU job."
-            )
-        if self._in_use:
-            self._say(
-                f"The hooks in {self._hooks} now run only the site's own hooks. Once every machine has the new "
-                "slurm.conf, restart slurmctld and each slurmd, and run this again to delete them."
-            )
 
     def _require_controller(self) -> None:
         try:
@@ -271,26 +267,18 @@ class Removal:
         return True
 
     def _own_changes(self) -> list[FileChange]:
-        """While Slurm may still call the hooks, ours become empty stubs and the joined ones keep running the site's."""
         wanted: dict[Path, File | None] = {}
         for path in map(Path, self._manifest.files):
             present = read_file(path)
             if present and not self._manifest.is_ours(path, present):
                 self._say(f"Leaving {path}, which has been edited.")
-            elif self._in_use and path.name in HOOK_OF.values():
-                wanted[path] = _STUB
-            elif not (self._in_use and (path.name.startswith(JOINED) or path == command_path(self._manifest))):
+            else:
                 wanted[path] = None
-        # Stubs go first, because the hooks that they replace need the files that are deleted.
-        return sorted(changes_to(wanted), key=lambda change: not change.after)
+        return changes_to(wanted)
 
     def _remove_own_files(self) -> None:
-        changes = self._own_changes()
-        stubs = {str(change.path): digest(_STUB) for change in changes if change.after}
-        left = replace(self._manifest, files=self._manifest.files | stubs).as_file() if self._in_use else None
-        apply_all(
-            [*changes, *changes_to({uninstall_marker(self._config_path): None, manifest_path(self._config_path): left})]
-        )
+        apply_all(self._own_changes())
+        apply_all(changes_to({uninstall_marker(self._config_path): None, manifest_path(self._config_path): None}))
         plugin.remove(self._hooks)
         inventory.remove_tokens(self._config_path)
         if "node" in self._manifest.roles:

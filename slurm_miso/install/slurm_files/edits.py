@@ -1,32 +1,29 @@
 """Merges the settings that slurm-miso needs, listed in `etc/slurm.conf`, into the site's Slurm configuration."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_miso import assets
-from slurm_miso.errors import MisoError
 from slurm_miso.install import plugin
 from slurm_miso.install.changes import File, as_files, read_file
-from slurm_miso.install.files import FORMER_SETTINGS, HOOK_OF, JOINED, LUA_OF
+from slurm_miso.install.files import LUA_OF
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.slurm_files.lua_loading import has_own_code, loading, without_our_lua
 from slurm_miso.install.slurm_files.undo import entry_name
 from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
 from slurm_miso.slurm.gres_syntax import counts_of
 
-_LISTS = ("GresTypes", "Licenses", "SchedulerParameters", "PrologFlags", "AccountingStorageTRES", *LUA_OF)
 _QUEUE_DEPTH = "default_queue_depth"
 
 
 @dataclass
 class Edits:
     files: dict[Path, File | None] = field(default_factory=dict)  # the contents after editing
-    site_hooks: dict[str, str] = field(default_factory=dict)  # the site's existing hooks, by key of slurm.conf
     manual_steps: list[str] = field(default_factory=list)
 
 
-def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str], without_plugin: Sequence[str] = ()) -> Edits:
+def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str]) -> Edits:
     """`base` is the site's own slurm.conf and gres.conf, with no edits of ours but those to the nodes' GRES."""
     edits, present, conf = Edits(), ConfFile(slurm_conf), ConfFile(slurm_conf, base)
     texts = {}
@@ -37,13 +34,9 @@ def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str], without_p
             edits.manual_steps.append(f"Slurm was not running {path}, so its code is commented out until `uninstall`.")
     plugstack = plugin.plugstack_path(slurm_conf)
     texts[plugstack] = plugin.with_include(_without_our_lines(plugstack), hooks)
-    former: dict[str, str] = {}
-    if without_plugin and present.value("Prolog").startswith(f"{hooks}/"):
-        former |= FORMER_SETTINGS
-        edits.manual_steps.append(plugin.migration_step(without_plugin))
+    _merge_settings(conf)
     if present.value("JobFileAppend") == "1":
-        former["JobFileAppend"] = "1"  # the first release set it, and the logs of jobs submitted since depend on it
-    _merge_settings(conf, hooks, edits, former)
+        _set(conf, "JobFileAppend", conf.value("JobFileAppend") or "1")  # if it is ours, waiting jobs' logs rely on it
     edits.files = as_files(texts | dict(base) | conf.texts())  # slurm.conf goes last: it refers to the others
     return edits
 
@@ -76,19 +69,13 @@ def _runs_lua(conf: ConfFile, key: str) -> bool:
     return "lua" in map(entry_name, entries_of(conf.value(key)))
 
 
-def _merge_settings(conf: ConfFile, hooks: Path, edits: Edits, former: Mapping[str, str]) -> None:
-    wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines) | dict(former)
+def _merge_settings(conf: ConfFile) -> None:
+    """Each of our settings is a list."""
+    wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines)
     if "slurmdbd" in conf.value("AccountingStorageType").lower():
         wanted["AccountingStorageTRES"] = "gres/mig"
     for key, ours in wanted.items():
-        theirs = conf.value(key)
-        if key in HOOK_OF:
-            value = _hook(key, theirs, hooks, edits)
-        elif key in _LISTS:
-            value = _merged_list(theirs, ours)
-        else:  # keep the site's value, which `doctor` checks, unless it disables the health check that nodes need
-            value = ours if not theirs or (key, theirs) == ("HealthCheckInterval", "0") else theirs
-        _set(conf, key, value)
+        _set(conf, key, _merged_list(conf.value(key), ours))
 
 
 def _set(conf: ConfFile, key: str, value: str) -> None:
@@ -96,20 +83,6 @@ def _set(conf: ConfFile, key: str, value: str) -> None:
         conf.add(f"{key}={value}")
     elif value != conf.value(key):
         line.set(key, value)
-
-
-def _hook(key: str, theirs: str, hooks: Path, edits: Edits) -> str:
-    if not theirs:
-        return str(hooks / HOOK_OF[key])
-    if Path(theirs).parent != hooks:
-        edits.site_hooks[key] = theirs
-        return str(hooks / (JOINED + HOOK_OF[key]))
-    if Path(theirs).name.startswith(JOINED) and not Path(theirs).exists():
-        raise MisoError(
-            f"slurm.conf has {key}={theirs}, but that file is missing, and the site's original {key} is not recorded. "
-            "Copy that file from a machine that has it, and run this again."
-        )
-    return theirs
 
 
 def _merged_list(theirs: str, ours: str) -> str:

@@ -41,7 +41,7 @@ _OUR_ENTRIES = {
     "jobrequeue": ("1",),
     "jobfileappend": ("1",),
 }
-_HOOK_KEYS = ("prolog", "epilog", "taskprolog", "healthcheckprogram")
+HOOK_KEYS = ("Prolog", "Epilog", "TaskProlog", "HealthCheckProgram")  # the first release named our hooks in these
 _OUR_COMMENTS = re.compile(rf"{TOOK}\S+|{UNDETECTED}|{ADDED}")
 
 
@@ -146,7 +146,7 @@ def _cleaned(piece: str, original: str, hooks: Path, default_gres: Sequence[str]
 
 
 def _own_value(key: str, value: str, before: str, hooks: Path) -> str:
-    if key in _HOOK_KEYS:
+    if key in map(str.lower, HOOK_KEYS):
         return before if Path(value).parent == hooks else value
     ours = _OUR_ENTRIES.get(key, ())
     if ours and ours[0].isdecimal():
@@ -176,7 +176,8 @@ def _with_files_back(code: str, took: str, old: dict[str, str]) -> str:
         files = sorted({*files_of(pairs.get("file", "")), *files_of(took)}, key=lambda file: minor_in(file) or 0)
         is_as_before = sorted(files) == sorted(files_of(old.get("file", "")))
         code = with_value(code, "File", old["file"] if is_as_before else file_list(files))
-        code = with_value(code, "Count", str(len(files)) * ("count" in pairs))
+        if "count" in pairs:
+            code = with_value(code, "Count", str(len(files)))
     if 0 < len(entries_of(pairs.get("links", ""))) < len(entries_of(old.get("links", ""))):
         code = with_value(code, "Links", old["links"])
     return code

@@ -31,7 +31,9 @@ class Site:
         self.conf.write_text(text + "GresTypes=gpu\n")
 
     def make_devices(self):
+        """Real ones, for which `install` makes real tokens."""
         for minor in range(GPUS):
+            (self.dev / f"nvidia{minor}").unlink()
             os.mknod(self.dev / f"nvidia{minor}", stat.S_IFCHR | 0o666, os.makedev(61, minor))
 
     def manage(self, indexes):
@@ -109,6 +111,7 @@ def test_in_and_out_beside_whole_gpu_jobs(start_cluster):
     assert f"Type=g3 MultipleFiles={site.dev}/nvidia0," in site.gres_conf.read_text()
     site.miso("node", "enable-mig")
     assert site.failures() == []
+    assert stat.S_ISCHR(site.conf.with_name("tokens").joinpath("slice24").lstat().st_mode)
 
     with site.daemon():
         site.miso("drain", "n1:3")
@@ -184,43 +187,40 @@ def test_limits_and_usage_count_slices_of_any_type(installed):
     wait_for(lambda: [row for row in json.loads(site.miso("usage", "--json")) if row["slice_hours"] > 0])
 
 
-def test_a_gpu_that_was_taken_out_by_hand_is_repaired_under_mig_jobs(start_cluster):
-    """The first release's guide left the GPU's device file to no GRES."""
+def test_a_gpu_that_slurm_never_offered_is_added_under_jobs(start_cluster):
     cluster = start_cluster(plain=True, gpus=GPUS)
-    site = Site(cluster, [3], offered="[1-3]")
-    site.install()  # there are no device files yet, so this gives that release's layout
-    site.make_devices()
-    site.miso("install")
+    site = Site(cluster, [3], offered="[1-2]")
+    before = site.conf.read_text(), site.gres_conf.read_text()
     site.restart()
-    assert site.node() == (False, "gpu:a100:3,mig:7")
-    assert [it.partition(",")[0] for it in site.failures()] == ["no GRES names the device file of GPU 3 of n1"]
-    with site.daemon():
-        whole, first = site.running("whole", "gpu:1"), site.running("first", "mig:7")
+    whole = site.running("whole", "gpu:1")
+    site.install()
+    site.miso("daemon", "--once")
+    assert site.node() == (True, "gpu:a100:2")
+    site.restart()
+    with site.daemon():  # it resumes the node, now that Slurm has been restarted
+        assert site.node() == (False, "gpu:a100:2,mig:g3:7")
+        first = site.running("first", "mig:7")
         queued = cluster.train("queued", gres="mig:7")
-        assert f"would kill job {first}. " in site.install()
-        cluster.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new fans")
+        site.manage([2, 3])
+        assert "would kill job" in site.install()
+        site.manage([3])
         site.finish("first", first)
-        site.install()
-        site.restart()
-        assert "Resumed" not in site.install() and site.node() == (True, "gpu:a100:3,mig:g3:7")
-        cluster.run("scontrol", "update", "NodeName=n1", "State=RESUME")
         wait_for(lambda: steps_of(cluster.directory, "queued"))
-        assert site.held(queued) == ["mig:g3:7"] and site.failures() == []
         cluster.release("queued")
         assert cluster.ended(queued) == "COMPLETED"
         assert_each_step_ran_once(cluster.directory, "queued")
 
     edited = site.conf.read_text()
-    site.conf.write_text(edited.replace("Gres=gpu:a100:3,mig", "Gres=gpu:a100:2,mig"))
+    site.conf.write_text(edited.replace("Gres=gpu:a100:2,mig", "Gres=gpu:a100:1,mig"))
     assert re.search(f"Do not restart .* would kill job {whole}", site.miso("install", status=1))
     site.conf.write_text(edited)
-    site.finish("whole", whole)
 
-    site.miso("node", "disable-mig")
+    cluster.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=new fans")
     site.miso("uninstall", "--wait")
     site.restart()
-    site.miso("uninstall")
-    assert site.node() == (False, "gpu:a100:4") and f"File={site.dev}/nvidia0\n" in site.gres_conf.read_text()
+    assert "is uninstalled" in site.miso("uninstall")
+    assert site.node() == (True, "gpu:a100:2") and (site.conf.read_text(), site.gres_conf.read_text()) == before
+    site.finish("whole", whole)
 
 
 @pytest.mark.pyslurm

@@ -63,8 +63,8 @@ def test_slurms_settings(cluster):
     ]
     changes = [(rf"(?m)^{line.partition('=')[0]}=.*", line * (not line.endswith("="))) for line in broken]
     with (
-        edited(cluster.layout.slurm_conf, *changes, ("Gres=mig:7", "Gres=mig:4"), ("^", "JobRequeue=0\n")),
-        edited(cluster.layout.directory / "gres.conf", ("Count=7", "Count=4")),
+        edited(cluster.layout.slurm_conf, *changes, ("Gres=mig:g0:7", "Gres=mig:g0:4"), ("^", "JobRequeue=0\n")),
+        edited(cluster.layout.directory / "gres.conf", (r"(.*slice[456] .*\n){3}", "")),
     ):
         cluster.run("slurm-miso", "sandbox", "restart")
         assert_named(

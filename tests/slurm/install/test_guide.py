@@ -91,16 +91,15 @@ def test_in_a_resize_and_out_again_beside_an_ordinary_job(start_cluster):
         daemon.kill()
     assert "being removed" in cluster.run("sbatch", "--gres=mig", "--wrap=true", check=False).stderr
     cluster.release("a", "b")
-    assert "is uninstalled" in cluster.run("slurm-miso", "uninstall", "--wait").stdout
+    assert "Slurm must be restarted" in cluster.run("slurm-miso", "uninstall", "--wait").stdout
     assert (cluster.ended(running), cluster.ended(neighbour)) == ("COMPLETED", "COMPLETED")
     assert_each_step_ran_once(cluster.directory, "a")
     assert {path: path.read_text() for path in own} == own
     assert cluster.on_driver("print(gpu.instances())") == "[]"
-    assert cluster.run("sbatch", "--gres=mig", "--wrap=true", check=False).returncode
-    assert_the_site_still_works(cluster, None)
 
     cluster.run("slurm-miso", "sandbox", "restart")
-    cluster.run("slurm-miso", "uninstall")
+    assert "is uninstalled" in cluster.run("slurm-miso", "uninstall").stdout
+    assert cluster.run("sbatch", "--gres=mig", "--wrap=true", check=False).returncode
     here = cluster.layout.directory
     assert not any((here / name).exists() for name in ("hooks", "installed.json", "gres.conf", "cli_filter.lua"))
     assert "slurm-miso" not in cluster.run("scontrol", "show", "reservation").stdout

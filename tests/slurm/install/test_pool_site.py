@@ -63,7 +63,7 @@ def planned(root, node, minors, pooled, *, mig=False):
     """The node's gpu and mig counts once the files are edited."""
     cards = tuple(Card(at, it, "A100", mig, 1, f"/dev/nvidia{it}", (f"/t{at}",)) for at, it in enumerate(minors))
     planner = GresPlanner(root / "etc/slurm/slurm.conf", root / "hooks", lambda _: cards)
-    layout, _ = planner.for_managed(node, list(range(len(minors))), 0, pooled)
+    layout, _ = planner.for_managed(node, list(range(len(minors))), pooled)
     for path, text in planner.plan({node: layout}, None, unchecked=True).texts.items():
         path.write_text(text)
     files = GresFiles.read(root / "etc/slurm/slurm.conf")
@@ -115,7 +115,6 @@ class PoolSite(Site):
 
 
 @pytest.mark.slurm
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make the tokens")
 def test_in_and_out_while_a_whole_gpu_job_runs(start_cluster):
     cluster = start_cluster(plain=True, pool=True, gpus=2, models=("A30",))
     site = PoolSite(cluster)

@@ -9,9 +9,11 @@ from click.testing import CliRunner
 
 from slurm_miso.cli import main
 from slurm_miso.config import load_config
+from slurm_miso.install.gpus.inventory import Card, tokens_of
+from slurm_miso.install.install import InstallRequest, plan
 from slurm_miso.install.slurm_files.lua_loading import with_last_statement
 from slurm_miso.slurm.conf_files import ConfFile
-from tests.helpers import MISO
+from tests.helpers import MISO, ROOT
 
 SLURM_CONF = b"""ClusterName=c # Prolog=/not/this, caf\xe9
 include more.conf
@@ -68,15 +70,22 @@ def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
 
 def test_the_sites_values_are_merged_and_can_be_restored(root):
     before = tree(root / "etc/slurm")
-    said = run(root, "install", "--gpus=gpu02:0", "--gpus=big1:0", "--gpu-model=a30", "--edit-slurm")
-    assert "Slurm's files are up to date" in run(root, "install")
+    run(root, "install", "--gpus=gpu02:0", "--gpus=big1:0")
+    config_path = root / "etc/slurm-miso/slurm-miso.toml"
+    cards = (Card(0, 0, "A30", True, 4, os.devnull, tokens_of(config_path, 0, 4)),)
+    request = InstallRequest(config_path, root, inventories={"big1": cards})
+    installation = plan(request)
+    installation.write_own_files()
+    installation.edit_slurm()
+    said = run(root, "install")
+    assert "Slurm's files are up to date" in said
     conf = ConfFile(root / "etc/slurm/slurm.conf")
     assert conf.value("SchedulerParameters").startswith("bf_continue,default_queue_depth=100000,batch_sched_delay=0")
     assert [conf.value(key) for key in ("Licenses", "JobRequeue")] == ["matlab:2,mig_slice:1", "0"]
     assert [line.code for line in conf.node_lines()][1:] == [
         "NodeName=gpu[01-03] CPUs=8",
         "NodeName=DEFAULT Gres=nic:1",
-        "NodeName=big1 NodeAddr=10.0.0.1 Gres=nic:1,mig:4",
+        "NodeName=big1 NodeAddr=10.0.0.1 Gres=nic:1,mig:g0:4",
         "NodeName=big2 NodeAddr=10.0.0.2",
     ]
     assert "gpu02 is left as it is: it has not reported the device files of GPU 0" in said
@@ -105,18 +114,33 @@ def test_a_configless_node_is_given_no_edits(root):
     assert tree(cache) == before and not (root / "etc/slurm").exists()
 
 
-@pytest.mark.parametrize(("hook", "calls"), [("prolog", "own\n"), ("epilog", "ours\nown\n")])
-def test_a_failure_of_the_sites_hook_still_counts(root, hook, calls):
-    """In the first release's layout, which stays until each node has the plugin."""
-    hooks = root / "etc/slurm-miso/hooks"
+FIRST_RELEASE = {
+    "hooks (Prolog)": "#replaced by slurm-miso: Prolog=/own\nProlog={}/joined_prolog # added by slurm-miso\n",
+    "`mig` GRES, which names no GPU (on old)": "NodeName=old Gres=gpu:3,mig:7 # added by slurm-miso\n",
+}
+
+
+@pytest.mark.parametrize("remains", FIRST_RELEASE)
+@pytest.mark.parametrize("role", ["controller", "node"])
+def test_a_site_of_the_first_release_is_left_alone_and_told_the_upgrade_step(root, remains, role):
     with (root / "etc/slurm/slurm.conf").open("a") as conf:
-        conf.write(f"Prolog={hooks}/joined_prolog # added by slurm-miso\n")
-    run(root, "install", "--gpus=gpu02:0")
-    (hooks / hook).write_text("#!/bin/sh\necho ours\n")
-    (root / "own").write_text("#!/bin/sh\necho own\nexit 3\n")
-    (root / "own").chmod(0o755)
-    done = subprocess.run([hooks / f"joined_{hook}"], env={}, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (3, calls)
+        conf.write(FIRST_RELEASE[remains].format(root / "etc/slurm-miso/hooks"))
+    before = tree(root)
+    said = run(root, "install", f"--role={role}", "--gpus=old:3", "--edit-slurm", status=1)
+    assert f"the first release's {remains}" in said and tree(root) == before
+    heading = re.search('"(.*)" in CHANGELOG.md', said)[1]
+    assert f"# {heading}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_a_hook_that_slurm_conf_named_is_removed_only_by_a_second_uninstall(root):
+    hooks = root / "etc/slurm-miso/hooks"
+    run(root, "install", "--edit-slurm")
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write(f"TaskProlog={hooks}/task_prolog # added by slurm-miso\n")
+    assert "Slurm may still call the hooks" in run(root, "uninstall", "--offline")
+    assert (root / "etc/slurm/slurm.conf").read_bytes() == SLURM_CONF and (hooks / "task_prolog").exists()
+    run(root, "uninstall", "--offline")
+    assert not hooks.exists()
 
 
 @pytest.mark.parametrize(

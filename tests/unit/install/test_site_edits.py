@@ -36,7 +36,7 @@ class Files:
 
     def install(self):
         planner = GresPlanner(self.conf, HOOKS, lambda node: CARDS)
-        plan = planner.plan({"n2": planner.for_managed("n2", [0], 7)[0]}, None, unchecked=True)
+        plan = planner.plan({"n2": planner.for_managed("n2", [0])[0]}, None, unchecked=True)
         changes = changes_to(edits_for(self.conf, HOOKS, plan.texts).files)
         apply_all(changes)
         return changes
