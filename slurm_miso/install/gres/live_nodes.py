@@ -32,11 +32,6 @@ class LiveNode:
     def is_drained_by_us(self) -> bool:
         return self.is_drained and self.reason.startswith(OUR_REASON)
 
-    @property
-    def awaits_restart(self) -> bool:
-        """Whether we have drained it after editing its GRES. Our other drains wait for something else."""
-        return self.is_drained and self.reason.startswith(_DRAINED_FOR_RESTART)
-
     def differences_from(self, gres: str) -> set[str]:
         """Which of `gpu` and `mig` the running controller has differently from this Gres= of slurm.conf."""
         kinds = set()
@@ -53,12 +48,14 @@ class LiveNode:
 def resume_restarted_nodes(slurm_conf: Path) -> list[str]:
     """End the drain of each node that now runs with the GRES that `install` gave it. Returns those nodes."""
     slurm = slurm_for(slurm_conf)
-    live = LiveNodes(slurm)
-    drained = [name for name, node in live.nodes.items() if node.awaits_restart]
+    listed = slurm.shell.run("sinfo", "--noheader", "--all", "--Node", "--states=drain", "--format=%N %E")
+    reasons = dict(line.split(" ", 1) for line in listed.splitlines())
+    drained = [node for node, reason in reasons.items() if reason == _DRAINED_FOR_RESTART]
     if not drained:
         return []
+    live = LiveNodes(slurm)
     gres_of = GresConf.read(slurm_conf).gres_of
-    restarted = [name for name in drained if live.nodes[name].runs_with(gres_of.get(name, ""))]
+    restarted = [it for it in drained if it in live.nodes and live.nodes[it].runs_with(gres_of.get(it, ""))]
     if restarted:
         slurm.shut_gate()  # first, or a MIG job could start there without having been admitted
         live.resume(restarted)
