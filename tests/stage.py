@@ -18,7 +18,7 @@ class Stage:
         self.spool.root.mkdir()
         self.spool.create()
         self.spool.create_job_dir(os.getuid(), "7")
-        names = {"JOB": "7", "RUN": "0", "RUN_ID": "7-1", "SPOOL": str(self.spool.root), "POLL_S": "0.02"}
+        names = {"JOB": "7", "RUN": "0", "SINCE": "1", "RUN_ID": "7-1", "SPOOL": str(self.spool.root), "POLL_S": "0.02"}
         self.environment = os.environ | {f"SLURM_MISO_{name}": value for name, value in names.items()}
 
     def run(self, *arguments, **options):
@@ -45,7 +45,8 @@ class Stage:
 
     def instruct(self, verb):
         self.move += verb is Verb.SAVE
-        self.spool.write_instruction("7", Instruction(0, self.move, verb, "a test", wait_s=600))
+        since = int(self.environment["SLURM_MISO_SINCE"])
+        self.spool.write_instruction("7", Instruction(0, self.move, verb, "a test", wait_s=600, since=since))
 
     def restart_in_place(self):
         self.report(lambda report: report.can_save and report.phase is Phase.RUNNING)

@@ -82,7 +82,7 @@ class Operator:
         report = None
         with suppress(BadMessage):  # the daemon treats a job without a readable report as pinned in any case
             report = self._spool.read_report(job.uid, job.id)
-        if report and report.run == job.run and report.since in (0, job.ticket.since):
+        if report and report.run == job.run and report.since == job.ticket.since:
             return "".join(filter(str.isprintable, report.pinned_because)).rstrip(".")
         return "" if report or job.ticket.wrapped else "the job does not run under `slurm-miso run`"
 
@@ -120,10 +120,8 @@ class Operator:
             if time.monotonic() > deadline:
                 raise MisoError("the configuration is valid, but the daemon has not answered. Is it running?")
             time.sleep(0.1)
-        # An older daemon has no `reload_error`, and a failed reload is the only notice that it writes.
-        error = " ".join(daemon_status.notices) if daemon_status.reload_error is None else daemon_status.reload_error
-        if error:
-            raise MisoError(error)
+        if daemon_status.reload_error:
+            raise MisoError(daemon_status.reload_error)
 
 
 def _find(jobs: Sequence[SlurmJob], job_id: str) -> SlurmJob:

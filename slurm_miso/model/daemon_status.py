@@ -32,7 +32,7 @@ class DaemonStatus(Struct, frozen=True):
     reasons: Mapping[str, str]  # by job id: why the job is waiting, or why it has its size
     notices: tuple[str, ...] = ()  # warnings for the operator
     reloads: int = 0  # the latest `Controls.reloads` that the daemon has acted on
-    reload_error: str | None = None  # why that reload failed, or ""; None from an older daemon, which uses `notices`
+    reload_error: str = ""  # why that reload failed
     problems: tuple[Problem, ...] = ()  # for `doctor`: the notices other than `reload_error`, each with its fix
     leases: tuple[LeaseStatus, ...] = ()
     start_estimates_s: Mapping[str, float] = field(default_factory=dict)  # by job id

@@ -58,7 +58,7 @@ class Report:
     under_mps: bool = False  # the MPS server lists the program; CUDA silently runs without MPS if it cannot connect
     since: Count = 0  # `Ticket.since`, which distinguishes jobs with the same id; 0 if unknown
     may_restart: bool = False  # whether the job, though pinned, should be restarted if it runs out of GPU memory
-    # The time in this run that saves and restarts in place have taken from training. Older wrappers do not count it.
+    # The time in this run that saves and restarts in place have taken from training.
     stalled_s: Seconds | None = None
     notices: Annotated[tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()  # for `explain`; a run only adds to them
     # Whether the program ends as OUT_OF_MEMORY on any failed allocation, even one that its own code would catch.
@@ -122,11 +122,15 @@ class SliceFailure(Struct, frozen=True):
 
 
 class HookState(StrEnum):
-    """How slurmd runs our hooks on a node."""
+    """Whether slurmd runs our hooks on a node."""
 
     PLUGIN = "plugin"
-    SLURM_CONF = "slurm.conf"  # as Prolog, Epilog and TaskProlog, which is how the first release installed them
     MISSING = "missing"  # no job is admitted to the node
+
+    @classmethod
+    def _missing_(cls, value: object) -> "HookState":
+        """Stored records may name a way of running the hooks that no longer exists."""
+        return cls.MISSING
 
 
 MISSING_HOOKS = "slurmd has not loaded slurm-miso's SPANK plugin, so no MIG job is started there"
@@ -139,8 +143,7 @@ class NodeReport(Struct, frozen=True):
     sequence: int
     gpus: tuple[GpuReport, ...]
     failures: tuple[SliceFailure, ...] = ()  # only the most recent ones
-    hooks: HookState = HookState.SLURM_CONF
-    reads_ticket_copies: bool = False  # if false, the node's hooks look for a ticket only in AdminComment
+    hooks: HookState = HookState.MISSING
 
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:

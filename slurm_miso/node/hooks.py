@@ -118,17 +118,8 @@ def epilog(config: Config, node: str, slurm_id: str) -> None:
         raise MisoError(f"the slice of job {record.job_id} is stuck, and `node sync` will retry: {record.note}")
 
 
-def sync(
-    config: Config,
-    node: str,
-    live_runs: Callable[[], set[tuple[str, int]]],
-    hook_state: HookState | None = None,
-    reads_ticket_copies: bool = False,
-) -> NodeReport:
-    """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended.
-
-    `hook_state` is None if slurmd has no plugin and the controller did not say whether slurm.conf names the hooks.
-    """
+def sync(config: Config, node: str, live_runs: Callable[[], set[tuple[str, int]]], hook_state: HookState) -> NodeReport:
+    """Publish the node's GPUs and slices, and destroy the slices that we created for jobs that have ended."""
     # Read the records before asking Slurm, so that a slice created in between is not mistaken for a leftover.
     known = {(record.job_id, record.run) for record in RecordFile(config.node_dir_of(node)).read().slices}
     try:
@@ -137,9 +128,7 @@ def sync(
         print(f"cannot ask Slurm which jobs are running, so their slices are kept: {error}")
         over = set()
     with open_slices(config, node) as slices:
-        was_in_slurm_conf = slices.contents.hooks is HookState.SLURM_CONF
-        slices.contents.hooks = hook_state or (HookState.SLURM_CONF if was_in_slurm_conf else HookState.MISSING)
-        slices.contents.reads_ticket_copies = reads_ticket_copies
+        slices.contents.hooks = hook_state
         for record in slices.contents.slices:
             record.ended |= (record.job_id, record.run) in over
         in_use = {record.slurm_id for record in slices.contents.slices if not record.ended}

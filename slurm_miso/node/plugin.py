@@ -1,14 +1,11 @@
 """Finds out whether slurmd runs our hooks. If it does not, a MIG job would start on this node without its slice."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-
-from slurm_miso.errors import MisoError
-from slurm_miso.model.messages import HookState
 
 PLUGIN_NAME = "spank_slurm_miso.so"
 PLUGSTACK_NAME = "plugstack.conf"  # in the hooks' directory: the line that loads the plugin
@@ -29,20 +26,6 @@ def is_loaded(hooks: Path, slurmd_wait_s: float) -> bool:
             return _is_mapped_in_slurmd(plugin)  # it may have finished starting since the last look
         time.sleep(_POLL_S)
     return True
-
-
-def state_without_plugin(hooks: Path, slurm_settings: Callable[[], Mapping[str, str]]) -> HookState | None:
-    """Returns None if the controller does not answer."""
-    try:
-        keys = keys_that_name_hooks(hooks, slurm_settings())
-    except MisoError:
-        return None
-    return HookState.SLURM_CONF if keys >= {"Prolog", "Epilog", "TaskProlog"} else HookState.MISSING
-
-
-def keys_that_name_hooks(hooks: Path, slurm_settings: Mapping[str, str]) -> set[str]:
-    # Slurm 24.05 and later allow several hooks of one kind, shown as Prolog[0], Prolog[1] and so on.
-    return {key.partition("[")[0] for key, value in slurm_settings.items() if value.startswith(f"{hooks}/")}
 
 
 def _is_mapped_in_slurmd(plugin: Path) -> bool:

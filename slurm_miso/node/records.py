@@ -65,10 +65,9 @@ class LeaseRecord(Struct):
 class NodeRecords(Struct):
     sequence: int = 0
     faults: dict[int, Fault] = field(default_factory=dict)  # by GPU
-    reads_ticket_copies: bool = False  # as the last `node sync` found the installed prolog
     slices: list[SliceRecord] = field(default_factory=list)
     failures: list[SliceFailure] = field(default_factory=list)
-    hooks: HookState = HookState.SLURM_CONF  # as the last `node sync` found them
+    hooks: HookState = HookState.MISSING  # as the last `node sync` found them
     leases: dict[int, LeaseRecord] = field(default_factory=dict)  # by GPU
     pool_models: dict[str, GpuModel] = field(default_factory=dict)  # by UUID, as the driver gave them in MIG mode
     has_drained: bool = False  # for an overdue lease
@@ -80,9 +79,7 @@ class RecordFile:
         self._path = directory / "slices.json"
 
     def read(self) -> NodeRecords:
-        """A node without a record has not shown that it has hooks. The first release's records do not name them."""
-        stored = read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid())
-        return stored or NodeRecords(hooks=HookState.MISSING)
+        return read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid()) or NodeRecords()
 
     def write(self, contents: NodeRecords, *, durably: bool = False) -> None:
         write_message(self._path, contents)

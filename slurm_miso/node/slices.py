@@ -189,7 +189,7 @@ class Slices:
         indexes = sorted({*self._config.managed.indexes_on(self._node), *self.contents.leases})
         gpus = tuple(replace(self._report_gpu(index), lease=self._report_lease(index)) for index in indexes)
         kept = self.contents
-        return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks, kept.reads_ticket_copies)
+        return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks)
 
     def _report_lease(self, index: int) -> LeaseReport | None:
         lease = self.contents.leases.get(index)

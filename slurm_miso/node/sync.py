@@ -11,21 +11,12 @@ from slurm_miso.slurm.commands import SlurmCommands
 
 def sync_node(config: Config, config_path: Path, node: str, slurmd_wait_s: float = 0) -> NodeReport:
     slurm, directory = SlurmCommands(), config_path.absolute().with_name("hooks")
-    reads_ticket_copies = _finds_jobs_by_gres(directory / "prolog")
     overdue_leases.restore(config, node, slurm.shell)  # first, because it needs no spool
     has_plugin = plugin.is_loaded(directory, slurmd_wait_s)
     while True:
-        state = HookState.PLUGIN if has_plugin else plugin.state_without_plugin(directory, slurm.settings)
-        report = hooks.sync(config, node, lambda: slurm.runs_on(node), state, reads_ticket_copies)
+        state = HookState.PLUGIN if has_plugin else HookState.MISSING
+        report = hooks.sync(config, node, lambda: slurm.runs_on(node), state)
         # slurmd may have been restarted meanwhile, and systemd starts no second sync while this one runs.
         had_plugin, has_plugin = has_plugin, plugin.is_loaded(directory, slurmd_wait_s)
         if has_plugin == had_plugin:
             return report
-
-
-def _finds_jobs_by_gres(prolog: Path) -> bool:
-    """The first release's script skips a job with no ticket in AdminComment, and stays until `install` is run again."""
-    try:
-        return b"tres-per-node" in prolog.read_bytes()
-    except OSError:
-        return False

@@ -278,7 +278,3 @@ class Engine:
         )
         run.waiting_view = None if run.place else view
         return view
-
-
-World = EngineSettings  # its name in release 0.1.0
-Outcome = SimulationResult  # its name in release 0.1.0

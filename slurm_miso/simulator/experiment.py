@@ -150,6 +150,3 @@ def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> RunSummary
         restarts_per_job=sum(outcome.restarts.values()) / len(jobs),
         plan_ms_p99=float(np.percentile(outcome.plan_s, 99) * 1000),
     )
-
-
-Summary = RunSummary  # its name in release 0.1.0

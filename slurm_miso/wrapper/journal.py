@@ -37,20 +37,18 @@ class Journal:
     directory: Path
     job_id: str
     run: int
-    since: int  # when the job was first submitted; 0 if an older prolog has not said
+    since: int  # when the job was first submitted
     default_run_id: str  # the job's SLURM_MISO_RUN_ID unless its script exports another
     spool: Spool | None = None  # None for a job without a slice
 
     @staticmethod
     def of_this_job() -> "Journal | None":
         """None outside a MIG job."""
-        if "SLURM_MISO_JOB" not in os.environ or "SLURM_MISO_SPOOL" not in os.environ:
+        if not all(f"SLURM_MISO_{name}" in os.environ for name in ("JOB", "RUN", "SINCE", "SPOOL")):
             return None
         spool, job_id = Spool(Path(os.environ["SLURM_MISO_SPOOL"])), os.environ["SLURM_MISO_JOB"]
-        since, run_id = int(os.environ.get("SLURM_MISO_SINCE", "0")), os.environ.get("SLURM_MISO_RUN_ID", "")
-        default_run_id = run_id if not since and run_id.startswith(f"{job_id}-") else f"{job_id}-{since}"
-        run = int(os.environ["SLURM_MISO_RUN"])
-        return Journal(spool.job_dir(os.getuid(), job_id), job_id, run, since, default_run_id, spool)
+        since, run = int(os.environ["SLURM_MISO_SINCE"]), int(os.environ["SLURM_MISO_RUN"])
+        return Journal(spool.job_dir(os.getuid(), job_id), job_id, run, since, f"{job_id}-{since}", spool)
 
     @property
     def unique_name(self) -> str:

@@ -121,10 +121,7 @@ class SpoolLink:
     def _read(self) -> None:
         instruction = self._spool.read_instruction(self._journal.job_id)
         self._pinned_because = self._pins.reason()
-        since = self._journal.since
-        is_ours = (
-            instruction and instruction.run == self._journal.run and (not since or instruction.since in (0, since))
-        )
+        is_ours = instruction and (instruction.run, instruction.since) == (self._journal.run, self._journal.since)
         self._instruction = instruction if is_ours else None
 
     def _await_notices_read(self) -> None:

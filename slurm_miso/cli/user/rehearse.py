@@ -8,7 +8,8 @@ import click
 from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_option
 from slurm_miso.cli.options.isolation_options import isolation_options
 from slurm_miso.cli.options.program_options import PASS_THROUGH, program_options, spec_from
-from slurm_miso.wrapper.rehearsal import as_lines, rehearse
+from slurm_miso.wrapper.rehearsal.findings import as_lines
+from slurm_miso.wrapper.rehearsal.procedure import rehearse
 from slurm_miso.wrapper.script import preview
 
 

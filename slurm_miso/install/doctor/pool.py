@@ -11,7 +11,7 @@ from slurm_miso.install.doctor.findings import Findings, failed, skipped, warnin
 from slurm_miso.install.files import LEASE_OVERDUE_S
 from slurm_miso.install.gpus.inventory import read_inventory
 from slurm_miso.install.gres.layout import GresFiles
-from slurm_miso.install.gres.plan import pool_misdirection
+from slurm_miso.install.gres.misdirection import pool_misdirection
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, LeaseState
 from slurm_miso.slurm.accounting import enforces_limits

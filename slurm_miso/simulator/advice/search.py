@@ -115,6 +115,3 @@ def _useful_layouts(base: Replay) -> list[tuple[int, ...]]:
     small = [job for job in site.replayed if not site.whole_gpu_reason(job)]
     curves = assume(small, base.setup.curves, model, base.scenario.assumptions, base.setup.seed)[1].values()
     return layouts(model, [it.compute for it in model.profiles[:-1] if any(c.floor.admits(model, it) for c in curves)])
-
-
-Findings = SearchResults  # its name in release 0.1.0

@@ -183,6 +183,3 @@ def _select_window(jobs: list[TraceRecord], sample: ReplayWindow) -> tuple[list[
     return already_running, [
         structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]
     ]
-
-
-Sample = ReplayWindow  # its name in release 0.1.0

@@ -95,7 +95,3 @@ def _as_today(jobs: Sequence[TraceRecord], gpus: int) -> Schedule:
     in_units = (structs.replace(job, gpus=math.ceil(gpus_held(job) * units - 1e-9)) for job in jobs)
     log = replay(system_named("tiresias:fjf").scheduler(settings), in_units)
     return schedule_on_whole_gpus(log, settings.cluster, units)
-
-
-Finding = ReplayResult  # its name in release 0.1.0
-Trial = Replay  # its name in release 0.1.0

@@ -23,6 +23,3 @@ class SystemSettings:
     fast_restart_s: float | None = None  # None turns fast elasticity off
     cold_start_s: float = 5.0
     protect_scale: float = 1.0  # 0 removes an idle replica at once
-
-
-Settings = SystemSettings  # its name in release 0.1.0

@@ -52,6 +52,3 @@ def read_distribution(path: Path) -> tuple[int, ...]:
     if len(samples) < 2:
         raise MisoError(f"{path} needs at least two samples of a job's GPU-seconds.")
     return tuple(samples)
-
-
-Cluster = ClusterSpec  # its name in release 0.1.0

@@ -88,6 +88,3 @@ class History:
             which = " that ran on GPUs and ended" if self.skipped else ""
             raise MisoError(" ".join([f"{self.path} has no jobs{which}.", *self.remarks()]))
         return self.records
-
-
-Record = TraceRecord  # its name in release 0.1.0

@@ -34,7 +34,7 @@ class Packet:
     pinned_because: Annotated[str, msgspec.Meta(max_length=200)] = ""
     saved: bool = False
     finished: bool = False  # the process is exiting, and not because of a save or an exception
-    began_at: Count | None = None  # the count at which its loop began
+    began_at: Count = 0  # the count at which its loop began
     spans_runs: bool = False  # the program gave that count itself
     resumed_from: str = ""
     checkpoint_dir: str = ""

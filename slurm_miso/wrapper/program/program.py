@@ -187,19 +187,15 @@ class Program:
     def has_shown_its_start(self) -> bool:
         """Whether `start_position` is final. A program may correct its count until it has done a batch."""
         if self._lead:
-            began_at = self._began_at(self._lead)
-            return self._lead.batches != began_at or self._lead.saved or self._lead.finished
+            return self._lead.batches != self._lead.began_at or self._lead.saved or self._lead.finished
         if self._spec.progress:
             return self.meter.second is not None or (self.status is not None and self.meter.first is not None)
         return self._listener is not None
 
-    def _began_at(self, packet: Packet) -> int:
-        return (self.meter.first or 0) if packet.began_at is None else packet.began_at  # older copies do not say
-
     @property
     def start_position(self) -> Position | None:
         if self._lead:
-            return Position(self._began_at(self._lead), self._lead.stop, self._lead.spans_runs)
+            return Position(self._lead.began_at, self._lead.stop, self._lead.spans_runs)
         if self.meter.first is None:
             return None
         # A progress bar may show 0 before it jumps to where the program has resumed.

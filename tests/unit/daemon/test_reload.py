@@ -14,19 +14,11 @@ def reload_answered_with(spool, notices, reload_error):
     Operator(Config(str(spool))).reload()
 
 
-@pytest.mark.parametrize(("notices", "reload_error"), [(("the plan was refused",), ""), ((), None)])
-def test_another_warning_does_not_fail_a_reload(tmp_path, notices, reload_error):
-    reload_answered_with(tmp_path, notices, reload_error)
+def test_another_warning_does_not_fail_a_reload(tmp_path):
+    reload_answered_with(tmp_path, ("the plan was refused",), "")
     assert Spool(tmp_path).read_controls().reloads == 1
 
 
-@pytest.mark.parametrize(
-    ("notices", "reload_error"),
-    [
-        pytest.param(("bad key", "the plan was refused"), "bad key", id="this daemon"),
-        pytest.param(("bad key",), None, id="an older daemon"),
-    ],
-)
-def test_a_failed_reload_reports_only_its_own_cause(tmp_path, notices, reload_error):
+def test_a_failed_reload_reports_only_its_own_cause(tmp_path):
     with pytest.raises(MisoError, match=r"^bad key$"):
-        reload_answered_with(tmp_path, notices, reload_error)
+        reload_answered_with(tmp_path, ("bad key", "the plan was refused"), "bad key")

@@ -66,15 +66,14 @@ def test_every_model_is_read_from_the_driver_and_cut(node):
         assert node.slices(gpu.index) == [(str(gpu.index), profile.name, profile.starts[-1], "ready")]
 
 
-@pytest.mark.parametrize(("before", "after"), [("plugin", "missing"), ("missing",) * 2, ("slurm.conf",) * 2])
-def test_a_plugin_that_is_gone_is_reported_even_while_the_controller_is_away(node, before, after):
+def test_a_plugin_that_is_gone_is_reported_even_while_the_controller_is_away(node):
     (node.directory / "node").mkdir()
-    RecordFile(node.directory / "node").write(NodeRecords(hooks=HookState(before)))
+    RecordFile(node.directory / "node").write(NodeRecords(hooks=HookState.PLUGIN))
     assert not node.hook("sync")
-    assert node.spool.read_node("n").hooks == after
+    assert node.spool.read_node("n").hooks == "missing"
 
 
-def test_a_new_node_has_no_hooks_until_the_controller_or_the_plugin_shows_them(node):
+def test_a_new_node_has_no_hooks_until_slurmd_has_the_plugin(node):
     assert not node.hook("sync")
     assert node.spool.read_node("n").hooks == "missing"
 
