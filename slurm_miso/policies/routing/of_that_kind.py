@@ -10,6 +10,7 @@ from slurm_miso.policies.routing.proved import Proof
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 
 _PEAK_STEP_MIB = 2  # the driver hands out memory in pages of this size, so equal peaks may hide a smaller change
+_REAL_RUN_MINUTES = 60
 # These choose among equal amounts of work. Once one has varied, any value of it will do.
 _NOT_A_SIZE = re.compile(
     r"(?:^|[-_.])(?:seed|lr|learning[-_]?rate|wd|weight[-_]?decay|momentum|dropout|fold|trial)$", re.IGNORECASE
@@ -29,9 +30,16 @@ def of_that_kind(proof: Proof, job: Candidate) -> Refusal | None:
         if not _is_covered(number, watched, proof):
             return _refusal(name, number.value, watched)
     limits = {_minutes(run.limit_s) for run in runs}
-    if not _is_covered(Number("", _minutes(job.limit_s)), limits, proof):
+    if not _is_limit_covered(_minutes(job.limit_s), limits, proof):
         return _refusal("its time limit in minutes", _minutes(job.limit_s), limits)
     return None
+
+
+def _is_limit_covered(limit: float, watched: Collection[float], proof: Proof) -> bool:
+    """A limit takes no memory. Its range matters only in that short tests must not stand for a long run."""
+    if len(watched) > 1 and max(watched) >= _REAL_RUN_MINUTES and limit < math.inf:
+        return True
+    return _is_covered(Number("", limit), watched, proof)
 
 
 def _is_covered(number: Number, watched: Collection[float | str], proof: Proof) -> bool:

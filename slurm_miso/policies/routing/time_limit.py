@@ -1,9 +1,9 @@
 """A job's time limit is raised on a slice. Where the site's maximum prevents that, the job must not need it."""
 
+from slurm_miso.policies.queue import least_share_within
 from slurm_miso.policies.routing.candidate import Candidate
 from slurm_miso.policies.routing.proved import WATCHED_JOBS, Proof
 from slurm_miso.policies.routing.refusal import Refusal, Rule
-from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
 
 _LENGTH_MARGIN = 2.0
 
@@ -25,4 +25,4 @@ def least_share_in_time(proof: Proof, job: Candidate) -> float:
         longest = max(runs, key=lambda run: run.elapsed_s)
         if longest.has_ended:
             needed_s = min(needed_s, longest.elapsed_s * _LENGTH_MARGIN)
-    return needed_s * SLOWDOWN_MARGIN / job.max_time_s
+    return least_share_within(needed_s, job.max_time_s)

@@ -73,7 +73,8 @@ def test_runs_on_slices_widen_the_range():
     [
         pytest.param([2] * 5, 48 * HOUR_S, False, id="smoke tests do not prove a long run"),
         pytest.param([2, 3, 4, 5, 10], 48 * HOUR_S, False, id="even if their limits varied"),
-        pytest.param([60, 60, 90, 120, 240], 5 * HOUR_S, True, id="a limit near those that were watched"),
+        pytest.param([60, 60, 90, 120, 240], 48 * HOUR_S, True, id="real runs whose limits varied"),
+        pytest.param([240] * 5, 5 * HOUR_S, False, id="real runs with one limit"),
         pytest.param([60, 60, 90, 120, 240], None, False, id="no limit"),
         pytest.param([None] * 5, None, True, id="none of them had a limit"),
     ],
