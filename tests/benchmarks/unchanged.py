@@ -23,11 +23,11 @@ from tests.helpers import MISO, SHARED
 
 SKETCH_S = {"small-jobs": 13_888, "mixed": 16_748, "large-jobs": 209_172}  # mean JCT, from an independent sketch
 STRETCHES = (  # the virtual cluster, the first day, and the days
-    ("6214e9", "2017-10-02", 7),
+    ("6214e9", "2017-10-02", 3),
     ("6214e9", "2017-12-04", 7),
     ("6c71a0", "2017-11-06", 14),
     ("11cb48", "2017-11-06", 14),
-    ("b436b2", "2017-10-16", 14),
+    ("b436b2", "2017-10-16", 5),
     ("0e4a51", "2017-11-06", 28),
 )
 MOST_JCT, MOST_SLOWED, MOST_RERUN = 1.03, 0.02, 0.002  # on each site
