@@ -22,7 +22,9 @@ _NUMBER = re.compile(
 _OPTION_OR_VARIABLE = re.compile(r"\s(?:--?([A-Za-z][A-Za-z_-]*)[ =]|([A-Za-z_][A-Za-z_.]*)=)[\"']?\Z")
 _QUANTITY = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,20})?(?:[eE][-+]?[0-9]{1,2})?")
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{16}")
-_SECRET = re.compile(r"(?:key|token|secret|pass|passwd|password|pin)$", re.IGNORECASE)
+_CONTEXT_CHARACTERS = 100
+_WORD_SO_FAR = re.compile(r"(?:-[^\s\0]+ +)?[^\s\0]*\Z")  # with the option that it is given to
+_SECRET = re.compile(r"(?:key|token|secret|pass|passwd|password|(?<![a-z])pin)[\"']?[ =:]|://[^/]*:", re.IGNORECASE)
 _COMMENT = re.compile(r"(?m)^[ \t]*#(?!!|SBATCH).*\n")
 
 
@@ -68,7 +70,8 @@ def job_kind(parts: Iterable[str]) -> JobKind:
 def _is_quantity(match: re.Match[str]) -> bool:
     """Routing must know how far a batch size or a model's size lies from those that it has seen."""
     text, start = match.string, match.start()
-    if not _QUANTITY.fullmatch(match[0]) or _SECRET.search(_label(text, start)):
+    before = _WORD_SO_FAR.search(text, max(0, start - _CONTEXT_CHARACTERS), start)
+    if not _QUANTITY.fullmatch(match[0]) or (before and _SECRET.search(before[0])):
         return False
     return not any(_LONG_WORD.match(text, first) for first in range(max(0, start - 15), start + 1))
 

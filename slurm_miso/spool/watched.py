@@ -77,7 +77,10 @@ class WatchedRuns:
                 raise BadMessage(f"{folder} is a link")
             with suppress(BadMessage):
                 earlier = _read_copy(folder / f"{run.node}.json")
-            write_message(folder / f"{run.node}.json", [*earlier, run][-OWN_RUNS_KEPT:], mode=0o600)
+            kept = [*earlier, run][-OWN_RUNS_KEPT:]
+            while len(msgspec.json.encode(kept)) > _MAX_BYTES // 2:  # a kind with many numbers makes a long record
+                kept = kept[1:]
+            write_message(folder / f"{run.node}.json", kept, mode=0o600)
 
     def drop_days(self, node: str, before_s: float) -> None:
         with self._spool.as_service():

@@ -62,11 +62,18 @@ class _JobSteps:
     sruns: set[tuple[int, float]] = field(default_factory=set)  # each one's process id and start
     has_named_a_gpu: bool = False
 
+    @property
+    def named_a_gpu(self) -> bool | None:
+        if self.has_named_a_gpu:
+            return True
+        return False if len(self.sruns) >= len(self.steps) else None
+
 
 class Steps:
     def __init__(self, directory: Path, node: str) -> None:
         self._socket = re.compile(rf"{re.escape(node)}_([0-9]+)\.([0-9]+)(\..*)?")
         self._jobs: dict[str, _JobSteps] = {}
+        self._ignored: set[str] = set()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._events = _watch_for_new_files(directory)
         threading.Thread(target=self._follow, name="steps", daemon=True).start()
@@ -77,36 +84,39 @@ class Steps:
     def named_a_gpu(self, raw_id: str) -> bool | None:
         """None if a step ended before its `srun` could be read."""
         with self._lock:
-            job = self._jobs.get(raw_id, _JobSteps())
-            if job.has_named_a_gpu:
-                return True
-            return False if len(job.sruns) >= len(job.steps) else None
+            return self._jobs.get(raw_id, _JobSteps()).named_a_gpu
 
-    def keep_only(self, raw_ids: set[str]) -> None:
+    def note_jobs(self, present: set[str], ignored: set[str]) -> None:
+        """The steps of an ignored job cost nothing."""
         with self._lock:
+            self._ignored = ignored
             oldest_s = time.monotonic() - _FORGET_S
-            self._jobs = {key: it for key, it in self._jobs.items() if key in raw_ids or it.touched_s > oldest_s}
+            self._jobs = {key: it for key, it in self._jobs.items() if key in present or it.touched_s > oldest_s}
 
     def _follow(self) -> None:
         while not self._closing.is_set():
-            if select.select([self._events], [], [], _STOP_CHECK_S)[0] and self._note(_new_names(self._events)):
-                self._read_sruns()
+            if select.select([self._events], [], [], _STOP_CHECK_S)[0]:
+                self._read_sruns(self._note(_new_names(self._events)))
         os.close(self._events)
 
-    def _note(self, names: list[str]) -> bool:
-        """Returns whether a new step's `srun` is worth reading."""
-        is_worth_reading = False
+    def _note(self, names: list[str]) -> list[_JobSteps]:
+        """Returns the jobs that have a new step."""
+        jobs = []
         with self._lock:
             for found in filter(None, map(self._socket.fullmatch, names)):
-                if int(found[2]) < _FIRST_SPECIAL_STEP:
+                if int(found[2]) < _FIRST_SPECIAL_STEP and found[1] not in self._ignored:
                     job = self._jobs.setdefault(found[1], _JobSteps())
                     job.steps.add(int(found[2]))
                     job.touched_s = time.monotonic()
-                    is_worth_reading |= not job.has_named_a_gpu
-        return is_worth_reading
+                    jobs.append(job)
+        return jobs
 
-    def _read_sruns(self) -> None:
+    def _read_sruns(self, jobs: list[_JobSteps]) -> None:
+        if not jobs:
+            return
         for process_id in sorted(psutil.pids(), reverse=True):  # the newest first
+            if all(job.named_a_gpu is not None for job in jobs):
+                return
             with suppress(OSError, psutil.Error):
                 if _is_srun(process_id):
                     self._read_srun(psutil.Process(process_id))

@@ -102,7 +102,7 @@ class Watcher:
             with self._noting_errors():
                 self._steps = Steps(self._directory, self._node)
         if self._steps:
-            self._steps.keep_only(present)
+            self._steps.note_jobs(present, {it.raw_id for it in self._followed.values() if it.is_ignored})
         self._has_looked = True
 
     def _describe(self, followed: Followed, now_s: float) -> None:

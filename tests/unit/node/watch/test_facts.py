@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from slurm_miso.model.job_kind import Submission
+from slurm_miso.model.job_kind import Submission, job_kind
 from slurm_miso.model.watched import RunEnd
 from slurm_miso.node.watch.endings import end_of
 from slurm_miso.node.watch.followed import Followed
@@ -102,6 +102,19 @@ def test_a_notebook_is_known_by_its_server():
 )
 def test_a_script_that_depends_on_its_command_line(script, arguments, variables):
     assert (reads_arguments(script), reads_exported_variables(script)) == (arguments, variables)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("export HF_TOKEN=hf_ab12CD3", "login --password abc123", "PIN='4821'", "psql postgres://ann:p4ss@host"),
+        *("W=3f9a77bc01de", "x sk-proj-AbC12dEfG345hIjK6789", "card 4111111111111111"),
+    ],
+)
+def test_no_digit_of_a_secret_is_kept(line):
+    *hidden, size = job_kind([f"#!/bin/sh\n{line}\npython x.py --max_tokens 512"]).numbers
+    assert hidden and all(isinstance(number.value, str) for number in hidden)
+    assert (size.label, size.value) == ("max_tokens", 512)
 
 
 def test_unseen_arguments_make_a_kind_of_one_array():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.job_kind import JobKind, Number
 from slurm_miso.model.watched import NodeWatch, RunEnd, WatchedRun
 from slurm_miso.node.watch.jobs import gpu_position, running_ids
 from slurm_miso.node.watch.recorder import Recorder
@@ -66,6 +67,14 @@ def test_a_line_that_was_cut_short_costs_only_itself_and_a_newer_format_is_refus
     day.write_bytes(day.read_bytes().replace(b'"version":1', b'"version":2'))
     with pytest.raises(MisoError, match="from a newer slurm-miso"):
         store.read_all()
+
+
+def test_long_records_do_not_outgrow_their_owners_copy(store):
+    kind = JobKind("k", (Number("x" * 300_000, 1.0),))
+    runs = [replace(HOUR, raw_id=str(number), job_kind=kind) for number in range(9)]
+    for run in runs:
+        store.copy_to_owner(run)
+    assert store.read_own(os.getuid()) == runs[-3:]
 
 
 def test_the_first_format_can_be_read(store, tmp_path):
