@@ -1,5 +1,6 @@
 """What the watcher learns of jobs at a site that has no hook of ours, on real Slurm."""
 
+import json
 import socket
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
@@ -38,7 +39,9 @@ def watching_site(start_cluster):
     config = Path(cluster.environment["SLURM_MISO_CONF"])
     text = config.read_text().partition("[pool]")[0]
     config.write_text(text.replace('watch_metrics_address = ""', f'watch_metrics_address = "{address}"'))
-    cluster.said = cluster.run("slurm-miso", "install").stdout
+    said = cluster.run("slurm-miso", "install").stdout
+    assert "slurm-miso-watch" in said.partition("Next:")[2] and "slurm.conf" not in said and "slurmctld" not in said
+    assert "nothing is watching the jobs of n1" in cluster.run("slurm-miso", "doctor").stdout
     with cluster.spawn("slurm-miso", "node", "watch", "--node=n1") as watcher:
         try:
             wait_for(lambda: WatchedRuns(Spool(Path(cluster.layout.config().spool))).read_latest("n1"))
@@ -59,6 +62,10 @@ def test_a_site_with_no_hooks_learns_all_that_routing_needs(watching_site):
     cancelled = cluster.submit(f"{work}\nscancel $SLURM_JOB_ID\nsleep 60", gres="gpu:1")
     interactive = cluster.run("srun", "--gres=gpu:1", "sh", "-c", f"echo $SLURM_JOB_ID; {work}").stdout.split()[0]
     runs = runs_of(cluster, 7)
+    checks = json.loads(cluster.run("slurm-miso", "doctor", "--json").stdout)["checks"]
+    assert {it["check"]: it["status"] for it in checks} == dict.fromkeys(
+        ("configuration", "controller", "spool", "versions", "watchers"), "ok"
+    )
 
     assert {job: (run.end, run.needs_whole_gpu, run.is_interactive) for job, run in runs.items()} == {
         task: (RunEnd.COMPLETED, "", False),

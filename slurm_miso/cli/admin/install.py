@@ -20,6 +20,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.install.gres.plan import how_to_drain
 from slurm_miso.install.install import Installation, InstallRequest, plan
 from slurm_miso.install.manifest import ROLES
+from slurm_miso.install.watch_only import only_watches
 from slurm_miso.model.words import counted
 
 
@@ -98,6 +99,10 @@ def command(
     if not dry_run:
         installation.write_own_files()
     _report_own_files(installation, dry_run)
+    if not edit_slurm and only_watches(installation.config, Path(installation.manifest.slurm_conf)):
+        click.echo("No GPU is managed yet, so Slurm's files stay as they are, and jobs can only be watched.")
+        _print_steps(_steps_to_watch(config_path))
+        return
 
     edits_now = edit_slurm and not dry_run
     if edits_now:
@@ -107,13 +112,16 @@ def command(
         click.echo(change.diff(), nl=False)
     if edits_now and installation.gres.loaded:
         click.echo(f"Resumed {','.join(installation.gres.loaded)}: Slurm now runs with the new GRES.")
-    steps = list(_next_steps(installation, config_path, edits_now))
+    _print_steps(list(_next_steps(installation, config_path, edits_now)))
+    if installation.gres.dangers:
+        sys.exit(1)
+
+
+def _print_steps(steps: list[str]) -> None:
     if steps:
         click.echo("\nNext:")
     for number, step in enumerate(steps, 1):
         click.echo(f"{number}. {step}")
-    if installation.gres.dangers:
-        sys.exit(1)
 
 
 def _report_own_files(installation: Installation, dry_run: bool) -> None:
@@ -156,6 +164,14 @@ def _variable(typed: str) -> tuple[str, str]:
     if not match:
         raise MisoError(f"--hook-env {typed}: expected NAME=VALUE, as in LD_LIBRARY_PATH=/opt/nvidia/lib.")
     return match[1], match[2]
+
+
+def _steps_to_watch(config_path: Path) -> list[str]:
+    return [
+        "On each GPU node, once it is installed: systemctl daemon-reload && systemctl enable --now slurm-miso-watch",
+        "slurm-miso doctor",
+        f"To give jobs slices, list a GPU under [pool] or [gpus] in {config_path}, and run this again.",
+    ]
 
 
 def _next_steps(installation: Installation, config_path: Path, has_edited: bool) -> Iterator[str]:

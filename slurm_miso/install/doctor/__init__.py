@@ -5,7 +5,7 @@ from pathlib import Path
 
 from slurm_miso.config import load_config
 from slurm_miso.errors import MisoError
-from slurm_miso.install.doctor import gres, hooks, machine, pool, routing, settings, trial_job
+from slurm_miso.install.doctor import gres, hooks, machine, pool, routing, settings, trial_job, watching
 from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Check, Finding, Level, failed, skipped
 
@@ -38,12 +38,19 @@ CHECKS: dict[str, Check] = {
     "daemon": machine.daemon,
     "test-job": trial_job.end_to_end,
 }
+_WATCHING_CHECKS: dict[str, Check] = {
+    "configuration": machine.configuration_file,
+    "controller": settings.controller,
+    "spool": machine.spool,
+    "versions": machine.versions,
+    "watchers": watching.watchers,
+}
 
 
 def run_checks(config_path: Path, node: str, *, submits_job: bool = True) -> Iterator[tuple[str, Finding]]:
     context = CheckContext(load_config(config_path), config_path, node)
     has_failed = False
-    for name, check in CHECKS.items():
+    for name, check in (_WATCHING_CHECKS if context.only_watches else CHECKS).items():
         if (name in _POOL_CHECKS and not context.config.pool) or (name == "routing" and not context.config.routes):
             continue
         if check is trial_job.end_to_end and (has_failed or not submits_job):

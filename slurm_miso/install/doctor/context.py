@@ -9,6 +9,7 @@ from pathlib import Path
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.manifest import hooks_dir, read_manifest
+from slurm_miso.install.watch_only import only_watches
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.messages import GpuReport
 from slurm_miso.nvidia import driver
@@ -51,6 +52,15 @@ class CheckContext:
         manifest = read_manifest(self.config_path)
         named = os.environ.get("SLURM_CONF") or (manifest and manifest.slurm_conf)
         return Path(named if named and Path(named).exists() else self.settings["SLURM_CONF"])
+
+    @property
+    def only_watches(self) -> bool:
+        if self.config.managed:
+            return False
+        try:
+            return only_watches(self.config, self.slurm_conf)
+        except (MisoError, OSError):  # the checks say why slurm.conf cannot be read
+            return True
 
     @cached_property
     def reported(self) -> dict[GpuId, GpuReport]:

@@ -35,6 +35,11 @@ def configuration(context: CheckContext) -> Findings:
     """the configuration lists GPUs, is valid for them, and matches the installed hooks"""
     if not context.nodes:
         yield warning("no GPU is listed, so no MIG job can run", f"List one under [pool] in {context.config_path}.")
+    yield from configuration_file(context)
+
+
+def configuration_file(context: CheckContext) -> Findings:
+    """the configuration is valid, and matches the installed files"""
     if context.config_path.stat().st_mode & stat.S_IWOTH:
         yield failed(
             "any user can edit the configuration, which the hooks read as root", f"chmod o-w {context.config_path}"
