@@ -22,11 +22,11 @@ WHOLE = "7g.40gb"
 WAIT_S = float(os.environ.get("SLURM_MISO_TEST_WAIT_S", 90))
 
 
-def wait_for(condition, limit_s=WAIT_S):
+def wait_for(condition, limit_s=WAIT_S, every_s=0.1):
     deadline = time.monotonic() + limit_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {limit_s} s"
-        time.sleep(0.1)
+        time.sleep(every_s)
     return result
 
 

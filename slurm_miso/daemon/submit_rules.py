@@ -59,17 +59,21 @@ def routing_lines(config: Config, cluster: Cluster) -> Iterator[str]:
     """What decides whether a static MIG name is served with a slice."""
     scope = {"partition": config.route_partitions, "qos": config.route_qos, "account": config.route_accounts}
     yield from (f"{kind} {name.lower()}" for kind, names in scope.items() for name in names)
+    for kind, names in _facts_of_nodes(config, cluster).items():
+        yield from (f"{kind} {name}" for name in sorted(names))
+
+
+def _facts_of_nodes(config: Config, cluster: Cluster) -> dict[str, set[str]]:
     ours = set(config.managed.nodes)
     managed = [node for node in cluster.nodes.values() if node.name in ours]
     others = [node for node in cluster.nodes.values() if node.name not in ours and node.gpus]
     served = {name for node in managed for name in node.partitions}
-    facts = {
+    return {
         "served": served,
         "all_managed": served - {name for node in others for name in node.partitions},
         "type": {name.lower() for node in managed for name in node.gpu_types},
         "offered": {name.lower() for node in (*managed, *others) for name in node.gpu_types},
     }
-    yield from (f"{kind} {name}" for kind, names in facts.items() for name in sorted(names))
 
 
 def _keep(path: Path, text: str) -> None:

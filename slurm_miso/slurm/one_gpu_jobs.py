@@ -143,7 +143,8 @@ def _key(row: Row) -> _Key:
 
 def _is_eligible(row: Row) -> bool:
     is_held = row["Dependency"] or row["PriorityLong"] == "0" or listings.is_a_stop(row["Reason"])
-    return row["State"] == "PENDING" and row["BatchFlag"] != "0" and not is_held
+    waits_for_a_gpu = row["Reason"] != "Licenses" and not is_held
+    return row["State"] == "PENDING" and row["BatchFlag"] != "0" and waits_for_a_gpu
 
 
 def _has_a_place(row: Row) -> bool:

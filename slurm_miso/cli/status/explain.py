@@ -1,12 +1,13 @@
 """`slurm-miso explain`: why a job is waiting or has its size, when it may start, and how it ended."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_miso.cli.status.facts import JobStatus, gather
 from slurm_miso.cli.status.render import clock, describe_lease
+from slurm_miso.cli.status.whole_gpu import WholeGpu
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.moves.interruptions import REQUEUED
 from slurm_miso.errors import MisoError
@@ -28,6 +29,7 @@ class Explanation:
     warnings: list[str]
     ending: str | None = None  # how the job ended, if it has and that is known
     lease: LeaseStatus | None = None  # the lease that the job runs under or waits for; or the job itself, if it is one
+    whole_gpu: WholeGpu | None = None  # for a job that asked for one GPU, and has no slice
 
 
 def check_job_id(job_id: str) -> str:
@@ -36,7 +38,13 @@ def check_job_id(job_id: str) -> str:
     return job_id
 
 
-def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str, runs: Sequence[Ending] = ()) -> Explanation:
+def explain(
+    config: Config,
+    jobs: Sequence[SlurmJob],
+    job_id: str,
+    runs: Sequence[Ending] = (),
+    why_whole: Callable[[], WholeGpu | None] = lambda: None,
+) -> Explanation:
     """`runs` has the job's finished runs that Slurm knows of, oldest first."""
     check_job_id(job_id)
     spool = Spool(Path(config.spool))
@@ -50,6 +58,10 @@ def explain(config: Config, jobs: Sequence[SlurmJob], job_id: str, runs: Sequenc
     for lease in status.leases:
         if lease.lease_id == job_id:
             return Explanation(job_id, None, None, (), status.warnings, lease=lease)
+    if not any(job.array == job_id for job in jobs) and (whole := why_whole()):
+        events = tuple(it for it in event_log.events if not it.text.startswith(ENDED)) if event_log else ()
+        ending = str(runs[-1]) if runs and runs[-1].is_final and whole.state not in ("PENDING", "RUNNING") else None
+        return Explanation(job_id, "--gres=gpu:1", None, events, [], ending, whole_gpu=whole)
     if not (event_log or any(run.asks_for_mig for run in runs)):
         raise _not_found(job_id, jobs)
     return _of_ended_job(job_id, event_log, runs, status.warnings)
@@ -102,6 +114,8 @@ def _with_runs(logged: Sequence[Event], runs: Sequence[Ending], *, has_ended: bo
 def as_lines(found: Explanation) -> list[str]:
     if found.now:
         lines = _of_queued_job(found, found.now)
+    elif found.whole_gpu:
+        lines = _of_whole_gpu_job(found, found.whole_gpu)
     elif found.lease:
         lines = [f"Job {found.job_id} is a lease, which borrows a GPU for slices: {describe_lease(found.lease)}."]
     elif found.ending:
@@ -110,6 +124,12 @@ def as_lines(found: Explanation) -> list[str]:
         lines = [f"Job {found.job_id} has left the queue, and Slurm no longer says how it ended. See its log."]
     lines += [f"  {clock(it.at_s, '%b %d %H:%M:%S')}  {it.text}" for it in found.events]
     return lines + [f"warning: {text}" for text in found.warnings]
+
+
+def _of_whole_gpu_job(found: Explanation, whole: WholeGpu) -> list[str]:
+    standing = f"has ended: {found.ending}" if found.ending else f"is {whole.state}" if whole.state else "has ended"
+    verb = {"PENDING": "waits for", "RUNNING": "has"}.get(whole.state, "had")
+    return [f"Job {found.job_id} ({found.asked}) {standing}.", f"It {verb} a whole GPU, since {whole.why}"]
 
 
 def _of_queued_job(found: Explanation, now: JobStatus) -> list[str]:

@@ -5,7 +5,9 @@ import click
 
 from slurm_miso.cli.options import config_option, echo_json, json_option
 from slurm_miso.cli.status.explain import as_lines, check_job_id, explain
+from slurm_miso.cli.status.whole_gpu import why_whole
 from slurm_miso.config import load_config
+from slurm_miso.daemon.settings import Settings
 from slurm_miso.errors import MisoError
 from slurm_miso.model.endings import Ending
 from slurm_miso.slurm.accounting import has_database
@@ -20,10 +22,12 @@ from slurm_miso.slurm.endings import recorded_runs
 def command(config_path: Path, as_json: bool, job: str) -> None:
     """Show why JOB is waiting and when it may start, why it has its size, or how it ended.
 
-    Its moves, preemptions and node failures are listed.
+    Its moves, preemptions and node failures are listed. For a job that asked for one GPU, it names the rule that kept
+    the job on a whole one.
     """
     config, slurm, job_id = load_config(config_path), SlurmCommands(), check_job_id(job.strip())
-    found = explain(config, slurm.jobs(), job_id, _finished_runs(slurm, job_id))
+    runs = _finished_runs(slurm, job_id)
+    found = explain(config, slurm.jobs(), job_id, runs, lambda: why_whole(Settings.load(config_path), slurm, job_id))
     if as_json:
         echo_json(found)
     else:

@@ -220,7 +220,7 @@ class Removal:
         told: set[str] = set()
         lease_ending.withdraw_waiting_leases(self._config, self._slurm.shell)
         while True:
-            jobs = self._slurm.jobs(self._with_tickets)
+            jobs = self._without_those_given_back(self._slurm.jobs(self._with_tickets))
             self._slurm.hold(job.id for job in jobs if job.waiting and job.reason != "JobHeldAdmin")
             for job in filter(self._has_parked, jobs):
                 self._slurm.requeue(job)  # otherwise it would wait for the daemon, which has been stopped
@@ -233,6 +233,13 @@ class Removal:
                 self._say("New MIG jobs are rejected. Run this again when the running ones have ended, or add --wait.")
                 return False
             time.sleep(_POLL_S)
+
+    def _without_those_given_back(self, jobs: Sequence[SlurmJob]) -> list[SlurmJob]:
+        """A job that waits with a slice in place of its `gpu:1` becomes Slurm's again."""
+        routed = [job for job in jobs if job.ticket.own and job.state is State.PENDING]
+        for job in routed:
+            self._slurm.give_back(job)
+        return [job for job in jobs if job not in routed]
 
     def _with_tickets(self, jobs: Sequence[SlurmJob]) -> Sequence[SlurmJob]:
         with suppress(MisoError):  # an unreadable spool must not prevent an uninstall

@@ -28,11 +28,6 @@ def ran_out_of_memory(errors: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(_last_failure(errors)))
 
 
-def mentions_lack_of_memory(text: str) -> bool:
-    """Even if the program went on, and later died of something else."""
-    return bool(_OUT_OF_MEMORY.search(text))
-
-
 def had_gpu_fault(errors: str) -> bool:
     """Under MPS one client's fault ends them all, and none of them learns which client caused it."""
     return bool(re.search(r"CUDA error|CUDA_ERROR_|cudaError", _last_failure(errors)))
