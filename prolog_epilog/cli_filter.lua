@@ -47,7 +47,7 @@ local function route_step(options, request, others)
     if per_task and per_task:find("gpu") then
         options["tres-per-task"] = (per_task:gsub(",?gres[:/]gpu[^,]*", ""):gsub("^,", ""))
     end
-    if not (":" .. request):find(":0$") then others[#others + 1] = "gres:mig:1" end
+    if not (":" .. request):find(":0$") then others[#others + 1] = "mig:1" end
     options["gres"] = #others > 0 and table.concat(others, ",") or "none"
 end
 

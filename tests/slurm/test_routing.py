@@ -72,7 +72,7 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
 
     assert {cluster.ended(job) for job in (*last.values(), after)} == {"COMPLETED"}
     harmed = "dies", "hidden", "halves", "says"
-    expected = {"fine": ["slice"], "once": ["whole"], **dict.fromkeys(harmed, ["slice", "whole"])}
+    expected = {"fine": ["slice"], "once": ["whole"], **{name: ["slice", "whole"] for name in harmed}}
     assert {name: runs_of(cluster, name, 6) for name in scripts} == expected
     assert {text_of(cluster.directory / f"{name}.6") for name in harmed} == {"trained with 30000 MiB\n"}
     assert request_of(cluster, last["dies"]) == asked
