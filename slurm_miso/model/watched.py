@@ -39,7 +39,7 @@ class WatchedRun(Struct, frozen=True, omit_defaults=True):
     samples: int
     profile: str = ""  # empty for a whole GPU that is not in MIG mode
     supports_mig: bool = True
-    is_partial: bool = False  # the job was already running when the watcher started
+    is_partial: bool = False  # the watcher started after the job, or stopped before it
     end: RunEnd = RunEnd.UNKNOWN
     routed_kind: str = ""  # the `Ticket.similar_digest` of a job whose `gpu:1` was routed
     sm_share: float = 1.0  # its part of the card's multiprocessors

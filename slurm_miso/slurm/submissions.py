@@ -13,6 +13,7 @@ _VARIABLE = re.compile(r"\$\{?(?!SLURM|CUDA_|(?:HOME|USER|PWD|HOSTNAME|TMPDIR|[A
 _ASSIGNED = re.compile(r"\b([A-Z][A-Z0-9_]*)=(?![\"']?\$\{?\1\b)")  # but not as in BATCH=${BATCH:-32}
 _SHELL = re.compile(r"#!.*\b(ba|da|z|k)?sh\b")
 _TIMEOUT_S = 10
+_DATABASE_TIMEOUT_S = 3  # a node may be unable to reach slurmdbd, and its watcher takes no sample meanwhile
 
 
 def read_submission(shell: Shell, job_id: str) -> Submission | None:
@@ -56,7 +57,7 @@ def _submit_line(shell: Shell, job_id: str) -> str | None:
     """slurmctld does not show a script's arguments. slurmdbd does, where a site has it."""
     options = "--noheader", "--parsable2", "--allocations", "--format=SubmitLine"
     try:
-        lines = shell.run("sacct", *options, f"--jobs={job_id}", timeout_s=_TIMEOUT_S).splitlines()
+        lines = shell.run("sacct", *options, f"--jobs={job_id}", timeout_s=_DATABASE_TIMEOUT_S).splitlines()
     except MisoError:
         return None
     return "\n".join(dict.fromkeys(filter(None, lines))) or None  # each task of an array repeats it

@@ -100,3 +100,23 @@ def test_the_rate_on_a_slice_is_in_the_units_of_a_whole_gpu(start_cluster):
     for job, multiprocessors in ((small, 16), (large, 64)):
         assert runs[job].work_rate == pytest.approx(runs[job].sm_activity * multiprocessors / 132, rel=0.01)
         assert (runs[job].end, runs[job].use, runs[job].needs_whole_gpu) == (RunEnd.COMPLETED, None, None)
+
+
+@pytest.mark.accounting
+def test_a_scripts_arguments_are_part_of_its_kind_whether_it_waits_or_runs(start_cluster):
+    cluster = start_cluster(pool=True, watch=True, accounting=True, daemon=False)
+    (cluster.directory / "job.sh").write_text(f"#!/bin/sh\n{gpu_user('$1', 10, 5)}\n")
+
+    def submit(mib):
+        return cluster.run("sbatch", "--parsable", "--hold", "--gres=gpu:1", "-a", "1-2", "job.sh", mib).stdout.strip()
+
+    def kind_of(job):
+        shell = Shell(cluster.environment)
+        return wait_for(lambda: (it := read_submission(shell, f"{job}_1")).command_line and it).kind
+
+    small, large = submit(2000), submit(3000)
+    waiting, other = kind_of(small), kind_of(large)
+    differing = [(a.value, b.value) for a, b in zip(waiting.numbers, other.numbers, strict=True) if a != b]
+    assert (waiting.digest, differing) == (other.digest, [(2000, 3000)])
+    cluster.run("scontrol", "release", f"{small}_1")
+    assert runs_of(cluster, 1)[f"{small}_1"].job_kind == waiting

@@ -25,6 +25,7 @@ _IN_CREATE = 0x100
 _EVENT = struct.Struct("iIII")  # inotify's, which ends with the length of the name that follows
 _STOP_CHECK_S = 1.0
 _FORGET_S = 60
+_OTHER_USER_S = 1.0
 _GPU_OPTION = re.compile(r"-G.*|--(gpu.*|[a-z-]+-per-gpu(=.*)?|(gres|tres-[a-z-]+)=.*gpu.*)")
 _TAKES_NO_VALUE = re.compile(
     r"-[EHIklKOQsuvXZ]+|--(unbuffered|label|exact|exclusive|overlap|quiet|verbose|kill-on-bad-exit|no-kill"
@@ -122,7 +123,7 @@ class Steps:
                     self._read_srun(psutil.Process(process_id))
 
     def _read_srun(self, process: psutil.Process) -> None:
-        arguments, environment = process.cmdline()[1:], process.environ()
+        arguments, environment = process.cmdline()[1:], _environment_of(process)
         if _is_srun(process.ppid()):  # srun forks a helper
             return
         named_job = next((it.partition("=")[2] for it in _options(arguments) if it.startswith("--jobid=")), "")
@@ -130,6 +131,18 @@ class Steps:
             if job := self._jobs.get(named_job or environment.get("SLURM_JOB_ID", "")):
                 job.sruns.add((process.pid, process.create_time()))
                 job.has_named_a_gpu |= names_a_gpu(arguments, environment)
+
+
+def _environment_of(process: psutil.Process) -> dict[str, str]:
+    """While the main thread writes to the spool, the whole watcher acts as another user, who may not read this."""
+    deadline = time.monotonic() + _OTHER_USER_S
+    while True:
+        try:
+            return process.environ()
+        except psutil.AccessDenied:
+            if os.getuid() != 0 or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
 
 
 def _is_srun(process_id: int) -> bool:

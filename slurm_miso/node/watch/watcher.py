@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import LockBusy, MisoError
+from slurm_miso.model.job_kind import Submission
 from slurm_miso.model.lease import LEASE_NAME
 from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.node import job_environment
@@ -33,6 +34,7 @@ from slurm_miso.spool.lock import locked
 
 _REPEAT_WARNING_S = 300
 _NODE_FACTS_S = 600
+_SUBMISSION_S = 60
 _LATE_S = 30  # a job that is first sampled later than this has not been watched from its start
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Watcher:
         self._directory: Path | None = None
         self._steps: Steps | None = None
         self._node_facts: tuple[float, NodeFacts] | None = None
+        self._submissions: dict[str, tuple[float, Submission | None]] = {}
         self._followed: dict[str, Followed] = {}
         self._has_looked = False
         self._gauged_s = 0.0
@@ -67,10 +70,11 @@ class Watcher:
     def _stop(self, now_s: float) -> None:
         with self._noting_errors():
             self._endings.ask_slurm(now_s)
-        for followed in self._followed.values():
-            self._close(followed, now_s, RunEnd.UNKNOWN)
         for run in self._endings.take_all():
             self._recorder.add(run)
+        for followed in self._followed.values():
+            if unfinished := self._record_of(followed, now_s, RunEnd.UNKNOWN):
+                self._recorder.add(replace(unfinished, is_partial=True))
         self._recorder.write(now_s, list)
         if self._steps:
             self._steps.close()
@@ -115,11 +119,19 @@ class Watcher:
 
     def _read_script(self, followed: Followed, job: LocalJob, now_s: float) -> None:
         followed.script_retry_s = followed.next_try_s(now_s)
-        submission = read_submission(self._shell, job.facts.job_id) if job.facts.is_batch else None
+        submission = self._submission_of(job.facts.job_id, now_s) if job.facts.is_batch else None
         followed.script_retry_s = float("inf")
         if submission:
             followed.kind, followed.starts_a_notebook = submission.kind, jobs.starts_a_notebook(submission.script)
             followed.script_test = self._script_tests.begin(submission, job.facts.uid, followed.raw_id)
+
+    def _submission_of(self, job_id: str, now_s: float) -> Submission | None:
+        """The tasks of an array share one reading for a while."""
+        self._submissions = {key: it for key, it in self._submissions.items() if abs(now_s - it[0]) < _SUBMISSION_S}
+        array = job_id.partition("_")[0]
+        if array not in self._submissions:
+            self._submissions[array] = now_s, read_submission(self._shell, job_id)
+        return self._submissions[array][1]
 
     def _sample(self, now_s: float) -> None:
         """All jobs are sampled when one is due, since opening the driver costs more than reading it."""
