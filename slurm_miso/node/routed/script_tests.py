@@ -1,6 +1,7 @@
 """Has the scripts of a node's jobs tested in the background, so that the watcher misses no sample."""
 
 import logging
+import os
 import subprocess
 import sys
 import time
@@ -34,7 +35,16 @@ def _test(submission: Submission, uid: int, raw_id: str) -> ScriptVerdict | None
     command = sys.executable, "-I", "-m", "slurm_miso.node.routed.script_test", str(uid), raw_id
     given = msgspec.json.encode(submission)
     try:
-        done = subprocess.run(command, input=given, capture_output=True, cwd="/", timeout=_TIMEOUT_S, check=True)
+        done = subprocess.run(
+            command,
+            input=given,
+            capture_output=True,
+            cwd="/",
+            timeout=_TIMEOUT_S,
+            check=True,
+            user=os.getuid(),  # the watcher may be acting as another user just now, to write to the spool
+            group=os.getgid(),
+        )
         return msgspec.json.decode(done.stdout, type=ScriptVerdict)
     except (OSError, subprocess.SubprocessError, msgspec.DecodeError) as error:
         log.warning("the script of job %s could not be tested: %s", raw_id, error)
