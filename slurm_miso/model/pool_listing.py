@@ -75,3 +75,4 @@ class GpuJob:
 class PoolListing:
     leases: tuple[Lease, ...] = ()
     gpu_jobs: tuple[GpuJob, ...] = ()
+    default_qos: str = ""  # of the leases' user; read only under preempt/qos

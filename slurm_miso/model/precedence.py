@@ -68,6 +68,22 @@ class Precedence:
             return victim.qos in self.qos.get(qos, QosRank()).preempts
         return self.preempts_by == "partition" and self.tier(partitions) > self.tier(victim.partitions)
 
+    def has_more_preemptors(self, one: RankedJob, other: RankedJob) -> bool:
+        """Whether some job may preempt `one`, which can be preempted, but not `other`."""
+        if not self.preempt_mode(other.partitions, other.qos):
+            return True
+        if self.preempts_by == "qos":
+            return bool(self._preemptors(one.qos) - self._preemptors(other.qos))
+        return self.tier(one.partitions) < self.tier(other.partitions)
+
+    def treats_alike(self, qos: str, other: str) -> bool:
+        """Whether neither QOS has any part in preemption."""
+        ranks = self.qos.get(qos, QosRank()), self.qos.get(other, QosRank())
+        return not any(rank.preempts or rank.preempt_mode for rank in ranks)
+
+    def _preemptors(self, qos: str) -> set[str]:
+        return {name for name, rank in self.qos.items() if qos in rank.preempts}
+
     def worth(self, job: RankedJob) -> int:
         """Slurm preempts the jobs of least worth first."""
         return self._qos_of(job).priority if self.preempts_by == "qos" else self.tier(job.partitions)

@@ -182,7 +182,7 @@ class SlurmCommands:
         return read_node_notes(self.shell, self._reservations())
 
     def pool(self, config: Config) -> PoolListing:
-        return self._leases.read(config, listings.exclusivity_field(self.settings()))
+        return self._leases.read(config, self.settings())
 
     def change_lease(self, action: LeaseAction, config: Config) -> None:
         # scancel fails without a word if the lease has just ended.

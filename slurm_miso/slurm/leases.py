@@ -3,6 +3,8 @@
 import math
 import pwd
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from slurm_miso import assets
@@ -16,6 +18,7 @@ from slurm_miso.slurm.shell import Shell
 
 # The list of whole-GPU jobs only guides the planner, so on a large cluster it may be a few seconds old.
 _REFRESH_INTERVAL_FACTOR = 15
+_QOS_KEPT_S = 300
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_MISO_")  # a job keeps its submitter's environment
 
 
@@ -33,16 +36,31 @@ class LeaseCommands:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._gpu_jobs: tuple[GpuJob, ...] = ()
-        self._stale_s = float("-inf")
+        self._stale_s = self._qos_stale_s = float("-inf")
+        self._default_qos = "normal"
 
-    def read(self, config: Config, exclusivity_field: str) -> PoolListing:
+    def read(self, config: Config, settings: Mapping[str, str]) -> PoolListing:
+        exclusivity_field = listings.exclusivity_field(settings)
         own = f"--user={lease_user(config).pw_uid}", f"--name={LEASE_NAME}"
         leases = pool_listings.leases_of(self._squeue(pool_listings.LEASE_FIELDS, *own), time.time())
         if (began_s := time.monotonic()) > self._stale_s:
             listing = self._squeue((*pool_listings.GPU_JOB_FIELDS, exclusivity_field), "--array")
             self._gpu_jobs = pool_listings.gpu_jobs_of(listing, exclusivity_field, {it.id for it in leases})
             self._stale_s = began_s + _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s)
-        return PoolListing(leases, self._gpu_jobs)
+        if "qos" in settings.get("PreemptType", "") and began_s > self._qos_stale_s:
+            self._qos_stale_s = began_s + _QOS_KEPT_S
+            with suppress(MisoError):  # while slurmdbd is down, the last answer holds
+                self._default_qos = self._read_default_qos(config)
+        return PoolListing(leases, self._gpu_jobs, self._default_qos)
+
+    def _read_default_qos(self, config: Config) -> str:
+        def show(*query: str) -> list[str]:
+            return self._shell.run("sacctmgr", "--noheader", "--parsable2", "show", *query).split()
+
+        user = lease_user(config).pw_name
+        accounts = [config.lease_account] if config.lease_account else show("user", user, "format=DefaultAccount")
+        found = show("associations", f"user={user}", f"account={','.join(accounts)}", "format=DefaultQOS")
+        return found[0] if found else "normal"
 
     def apply(self, action: LeaseAction, config: Config) -> None:
         match action:
@@ -54,10 +72,12 @@ class LeaseCommands:
                 self._edit(action.lease_id, {"TimeLimit": _minutes(action.limit_s)})
                 self._edit(action.lease_id, {"TimeMin": _minutes(action.least_s), **_standing(action.priority)})
             case EditLease():
-                limit = None if action.limit_s is None else _minutes(action.limit_s)
-                self._edit(action.lease_id, {"TimeLimit": limit, **_standing(action.priority)})
+                # A running job keeps its TimeMin, and Slurm refuses a lower limit unless the edit names another.
+                limits = {} if action.limit_s is None else {"TimeLimit": _minutes(action.limit_s), "TimeMin": 1}
+                self._edit(action.lease_id, {**limits, **_standing(action.priority)})
             case CancelLease():
-                self._shell.run("scancel", "--quiet", *["--state=PENDING"] * action.only_if_waiting, action.lease_id)
+                state = ["--state=PENDING"] if action.only_if_waiting else []
+                self._shell.run("scancel", "--quiet", *state, action.lease_id)
             case ReturnLease():
                 self._shell.run("scancel", "--quiet", "--batch", f"--signal={RETURN_SIGNAL}", action.lease_id)
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from slurm_miso.sandbox import control
 from slurm_miso.sandbox.layout import Shape
 from tests.helpers import WAIT_S, Cluster, text_of
-from tests.oracle.scenario import RANKS, USERS, Story
+from tests.oracle.scenario import LEASE_USER, RANKS, USERS, Story
 
 REFERENCE = "plain"
 SIDES = {
     REFERENCE: ("gpu:1", {"plain": True, "pool": True}),
     "dedicated": ("mig:7", {"settings": {"order": "slurm"}, "pool": True}),
-    "pool": ("mig:7", {"settings": {"order": "slurm"}, "pool": True}),
+    "pool": ("mig:7", {"settings": {"order": "slurm", "lease_user": LEASE_USER}, "pool": True}),
 }
 _SCRIPT = """#!/bin/bash
 trap 'kill $!; exit 0' USR1
@@ -69,8 +69,9 @@ def _cluster_for(stories, side):
 
 def _accounts(stories):
     yield from (command for story in stories for command in story.qos_commands())
-    yield from (f"add user {user} account=main" for user in USERS[1:])
-    yield f"modify user {','.join(USERS)} set qos+={','.join(it.node + rank for it in stories for rank in RANKS)}"
+    users = list(dict.fromkeys([*USERS, LEASE_USER]))
+    yield from (f"add user {user} account=main" for user in users[1:])
+    yield f"modify user {','.join(users)} set qos+={','.join(it.node + rank for it in stories for rank in RANKS)}"
 
 
 def _awaits_deadline(queues, expected):
@@ -116,6 +117,7 @@ class _Player:
 
     def _queues(self):
         listing = self._cluster.run("squeue", "-hatall", "-OJobID:|,State:|,RestartCnt:|,Reason:").stdout
+        listing = listing.replace("|PREEMPTED|", "|CANCELLED|")  # only Slurm can give a job the first
         rows = {job_id: rest for job_id, *rest in (line.split("|", 3) for line in listing.splitlines())}
         queues, is_changing = {}, any(state == "COMPLETING" for state, _, _ in rows.values())
         for node, ids in self._ids.items():

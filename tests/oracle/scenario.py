@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass
 
 USERS = ["root", "daemon", "bin"] if os.geteuid() == 0 else [pwd.getpwuid(os.geteuid()).pw_name]
+LEASE_USER = "sys" if os.geteuid() == 0 else USERS[0]
 RANKS = "low", "mid", "high"
 LIVE = "PENDING", "RUNNING"
 
@@ -89,12 +90,13 @@ class Story:
         user, rank = chance.choice(USERS), chance.choice(RANKS)
         # On several GPUs, a MIG job stands in Slurm's queue for only one of them: see docs/slurm-rules.md.
         is_mixed = self.site.gpus == 1
+        # No set of jobs fills the 64 CPUs exactly, since a lease needs one too.
         words = [
             f"--partition={self.node}{rank}",
             f"--time={60 * self._hours.pop() + 20}",
             f"--nice={chance.choice([0, 0, 10, 3000, 8000])}",
             *([] if is_mixed and chance.random() < 0.35 else ["GRES"]),
-            chance.choice(["-c4", "-c24", "-c40", "-c60", "--mem=200G"] if is_mixed else ["-c4", "-c24"]),
+            chance.choice(["-c3", "-c23", "-c39", "-c59", "--mem=200G"] if is_mixed else ["-c3", "-c23"]),
             *[f"--qos={self.node}{rank}"] * self.site.by_qos,
         ]
         if chance.random() < 0.1:
@@ -139,5 +141,6 @@ class Story:
     def _reserve(self):
         self._reserved_for = self._random.choice(USERS)
         flags = self._random.choice(["ignore_jobs", "ignore_jobs,magnetic"])
-        terms = "StartTime=now", "Duration=5-0", f"Nodes={self.node}", f"Users={self._reserved_for}", f"Flags={flags}"
+        users = ",".join({self._reserved_for: None, LEASE_USER: None})  # as docs/pool.md asks
+        terms = "StartTime=now", "Duration=5-0", f"Nodes={self.node}", f"Users={users}", f"Flags={flags}"
         return Event(("scontrol", "create", "reservation", f"ReservationName={self.node}own", *terms))

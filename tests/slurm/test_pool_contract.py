@@ -52,6 +52,8 @@ def test_leases_and_whole_gpu_jobs_are_read_as_they_were_asked_for(start_cluster
     cluster.run("scancel", running, *expected)
     wait_for(lambda: listed().leases[0].stage is LeaseStage.RUNNING)
     slurm.change_lease(CancelLease(lease.id, "", only_if_waiting=True), config)
+    slurm.change_lease(EditLease(lease.id, "", limit_s=60), config)  # which is below its TimeMin
+    assert listed().leases[0].limit_s == 60
     slurm.change_lease(EditLease(lease.id, "", limit_s=7200), config)
     (lease,) = listed().leases
     assert (lease.stage, lease.node, lease.until_s - lease.start_s) == (LeaseStage.RUNNING, "n2", 7200)

@@ -82,6 +82,10 @@ class Offer:
 
     def barred_gpus(self, job: Job) -> frozenset[GpuId]:
         """The GPUs on which the job would delay a whole-GPU job that is ahead of it, or could be preempted."""
+        barred = self._barred_for_other_jobs(job)
+        return barred | job.barred_gpus if job.barred_gpus else barred
+
+    def _barred_for_other_jobs(self, job: Job) -> frozenset[GpuId]:
         holdings = self.holdings
         is_pinned = holdings.would_be_pinned(job)
         fears_preemption = not job.resizable and not job.preemptible

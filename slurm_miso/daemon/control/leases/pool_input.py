@@ -4,10 +4,11 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 
 from msgspec.structs import replace
 
+from slurm_miso.daemon.control.leases import preemption_rules
 from slurm_miso.daemon.control.leases.lenders import Stock
 from slurm_miso.daemon.control.planning.view import View
 from slurm_miso.daemon.control.slurm_rules import node_choice
@@ -23,7 +24,6 @@ from slurm_miso.policies.queue import rank_from
 _SCHEDULING_S = 10  # by then Slurm has started a lease, unless it is keeping the GPU for another job
 _LEAVING_S = 120  # for the requeue and the epilog of a job that has saved
 _WAITING_SHOWN = 500
-_EVICTING = ("requeue", "cancel")  # a suspended job keeps its GPU
 _NEEDS_A_WHOLE_NODE = (
     "the job asks for a whole node (--exclusive, or all of its CPUs or memory), but the lease that borrows its GPU "
     "needs one core there too. Ask for less, or for --gres=gpu:1"
@@ -52,7 +52,7 @@ def with_pool(tick: Tick, view: View, stocks: Mapping[str, Stock], occupied: set
     jobs, too_large = _beside_leases(tick, view.snapshot)
     return dataclasses.replace(
         view,
-        snapshot=replace(view.snapshot, gpus=tuple(gpus), jobs=tuple(jobs), pool=pool),
+        snapshot=replace(view.snapshot, gpus=tuple(gpus), jobs=tuple(_off_weaker_leases(tick, jobs)), pool=pool),
         left_out={**view.left_out, **dict.fromkeys(too_large, _NEEDS_A_WHOLE_NODE)},
     )
 
@@ -61,8 +61,21 @@ def _with_lease(tick: Tick, gpu: Gpu) -> Gpu:
     lease = tick.pool.lease_on(gpu.id)
     if not (lease and tick.pool.is_borrowed(gpu.id)):
         return replace(gpu, lease=LeaseTerm(tick.now_s))
-    mode = tick.input.cluster.precedence.preempt_mode(lease.partitions, lease.qos)
-    return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=mode in _EVICTING))
+    return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=preemption_rules.is_preemptible(tick, lease)))
+
+
+def _off_weaker_leases(tick: Tick, jobs: list[Job]) -> list[Job]:
+    """A job that cannot save goes under no lease that is easier to preempt than one of its own would be."""
+    if not any(preemption_rules.is_preemptible(tick, lease) for lease in tick.pool.leases.values()):
+        return jobs
+    weaker_gpus = cache(partial(preemption_rules.weaker_gpus, tick))
+
+    def restricted(job: Job) -> Job:
+        if job.resizable or job.place:
+            return job
+        return replace(job, barred_gpus=weaker_gpus(preemption_rules.class_for(tick, tick.jobs[job.id])))
+
+    return list(map(restricted, jobs))
 
 
 def _lenders(tick: Tick, stocks: Mapping[str, Stock]) -> Iterator[Lender]:
@@ -83,7 +96,7 @@ def _lends_only_for_preemption(tick: Tick, node: str) -> bool:
     """A lease is in its job's partition, and so as safe as that job, unless the site names the partitions."""
     cluster = tick.input.cluster
     names = cluster.nodes[node].partitions.intersection(tick.config.lease_partitions)
-    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in _EVICTING for it in names)
+    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in preemption_rules.EVICTING for it in names)
 
 
 def _slow_to_lend(tick: Tick) -> set[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import zip_longest
 
-from slurm_miso.daemon.control.leases import pool_input, setbacks
+from slurm_miso.daemon.control.leases import pool_input, preemption_rules, setbacks
 from slurm_miso.daemon.control.leases.lenders import Stock
 from slurm_miso.daemon.control.planning import requirements
 from slurm_miso.daemon.control.results import Reasons, Remark, Results, amend_lease, amend_ledger
@@ -51,8 +51,8 @@ def follow(tick: Tick, requests: Sequence[LeaseRequest], stocks: Mapping[str, St
     scopes = {}
     for request in requests:
         job = tick.jobs[request.job_id]
-        qos = job.qos if tick.input.cluster.precedence.preempts_by == "qos" else ""
-        scope, nodes = scope_of(job.partitions, request.nodes, qos, job.reservation)
+        own = preemption_rules.class_for(tick, job)
+        scope, nodes = scope_of(own.partitions, request.nodes, own.qos, job.reservation)
         if nodes:
             scopes[scope.digest] = nodes
             wanted[scope.digest].append(_wanted(tick, request, scope, nodes, oldest))
@@ -105,14 +105,13 @@ def _oldest_by_priority(tick: Tick) -> dict[int, _Age]:
 def _scope(
     tick: Tick,
     stocks: Mapping[str, Stock],
-    own: tuple[str, ...],
+    partitions: tuple[str, ...],
     nodes: frozenset[str] | None,
     qos: str,
     reservation: str,
 ) -> tuple[LeaseScope, tuple[str, ...]]:
-    """The scope of a lease for a job of the partitions `own`, and the nodes on which that lease may start."""
-    cluster, allowed = tick.input.cluster, tick.config.lease_partitions
-    partitions = tuple(name for name in own if not allowed or name in allowed) or allowed
+    """The scope of a lease, and the nodes on which that lease may start."""
+    cluster = tick.input.cluster
     members = sorted(it.name for it in cluster.nodes.values() if not it.partitions.isdisjoint(partitions))
     helps = {name for name, stock in stocks.items() if not stock.why_closed and (nodes is None or name in nodes)}
     excluded = tuple(name for name in members if name not in helps and cluster.nodes[name].gpus)

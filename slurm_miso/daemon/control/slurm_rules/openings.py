@@ -4,15 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from slurm_miso.daemon.control.leases import preemption_rules
 from slurm_miso.daemon.control.planning.capacity import Capacity
 from slurm_miso.daemon.control.slurm_rules import timing
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
-from slurm_miso.model.pool import LeaseTerm
+from slurm_miso.model.pool import LeaseTerm, Lender
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.queue import (
     OfferedSizes,
@@ -47,6 +48,7 @@ class Openings:
     def __init__(self, tick: Tick, capacity: Capacity, snapshot: Snapshot) -> None:
         self._tick, self._capacity = tick, capacity
         self.gpus = {gpu.id: gpu for gpu in snapshot.gpus if tick.is_in_service(gpu.id)}
+        self._lenders = snapshot.pool.lenders if snapshot.pool else ()
         self._on_node: defaultdict[str, list[Gpu]] = defaultdict(list)
         for gpu in self.gpus.values():
             self._on_node[gpu.node].append(gpu)
@@ -85,6 +87,8 @@ class Openings:
         if not others:
             return Opening(Prospect.CPUS if is_short else Prospect.NOTHING, (), place, ())
         if all(self._may_preempt(job, other, place.node) for other in others):
+            if self._can_borrow_instead(job, seen) or preemption_rules.will_preempt_lease(tick, job, gpu.id):
+                return None
             precedence = tick.input.cluster.precedence
             cost = max(map(precedence.worth, others)), len(others), sum(other.compute for other in others)
             return Opening(Prospect.VICTIMS_AND_CPUS if is_short else Prospect.VICTIMS, cost, place, others)
@@ -93,10 +97,31 @@ class Openings:
         left_s = max(math.inf if other.limit_s is None else other.limit_s - other.used_s for other in others)
         return Opening(Prospect.TENANTS, (left_s,), place, others)
 
+    def _can_borrow_instead(self, job: SlurmJob, seen: Job) -> bool:
+        """Slurm preempts nothing for a job that a free GPU would serve."""
+        return any(
+            (seen.nodes is None or lender.node in seen.nodes)
+            and lender.model in self.offered.smallest(seen.floor)
+            and not self.lacks_cpus_or_ram(job, lender.node)
+            for lender in self._lenders_with_idle_gpus
+        )
+
+    @cached_property
+    def _lenders_with_idle_gpus(self) -> list[Lender]:
+        """A GPU is idle if it is free, or if its lease has no job, as when that lease is starting or ending."""
+        tick, may_borrow = self._tick, preemption_rules.has_room_for_a_lease(self._tick)
+        idle_on = {
+            lease.node
+            for lease in tick.pool.leases.values()
+            if not (gpu_id := tick.pool.leased_gpus.get(lease.id))
+            or (not self._tenants[gpu_id] and tick.is_in_order(gpu_id))
+        }
+        return [it for it in self._lenders if it.node in idle_on or (it.free_gpus and it.lends_at_once and may_borrow)]
+
     def _fits_lease(self, job: SlurmJob, seen: Job, place: Place, lease: LeaseTerm) -> bool:
         if seen.resizable:
             return True
-        if lease.preemptible and not seen.preemptible:
+        if (lease.preemptible and not seen.preemptible) or place.gpu_id in seen.barred_gpus:
             return False
         allowed = timing.budget_in(self._tick, job, place)
         return allowed is not None and self._tick.now_s + allowed.limit_s <= lease.until_s
