@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.precedence import JobClass, Precedence
@@ -17,6 +18,7 @@ def mig_type_of(index: int) -> str:
     return f"g{index}"
 
 
+@lru_cache(maxsize=1 << 15)  # each tick sorts the same jobs
 def job_number(job_id: str) -> tuple[int, int]:
     """The job's number and its array task's, which put jobs that were submitted in the same second in order."""
     number, _, task = job_id.partition("_")

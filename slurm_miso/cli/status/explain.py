@@ -59,9 +59,7 @@ def explain(
         if lease.lease_id == job_id:
             return Explanation(job_id, None, None, (), status.warnings, lease=lease)
     if not any(job.array == job_id for job in jobs) and (whole := why_whole()):
-        events = tuple(it for it in event_log.events if not it.text.startswith(ENDED)) if event_log else ()
-        ending = str(runs[-1]) if runs and runs[-1].is_final and whole.state not in ("PENDING", "RUNNING") else None
-        return Explanation(job_id, "--gres=gpu:1", None, events, [], ending, whole_gpu=whole)
+        return _with_whole_gpu(job_id, whole, event_log, runs)
     if not (event_log or any(run.asks_for_mig for run in runs)):
         raise _not_found(job_id, jobs)
     return _of_ended_job(job_id, event_log, runs, status.warnings)
@@ -86,6 +84,12 @@ def _not_found(job_id: str, jobs: Sequence[SlurmJob]) -> MisoError:
         return MisoError(f"no MIG job {job_id} is queued or has run recently. Name an array task as 1234_5.")
     more = ", ..." if len(tasks) > _TASKS_NAMED else ""
     return MisoError(f"job {job_id} is an array. Name one task: {', '.join(tasks[:_TASKS_NAMED])}{more}")
+
+
+def _with_whole_gpu(job_id: str, whole: WholeGpu, event_log: EventLog | None, runs: Sequence[Ending]) -> Explanation:
+    events = tuple(it for it in event_log.events if not it.text.startswith(ENDED)) if event_log else ()
+    ending = str(runs[-1]) if runs and runs[-1].is_final and whole.state not in ("PENDING", "RUNNING") else None
+    return Explanation(job_id, "--gres=gpu:1", None, events, [], ending, whole_gpu=whole)
 
 
 def _of_ended_job(job_id: str, log: EventLog | None, runs: Sequence[Ending], warnings: list[str]) -> Explanation:

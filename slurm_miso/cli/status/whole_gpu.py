@@ -58,8 +58,7 @@ def why_whole(settings: Settings, slurm: SlurmCommands, job_id: str) -> WholeGpu
     cluster = slurm.cluster()
     asked = slurm.one_gpu_jobs.one(row, config, cluster, slurm.settings()) if row else _as_recorded(own[-1])
     if state == "PENDING":
-        entries = (it for it in remembered(spool, uid) if it.id == asked.kind.digest)
-        evidence = next((it.evidence for it in entries), Evidence())
+        evidence = _evidence_now(spool, uid, asked)
     else:
         began_s = own[-1].began_s if own else cluster.now_s - asked.job.used_s
         evidence = _evidence_before(began_s, asked, runs)
@@ -104,6 +103,10 @@ def _as_recorded(run: WatchedRun) -> OneGpuJob:
         ram_mib=run.ram_mib or 0,
     )
     return OneGpuJob(job, run.job_kind, run.whole_gpu_options)
+
+
+def _evidence_now(spool: Spool, uid: int, asked: OneGpuJob) -> Evidence:
+    return next((it.evidence for it in remembered(spool, uid) if it.id == asked.kind.digest), Evidence())
 
 
 def _evidence_before(began_s: float, asked: OneGpuJob, runs: Sequence[WatchedRun]) -> Evidence:

@@ -56,9 +56,9 @@ def record_waits(tick: Tick, queue: JobQueue) -> Results:
         if tick.record(job).held_since_s is None:
             yield amend(job, held_since_s=tick.now_s)
     for job in queue.eligible:
-        record = tick.record(job)
-        held_s = record.held_s
-        if record.held_since_s is not None:
+        record = tick.ledger.jobs.get(job.id)  # most waiting jobs have none
+        held_s = record.held_s if record else 0.0
+        if record and record.held_since_s is not None:
             held_s = held_s + tick.now_s - record.held_since_s
             yield amend(job, held_s=held_s, held_since_s=None)
         # Slurm's EligibleTime covers a first hold that we did not see.

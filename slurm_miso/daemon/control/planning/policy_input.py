@@ -45,7 +45,7 @@ def view(tick: Tick, capacity: Capacity, queue: JobQueue, routed_sizes: RoutedSi
                 releasable.append(describe(job, None))
             continue
         place = targets.get(job.id, job.place)
-        is_waiting = job.waiting and job.id not in targets
+        is_waiting = not place and job.waiting and job.id not in targets
         if not (is_waiting or tick.model_of(place)):
             continue
         seen = describe(job, place)

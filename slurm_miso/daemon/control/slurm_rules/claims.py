@@ -111,8 +111,7 @@ def update(
         return
     queue = ClaimQueue(tick, capacity, view, ranking, shared)
     legs = tick.legs + protocol.legs_of(tick, way.postponed)
-    offered = {job.id for job in tick.jobs.values() if job.is_only_offered}  # these are in Slurm's queue as they are
-    wanted = dict(queue.openings(but_for={leg.job_id for leg in legs} | offered))
+    wanted = dict(queue.openings(but_for=_needing_no_claim(tick, legs)))
     yield from _withdraw_unwanted(tick, capacity, way, wanted)
 
     unsettled = gpus_of(leg for leg in legs if leg.job_id not in capacity.admitted) | capacity.clearing
@@ -188,6 +187,11 @@ def _avoid_node_left(tick: Tick, capacity: Capacity, leg: Leg) -> Results:
     claim = job.claim
     if claim and leg.target and claim.node != leg.target.node and _is_on_free_slots(tick, capacity, claim):
         yield amend(job, avoided_nodes={claim.node: tick.now_s + tick.config.retry_s})
+
+
+def _needing_no_claim(tick: Tick, legs: Iterable[Leg]) -> set[str]:
+    offered = {job.id for job in tick.jobs.values() if job.is_only_offered}  # these are in Slurm's queue as they are
+    return offered | {leg.job_id for leg in legs}
 
 
 def _withdraw_unwanted(tick: Tick, capacity: Capacity, way: Way, wanted: Mapping[str, Opening]) -> Results:
