@@ -19,7 +19,7 @@ Outcomes = Mapping[WatchedRun, Outcome]
 
 @dataclass(frozen=True)
 class HeldBack:
-    """The jobs that one rule keeps on whole GPUs. The words are for the one that held its GPU longest."""
+    """The jobs that one rule keeps on whole GPUs. The words are for the latest of them."""
 
     rule: Rule
     jobs: int
@@ -99,7 +99,7 @@ def _held_back(runs: Sequence[WatchedRun], outcomes: Outcomes) -> list[HeldBack]
             by_rule[refusal.rule][run] = refusal
     found = []
     for rule, refusals in by_rule.items():
-        example = refusals[max(refusals, key=lambda run: (run.elapsed_s, run.began_s))]
+        example = refusals[max(refusals, key=lambda run: run.began_s)]
         jobs, gpu_hours = len({run.job_id for run in refusals}), _hours(run.elapsed_s for run in refusals)
         found.append(HeldBack(rule, jobs, gpu_hours, example.why, example.remedy))
     return sorted(found, key=lambda it: -it.gpu_hours)
