@@ -18,7 +18,7 @@ SECTIONS = {
         "status": "Show each GPU's slices and each MIG job's state.",
         "explain": "Show why a job is waiting, or why it has its size.",
         "history": "List or forget what is remembered about your jobs.",
-        "watched": "Show which one-GPU jobs would have fitted a slice.",
+        "watched": "Show what slices would free, and the GPUs that jobs hold idle.",
         "calibrate": "Measure a program's speed on each slice size.",
         "vendor": "Copy slurm_miso.job beside a script, for use in a container.",
         "sandbox": "Try slurm-miso on a private Slurm with emulated GPUs.",
