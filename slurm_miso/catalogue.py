@@ -10,6 +10,12 @@ from slurm_miso.errors import unknown_choice
 from slurm_miso.model.geometry import GpuModel, Profile
 
 DEFAULT_MODEL = "A100-40GB"
+_WITHOUT_MIG = re.compile(
+    r"[pv]100|k[248]0|gtx|titan|rtx(?!.?pro)"
+    r"|(?<![a-z])(t4|l4|l40s?|a10g?|a16|a40|a[456]000|mi\d+)(?!\d)"
+    r"|(?<![a-z0-9])(p40?|a2)(?![a-z0-9])",  # but not `p4d`, which has A100s
+    re.IGNORECASE,
+)
 
 
 @cache
@@ -45,3 +51,8 @@ def likely_model(product: str, memory_mib: int) -> GpuModel:
     family = [name for name in listings() if name.upper().partition("-")[0] in words]
     nearest = min(map(gpu_model, family or listings()), key=lambda model: abs(model.whole.memory_mib - memory_mib))
     return GpuModel(product, nearest.profiles)
+
+
+def lacks_mig(gpu_type: str) -> bool:
+    """Whether a site's name for a type of GPU, such as `tesla_v100`, is that of a card without MIG."""
+    return bool(_WITHOUT_MIG.search(gpu_type))

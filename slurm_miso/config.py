@@ -156,6 +156,11 @@ def _checked(table: dict[str, Any]) -> Config:
             raise unknown_choice(key, str(table[key]), get_args(QueueOrder)) from error
         raise MisoError(f"{key} = {table[key]!r}: {problem[0].lower()}{problem[1:]}.{_hint(key)}") from error
     _check_gpu_tables(config)
+    _check_values(config, table)
+    return replace(config, policy=config.policy.lower(), slurm_backend=config.slurm_backend.lower())
+
+
+def _check_values(config: Config, table: dict[str, Any]) -> None:
     for key in _PATH_KEYS:
         if not Path(getattr(config, key)).is_absolute():
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
@@ -174,7 +179,6 @@ def _checked(table: dict[str, Any]) -> Config:
         path = config.prior if key == "prior" else "".join(getattr(config, key)[:1])
         if path and not Path(path).is_absolute():
             raise MisoError(f"{key} = {table[key]!r}: expected an absolute path.")
-    return replace(config, policy=config.policy.lower(), slurm_backend=config.slurm_backend.lower())
 
 
 def _check_gpu_tables(config: Config) -> None:

@@ -79,8 +79,9 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(_MODULES[cmd_name]).command
         command.short_help = _SUMMARIES.get(cmd_name)
-        for name, subcommand in command.commands.items() if isinstance(command, click.Group) else ():
-            subcommand.short_help = _SUMMARIES.get(f"{cmd_name} {name}")
+        if isinstance(command, click.Group):
+            for name, subcommand in command.commands.items():
+                subcommand.short_help = _SUMMARIES.get(f"{cmd_name} {name}")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

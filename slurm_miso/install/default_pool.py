@@ -3,18 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from slurm_miso import catalogue
 from slurm_miso.errors import MisoError
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.model import hostlist
 from slurm_miso.model.managed import ManagedGpus
 from slurm_miso.slurm.gres_syntax import minor_in
 
-# Types of gres/gpu that name a card without MIG, or a slice that the site has made for good.
-_CANNOT_BE_CUT = re.compile(
-    r"(?<![a-z0-9])(k[248]0|[pv]100|p40?|t4|l4|l40s?|a2|a10g?|a16|a40|a[456]000|mi\d{2,3}[ax]?|\dg\.\d+gb)(?![a-z0-9])"
-    r"|gtx|rtx(?!.?pro)|titan",
-    re.IGNORECASE,
-)
+_STATIC_SLICE = re.compile(r"(?<![a-z0-9])\dg\.\d+gb", re.IGNORECASE)  # a type of gres/gpu that the site cut for good
 
 
 def pool_for(
@@ -37,7 +33,7 @@ def pool_for(
 
 
 def _may_be_cut(files: GresFiles, node: str) -> bool:
-    return not any(map(_CANNOT_BE_CUT.search, files.gpus(node)))
+    return not any(catalogue.lacks_mig(kind) or _STATIC_SLICE.search(kind) for kind in files.gpus(node))
 
 
 def _offered(files: GresFiles, node: str) -> list[int]:

@@ -83,7 +83,9 @@ class RecordFile:
 
     def write(self, contents: NodeRecords, *, durably: bool = False) -> None:
         write_message(self._path, contents)
-        for path in (self._path, self._directory) if durably else ():
+        if not durably:
+            return
+        for path in (self._path, self._directory):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

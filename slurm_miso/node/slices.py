@@ -160,7 +160,10 @@ class Slices:
         taken = sum(slot_mask(it.start, it.slots) for it in gpu.instances())
         free = [(it.name, at) for it in reversed(gpu.model.profiles) for at in it.starts if not it.mask(at) & taken]
         free.sort(key=lambda it: it != (fault.profile, fault.start))
-        return Place(self._node, index, *free[0]) if free else None
+        if not free:
+            return None
+        profile, start = free[0]
+        return Place(self._node, index, profile, start)
 
     def destroy_slices_of(self, job_id: str) -> None:
         for record in self.contents.slices:
@@ -220,13 +223,13 @@ class Slices:
         return GpuReport(index, self.gpus[index].model, slices, fault=fault.reason if fault else "")
 
     def _report_slice(self, gpu: int, instance: Instance) -> SliceReport:
-        shape = instance.profile, instance.start, instance.slots
+        profile, start, slots = instance.profile, instance.start, instance.slots
         for record in self.contents.slices:
             if record.gpu == gpu and record.describes(instance):
                 state = SliceState.STUCK if record.ended else SliceState.READY
                 sharers = tuple(other.job_id for other in self._sharers(record))
-                return SliceReport(*shape, state, record.job_id, record.run, record.note, sharers)
-        return SliceReport(*shape, SliceState.FOREIGN)
+                return SliceReport(profile, start, slots, state, record.job_id, record.run, record.note, sharers)
+        return SliceReport(profile, start, slots, SliceState.FOREIGN)
 
 
 @contextmanager

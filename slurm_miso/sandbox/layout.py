@@ -126,7 +126,8 @@ class Layout:
 
     def create(self, shape: Shape) -> None:
         """Write the files of an ordinary Slurm cluster, then apply `slurm-miso install --edit-slurm` to it."""
-        for name in [*_PACKAGES, *(database.PACKAGES if shape.accounting else ())]:
+        needed = _PACKAGES | database.PACKAGES if shape.accounting else _PACKAGES
+        for name in needed:
             program(name)
         plugin.check_build_tools(Path(program("sbatch")).parent)
         self.directory.chmod(0o755)

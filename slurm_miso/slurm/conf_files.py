@@ -74,7 +74,7 @@ def with_value(code: str, key: str, value: str) -> str:
         if pair[1].lower() == key.lower():
             if not value:
                 return f"{code[: pair.start()].rstrip()}{code[pair.end() :]}".strip()
-            quote = '"' * (pair[2].startswith('"') or " " in value)
+            quote = '"' if pair[2].startswith('"') or " " in value else ""
             return f"{code[: pair.start(2)]}{quote}{value}{quote}{code[pair.end(2) :]}"
     return f"{code} {key}={value}" if value else code
 
@@ -151,8 +151,10 @@ class ConfFile:
 
     def add(self, code: str, marker: str = ADDED) -> None:
         lines = self._lines_of[self.path]
-        ends_open = lines and not lines[-1].text.endswith("\n")
-        lines.append(Line(self.path, 0, "\n" * bool(ends_open) + f"{code}{marker}\n"))
+        text = f"{code}{marker}\n"
+        if lines and not lines[-1].text.endswith("\n"):
+            text = f"\n{text}"
+        lines.append(Line(self.path, 0, text))
 
     def texts(self) -> dict[Path, str]:
         return {path: "".join(line.text for line in lines) for path, lines in self._lines_of.items()}

@@ -46,6 +46,15 @@ def recorded_runs(shell: Shell, job_id: str) -> list[Ending]:
         if len(row) == 6 and row[0] == job_id and row[2].isdecimal():
             code, _, signal = row[3].partition(":")
             node = "" if row[4] == "None assigned" else row[4]
-            facts = bool(node), int(code), int(signal), node, "gres/mig" in row[5]
-            runs.append(Ending(job_id, row[1].split()[0], int(row[2]), *facts))
+            ending = Ending(
+                job_id=job_id,
+                state=row[1].split()[0],
+                end_s=int(row[2]),
+                has_run=bool(node),
+                exit_code=int(code),
+                signal=int(signal),
+                node=node,
+                asks_for_mig="gres/mig" in row[5],
+            )
+            runs.append(ending)
     return sorted(runs, key=lambda run: run.end_s)

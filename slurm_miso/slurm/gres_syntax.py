@@ -22,7 +22,8 @@ def counts_of(gres: str, name: str) -> dict[str, int]:
     """How many of that GRES there are, by type. The type of an untyped entry is the empty string."""
     counts: Counter[str] = Counter()
     for found, kind, count in map(split_entry, entries_of(gres)):
-        counts[kind] += count * (found == name)
+        if found == name:
+            counts[kind] += count
     return dict(+counts)
 
 

@@ -12,7 +12,7 @@ from slurm_miso.model import hostlist
 from slurm_miso.model.cluster import LICENCE, CpuRequest, SlurmJob, SlurmNode, State
 from slurm_miso.model.precedence import JobClass, Precedence
 from slurm_miso.model.reservation import Reservation
-from slurm_miso.model.ticket import read_ticket, rebuilt_ticket
+from slurm_miso.model.ticket import Ticket, read_ticket, rebuilt_ticket
 from slurm_miso.slurm.reservations import reservation_of
 
 SEPARATOR = "\x1f"
@@ -101,46 +101,46 @@ def jobs_of(
     rows: Iterable[Row], limits: Iterable[Sequence[str]] = (), precedence: Precedence | None = None
 ) -> list[SlurmJob]:
     """The MIG jobs among the rows, which are the jobs that have a ticket or ask for `mig`."""
-    precedence = precedence or Precedence()
-    tier_of, preempt_mode_of = cache(precedence.tier), cache(precedence.preempt_mode)
-    array_limits, excluded = {}, {}
-    for job_id, tasks, nodes in limits:
-        excluded[job_id] = hostlist.expand(nodes)
-        if limit := re.search(r"%(\d+)$", tasks):
-            array_limits[job_id] = int(limit[1])
+    reader = _JobReader(limits, precedence or Precedence())
     jobs = []
     for row in rows:
         ticket = read_ticket(row["admin_comment"])
-        if not (ticket or _ASKS_FOR_MIG.search(row["tres-per-node"])):
-            continue
-        if "+" in row["JobArrayID"]:  # the submit plugin rejects heterogeneous jobs
-            continue
+        is_heterogeneous = "+" in row["JobArrayID"]  # the submit plugin rejects those
+        if (ticket or _ASKS_FOR_MIG.search(row["tres-per-node"])) and not is_heterogeneous:
+            jobs.append(reader.job_of(row, ticket))
+    return jobs
+
+
+class _JobReader:
+    def __init__(self, limits: Iterable[Sequence[str]], precedence: Precedence) -> None:
+        self._tier_of, self._preempt_mode_of = cache(precedence.tier), cache(precedence.preempt_mode)
+        self._array_limits, self._excluded = {}, {}
+        for job_id, tasks, nodes in limits:
+            self._excluded[job_id] = hostlist.expand(nodes)
+            if limit := re.search(r"%(\d+)$", tasks):
+                self._array_limits[job_id] = int(limit[1])
+
+    def job_of(self, row: Row, in_comment: Ticket | None) -> SlurmJob:
         state = _STATES.get(row["State"], State.PENDING)
         licences = re.findall(r"[^,;]+", row["Licenses"])  # Slurm 26.05 rewrites the list with ";" at a requeue
         own = tuple(name for name in licences if name.partition(":")[0] != LICENCE)
-        gres = [name.removeprefix("gres:").removeprefix("gres/") for name in row["tres-per-node"].split(",")]
-        mig_type, _, count = next((name[4:] for name in gres if name.startswith("mig:")), "").rpartition(":")
-        compute, is_in_comment = int(count) if count.isdecimal() else 1, bool(ticket)
+        mig_type, compute, other_gres = _split_gres(row["tres-per-node"])
         # After a first run, the required node is the one that an admission chose.
         owners_nodes = row["ReqNodes"] if row["RestartCnt"] == "0" and state is State.PENDING else ""
-        ticket = ticket or rebuilt_ticket(compute, int(row["SubmitTime"]), owners_nodes)
-        stopped = row["State"] != "PENDING" or _STOPS.match(row["Reason"]) or row["PriorityLong"] == "0"
+        ticket = in_comment or rebuilt_ticket(compute, int(row["SubmitTime"]), owners_nodes)
         base_id = row["JobArrayID"].partition("_")[0]
         # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
-        array_limit = array_limits.get(base_id) or ticket.array_limit or None
-        stopped = stopped or (row["Reason"] == "JobArrayTaskLimit" and not array_limit)
-        # The reason is set only by the scheduler's next pass.
-        stopped_by = row["Reason"] if stopped else "Dependency" if row["Dependency"] else ""
+        array_limit = self._array_limits.get(base_id) or ticket.array_limit or None
         partitions = tuple(row["Partition"].split(","))
-        job = SlurmJob(
+        return SlurmJob(
             id=row["JobArrayID"],
             ticket=ticket,
             state=state,
             uid=int(row["UserID"]),
             gated=len(own) < len(licences),
             own_licences=own,
-            other_gres=tuple(name for name in gres if name and name.partition(":")[0] != "mig"),
-            stopped_by=stopped_by if state is State.PENDING else "",
+            other_gres=other_gres,
+            stopped_by=_stopped_by(row, array_limit) if state is State.PENDING else "",
             reason=row["Reason"],
             comment=row["admin_comment"],
             priority=int(row["PriorityLong"]),
@@ -151,28 +151,49 @@ def jobs_of(
             limit_s=parse_duration(row["TimeLimit"]),
             used_s=parse_duration(row["TimeUsed"]) or 0,
             submitted_s=int(row["SubmitTime"]),
-            eligible_s=int(row["EligibleTime"]) if row["EligibleTime"].isdecimal() else None,
+            eligible_s=_time_or_none(row["EligibleTime"]),
             cpus=int(row["NumCPUs"]),
             ram_mib=ram_mib(row["tres-alloc"]),
             exclusive=row.get("Exclusive") == "NODE" or row.get("OverSubscribe") == "NO",
             partitions=partitions,
-            excluded=excluded.get(base_id, ()),
+            excluded=self._excluded.get(base_id, ()),
             constraint=row["Feature"],
             reservation=row["Reservation"],
             array_limit=array_limit,
             compute=compute,
-            ticket_in_comment=is_in_comment,
+            ticket_in_comment=in_comment is not None,
             mig_type=mig_type,
             user=row.get("UserName", ""),
             account=row.get("Account", ""),
             qos=row.get("QOS", ""),
-            deadline_s=int(deadline) if (deadline := row.get("Deadline", "")).isdecimal() else None,
+            deadline_s=_time_or_none(row.get("Deadline", "")),
             least_s=parse_duration(row.get("MinTime", "")) or 0,
-            tier=tier_of(partitions),
-            preempt_mode=preempt_mode_of(partitions, row.get("QOS", "")),
+            tier=self._tier_of(partitions),
+            preempt_mode=self._preempt_mode_of(partitions, row.get("QOS", "")),
         )
-        jobs.append(job)
-    return jobs
+
+
+def _split_gres(tres: str) -> tuple[str, int, tuple[str, ...]]:
+    """The type and the count of a job's `mig`, and its other GRES."""
+    names = [name.removeprefix("gres:").removeprefix("gres/") for name in tres.split(",")]
+    mig = next((name.removeprefix("mig:") for name in names if name.startswith("mig:")), "")
+    mig_type, _, count = mig.rpartition(":")
+    others = tuple(name for name in names if name and name.partition(":")[0] != "mig")
+    return mig_type, int(count) if count.isdecimal() else 1, others
+
+
+def _stopped_by(row: Row, array_limit: int | None) -> str:
+    """What keeps a waiting job from starting, other than a lack of resources."""
+    reason = row["Reason"]
+    if row["State"] != "PENDING" or _STOPS.match(reason) or row["PriorityLong"] == "0":
+        return reason
+    if reason == "JobArrayTaskLimit" and not array_limit:
+        return reason
+    return "Dependency" if row["Dependency"] else ""  # the reason is set only by the scheduler's next pass
+
+
+def _time_or_none(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
 
 
 def waiting_without_gres(rows: Iterable[Row]) -> list[Row]:
@@ -215,8 +236,9 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
     """The nodes, and each partition's MaxTime. sinfo prints a node once for each of its partitions."""
     reserved = defaultdict(set)
     for reservation in reservations:
-        for name in reservation.nodes if reservation.active else ():
-            reserved[name].add(reservation.name)
+        if reservation.active:
+            for name in reservation.nodes:
+                reserved[name].add(reservation.name)
     nodes: dict[str, SlurmNode] = {}
     max_time_s = {}
     for row in rows_of(listing, NODE_FIELDS):

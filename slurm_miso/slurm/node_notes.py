@@ -20,10 +20,11 @@ def read_node_notes(shell: Shell, reservations: Iterable[Reservation]) -> dict[s
             reason = "" if row["Reason"] in ("", "none") else f" ({row['Reason']})"
             notes[row["NodeList"]].append(f"Slurm has the node in the state {'+'.join(states).upper()}{reason}")
     for it in sorted(reservations, key=lambda it: it.start_s):
-        for node in it.nodes if it.end_s > time.time() else ():
-            what = f"{it.cores[node]} cores" if node in it.cores else "the node"
-            start = "" if it.active else f" from {_clock(it.start_s)}"
-            notes[node].append(f"the reservation {it.name} has {what}{start} until {_clock(it.end_s)}")
+        if it.end_s > time.time():
+            for node in it.nodes:
+                what = f"{it.cores[node]} cores" if node in it.cores else "the node"
+                start = "" if it.active else f" from {_clock(it.start_s)}"
+                notes[node].append(f"the reservation {it.name} has {what}{start} until {_clock(it.end_s)}")
     return {node: tuple(dict.fromkeys(texts)) for node, texts in notes.items()}
 
 

@@ -12,7 +12,8 @@ def with_copied_tickets(jobs: Iterable[SlurmJob], read: Callable[[str], TicketCo
 
     def restored(job: SlurmJob) -> SlurmJob:
         for name in filter(None, (job.id, job.array)):
-            if (copy := read(name)) and (ticket := copy.ticket_of(job)):
+            copy = read(name)
+            if copy and (ticket := copy.ticket_of(job)):
                 return replace(job, ticket=ticket)
         return job
 

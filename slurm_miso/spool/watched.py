@@ -45,7 +45,9 @@ class WatchedRuns:
                 latest = self.read_latest(folder.name)
                 days = (path for path in folder.glob("*.jsonl") if path.stem >= _day(since_s))
                 ended = (run for path in days for run in _read_day(path))
-                runs |= {run.key: run for run in (*(latest.running if latest else ()), *ended)}
+                if latest:
+                    runs |= {run.key: run for run in latest.running}
+                runs |= {run.key: run for run in ended}
         return _in_order(runs, since_s)
 
     def read_own(self, uid: int, since_s: float = 0.0) -> list[WatchedRun]:

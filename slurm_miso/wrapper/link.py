@@ -71,9 +71,16 @@ class SpoolLink:
         self._stint = self.stint(report)
 
     def stint(self, report: Report) -> Stint:
-        size = os.environ.get("SLURM_MISO_PROFILE", "?"), int(os.environ.get("SLURM_MISO_MEMORY_MIB", "0"))
-        seconds = time.monotonic() - self._began_s
-        return Stint(report.stage, *size, seconds, report.batches, report.rate, report.peak_mib, report.peak_is_exact)
+        return Stint(
+            stage=report.stage,
+            profile=os.environ.get("SLURM_MISO_PROFILE", "?"),
+            memory_mib=int(os.environ.get("SLURM_MISO_MEMORY_MIB", "0")),
+            seconds=time.monotonic() - self._began_s,
+            batches=report.batches,
+            rate=report.rate,
+            peak_mib=report.peak_mib,
+            peak_is_exact=report.peak_is_exact,
+        )
 
     def requeue(self) -> None:
         say("the daemon has not requeued the job, so the wrapper asks Slurm to requeue it")

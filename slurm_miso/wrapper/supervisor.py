@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
-from slurm_miso.model.messages import MAX_NOTICE_LENGTH, MAX_NOTICES, WAITING, Instruction, Phase, Report, Verb
-from slurm_miso.wrapper import protocol
+from slurm_miso.model.messages import WAITING, Instruction, Phase, Report, Verb
+from slurm_miso.wrapper import protocol, reports
 from slurm_miso.wrapper.continuity.continuity import Continuity
 from slurm_miso.wrapper.continuity.file_requests import answer_about_file
 from slurm_miso.wrapper.preemption import PreemptionWatch
@@ -214,9 +214,7 @@ class Supervisor:
             self._preemption.on_parked()
 
     def _add_notice(self, text: str) -> None:
-        printable = "".join(filter(str.isprintable, text))
-        notice = printable.encode()[:MAX_NOTICE_LENGTH].decode(errors="ignore")  # a report has a limit in bytes
-        self.report = replace(self.report, notices=(*self.report.notices, notice)[:MAX_NOTICES])
+        self.report = reports.with_notice(self.report, text)
 
     def _saved_line(self, why: str) -> str:
         at = f"at batch {self.report.batches}" if self.report.batches else "now"
@@ -341,10 +339,8 @@ class Supervisor:
         self._announce(pinned_because)
         program, state, before = self.program, self._state, self.report
         stalled_since_s = self._restarting_since_s or program.stalled_since_s
-        offset = self._earlier_batches if program.counts_from_zero else 0
-        rate, rate_s = program.meter.rate()
         self._reported_s = time.monotonic()
-        self.report = replace(
+        report = replace(
             before,
             sequence=before.sequence + 1,
             phase=state.phase,
@@ -355,16 +351,9 @@ class Supervisor:
             may_restart=bool(pinned_because) and self._can_go_back() and not state.preempted,
             sees_failed_allocations=program.sees_failed_allocations,
             stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
-            batches=before.batches if program.meter.first is None else offset + program.meter.latest,
-            total=program.total
-            or (program.stop and offset + program.stop)
-            or (None if program.meter.first is not None else before.total),
-            rate=min(rate, 1e9) if rate else before.rate,
-            rate_s=rate_s if rate else before.rate_s,
-            startup_s=program.startup_s or before.startup_s,
-            peak_mib=program.peak_mib or self._link.used_mib() or before.peak_mib,
-            peak_is_exact=bool(program.peak_mib) or (before.peak_is_exact and not self._link.used_mib()),
         )
+        report = reports.with_progress(report, program, self._earlier_batches)
+        self.report = reports.with_peak(report, program, self._link.used_mib())
         self._link.publish(self.report)
 
     def _announce(self, pinned_because: str) -> None:

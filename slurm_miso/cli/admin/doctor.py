@@ -77,16 +77,17 @@ def _hardware(config_path: Path, node: str, gpus: tuple[int, ...], path: Path, a
     report = try_hardware(config, node, indexes, may_change_mode=bool(gpus))
     if as_json:
         echo_json(report)
-    for gpu in () if as_json else report.gpus:
-        click.echo(f"GPU {gpu.index}: {gpu.model.name if gpu.model else 'out of MIG mode, or unusable'}")
-        for it in gpu.trials:
-            outcome = it.problem or f"{it.memory_mib} MiB, made in {it.create_s} s, destroyed in {it.destroy_s} s"
-            click.echo(f"  {'failed' if it.problem else 'ok':6}  {it.profile} at slot {it.start}: {outcome}")
-        for seen in gpu.observations:
-            verdict = {True: "ok", False: "failed", None: "unknown"}[seen.holds]
-            click.echo(f"  {verdict:7} {seen.assumption}{f' ({seen.detail})' if seen.detail else ''}")
-        if gpu.not_tried:
-            click.echo(f"  not tried: {gpu.not_tried}")
+    else:
+        for gpu in report.gpus:
+            click.echo(f"GPU {gpu.index}: {gpu.model.name if gpu.model else 'out of MIG mode, or unusable'}")
+            for it in gpu.trials:
+                outcome = it.problem or f"{it.memory_mib} MiB, made in {it.create_s} s, destroyed in {it.destroy_s} s"
+                click.echo(f"  {'failed' if it.problem else 'ok':6}  {it.profile} at slot {it.start}: {outcome}")
+            for seen in gpu.observations:
+                verdict = {True: "ok", False: "failed", None: "unknown"}[seen.holds]
+                click.echo(f"  {verdict:7} {seen.assumption}{f' ({seen.detail})' if seen.detail else ''}")
+            if gpu.not_tried:
+                click.echo(f"  not tried: {gpu.not_tried}")
     if report.calls and not as_json:
         name, slowest = max(report.calls.items(), key=lambda call: call[1].longest_s)
         click.echo(f"The slowest call of the driver was {name}, at {slowest.longest_s:.3f} s.")

@@ -67,7 +67,9 @@ def _setting(typed: str) -> tuple[str, object]:
 
 
 def _announce(shape: Shape, directory: Path) -> None:
-    gpus = f"{shape.nodes} x {shape.gpus} emulated {', '.join(shape.models)}{' in a pool' * shape.pool}"
+    gpus = f"{shape.nodes} x {shape.gpus} emulated {', '.join(shape.models)}"
+    if shape.pool:
+        gpus += " in a pool"
     click.echo(f"slurm-miso: sandbox in {directory}: real Slurm, {gpus}", err=True)
 
 

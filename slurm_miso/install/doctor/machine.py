@@ -47,9 +47,10 @@ def configuration_file(context: CheckContext) -> Findings:
     models, board = context.spool.read_models(context.config.managed), context.spool.read_daemon_status()
     for problem in config_problems(context.config, models, board.policy if board else ""):
         yield failed(problem, f"Correct {context.config_path}, and run `slurm-miso reload`.")
-    for key in ("before_destroy", "after_create") if context.local_gpus else ():
-        if (command := getattr(context.config, key)) and not shutil.which(command[0]):
-            yield warning(f"{key} names {command[0]}, which cannot be run here", "Install it, or correct the key.")
+    if context.local_gpus:
+        for key in ("before_destroy", "after_create"):
+            if (command := getattr(context.config, key)) and not shutil.which(command[0]):
+                yield warning(f"{key} names {command[0]}, which cannot be run here", "Install it, or correct the key.")
     lua, shell = (read_file(context.hooks / name) for name in ("settings.lua", "settings.sh"))
     node_dir = context.config.node_dir.split("%n")[0]
     if lua and shell and not (str(context.config.sizes_path) in lua.text and node_dir in shell.text):
@@ -121,7 +122,8 @@ def node_reports(context: CheckContext) -> Findings:
         gpu = context.reported.get((node, index))
         if not gpu:
             yield failed(f"{node} has not reported GPU {index}", "Run `slurm-miso node sync` on that node.")
-        for found in gpu.slices if gpu else ():
+            continue
+        for found in gpu.slices:
             where = f"the {found.profile} at slot {found.start} of {node} GPU {index}"
             if found.state is SliceState.STUCK:
                 yield warning(
@@ -139,12 +141,13 @@ def mig_mode(context: CheckContext) -> Findings:
     """MIG is on for each dedicated GPU"""
     dedicated = context.config.dedicated
     problems = {gpu_id: gpu.problem for gpu_id, gpu in context.reported.items() if gpu_id in dedicated}
-    for index in dedicated.indexes_on(context.node) if os.geteuid() == 0 else ():  # the last report may be out of date
-        try:
-            with driver.session():
-                driver.MigGpu(index)
-        except driver.DriverError as error:
-            problems[context.node, index] = str(error)
+    if os.geteuid() == 0:
+        for index in dedicated.indexes_on(context.node):  # the last report may be out of date
+            try:
+                with driver.session():
+                    driver.MigGpu(index)
+            except driver.DriverError as error:
+                problems[context.node, index] = str(error)
     for (node, _), problem in sorted(problems.items()):
         if problem:
             yield failed(f"{node}: {problem}", f"On {node}: slurm-miso node enable-mig")
@@ -185,9 +188,11 @@ def versions(context: CheckContext) -> Findings:
         yield failed("slurm-miso is not installed for this configuration file", _INSTALL)
     elif manifest.version != ours:
         yield failed(f"the hooks are from release {manifest.version}, but the package is {ours}", _INSTALL)
-    for path in map(Path, manifest.files) if manifest else ():
-        if manifest and not ((file := read_file(path)) and manifest.is_ours(path, file)):
-            yield warning(f"{path} has been edited or removed", f"If the file exists, move it aside. {_INSTALL}")
+    if manifest:
+        for path in map(Path, manifest.files):
+            file = read_file(path)
+            if not (file and manifest.is_ours(path, file)):
+                yield warning(f"{path} has been edited or removed", f"If the file exists, move it aside. {_INSTALL}")
     if context.config.slurm_backend == "pyslurm":
         try:
             connect(context.config)
@@ -213,8 +218,10 @@ def daemon(context: CheckContext) -> Findings:
         yield failed("the daemon has never completed a scheduling pass", fix)
     elif not _is_alive(context, board):
         yield failed(f"the daemon last completed a scheduling pass {time.time() - board.written_s:,.0f} s ago", fix)
-    problems = {problem.text: problem for problem in board.problems} if board else {}
-    for notice in board.notices if board else ():
+    if not board:
+        return
+    problems = {problem.text: problem for problem in board.problems}
+    for notice in board.notices:
         if problem := problems.get(notice):
             yield (failed if problem.is_fatal else warning)(problem.text, problem.fix)
         else:

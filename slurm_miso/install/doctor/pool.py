@@ -82,12 +82,13 @@ def lease_jobs(context: CheckContext) -> Findings:
     if os.geteuid() not in (0, user.pw_uid):
         yield skipped(f"only root or {user.pw_name} can try to submit a lease")
     wanted = min(len(config.pooled), config.max_leases or math.inf)
-    for limit, most in _limits_of(context, user.pw_name) if enforces_limits(context.settings) else ():
-        if most < wanted:
-            yield warning(
-                f"{limit} allows only {most} of the {wanted} leases that the pool could use",
-                f"Raise that limit for {user.pw_name}, or set max_leases = {most}.",
-            )
+    if enforces_limits(context.settings):
+        for limit, most in _limits_of(context, user.pw_name):
+            if most < wanted:
+                yield warning(
+                    f"{limit} allows only {most} of the {wanted} leases that the pool could use",
+                    f"Raise that limit for {user.pw_name}, or set max_leases = {most}.",
+                )
 
 
 def _lending_partitions(context: CheckContext) -> dict[str, dict[str, str]]:
@@ -107,8 +108,9 @@ def _refusal_in(context: CheckContext, partition: str) -> str:
     options += [
         "--time=1",
         f"--mem={LEASE_RAM_MIB}M",
-        *[f"--account={config.lease_account}"] * bool(config.lease_account),
     ]
+    if config.lease_account:
+        options.append(f"--account={config.lease_account}")
     environment = {name: value for name, value in shell.environment.items() if not name.startswith("SBATCH_")}
     try:
         shell.submit_as(lease_user(config), environment, "--test-only", *options, str(assets.HOOKS / "lease"))
@@ -148,7 +150,9 @@ def lease_epilog(context: CheckContext) -> Findings:
             "Remove Serial if the site's hooks do not need it.",
         )
     keys = ["EpilogTimeout" if "EpilogTimeout" in context.settings else "PrologEpilogTimeout"]
-    for key in keys + ["UnkillableStepTimeout"] * ("runinjob" in context.settings["PrologFlags"].lower()):
+    if "runinjob" in context.settings["PrologFlags"].lower():
+        keys.append("UnkillableStepTimeout")
+    for key in keys:
         seconds = context.settings.get(key, "").partition(" ")[0]
         if seconds.isdecimal() and 0 < int(seconds) < 2 * LEASE_OVERDUE_S:
             yield warning(

@@ -47,7 +47,9 @@ def with_last_statement(lua: str, statement: str) -> str:
     code = re.sub(r"(?s)--\[(=*)\[.*?\]\1\]|--[^\n]*", lambda comment: re.sub(r".", " ", comment[0]), lua)
     if final := re.search(r"(?m)^[ \t]*return\b(?![\s\S]*\bend\b)", code):
         return lua[: final.start()] + line + lua[final.start() :]
-    return lua + "\n" * bool(lua and not lua.endswith("\n")) + line
+    if lua and not lua.endswith("\n"):
+        lua += "\n"
+    return lua + line
 
 
 def force_reload(slurm_conf: Path) -> None:

@@ -57,7 +57,9 @@ def _line_that_saves(source: Path) -> int | None:
     nodes = list(ast.walk(ast.parse(content)))
     names_of_job = {"job"} | {it.asname for it in nodes if isinstance(it, ast.alias) and it.name.endswith("job")}
     imports_ours = any("slurm_miso" in ast.dump(it) for it in nodes if isinstance(it, (ast.Import, ast.ImportFrom)))
-    for node in nodes if imports_ours else ():
+    if not imports_ours:
+        return None
+    for node in nodes:
         is_imported = isinstance(node, ast.alias) and node.name == "save_and_exit"
         owner = node.value if isinstance(node, ast.Attribute) and node.attr == "save_and_exit" else None
         if is_imported or getattr(owner, "id", getattr(owner, "attr", "")) in names_of_job:

@@ -90,7 +90,8 @@ class LostWork:
             self._exit_mark.unlink(missing_ok=True)
             return ""
         sizes: dict[str, int | None] = {path: at_save[path][0] for path in self._appended if path in at_save}
-        for line in self._notes.read_text().splitlines() if self._notes.exists() else ():
+        notes = self._notes.read_text() if self._notes.exists() else ""
+        for line in notes.splitlines():
             path, size, is_ours_alone = json.loads(line)
             if size is not None:
                 self._appended[path] = is_ours_alone

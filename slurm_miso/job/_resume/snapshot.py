@@ -64,7 +64,9 @@ class ObjectSnapshot:
     def readable(self, path: str) -> str:
         """Calls the adapter's `parts[1]` by the name of the program's variable."""
         part, rest = re.match(r"(parts\[\d+\])?(.*)", path, re.DOTALL).groups()  # type: ignore[union-attr]
-        for watch in self._watches.values() if part in self.objects else ():
+        if part not in self.objects:
+            return readable(path)
+        for watch in self._watches.values():
             if isinstance(watch.contents, (contents.Globals, contents.Locals)):
                 for name, value in watch.before.items():
                     if value is self.objects[part]:
@@ -105,9 +107,8 @@ class ObjectSnapshot:
             left_alone = [key for key in changed if _is_data(aspect, key) and is_saved_elsewhere(aspect.owner)]
             values = {key: _saved_form(it) for key, it in changed.items() if key not in left_alone}
             removed = [key for key in before if key not in now]
-            is_reordered = type(aspect) is contents.Items and not _is_in_order(now, _natural_order(before, now))
-            if changed or removed or is_reordered:
-                order = list(now) if is_reordered else None
+            order = _new_order(aspect, before, now)
+            if changed or removed or order is not None:
                 changes[name] = ObjectChange(
                     values, removed, left_alone, order, is_unchanged and not (removed or order)
                 )
@@ -247,12 +248,7 @@ class ObjectSnapshot:
             self._restored.update((name, key) for key in (*change.values, *change.left_alone))
             self._undo(watch, change)
         for watch, change in saved:
-            values = {key: it for key, it in change.values.items() if it is not pickling.MISSING}
-            if values or change.removed:
-                watch.contents.write(values, change.removed)
-            if isinstance(watch.contents, contents.Items):
-                kept = [key for key in watch.before if key not in change.removed]
-                _put_in_order(watch.contents, change.order or list(dict.fromkeys([*kept, *values])))
+            _apply(watch, change)
         return missing
 
     def _undo(self, watch: Watch, change: ObjectChange) -> None:
@@ -398,6 +394,22 @@ def _copy_of(value: Any) -> Any:
 
 def _as_tuples(changes: Mapping[str, ObjectChange]) -> dict[str, tuple[Any, ...]]:
     return {name: tuple(change) for name, change in changes.items()}
+
+
+def _apply(watch: Watch, change: ObjectChange) -> None:
+    values = {key: it for key, it in change.values.items() if it is not pickling.MISSING}
+    if values or change.removed:
+        watch.contents.write(values, change.removed)
+    if isinstance(watch.contents, contents.Items):
+        kept = [key for key in watch.before if key not in change.removed]
+        _put_in_order(watch.contents, change.order or list(dict.fromkeys([*kept, *values])))
+
+
+def _new_order(aspect: Aspect, before: dict[Any, Any], now: dict[Any, Any]) -> list[Any] | None:
+    """The keys of a dictionary, if adding and removing keys alone would leave them in another order."""
+    if type(aspect) is contents.Items and not _is_in_order(now, _natural_order(before, now)):
+        return list(now)
+    return None
 
 
 def _natural_order(before: Mapping[Any, Any], now: Mapping[Any, Any]) -> list[Any]:

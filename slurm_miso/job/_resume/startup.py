@@ -204,8 +204,9 @@ class Startup:
         for module_name in ("transformers.training_args", "transformers.integrations.integration_utils"):
             after_import(module_name, self._repeat_trainer_folder)
         after_import("torch.utils.tensorboard.writer", self._repeat_tensorboard_folder)
-        for module_name in ("torch.utils.tensorboard.writer", "tensorboardX.writer") if self.is_resuming else ():
-            after_import(module_name, self._drop_repeated_events)
+        if self.is_resuming:
+            for module_name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+                after_import(module_name, self._drop_repeated_events)
 
     def _drop_repeated_events(self, module: Any) -> None:
         original = module.FileWriter.add_event

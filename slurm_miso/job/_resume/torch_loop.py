@@ -282,7 +282,7 @@ class Loop:
         """Inside an epoch, each enumerate has already counted the epoch that a resumed run is given again."""
         recreated += self._outer_loop.iterators()
         try:
-            return [count - is_inside_epoch for count in self._outer_loop.counts()]
+            return [count - 1 if is_inside_epoch else count for count in self._outer_loop.counts()]
         except NotResumable as error:
             raise NotResumable(f"{error} (write `for epoch, loader in epochs(...)`)") from None
 

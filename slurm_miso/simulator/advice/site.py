@@ -29,9 +29,6 @@ _MODEL_OF_TYPE = (
     (r"b200", "B200"),
     (r"rtx.?pro.?6000", "RTX-PRO-6000"),
 )
-_WITHOUT_MIG = re.compile(
-    r"v100|p100|k[248]0|gtx|titan|rtx.?a?\d|(?<![a-z])(t4|l4|l40s?|a10g?|a16|a40|a[456]000|mi\d+x?)(?!\d)"
-)
 _NO_MIG = "ran on GPUs without MIG"
 _USUAL_GPUS_PER_NODE = 4
 
@@ -57,7 +54,7 @@ class SiteWorkload:
     path: Path = Path("the history")
 
     def whole_gpu_reason(self, job: TraceRecord) -> str:
-        return _NO_MIG if job.gpus == 1 and _WITHOUT_MIG.search(job.gpu_type) else whole_gpu_reason(job, self.model)
+        return _NO_MIG if job.gpus == 1 and catalogue.lacks_mig(job.gpu_type) else whole_gpu_reason(job, self.model)
 
     def has_curves_in(self, profiles: Container[str]) -> bool:
         return self.names_curves and all(job.workload in profiles for job in self.history if job.workload)

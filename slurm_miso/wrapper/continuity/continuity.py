@@ -256,8 +256,9 @@ class Continuity:
     def forget(self) -> None:
         """The program has a newer checkpoint of its own and requeues itself, so its next start is a first one."""
         save = self._record.last_save
-        for path in save.files if save and save.is_adapters else ():
-            Path(path).unlink(missing_ok=True)
+        if save and save.is_adapters:
+            for path in save.files:
+                Path(path).unlink(missing_ok=True)
         self._record = StageRecord(self._record.starts)
         self._try_to_write_record()
 

@@ -304,7 +304,9 @@ class Program:
     def _saved_files(self) -> dict[str, object]:
         found: dict[str, object] = {}
         pattern = self._spec.saved_file
-        for name in {pattern, *glob.glob(pattern)} if pattern else ():  # noqa: PTH207 - the pattern may be absolute
+        if not pattern:
+            return found
+        for name in {pattern, *glob.glob(pattern)}:  # noqa: PTH207 - the pattern may be absolute
             with suppress(OSError):
                 status = Path(name).stat()
                 found[name] = status.st_ino, status.st_mtime_ns, status.st_size

@@ -99,11 +99,12 @@ def _gromacs(spec: Spec) -> Spec:
         raise MisoError("mdrun counts -nsteps from each restart. Set the length in the .tpr: gmx convert-tpr -nsteps")
     if "-cpi" in words and not value_of("-cpi"):
         words = tuple(word for word in words if word != "-cpi")
-    added = (*(() if "-cpi" in words else ("-cpi", checkpoint)), *(() if "-v" in words else ("-v",)))
+    if "-cpi" not in words:
+        words += ("-cpi", checkpoint)
+    if "-v" not in words:
+        words += ("-v",)
     progress = spec.progress or re.compile(r"\bstep (\d+)")
-    return replace(
-        spec, command=words + added, signal=signal.SIGTERM, saved_exit=1, saved_file=checkpoint, progress=progress
-    )
+    return replace(spec, command=words, signal=signal.SIGTERM, saved_exit=1, saved_file=checkpoint, progress=progress)
 
 
 PRESETS = {"gromacs": _gromacs}

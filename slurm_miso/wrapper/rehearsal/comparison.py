@@ -152,10 +152,15 @@ def _line_changes(lost: list[str], added: list[str]) -> str:
     if len(lost) == len(added) > 0:
         differs_at = next((at for at, letter in enumerate(lost[0]) if letter != added[0][at : at + 1]), len(lost[0]))
         start = max(0, differs_at - 50)  # so that the difference is in view
-        expected, actual = (_short("..." * bool(start) + lines[0][start:]) for lines in (lost, added))
+        omitted = "..." if start else ""
+        expected, actual = (_short(omitted + lines[0][start:]) for lines in (lost, added))
         others = f", and differs in {len(lost)} lines in all" if len(lost) > 1 else ""
         return f"the interrupted run has {actual!r} instead of {expected!r}{others}"
-    changes = [f"has {_counted(added, 'extra')}"] * bool(added) + [f"lacks {_counted(lost, 'expected')}"] * bool(lost)
+    changes = []
+    if added:
+        changes.append(f"has {_counted(added, 'extra')}")
+    if lost:
+        changes.append(f"lacks {_counted(lost, 'expected')}")
     return f"the interrupted run {', and '.join(changes) or 'has the same lines in another order'}"
 
 

@@ -69,7 +69,9 @@ def flatten(value: object, name: str = "", within: tuple[int, ...] = ()) -> dict
         if type(value).__name__.startswith(("_rebuild_", "_reconstruct", "_frombuffer")):
             return {name: digest_of(as_text([value.arguments, value.state]).encode())}
         attributes = value.state if isinstance(value.state, dict) else {"state": value.state}
-        parts = [*enumerate(value.arguments), *value.items.items(), *(attributes.items() if value.state else ())]
+        parts = [*enumerate(value.arguments), *value.items.items()]
+        if value.state:
+            parts += attributes.items()
     elif isinstance(value, dict):
         parts = value.items()
     elif isinstance(value, set | frozenset):
