@@ -199,7 +199,7 @@ class Daemon:
                 controls=controls,
                 final_peaks=final_peaks,
                 one_gpu=one_gpu,
-                watched_runs=self._watched.new_runs(self._config, cluster, pool, knows_nothing=not known_users),
+                watched_runs=self._watched.new_runs(self._config, cluster, knows_nothing=not known_users),
                 watched_nodes=self._watched.watched_nodes(cluster.now_s),
                 forgotten=self._read_each({it.uid for it in self._ledger.history.values()}, self._spool.read_forgotten),
             )

@@ -33,7 +33,7 @@ while mib > memory[0] >> 20:
 
 usage = Path(os.environ["EMULATED_NVML"], os.environ["SLURMD_NODENAME"], "used", uuid.value.decode())
 usage.write_text(f"{mib} 5")
-time.sleep(2)
+time.sleep(float(os.environ.get("TASK_S", 2)))
 usage.unlink()
 Path(f"{name}.{task}").write_text(f"trained with {mib} MiB\n")
 print(f"task {task} has finished")

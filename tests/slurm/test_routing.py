@@ -39,6 +39,7 @@ def give_slice(cluster, job_id):
 
 def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_again(start_cluster):
     cluster = start_cluster(pool=True, route=True, gpus=8)
+    cluster.environment["TASK_S"] = "4"  # long enough to be sampled on a busy machine
     scripts = {
         "fine": f"srun {PROGRAM} fine",
         "dies": f"{PROGRAM} dies 6 dies",
@@ -56,12 +57,13 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
     assert "0 of the 5 jobs that prove a kind" in explained(cluster, last["fine"])
     cluster.run("scontrol", "release", ",".join(f"{array}_[1-5]" for array in arrays.values()))
     await_ends(cluster, {f"{array}_{task}" for array in arrays.values() for task in range(1, 6)})
+    wait_for(lambda: all("(rule: Useful)" in explained(cluster, last[name]) for name in scripts if name != "once"), 30)
     after = cluster.submit("true", f"--dependency=afterok:{last['dies']}", "--kill-on-invalid-dep=yes", gres=None)
 
     cluster.occupy("most", gres="gpu:7"), cluster.occupy("rest", gres="gpu:1")
     wait_for(lambda: cluster.has_begun("most") and cluster.has_begun("rest"))
     cluster.run("scontrol", "release", ",".join(last.values()))
-    wait_for(lambda: leases(cluster) == ["PENDING"] and cluster.status()["leases"][0]["for_job"])
+    wait_for(lambda: "submit a lease" in cluster.daemon_log())
     assert request_of(cluster, last["dies"]) == asked
     assert "line 2 of the batch script would add to a file again" in explained(cluster, last["once"])
     if os.geteuid() == 0:

@@ -37,6 +37,7 @@ def test_a_static_name_is_served_as_it_is_submitted_and_a_whole_gpu_is_left_to_s
 
     # The release rewrote a request for a whole GPU as it was submitted, into a job like this one.
     earlier = cluster.submit(show, "--hold", "--time=5", gres="mig")
+    wait_for(lambda: "JobHeldUser" in cluster.field(earlier, "admin_comment"))  # the daemon's last edit
     ticket = cluster.field(earlier, "admin_comment").replace("]", ",routed=gpu]")
     cluster.run("scontrol", "update", f"JobId={earlier}", f"AdminComment={ticket}")
     cluster.run("scontrol", "release", earlier)
