@@ -53,8 +53,18 @@ def describe_exception(error: Exception) -> str:
 
 def validate(snapshot: Snapshot, plan: Plan, *, uses_mps: bool = False, checks_mps_memory: bool = True) -> None:
     """Raises PlanRefused, naming the first rule that the plan breaks."""
-    _check_types(snapshot, plan)
+    check_places(snapshot, plan, uses_mps=uses_mps, checks_mps_memory=checks_mps_memory)
     if not (plan.changes or plan.lease_changes or plan.lease_requests):
+        return
+    gpus = {gpu.id: gpu for gpu in snapshot.gpus}
+    if why := broken_lease_rule(snapshot, plan, gpus, _targets(snapshot, plan.changes)):
+        raise PlanRefused(why)
+
+
+def check_places(snapshot: Snapshot, plan: Plan, *, uses_mps: bool, checks_mps_memory: bool) -> None:
+    """All of `validate` but the rules of leases, for a plan whose leases have yet to be extended."""
+    _check_types(snapshot, plan)
+    if not plan.changes:
         return
     gpus = {gpu.id: gpu for gpu in snapshot.gpus}
     targets = _targets(snapshot, plan.changes)
@@ -70,8 +80,6 @@ def validate(snapshot: Snapshot, plan: Plan, *, uses_mps: bool = False, checks_m
     _check_neighbours(snapshot, gpus, targets, checks_mps_memory)
     if snapshot.nodes or snapshot.quotas:
         _check_totals(snapshot, gpus, targets.values())
-    if why := broken_lease_rule(snapshot, plan, gpus, targets):
-        raise PlanRefused(why)
 
 
 def check_targets(snapshot: Snapshot, plan: Plan) -> None:

@@ -20,7 +20,7 @@ from slurm_miso.policies.order.breaches import carried_out, first_passed_over, w
 from slurm_miso.policies.order.ranking import Ranking
 from slurm_miso.policies.order.turns import MAX_BLOCKED, Turns
 from slurm_miso.policies.queue import OfferedSizes
-from slurm_miso.policies.validation import PlanRefused, call_policy, validate
+from slurm_miso.policies.validation import PlanRefused, call_policy, check_places
 
 _MAX_ATTEMPTS = 4
 
@@ -47,7 +47,7 @@ class InOrder:
             shown = _narrowed(snapshot, turns, staying)
             made = call_policy(self.policy, shown, memory, wants_reasons=False)
             try:
-                validate(shown, made, uses_mps=True, checks_mps_memory=False)
+                check_places(shown, made, uses_mps=True, checks_mps_memory=False)
             except PlanRefused:
                 return made  # the caller's own check will say what is wrong with it
             evicted, passed = _breaches(shown, made, ranking, turns)

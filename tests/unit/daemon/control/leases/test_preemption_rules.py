@@ -7,6 +7,9 @@ import pytest
 from slurm_miso.model.actions import SubmitLease, Update
 from slurm_miso.model.pool_listing import GpuJob
 from slurm_miso.model.precedence import PartitionRank, Precedence, QosRank
+from slurm_miso.policies import make_policy
+from slurm_miso.policies.speed.estimator import Prior
+from slurm_miso.policies.speed.profiles import miso_curves
 from tests.unit.daemon.control.pool_scene import PoolScene
 from tests.unit.daemon.control.scene import WHOLE
 
@@ -58,3 +61,15 @@ def test_a_lease_takes_its_jobs_qos_only_for_preemption(scene, qos, of_lease):
     scene.add("1", qos=qos)
     scene.want_leases("1")
     assert [it.scope.qos for it in scene.tick() if isinstance(it, SubmitLease)] == [of_lease]
+
+
+def test_a_lease_serves_the_best_job_even_if_it_must_be_extended(scene):
+    scene.config = replace(scene.config, pool={"n": [0]})
+    scene.node = replace(scene.node, gpus=1)
+    scene.lease("7", gpu=0, partitions=("owner",))
+    add_pinned(scene, "1", tier=1, preempt_mode="requeue")
+    add_pinned(scene, "2", partitions=("owner",), tier=9)
+    scene.edit("1", limit_s=40_000), scene.edit("2", limit_s=50_000)
+    scene.tick()
+    plan = make_policy("adaptive", scene.config.rules, Prior(miso_curves().values())).plan(scene.snapshot, {})
+    assert [change.job_id for change in plan.changes] == ["2"]
