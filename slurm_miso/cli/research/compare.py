@@ -92,6 +92,7 @@ def _table(results: Mapping[str, Sequence[Result]]) -> Table:
         table.add_column(result.policy, justify="right", no_wrap=True)
     for figure, (title, form) in _FIGURES.items():
         table.add_row(title, *(format(value, form) for value in _means(each, figure)), style="bold")
-        for name, own in results.items() if len(results) > 1 else ():
-            table.add_row(Text(f"  {name}"), *(format(it.figures[figure], form) for it in own))
+        if len(results) > 1:
+            for name, own in results.items():
+                table.add_row(Text(f"  {name}"), *(format(it.figures[figure], form) for it in own))
     return table

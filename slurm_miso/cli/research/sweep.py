@@ -9,7 +9,7 @@ from slurm_miso.cli.options.report_options import FOLDER, destination_from, echo
 from slurm_miso.cli.options.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.options.system_options import POLICY_HELP, choices_from, echo_notes, listed, system_options
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.cases import Case, notes_of
+from slurm_miso.simulator.cases import Case, Result, notes_of
 from slurm_miso.simulator.report.compose import comparison_report
 from slurm_miso.simulator.report.content import Table
 from slurm_miso.simulator.sweep import Point, Sweep, rows_of
@@ -91,7 +91,8 @@ def command(
     if trace and generator == "miso":
         raise click.UsageError("--workload miso has its own jobs, and takes no --trace.")
     logged, setup, settings = read_workload(trace) if trace else None, chosen.setup, chosen.settings
-    generator = generator or (None if logged else "miso" if chosen.has_mig_policy else "blox")
+    if not generator and not logged:
+        generator = "miso" if chosen.has_mig_policy else "blox"
     if generator != "miso" and (generator or count):
         settings = replace(settings, tracked=settings.tracked or (range(count) if count else _BLOX_WINDOW))
 
@@ -108,12 +109,7 @@ def command(
 
     workloads = {load: at(load) for load in loads}
     cases = {Point(it, load): Case(it, workloads[load], setup, settings) for it in chosen.policies for load in loads}
-    sweep = Sweep(out, cases)
-    if sweep.resumed:
-        click.echo(f"{sweep.resumed} of {len(cases)} runs are already in {out}.", err=True)
-    with progress_bar() as bar:
-        task = bar.add_task("runs", total=len(cases), completed=sweep.resumed)
-        results = sweep.run(lambda: bar.advance(task))
+    results = _run(cases, out)
 
     notes = notes_of(workloads.values(), results.values())
     curves = {str(it): [(n, results[Point(it, n)].figures["mean_jct_s"]) for n in loads] for it in chosen.policies}
@@ -121,8 +117,21 @@ def command(
     if as_json:
         echo_json(rows_of(results))
     else:
-        rows = [[policy, *(f"{jct_s:,.0f}" for _, jct_s in points)] for policy, points in curves.items()]
-        echo_table(Table("", ["Mean JCT, s, at jobs an hour:", *(f"{load:g}" for load in loads)], rows))
+        echo_table(_table_of(curves, loads))
     by_load = {f"{n:.12g} jobs an hour": [results[Point(it, n)] for it in chosen.policies] for n in loads}
     title = f"Policies at {counted(len(loads), 'load')} on {counted(setup.gpus, 'simulated GPU')}"
     destination.save(comparison_report(title, by_load, curves, notes, "Jobs an hour"))
+
+
+def _run(cases: dict[Point, Case], out: Path) -> dict[Point, Result]:
+    sweep = Sweep(out, cases)
+    if sweep.resumed:
+        click.echo(f"{sweep.resumed} of {len(cases)} runs are already in {out}.", err=True)
+    with progress_bar() as bar:
+        task = bar.add_task("runs", total=len(cases), completed=sweep.resumed)
+        return sweep.run(lambda: bar.advance(task))
+
+
+def _table_of(curves: dict[str, list[tuple[float, float]]], loads: list[float]) -> Table:
+    rows = [[policy, *(f"{jct_s:,.0f}" for _, jct_s in points)] for policy, points in curves.items()]
+    return Table("", ["Mean JCT, s, at jobs an hour:", *(f"{load:g}" for load in loads)], rows)
