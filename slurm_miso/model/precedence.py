@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+EVICTING = ("requeue", "cancel")  # the modes of preemption that free a GPU; a suspended job keeps its own
+
 
 class RankedJob(Protocol):
     @property
@@ -68,21 +70,18 @@ class Precedence:
             return victim.qos in self.qos.get(qos, QosRank()).preempts
         return self.preempts_by == "partition" and self.tier(partitions) > self.tier(victim.partitions)
 
-    def has_more_preemptors(self, one: RankedJob, other: RankedJob) -> bool:
-        """Whether some job may preempt `one`, which can be preempted, but not `other`."""
-        if not self.preempt_mode(other.partitions, other.qos):
-            return True
+    def preemptors(self, job: RankedJob) -> set[str]:
+        """The partitions, or the QOS, whose jobs may take this job's GPU."""
+        if self.preempt_mode(job.partitions, job.qos) not in EVICTING:
+            return set()
         if self.preempts_by == "qos":
-            return bool(self._preemptors(one.qos) - self._preemptors(other.qos))
-        return self.tier(one.partitions) < self.tier(other.partitions)
+            return {name for name, rank in self.qos.items() if job.qos in rank.preempts}
+        return {name for name, rank in self.partitions.items() if rank.tier > self.tier(job.partitions)}
 
     def treats_alike(self, qos: str, other: str) -> bool:
         """Whether neither QOS has any part in preemption."""
         ranks = self.qos.get(qos, QosRank()), self.qos.get(other, QosRank())
         return not any(rank.preempts or rank.preempt_mode for rank in ranks)
-
-    def _preemptors(self, qos: str) -> set[str]:
-        return {name for name, rank in self.qos.items() if qos in rank.preempts}
 
     def worth(self, job: RankedJob) -> int:
         """Slurm preempts the jobs of least worth first."""

@@ -18,6 +18,7 @@ from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.lease import LEASE_RAM_MIB
 from slurm_miso.model.pool import LeaseTerm, Lender, Pool, WholeGpuJob
 from slurm_miso.model.pool_listing import GpuJob, LeaseStage
+from slurm_miso.model.precedence import EVICTING
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.queue import rank_from
 
@@ -52,7 +53,7 @@ def with_pool(tick: Tick, view: View, stocks: Mapping[str, Stock], occupied: set
     jobs, too_large = _beside_leases(tick, view.snapshot)
     return dataclasses.replace(
         view,
-        snapshot=replace(view.snapshot, gpus=tuple(gpus), jobs=tuple(_off_weaker_leases(tick, jobs)), pool=pool),
+        snapshot=replace(view.snapshot, gpus=tuple(gpus), jobs=tuple(_under_own_class(tick, jobs)), pool=pool),
         left_out={**view.left_out, **dict.fromkeys(too_large, _NEEDS_A_WHOLE_NODE)},
     )
 
@@ -64,16 +65,16 @@ def _with_lease(tick: Tick, gpu: Gpu) -> Gpu:
     return replace(gpu, lease=LeaseTerm(lease.until_s, preemptible=preemption_rules.is_preemptible(tick, lease)))
 
 
-def _off_weaker_leases(tick: Tick, jobs: list[Job]) -> list[Job]:
-    """A job that cannot save goes under no lease that is easier to preempt than one of its own would be."""
-    if not any(preemption_rules.is_preemptible(tick, lease) for lease in tick.pool.leases.values()):
+def _under_own_class(tick: Tick, jobs: list[Job]) -> list[Job]:
+    """A job that cannot save goes only under a lease that the same jobs can preempt as could preempt its own."""
+    if not tick.input.cluster.precedence.preempts_by:
         return jobs
-    weaker_gpus = cache(partial(preemption_rules.weaker_gpus, tick))
+    of_other_classes = cache(partial(preemption_rules.gpus_of_other_classes, tick))
 
     def restricted(job: Job) -> Job:
         if job.resizable or job.place:
             return job
-        return replace(job, barred_gpus=weaker_gpus(preemption_rules.class_for(tick, tick.jobs[job.id])))
+        return replace(job, barred_gpus=of_other_classes(preemption_rules.class_for(tick, tick.jobs[job.id])))
 
     return list(map(restricted, jobs))
 
@@ -96,7 +97,7 @@ def _lends_only_for_preemption(tick: Tick, node: str) -> bool:
     """A lease is in its job's partition, and so as safe as that job, unless the site names the partitions."""
     cluster = tick.input.cluster
     names = cluster.nodes[node].partitions.intersection(tick.config.lease_partitions)
-    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in preemption_rules.EVICTING for it in names)
+    return bool(names) and all(cluster.precedence.preempt_mode((it,), "") in EVICTING for it in names)
 
 
 def _slow_to_lend(tick: Tick) -> set[str]:

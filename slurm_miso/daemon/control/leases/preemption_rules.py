@@ -4,9 +4,7 @@ from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool_listing import Lease
-from slurm_miso.model.precedence import JobClass
-
-EVICTING = ("requeue", "cancel")  # a suspended job keeps its GPU
+from slurm_miso.model.precedence import EVICTING, JobClass
 
 
 def class_for(tick: Tick, job: SlurmJob) -> JobClass:
@@ -24,15 +22,15 @@ def is_preemptible(tick: Tick, lease: Lease) -> bool:
     return tick.input.cluster.precedence.preempt_mode(lease.partitions, lease.qos) in EVICTING
 
 
-def weaker_gpus(tick: Tick, own: JobClass) -> frozenset[GpuId]:
-    """The GPUs whose leases some job could preempt, though it could not preempt a lease of the class `own`."""
+def gpus_of_other_classes(tick: Tick, own: JobClass) -> frozenset[GpuId]:
+    """The GPUs whose leases can be preempted by other jobs than a lease of the class `own` can."""
     precedence = tick.input.cluster.precedence
-    own = own._replace(qos=own.qos or tick.input.pool.default_qos)
+    preemptors = precedence.preemptors(own._replace(qos=own.qos or tick.input.pool.default_qos))
     leases = {gpu_id: tick.pool.leases[lease_id] for lease_id, gpu_id in tick.pool.leased_gpus.items()}
     return frozenset(
         gpu_id
         for gpu_id, lease in leases.items()
-        if is_preemptible(tick, lease) and precedence.has_more_preemptors(JobClass(lease.partitions, lease.qos), own)
+        if precedence.preemptors(JobClass(lease.partitions, lease.qos)) != preemptors
     )
 
 

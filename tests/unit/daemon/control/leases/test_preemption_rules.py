@@ -42,12 +42,12 @@ def test_a_job_preempts_another_only_as_a_last_resort(scene, lease_partition, is
     scene.gpu_jobs = () if is_other_gpu_free else (GpuJob("9", 1, is_running=True, nodes=("n",)),)
     scene.lease("7", gpu=0, partitions=(lease_partition,))
     add_pinned(scene, "1", WHOLE, compute=7, tier=1, preempt_mode="requeue")
-    add_pinned(scene, "2", partitions=("mid",), tier=5, preempt_mode="requeue")
+    scene.add("2", ask="7", partitions=("owner",), tier=9)
     assert any(isinstance(it, Update) and "to preempt job 1" in it.reason for it in scene.tick()) == preempts
 
 
-@pytest.mark.parametrize(("lease_partition", "barred"), [("p", {("n", 0)}), ("mid", set()), ("owner", set())])
-def test_a_pinned_job_stays_off_a_lease_that_more_jobs_could_preempt(scene, lease_partition, barred):
+@pytest.mark.parametrize(("lease_partition", "barred"), [("p", {("n", 0)}), ("mid", set()), ("owner", {("n", 0)})])
+def test_a_pinned_job_goes_only_under_a_lease_that_is_preempted_as_it_would_be(scene, lease_partition, barred):
     scene.lease("7", gpu=0, partitions=(lease_partition,))
     add_pinned(scene, "1", partitions=("mid",), tier=5, preempt_mode="requeue")
     scene.tick()
@@ -67,8 +67,8 @@ def test_a_lease_serves_the_best_job_even_if_it_must_be_extended(scene):
     scene.config = replace(scene.config, pool={"n": [0]})
     scene.node = replace(scene.node, gpus=1)
     scene.lease("7", gpu=0, partitions=("owner",))
-    add_pinned(scene, "1", tier=1, preempt_mode="requeue")
-    add_pinned(scene, "2", partitions=("owner",), tier=9)
+    add_pinned(scene, "1", partitions=("owner",), tier=9, priority=10)
+    add_pinned(scene, "2", partitions=("owner",), tier=9, priority=9000)
     scene.edit("1", limit_s=40_000), scene.edit("2", limit_s=50_000)
     scene.tick()
     plan = make_policy("adaptive", scene.config.rules, Prior(miso_curves().values())).plan(scene.snapshot, {})
