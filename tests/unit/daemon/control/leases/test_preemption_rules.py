@@ -64,12 +64,12 @@ def test_a_lease_takes_its_jobs_qos_only_for_preemption(scene, qos, of_lease):
 
 
 def test_a_lease_serves_the_best_job_even_if_it_must_be_extended(scene):
-    scene.config = replace(scene.config, pool={"n": [0]})
+    scene.config = replace(scene.config, pool={"n": [0]}, order="slurm")
     scene.node = replace(scene.node, gpus=1)
     scene.lease("7", gpu=0, partitions=("owner",))
-    add_pinned(scene, "1", partitions=("owner",), tier=9, priority=10)
-    add_pinned(scene, "2", partitions=("owner",), tier=9, priority=9000)
-    scene.edit("1", limit_s=40_000), scene.edit("2", limit_s=50_000)
+    add_pinned(scene, "1", partitions=("owner",), tier=9, priority=100)
+    add_pinned(scene, "2", partitions=("owner",), tier=9, priority=101)
+    scene.edit("1", limit_s=40_000, deadline_s=10**6), scene.edit("2", limit_s=50_000)
     scene.tick()
     plan = make_policy("adaptive", scene.config.rules, Prior(miso_curves().values())).plan(scene.snapshot, {})
     assert [change.job_id for change in plan.changes] == ["2"]
