@@ -36,6 +36,7 @@ test: .venv/dev
 
 # These tests mostly wait for Slurm, so several share a core.
 test-slurm: .venv/dev
+	$(call need,ruby)
 	$(BIN)/pytest -q -n 5 --dist worksteal -m 'slurm and not (core or $(OTHER_SUITES))'
 
 test-faults: .venv/dev

@@ -21,7 +21,7 @@ def test_what_root_runs_loads_no_research_code(command):
     done = subprocess.run([sys.executable, "-c", start, command, "--help"], capture_output=True, text=True, check=True)
     loaded = set(done.stderr.split())
     assert f"slurm_miso.cli.admin.{command}" in loaded
-    assert not loaded & {"slurm_miso.simulator", "matplotlib", "jinja2"}
+    assert not loaded & {"slurm_miso.policies", "numpy", "slurm_miso.simulator", "matplotlib", "jinja2"}
 
 
 def test_without_the_plots_extra_only_plots_are_missing(tmp_path):
