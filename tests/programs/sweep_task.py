@@ -6,9 +6,25 @@ it cannot have that, it `dies`, `halves` its batch in silence, or `falls-back` t
 
 import ctypes
 import os
+import select
 import sys
 import time
 from pathlib import Path
+
+IN_ACCESS = 1
+READINGS, PATIENCE_S = 3, 20  # a record needs two samples, and the watcher also reads a device as it finds it
+
+
+def await_samples(path):
+    """It works until the watcher has seen it, however busy the machine is. The driver reads this file for a sample."""
+    libc = ctypes.CDLL(None)
+    events = libc.inotify_init()
+    assert libc.inotify_add_watch(events, bytes(path), IN_ACCESS) >= 0
+    for _ in range(READINGS):
+        if select.select([events], [], [], PATIENCE_S)[0]:
+            time.sleep(0.25)  # one sample takes several reads
+            os.read(events, 1 << 16)
+
 
 name, large_task, how = (*sys.argv[1:], "", "")[:3]
 task = os.environ.get("SLURM_ARRAY_TASK_ID", "0")
@@ -33,7 +49,8 @@ while mib > memory[0] >> 20:
 
 usage = Path(os.environ["EMULATED_NVML"], os.environ["SLURMD_NODENAME"], "used", uuid.value.decode())
 usage.write_text(f"{mib} 5")
-time.sleep(float(os.environ.get("TASK_S", 2)))
+if not os.environ.get("IS_UNWATCHED"):
+    await_samples(usage)
 usage.unlink()
 Path(f"{name}.{task}").write_text(f"trained with {mib} MiB\n")
 print(f"task {task} has finished")

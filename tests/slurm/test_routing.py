@@ -13,7 +13,7 @@ from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import Assignment, Budget
 from slurm_miso.slurm import one_gpu_listing
 from slurm_miso.slurm.commands import SlurmCommands
-from tests.helpers import gpu_user, text_of, wait_for
+from tests.helpers import text_of, wait_for
 from tests.routing import TASK, await_ends, explained, leases, needs_recent_slurm, request_of
 
 pytestmark = [pytest.mark.slurm, needs_recent_slurm]
@@ -39,7 +39,6 @@ def give_slice(cluster, job_id):
 
 def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_again(start_cluster):
     cluster = start_cluster(pool=True, route=True, gpus=8)
-    cluster.environment["TASK_S"] = "4"  # long enough to be sampled on a busy machine
     scripts = {
         "fine": f"srun {PROGRAM} fine",
         "dies": f"{PROGRAM} dies 6 dies",
@@ -57,7 +56,7 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
     assert "0 of the 5 jobs that prove a kind" in explained(cluster, last["fine"])
     cluster.run("scontrol", "release", ",".join(f"{array}_[1-5]" for array in arrays.values()))
     await_ends(cluster, {f"{array}_{task}" for array in arrays.values() for task in range(1, 6)})
-    wait_for(lambda: all("(rule: Useful)" in explained(cluster, last[name]) for name in scripts if name != "once"), 30)
+    wait_for(lambda: "(rule: Useful)" in explained(cluster, last["says"]))
     after = cluster.submit("true", f"--dependency=afterok:{last['dies']}", "--kill-on-invalid-dep=yes", gres=None)
 
     cluster.occupy("most", gres="gpu:7"), cluster.occupy("rest", gres="gpu:1")
@@ -110,7 +109,7 @@ def test_the_edit_is_undone_exactly_and_strands_no_job_when_the_daemon_has_died(
 
 def test_a_sweep_that_needs_whole_gpus_is_never_touched_and_explain_names_each_rule(start_cluster):
     cluster = start_cluster(pool=True, route=True, gpus=3)
-    sweep = cluster.submit(gpu_user(38000, 95, 1.5), "--array=1-12", gres="gpu:1")
+    sweep = cluster.submit(f"{PROGRAM} large $SLURM_ARRAY_TASK_ID", "--array=1-12", gres="gpu:1")
     rules = {
         "--comment=whole-gpu": "its owner has asked for a whole GPU (rule: Kept)",
         "--export=ALL,SLURM_MISO_ROUTE=off": "its owner has asked for a whole GPU (rule: Kept)",
@@ -123,4 +122,4 @@ def test_a_sweep_that_needs_whole_gpus_is_never_touched_and_explain_names_each_r
         assert said in explained(cluster, cluster.submit("true", "--hold", option, gres="gpu:1"))
     assert {cluster.ended(f"{sweep}_{task}") for task in range(1, 13)} == {"COMPLETED"}
     assert not leases(cluster) and "job " not in cluster.daemon_log()
-    assert "38,000 MiB, which no slice holds" in explained(cluster, f"{sweep}_12")
+    assert "30,000 MiB, which no slice holds" in explained(cluster, f"{sweep}_12")

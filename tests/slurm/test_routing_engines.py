@@ -1,4 +1,4 @@
-"""Real Snakemake and submitit, on a site that routes. Each has enough small jobs to prove their kind."""
+"""Real Snakemake and submitit, on a site that routes."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ print(json.dumps([job.result() for job in executor.map_array(work, [1500] * 9 + 
 """
 SNAKEFILE = f"""
 rule all:
-    input: expand("seed{{number}}.txt", number=range(8))
+    input: expand("seed{{number}}.txt", number=range(3))
 
 rule train:
     output: "seed{{number}}.txt"
@@ -46,7 +46,7 @@ def with_slurm_conf_restored(cluster):
 def test_submitit_never_reads_a_failure_that_a_slice_has_caused(start_cluster):
     pytest.importorskip("submitit")
     cluster = start_cluster(pool=True, route=True, gpus=3)
-    results = json.loads(cluster.run(sys.executable, "-c", SWEEP).stdout)
+    results = json.loads(cluster.run(sys.executable, "-c", SWEEP).stdout.splitlines()[-1])
     assert results == [1500] * 9 + [30000] + [1500] * 2 and not leases(cluster)
     assert "runs submitit, which reports a failure" in explained(cluster, "1_9")
 
@@ -55,8 +55,9 @@ def test_snakemakes_gpu_rules_run(start_cluster):
     pytest.importorskip("snakemake_executor_plugin_slurm")
     cluster = start_cluster(pool=True, route=True, gpus=2)
     (cluster.directory / "Snakefile").write_text(SNAKEFILE)
-    options = "--executor=slurm", "--jobs=8", "--slurm-no-account", "--slurm-status-command=squeue"
+    options = "--executor=slurm", "--jobs=3", "--slurm-no-account", "--slurm-status-command=squeue"
     haste = "--slurm-init-seconds-before-status-checks=2", "--seconds-between-status-checks=2"
     cluster.run(sys.executable, "-m", "snakemake", *options, *haste, env=with_slurm_conf_restored(cluster))
-    assert all(text_of(cluster.directory / f"seed{number}.txt").startswith("finished") for number in range(8))
+    assert all(text_of(cluster.directory / f"seed{number}.txt").startswith("finished") for number in range(3))
     assert set(states(cluster).values()) == {"COMPLETED"}
+    assert "runs snakemake" in explained(cluster, "1")

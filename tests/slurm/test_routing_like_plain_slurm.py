@@ -16,7 +16,7 @@ from tests.routing import TASK, await_ends, kill_daemon, leases, needs_recent_sl
 
 pytestmark = [pytest.mark.slurm, needs_recent_slurm]
 SEED = int(os.environ.get("SLURM_MISO_TEST_SEED", 1))
-GPUS, TASKS = 3, 16
+GPUS, TASKS = 3, 18
 PROGRAM = f"{sys.executable} -IS {TASK}"
 AROUND_A_PROGRAM = (
     "{}",
@@ -80,6 +80,7 @@ def test_a_mix_ends_as_on_plain_slurm(open_directory):
             shape = Shape(pool=True, gpus=GPUS, plain=name == "plain", route=name != "plain", settings={"tick_s": 1})
             (directory := open_directory / name.replace(" ", "-")).mkdir()
             clusters[name] = Cluster(stack.enter_context(control.running(shape)), directory)
+        clusters["plain"].environment["IS_UNWATCHED"] = "1"
         for gpu in range(GPUS):
             clusters["MIG mode blocked"].emulator.block_reset("n1", gpu)
         for cluster in clusters.values():
@@ -92,11 +93,12 @@ def test_a_mix_ends_as_on_plain_slurm(open_directory):
                 faults.pop(name)(clusters[name])
             return not faults
 
+        stack.callback(lambda: print(*(it.daemon_log() for it in clusters.values()), sep="\n"))
         wait_for(have_all_struck)
         for cluster in clusters.values():
             await_ends(cluster)
         oracle = outcome(clusters["plain"])
         assert len(states(clusters["plain"])) == TASKS + 3
         for name, cluster in clusters.items():
-            assert outcome(cluster) == oracle, f"{name}:\n{cluster.daemon_log()}"
+            assert outcome(cluster) == oracle, name
         assert slices_used(clusters["routed"]) and leases(clusters["MIG mode blocked"])
