@@ -1,51 +1,53 @@
-"""A sweep of unchanged `--gres=gpu:1` jobs on one emulated GPU, with routing off and on.
+"""Sweeps of unchanged `--gres=gpu:1` jobs on emulated GPUs, on plain Slurm and with routing, one after the other.
 
-python -m tests.benchmarks.routing [TASKS [SECONDS]]
+python -m tests.benchmarks.routing [small] [whole] [--seconds S]
 
-Each task holds 2,000 MiB for that many seconds, on any size: it stands for a job that a slice does not slow.
+It needs Slurm 23.02 or later: see `make benchmark-routing`. A small task stands for a job that a slice does not slow.
 """
 
+import argparse
 import sys
-import tempfile
 import time
-from pathlib import Path
+from contextlib import ExitStack
 
-from slurm_miso.sandbox import control
-from slurm_miso.sandbox.layout import Shape
-from tests.helpers import OVER, Cluster, gpu_user, wait_for
+from wrappers.demo_routing import start_site
 
-TARGET = 3.0
+SOONER_AT_LEAST, SLOWER_AT_MOST = 3.0, 1.1
 
 
-def sweep(tasks, seconds, *, route):
-    """The sweep's time from submission to its last end, and what became of a large job of the same name after it."""
-    with control.running(Shape(pool=True, route=route)) as layout, tempfile.TemporaryDirectory() as directory:
-        cluster = Cluster(layout, Path(directory))
+def sweep(*, route, gpus, tasks, seconds, mib):
+    """The time from its submission to its last end, and the number of leases."""
+    with ExitStack() as stack:
+        site = start_site(stack, route=route, gpus=gpus, tick_s=1)
+        site.submit(tasks, seconds, mib)
+        while site.look() and not site.took_s:
+            time.sleep(0.5)
+        leases = len(site.run("squeue", "-h", "--states=all", "--name=slurm-miso-lease").splitlines())
+        print(f"  {'routing' if route else 'plain Slurm'}: {site.took_s:.0f} s, {leases} leases; {site.sizes()}")
+        return site.took_s, leases
 
-        def run(mib, *options):
-            job = cluster.submit(gpu_user(mib, 5, seconds), "--job-name=sweep", "--time=10", *options, gres="gpu:1")
-            listing = "squeue", "-hr", "-t", "all", "-j", job, "-o", "%T"
-            states = wait_for(
-                lambda: ((now := set(cluster.run(*listing).stdout.split())) <= OVER and now) or time.sleep(0.3),
-                limit_s=3 * tasks * seconds + 120,
-            )
-            assert states == {"COMPLETED"}, cluster.daemon_log()
-            return job
 
-        began_s = time.monotonic()
-        run(2000, f"--array=1-{tasks}")
-        sweep_s = time.monotonic() - began_s
-        return sweep_s, int(cluster.field(run(38000), "RestartCnt"))
+def small(seconds):
+    print(f"100 tasks of {seconds:g} s and 2,000 MiB on one GPU")
+    (plain_s, _), (routed_s, _) = (
+        sweep(route=it, gpus=1, tasks=100, seconds=seconds, mib=2000) for it in (False, True)
+    )
+    print(f"  {plain_s / routed_s:.1f} times sooner (target: {SOONER_AT_LEAST:g})")
+    return plain_s / routed_s >= SOONER_AT_LEAST
+
+
+def whole(seconds):
+    print(f"32 tasks of {seconds:g} s and 70,000 MiB on four GPUs")
+    runs = (sweep(route=it, gpus=4, tasks=32, seconds=seconds, mib=70000) for it in (False, True))
+    (plain_s, _), (routed_s, leases) = runs
+    print(f"  {routed_s / plain_s:.2f} times as long (target: at most {SLOWER_AT_MOST:g}, and no lease)")
+    return routed_s / plain_s <= SLOWER_AT_MOST and not leases
 
 
 if __name__ == "__main__":
-    count, length_s = (int(word) for word in (*sys.argv[1:], *("28", "10")[len(sys.argv) - 1 :]))
-    results = {route: sweep(count, length_s, route=route) for route in (False, True)}
-    for route, (took_s, reruns) in results.items():
-        print(
-            f"routing {'on' if route else 'off'}: {count} tasks of {length_s} s took {took_s:.0f} s; "
-            f"the job that needs 38,000 MiB completed in {reruns + 1} run{'s' * bool(reruns)}"
-        )
-    gain = results[False][0] / results[True][0]
-    print(f"{gain:.1f} times sooner (target: {TARGET:g})")
-    sys.exit(gain < TARGET)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="*", default=["small", "whole"])
+    parser.add_argument("--seconds", type=float, default=5)
+    options = parser.parse_args()
+    reached = [{"small": small, "whole": whole}[name](options.seconds) for name in options.sweeps]
+    sys.exit(not all(reached))

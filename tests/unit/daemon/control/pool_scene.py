@@ -22,7 +22,7 @@ class PoolScene(Scene):
         super().__init__()
         self.config, self.node = Config("/spool", pool={"n": [0, 1]}), replace(NODE, gpus=2, ram_mib=10**5)
         self.leases, self.lease_reports, self.gpu_jobs, self.refusals = {}, {}, (), {}
-        self.requests, self.lease_changes = (), ()
+        self.requests, self.lease_changes, self.router = (), (), None
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -58,8 +58,9 @@ class PoolScene(Scene):
             controls=self.controls,
             pool=PoolListing(tuple(self.leases.values()), self.gpu_jobs),
             lease_refusals=self.refusals,
+            **self.input_facts,
         )
-        self.decision, self.refusals = reconcile(observed, self.ledger, self.config, self), {}
+        self.decision, self.refusals = reconcile(observed, self.ledger, self.config, self, self.router), {}
         self.ledger = self.decision.ledger
         return [it for it in self.decision.actions if not (isinstance(it, Update) and it.verb == "waits")]
 
