@@ -27,7 +27,7 @@ class RoutingScene(PoolScene):
         super().__init__()
         self.config = replace(self.config, route_partitions=("*",))
         self.router, self.input_facts = Router(1.5, PRIOR), {"watched_nodes": frozenset({"n"})}
-        self.lease("90", gpu=0)
+        self.lease("90", gpu=0, limit_s=10**6)
         self.wait("11", "12", "13")
         self.watch(*runs(5))
 
