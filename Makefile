@@ -23,10 +23,23 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
+.PHONY: demo demo-routing test-routing benchmark-routing test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
+
+# Routing needs Slurm 23.02 or later. Where the system's is older, this runs Python in the Debian 13 of test-pyslurm.
+define python_on_recent_slurm
+	@if $(BIN)/python -c 'from slurm_miso.install.gpus.inventory import slurmd_release; exit(slurmd_release() < (23, 2))'; \
+	then $(BIN)/python $(1); \
+	else $(MAKE) build/trixie/ready && $(SUDO) $(TRIXIE)/enter.sh build/trixie python $(1); fi
+endef
+
+demo-routing: setup
+	$(call python_on_recent_slurm,wrappers/demo_routing.py)
+
+benchmark-routing: setup
+	$(call python_on_recent_slurm,-m tests.benchmarks.routing)
 
 OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or vm
 
@@ -54,6 +67,9 @@ test-accounting: .venv/dev
 # A second release of Slurm, 24.11, with pyslurm. Both live in a Debian 13 under build/, and that needs root.
 test-pyslurm: build/trixie/ready
 	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 tests/slurm/test_*contract.py tests/slurm/test_accounting.py tests/slurm/install/test_guide.py tests/slurm/install/test_dedicated_gpus.py
+
+test-routing: build/trixie/ready
+	$(SUDO) $(TRIXIE)/enter.sh build/trixie pytest -q -n 2 --dist worksteal tests/slurm/test_routing*.py
 
 # Four virtual machines with systemd, cgroups, NFS and the newest Slurm that Debian has. Building them needs root.
 VM_TESTS = tests/vm
@@ -84,8 +100,8 @@ lint: .venv/dev
 manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md
 
-benchmark: setup .venv-frameworks/ready
-	for name in scheduling site speed latency fidelity scale replay advise unchanged routing watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+benchmark: setup .venv-frameworks/ready benchmark-routing
+	for name in scheduling site speed latency fidelity scale replay advise unchanged watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 	for name in snapshot first_lines; do .venv-frameworks/bin/python -m tests.benchmarks.$$name || exit; done
 
 # Lets the tests install today's newest libraries. PyTorch is left out because pyproject.toml pins it.

@@ -2,7 +2,7 @@
 # Run inside the root: makes /venv. Debian has no Slurm 25.11 and PyPI no pyslurm 24.11, so this compiles pyslurm
 # 25.11.2 against 24.11, without the parts that differ. Its calls on jobs are unchanged. It is for tests, not for sites.
 python3 -m venv /venv
-pip install -q -c tests/constraints.txt -e '.[dev]'
+pip install -q -c tests/constraints.txt -e '.[dev]' submitit 'snakemake<=9.27.2' 'snakemake-executor-plugin-slurm<=2.8.0'
 [ -z "$(find /venv -name 'pyslurm-*.dist-info')" ] || exit 0
 
 cd "$(mktemp -d)" || exit
