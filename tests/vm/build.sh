@@ -23,6 +23,6 @@ chroot "$root" apt-get clean
 rm "$root/usr/sbin/policy-rc.d"
 cp /etc/ssl/certs/ca-certificates.crt "$root/etc/ssl/certs/" # this machine may trust an authority of its own
 "$enter" "$root" python3 -m venv /opt/slurm-miso
-# Only the dependencies stay. The tests install slurm-miso itself, from its wheel.
+# Only the dependencies stay. The tests install slurm-miso itself, from its wheel. The release that they upgrade needs filelock.
 "$enter" "$root" sh -ec \
-    '/opt/slurm-miso/bin/pip install -q . && /opt/slurm-miso/bin/pip uninstall -qy slurm-miso'
+    '/opt/slurm-miso/bin/pip install -q . filelock && /opt/slurm-miso/bin/pip uninstall -qy slurm-miso'
