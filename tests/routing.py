@@ -15,7 +15,8 @@ from tests.helpers import OVER, ROOT, wait_for
 IS_RECENT = bool(shutil.which("slurmd")) and slurmd_release() >= OLDEST_SLURM
 needs_recent_slurm = pytest.mark.skipif(not IS_RECENT, reason="needs Slurm 23.02 or later: run `make test-routing`")
 TASK = ROOT / "tests/programs/sweep_task.py"
-_REQUEST = r"(?:TresPer\w+|ReqNodeList|TimeLimit|Nice|Licenses|(?:Admin)?Comment|ReqTRES)=(?!\(null\))\S.*?(?=\n| \w+=)"
+_FIELDS = r"TresPer\w+|(?:Req|Exc)NodeList|TimeLimit|Nice|Licenses|(?:Admin)?Comment|ReqTRES"
+_REQUEST = rf"(?:{_FIELDS})=(?!\(null\))\S.*?(?=\n| \w+=)"
 
 
 def states(cluster):

@@ -143,7 +143,7 @@ class Daemon:
                 self._publisher.log_event(job_id, since, event)
         except OSError as error:
             self._spool_failed_s = time.monotonic()
-            problems = [f"cannot publish to {error.filename}: {error.strerror}"]
+            problems = [f"cannot publish to {error.filename or self._config.spool}: {error.strerror}"]
         except MisoError as error:
             problems = [f"cannot note how jobs ended: {error}"]
         for problem in problems:

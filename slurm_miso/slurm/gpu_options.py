@@ -24,3 +24,9 @@ _SHOWN = {
 
 def whole_gpu_options(shown: str) -> tuple[str, ...]:
     return tuple(option for option, pattern in _SHOWN.items() if re.search(pattern, shown))
+
+
+def excluded_nodes(shown: str) -> str:
+    """As Slurm has stored them. squeue would tidy the text."""
+    found = re.search(r"(?m)^ +ReqNodeList=\S* ExcNodeList=(?!\(null\))(\S*)", shown)
+    return found[1] if found else ""

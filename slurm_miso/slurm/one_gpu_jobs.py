@@ -16,7 +16,7 @@ from slurm_miso.model.job_kind import JobKind
 from slurm_miso.model.one_gpu_job import OPT_OUT, OneGpuJob, OneGpuQueue, SiteTerms
 from slurm_miso.slurm import listings, one_gpu_listing
 from slurm_miso.slurm.accounting import Accounting
-from slurm_miso.slurm.gpu_options import whole_gpu_options
+from slurm_miso.slurm.gpu_options import excluded_nodes, whole_gpu_options
 from slurm_miso.slurm.listings import Row
 from slurm_miso.slurm.shell import Shell
 from slurm_miso.slurm.submissions import read_submission
@@ -102,11 +102,10 @@ class OneGpuJobs:
         job_id = next(one_gpu_listing.task_ids(row["JobArrayID"]))
         shown = self._shell.run("scontrol", "show", "job", job_id)
         submission = read_submission(self._shell, job_id)
-        excluded = re.search(r"\bExcNodeList=(?!\(null\))(\S+)", shown)
         return _Details(
             kind=submission.kind if submission else JobKind(),
             options=tuple(it for it in whole_gpu_options(shown) if OPT_OUT not in it),
-            excluded=hostlist.expand(excluded[1]) if excluded else (),
+            excluded=hostlist.expand(excluded_nodes(shown).rstrip(",")),
             names_cpus=bool(_NAMES_CPUS.search(shown)),
             names_ram=bool(submission and _NAMES_RAM.search(submission.script)),
         )

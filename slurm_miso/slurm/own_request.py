@@ -12,6 +12,7 @@ from slurm_miso.model.cluster import LICENCE
 from slurm_miso.model.one_gpu_job import OPT_OUT
 from slurm_miso.model.ticket import OwnRequest, Ticket, read_ticket, without_ticket
 from slurm_miso.slurm import listings
+from slurm_miso.slurm.gpu_options import excluded_nodes
 from slurm_miso.slurm.shell import Shell
 
 MARKER = "[slurm-miso]"  # Slurm gives the prolog a job's Comment, and not its GRES
@@ -36,12 +37,13 @@ def replace_with_slice(shell: Shell, job_id: str, own: OwnRequest, edits: Mappin
         return False
     cleared = {name: ",".join(without_gpu(tres)) for name, tres in _other_tres(own).items()}
     try:
-        _edit(shell, job_id, {**edits, **cleared, "Comment": f"{row['Comment']} {MARKER}".lstrip()})
+        edit_pending(shell, job_id, {**edits, **cleared, "Comment": f"{row['Comment']} {MARKER}".lstrip()})
     except MisoError:
         # Slurm has set the node by the time that it refuses a GRES. An edit that only timed out may have landed.
         with suppress(MisoError):
-            if (now := _row(shell, job_id)) and now["tres-per-node"] == own.per_node:
-                _edit(shell, job_id, {"ReqNodeList": nodelist})
+            now = _row(shell, job_id)
+            if now and (now["State"], now["tres-per-node"]) == ("PENDING", own.per_node):
+                edit_pending(shell, job_id, {"ReqNodeList": nodelist})
         raise
     return True
 
@@ -69,7 +71,7 @@ def give_back(shell: Shell, job_id: str, ticket: Ticket) -> bool:
         edits["Licenses"] = ",".join(it for it in re.findall(r"[^,;]+", row["Licenses"]) if not it.startswith(LICENCE))
     if was_requeued:
         edits["StartTime"] = _RESTART
-    _edit(shell, job_id, edits)
+    edit_pending(shell, job_id, edits)
     return True
 
 
@@ -98,6 +100,13 @@ def _row(shell: Shell, job_id: str) -> listings.Row | None:
     return listings.row_of(listing.removesuffix(f"{listings.SEPARATOR}\n"), _FIELDS)
 
 
-def _edit(shell: Shell, job_id: str, edits: Mapping[str, str]) -> None:
-    settings = (f"{name}={value}" for name, value in edits.items())
+def edit_pending(shell: Shell, job_id: str, edits: Mapping[str, str]) -> None:
+    """Fails as a whole if the job has started.
+
+    For a running job Slurm takes a ReqNodeList for a resize, which fails the dependants of its array, even if it then
+    refuses the rest. But it looks first at the excluded nodes, and refuses any change in their text.
+    """
+    excluded = excluded_nodes(shell.run("scontrol", "show", "job", job_id, timeout_s=_TIMEOUT_S))
+    respelt = f"{excluded}," if excluded and not excluded.endswith(",") else excluded.rstrip(",")
+    settings = (f"{name}={value}" for name, value in {**edits, "ExcNodeList": respelt}.items())
     shell.run("scontrol", "update", f"JobId={job_id}", *settings, timeout_s=_TIMEOUT_S)

@@ -4,14 +4,16 @@ import os
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from slurm_miso.errors import MisoError
 from slurm_miso.model.actions import Update
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.precedence import Precedence
 from slurm_miso.model.ticket import Assignment, Budget
-from slurm_miso.slurm import one_gpu_listing
+from slurm_miso.slurm import one_gpu_listing, own_request
 from slurm_miso.slurm.commands import SlurmCommands
 from tests.helpers import text_of, wait_for
 from tests.routing import TASK, await_ends, explained, leases, needs_recent_slurm, request_of
@@ -84,11 +86,11 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
 
 
 def test_the_edit_is_undone_exactly_and_strands_no_job_when_the_daemon_has_died(start_cluster):
-    cluster = start_cluster(pool=True, route=True, daemon=False)
+    cluster = start_cluster(pool=True, route=True, daemon=False, nodes=2)
     slurm = SlurmCommands(cluster.environment)
     forms = (
         "--gres=gpu --comment=mine --nice=7",
-        "--gpus=1 --nodelist=n1",
+        "--gpus=1 --nodelist=n1 --exclude=n2",
         "--gpus-per-task=1 --ntasks=1 --cpus-per-task=2",
         "--gpus-per-node=1 --array=3",
     )
@@ -99,6 +101,17 @@ def test_the_edit_is_undone_exactly_and_strands_no_job_when_the_daemon_has_died(
         assert not any("gpu" in it for it in request_of(cluster, job) if it.startswith("Tres"))
         slurm.give_back(routed)
         assert request_of(cluster, job) == asked
+
+    # Slurm starts these tasks just before an edit arrives.
+    for number, options in enumerate(([], ["--exclude=n2"])):
+        array = cluster.submit(f"touch {number}.began; sleep 2", "--array=1", "--hold", *options, gres="gpu:1")
+        after = cluster.submit("true", f"--dependency=afterok:{array}", "--kill-on-invalid-dep=yes", gres=None)
+        slurm.give_back(give_slice(cluster, f"{array}_1"))
+        cluster.run("scontrol", "release", array)
+        wait_for(partial(cluster.has_begun, str(number)))
+        with pytest.raises(MisoError, match="no longer pending"):
+            own_request.edit_pending(slurm.shell, f"{array}_1", {"Gres": "mig:g0:1", "ReqNodeList": "n1"})
+        assert cluster.ended(after) == "COMPLETED"
 
     # Its slice cannot be cut, since no GPU has been borrowed.
     job = cluster.submit('echo "ran on GPU $SLURM_JOB_GPUS"', "--hold", "--time=5", gres="gpu:1")
