@@ -65,7 +65,7 @@ POOL_RULES = {
 RULES |= POOL_RULES
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", [0, *(pytest.param(it, marks=pytest.mark.faults) for it in (100, 200, 300))])
 def test_every_promise_holds_under_faults(first):
     resizes, failures = run(range(first, first + 100))
     assert failures == [] and resizes > 100
