@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -45,7 +45,10 @@ class _Details:
 class OneGpuJobs:
     def __init__(self, shell: Shell, accounting: Accounting) -> None:
         self._shell, self._accounting = shell, accounting
-        self._rows: list[Row] = []
+        self._eligible: list[Row] = []  # in Slurm's order
+        self._started = Counter[int]()  # by array
+        self._opted_out: set[str] = set()
+        self._jobs: dict[str, list[OneGpuJob]] = {}  # of the rows of this listing
         self._stale_s = float("-inf")
         self._details: dict[_Key, _Details] = {}
         self._refused: set[int] = set()
@@ -54,26 +57,22 @@ class OneGpuJobs:
         self, config: Config, cluster: Cluster, settings: Mapping[str, str], users: Collection[int]
     ) -> OneGpuQueue:
         """Of the waiting jobs, only those of `users` are looked at."""
-        if (began_s := time.monotonic()) > self._stale_s:
-            self._rows = one_gpu_listing.read_rows(self._shell)
-            self._stale_s = began_s + _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s - _QUICK_S)
-            self._forget_what_has_left()
-        started = Counter(_key(row)[0] for row in self._rows if _has_a_place(row))
+        if time.monotonic() > self._stale_s:
+            self._refresh()
         ours, scripts_left = {job.id for job in cluster.jobs}, _SCRIPTS_PER_TICK
         waiting: list[OneGpuJob] = []
         for row in self._head_of_queue(config, users):
-            if _key(row) not in self._details and scripts_left:
+            if len(waiting) >= HEAD_OF_QUEUE:
+                break
+            key, shown = _key(row), row["JobArrayID"]
+            if key not in self._details and scripts_left:
                 scripts_left -= 1
                 with suppress(MisoError):  # it may just have ended
-                    self._details[_key(row)] = self._read_details(row)
-            if (details := self._details.get(_key(row))) and len(waiting) < HEAD_OF_QUEUE:
-                first = self._job(row, details, config, cluster, settings)
-                limit = one_gpu_listing.array_limit_of(row["JobArrayID"])
-                room = _TASKS_OF_AN_ARRAY if limit is None else max(0, limit - started[_key(row)[0]])
-                ids = islice(one_gpu_listing.task_ids(row["JobArrayID"]), min(room, _TASKS_OF_AN_ARRAY))
-                waiting += (replace(first, job=replace(first.job, id=it)) for it in ids if it not in ours)
-        opted_out = ours & {row["JobArrayID"] for row in self._rows if OPT_OUT in row["Comment"]}
-        return OneGpuQueue(tuple(waiting), frozenset(opted_out))
+                    self._details[key] = self._read_details(row)
+            if key in self._details and shown not in self._jobs:
+                self._jobs[shown] = self._tasks(row, self._job(row, self._details[key], config, cluster, settings))
+            waiting += (it for it in self._jobs.get(shown, ()) if it.job.id not in ours)
+        return OneGpuQueue(tuple(waiting), frozenset(ours & self._opted_out))
 
     def one(self, row: Row, config: Config, cluster: Cluster, settings: Mapping[str, str]) -> OneGpuJob:
         return self._job(row, self._read_details(row), config, cluster, settings)
@@ -86,17 +85,30 @@ class OneGpuJobs:
     def note_refusal(self, job: SlurmJob) -> None:
         self._refused.add(job_number(job.id)[0])
 
-    def _forget_what_has_left(self) -> None:
-        keys = set(map(_key, self._rows))
+    def _refresh(self) -> None:
+        began_s = time.monotonic()
+        rows = one_gpu_listing.read_rows(self._shell)
+        self._eligible = sorted(filter(_is_eligible, rows), key=_place_in_queue)
+        self._started = Counter(_key(row)[0] for row in rows if _has_a_place(row))
+        self._opted_out = {row["JobArrayID"] for row in rows if OPT_OUT in row["Comment"]}
+        keys = set(map(_key, rows))
         self._details = {key: it for key, it in self._details.items() if key in keys}
         self._refused &= {number for number, _ in keys}
+        self._jobs = {}
+        self._stale_s = began_s + _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s - _QUICK_S)
 
-    def _head_of_queue(self, config: Config, users: Collection[int]) -> list[Row]:
-        eligible = [row for row in self._rows if int(row["UserID"]) in users and _is_eligible(row)]
-        eligible.sort(key=lambda row: (-int(row["PriorityLong"]), int(row["SubmitTime"]), _key(row)))
-        asking = (row for row in eligible if one_gpu_listing.gpu_type_of(row) is not None)
+    def _head_of_queue(self, config: Config, users: Collection[int]) -> Iterator[Row]:
+        theirs = (row for row in self._eligible if int(row["UserID"]) in users)
+        asking = (row for row in theirs if one_gpu_listing.gpu_type_of(row) is not None)
         allowed = (it for it in asking if one_gpu_listing.is_in_scope(it, config) and _key(it)[0] not in self._refused)
-        return list(islice(allowed, HEAD_OF_QUEUE))
+        return islice(allowed, HEAD_OF_QUEUE)
+
+    def _tasks(self, row: Row, first: OneGpuJob) -> list[OneGpuJob]:
+        """The first tasks of the row, as far as its array's % limit lets them start."""
+        limit = one_gpu_listing.array_limit_of(row["JobArrayID"])
+        room = _TASKS_OF_AN_ARRAY if limit is None else max(0, limit - self._started[_key(row)[0]])
+        ids = islice(one_gpu_listing.task_ids(row["JobArrayID"]), min(room, _TASKS_OF_AN_ARRAY))
+        return [replace(first, job=replace(first.job, id=job_id)) for job_id in ids]
 
     def _read_details(self, row: Row) -> _Details:
         job_id = next(one_gpu_listing.task_ids(row["JobArrayID"]))
@@ -113,7 +125,7 @@ class OneGpuJobs:
     def _job(
         self, row: Row, details: _Details, config: Config, cluster: Cluster, settings: Mapping[str, str]
     ) -> OneGpuJob:
-        job = one_gpu_listing.job_of(row, cluster.precedence, cluster.now_s)
+        job = one_gpu_listing.job_of(row, cluster.precedence)
         limits = self._accounting.limits(settings)
         holder = job.user, job.account, job.qos, job.partitions
         defaults = [cluster.gpu_defaults[name] for name in job.partitions if name in cluster.gpu_defaults]
@@ -138,6 +150,10 @@ class OneGpuJobs:
 
 def _key(row: Row) -> _Key:
     return int(re.split(r"\D", row["JobArrayID"])[0]), row["SubmitTime"]
+
+
+def _place_in_queue(row: Row) -> tuple[int, int, int]:
+    return -int(row["PriorityLong"]), int(row["SubmitTime"]), _key(row)[0]
 
 
 def _is_eligible(row: Row) -> bool:

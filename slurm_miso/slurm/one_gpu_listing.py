@@ -73,11 +73,11 @@ def array_limit_of(shown: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def job_of(row: Row, precedence: Precedence, now_s: float) -> SlurmJob:
+def job_of(row: Row, precedence: Precedence) -> SlurmJob:
     """The row's first job, as it would be if it waited at the gate."""
     gpu_type = gpu_type_of(row) or ""
     limit_s = listings.parse_duration(row["TimeLimit"])
-    own = OwnRequest(row["tres-per-node"], row["tres-per-job"], row["tres-per-task"], limit_s, int(now_s))
+    own = OwnRequest(row["tres-per-node"], row["tres-per-job"], row["tres-per-task"], limit_s)
     since = int(row["SubmitTime"])
     ticket = Ticket("any", since, nodelist=row["ReqNodes"], routed=gpu_type or "gpu", card=gpu_type, own=own)
     first = {"JobArrayID": next(task_ids(row["JobArrayID"])), "admin_comment": write_ticket(Ticket("any", since))}

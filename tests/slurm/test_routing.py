@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +30,7 @@ def give_slice(cluster, job_id):
     """Makes the daemon's edit. Returns the job as the daemon would see it next."""
     slurm = SlurmCommands(cluster.environment)
     (row,) = one_gpu_listing.read_rows(slurm.shell, "--array", f"--jobs={job_id}")
-    job = one_gpu_listing.job_of(row, Precedence(), time.time())
+    job = one_gpu_listing.job_of(row, Precedence())
     place, budget = Place("n1", 0, "1g.5gb", 0), Budget(300, 0.125, 2400)
     ticket = replace(job.ticket, assignment=Assignment(0, place), budget=budget, own_nice=job.nice)
     edits = {"gated": False, "node": "n1", "compute": 1, "mig_type": "g0", "limit_s": 2400, "nice": -100}
@@ -136,3 +135,18 @@ def test_a_sweep_that_needs_whole_gpus_is_never_touched_and_explain_names_each_r
     assert {cluster.ended(f"{sweep}_{task}") for task in range(1, 13)} == {"COMPLETED"}
     assert not leases(cluster) and "job " not in cluster.daemon_log()
     assert "30,000 MiB, which no slice holds" in explained(cluster, f"{sweep}_12")
+
+
+@pytest.mark.accounting
+def test_a_job_whose_bill_or_limit_would_change_stays_on_a_whole_gpu(start_cluster):
+    paid = "PartitionName=paid Nodes=ALL TRESBillingWeights=CPU=1,GRES/gpu=70"
+    defaults = "PartitionName=cores Nodes=ALL DefCpuPerGPU=4"
+    cluster = start_cluster(pool=True, route=True, accounting=True, slurm_lines=(paid, defaults))
+    cluster.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxTRESPerUser=gres/gpu=1")
+    reasons = {
+        "--partition=paid": "the partition paid bills for GPUs and not for slices",
+        "--partition=cores": "its CPUs come with its GPU",
+        "--partition=cores --cpus-per-task=2": "toward the limit on gres/gpu of QOS normal",
+    }
+    for options, said in reasons.items():
+        assert said in explained(cluster, cluster.submit("true", "--hold", *options.split(), gres="gpu:1"))

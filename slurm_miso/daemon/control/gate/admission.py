@@ -3,6 +3,8 @@
 from collections.abc import Set
 from dataclasses import replace
 
+from msgspec import structs
+
 from slurm_miso.daemon.control.gate import head_start, skipped_prologs
 from slurm_miso.daemon.control.planning import gpu_memory
 from slurm_miso.daemon.control.planning.view import RoutedSizes
@@ -68,6 +70,8 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
         note=waits_because or place.profile,
         claims=bool(waits_because),
     )
+    if ticket.own:
+        ticket = replace(ticket, own=structs.replace(ticket.own, replaced_s=int(tick.now_s)))
     if ticket.log == LOG_OPENED_BY_US and tick.input.cluster.logs_append:
         ticket = replace(ticket, log="append")  # the site has chosen that for every job
     yield Update(

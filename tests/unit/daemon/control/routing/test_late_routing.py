@@ -32,7 +32,7 @@ class RoutingScene(PoolScene):
         self.watch(*runs(5))
 
     def wait(self, *job_ids, opted_out=frozenset(), **facts):
-        own = OwnRequest("gres/gpu:1", limit_s=LIMIT_S, replaced_s=int(self.now_s))
+        own = OwnRequest("gres/gpu:1", limit_s=LIMIT_S)
         ticket = Ticket("any", 900, routed="gpu", similar_digest=KIND.digest, own=own)
         jobs = [SlurmJob(it, ticket, uid=1000, partitions=("p",), limit_s=LIMIT_S, priority=50) for it in job_ids]
         self.input_facts["one_gpu"] = OneGpuQueue(tuple(OneGpuJob(it, KIND, **facts) for it in jobs), opted_out)
