@@ -154,7 +154,7 @@ def test_a_save_is_not_confirmed_while_its_redirected_output_cannot_be_kept(stag
     small_files_only = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
     lifted = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1)); print('x' * 9999, flush=True)"
     with (stage.directory / "results").open("wb") as results, (stage.directory / "log").open("ab") as log:
-        streams = {"stdout": results, "stderr": log}
+        streams = {"stdout": results, "stderr": log, "cwd": stage.directory}
         command = [*MISO, "run", *python(before=lifted)]
         stage.process = subprocess.Popen(command, env=stage.environment, preexec_fn=small_files_only, **streams)
     stage.report(lambda report: report.can_save)
