@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from slurm_miso.daemon.control.results import Results, amend_ledger
 from slurm_miso.daemon.control.tick import Tick
+from slurm_miso.model.cluster import SlurmJob
 from slurm_miso.model.history import Evidence, History, HistoryEntry
 from slurm_miso.model.watched import WatchedRun
-from slurm_miso.policies.routing.evidence import with_run
+from slurm_miso.policies.routing.evidence import with_failure, with_run
 
 _NAME_CHARACTERS = 24
 _NO_EVIDENCE = Evidence()
@@ -33,6 +34,15 @@ def with_runs(evidence: Evidence, runs: Iterable[WatchedRun]) -> Evidence:
     for run in runs:
         evidence = replace(with_run(evidence, run), script=run.script or evidence.script)
     return evidence
+
+
+def with_failures(history: History, jobs: Iterable[SlurmJob]) -> History:
+    entries = dict(history)
+    for job in jobs:
+        key = f"{job.uid}/{job.ticket.similar_digest}"
+        if entry := entries.get(key):
+            entries[key] = replace(entry, evidence=with_failure(entry.evidence, job.id))
+    return entries
 
 
 def learn(tick: Tick) -> Results:

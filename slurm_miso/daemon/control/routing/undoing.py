@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from slurm_miso.daemon.control.gate import closing, head_start, refused_edits
 from slurm_miso.daemon.control.gate.admission import own_nice, stopped_by
-from slurm_miso.daemon.control.results import Event, Results
-from slurm_miso.daemon.control.routing import pauses
+from slurm_miso.daemon.control.results import Event, Results, amend_ledger
+from slurm_miso.daemon.control.routing import kinds, pauses
 from slurm_miso.daemon.control.tick import Tick
-from slurm_miso.model.actions import GiveBack, Update
+from slurm_miso.model.actions import GiveBack, Requeue, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
 
 _PATIENCE_S = 20.0  # a whole GPU may become free meanwhile
+_BEFORE_THE_LIMIT_S = 15
 
 
 def follow(tick: Tick) -> Results:
@@ -20,6 +21,7 @@ def follow(tick: Tick) -> Results:
             yield from _follow_pending(tick, job, job.ticket.own.replaced_s)
         elif job.ticket.own and job.state is State.RUNNING:
             yield from _restore_nice(tick, job)
+    yield from _forestall_timeouts(tick)
 
 
 def _follow_pending(tick: Tick, job: SlurmJob, replaced_s: int) -> Results:
@@ -49,6 +51,17 @@ def _why_not_now(tick: Tick, job: SlurmJob, place: Place) -> str:
 def _give_back(job: SlurmJob, why: str) -> Results:
     yield GiveBack(job, why)
     yield Event(job, f"The job has its own request back, since {why}")
+
+
+def _forestall_timeouts(tick: Tick) -> Results:
+    """The node would run such a job again too, but by then Slurm has failed the dependants of its array."""
+    running = (job for job in tick.jobs.values() if job.ticket.own and job.state is State.RUNNING)
+    late = [job for job in running if job.limit_s and job.used_s > job.limit_s - _BEFORE_THE_LIMIT_S]
+    for job in late:
+        yield Requeue(job, "it is about to reach its time limit on a slice")
+        yield Event(job, "The job was about to reach its time limit on a slice, and is run again on a whole GPU")
+    if late:
+        yield amend_ledger(history=kinds.with_failures(tick.ledger.history, late))
 
 
 def _restore_nice(tick: Tick, job: SlurmJob) -> Results:

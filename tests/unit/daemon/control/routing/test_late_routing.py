@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_miso.model.actions import GiveBack, SubmitLease, Update
+from slurm_miso.model.actions import GiveBack, Requeue, SubmitLease, Update
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.one_gpu_job import OneGpuJob, OneGpuQueue, SiteTerms
@@ -125,3 +125,11 @@ def test_a_running_job_gets_its_nice_value_back_and_is_never_gated(scene):
     scene.admit()
     scene.edit("11", state=State.RUNNING)
     assert [(it.nice, it.gated) for it in scene.tick() if isinstance(it, Update)] == [(0, None)]
+
+
+def test_a_job_is_run_again_just_before_its_time_limit_and_its_kind_is_left_alone(scene):
+    scene.admit()
+    scene.edit("11", state=State.RUNNING, used_s=LIMIT_S - 60)
+    assert not any(isinstance(it, Requeue) for it in scene.tick()) and scene.offered()
+    scene.edit("11", used_s=LIMIT_S - 10)
+    assert any(isinstance(it, Requeue) for it in scene.tick()) and not scene.offered()
