@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -48,8 +49,9 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
         "says": f"{PROGRAM} says 6 falls-back",
         "once": f"echo $SLURM_ARRAY_TASK_ID >> once.begun\n{PROGRAM} once",
     }
+    requests = defaultdict(lambda: ["--gpus=1"], fine=["--gpus-per-task=1", "--ntasks=1"])
     arrays = {
-        name: cluster.submit(script, "--array=1-6", "--hold", "--time=5", "--gpus=1", "-J", name, gres=None)
+        name: cluster.submit(script, "--array=1-6", "--hold", "--time=5", *requests[name], "-J", name, gres=None)
         for name, script in scripts.items()
     }
     last = {name: f"{array}_6" for name, array in arrays.items()}

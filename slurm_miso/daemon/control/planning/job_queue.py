@@ -56,6 +56,8 @@ def record_waits(tick: Tick, queue: JobQueue) -> Results:
         if tick.record(job).held_since_s is None:
             yield amend(job, held_since_s=tick.now_s)
     for job in queue.eligible:
+        if job.is_only_offered:  # it keeps its age among the whole-GPU jobs, which counts from its submission
+            continue
         record = tick.ledger.jobs.get(job.id)  # most waiting jobs have none
         held_s = record.held_s if record else 0.0
         if record and record.held_since_s is not None:

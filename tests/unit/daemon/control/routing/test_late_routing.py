@@ -34,7 +34,8 @@ class RoutingScene(PoolScene):
     def wait(self, *job_ids, opted_out=frozenset(), **facts):
         own = OwnRequest("gres/gpu:1", limit_s=LIMIT_S)
         ticket = Ticket("any", 900, routed="gpu", similar_digest=KIND.digest, own=own)
-        jobs = [SlurmJob(it, ticket, uid=1000, partitions=("p",), limit_s=LIMIT_S, priority=50) for it in job_ids]
+        usual = {"limit_s": LIMIT_S, "priority": 50, "eligible_s": 990}
+        jobs = [SlurmJob(it, ticket, uid=1000, partitions=("p",), **usual) for it in job_ids]
         self.input_facts["one_gpu"] = OneGpuQueue(tuple(OneGpuJob(it, KIND, **facts) for it in jobs), opted_out)
         waiting = (GpuJob(it, 1, priority=50, submitted_s=900, partitions=("p",)) for it in job_ids)
         self.gpu_jobs = (GpuJob("1", 1, is_running=True, nodes=("n",)), *waiting)
@@ -65,6 +66,7 @@ def test_an_offer_changes_nothing_in_slurm_and_the_job_is_no_rival_of_its_own_sl
     assert scene.tick() == [] and scene.decision.actions == ()
     assert set(scene.seen) == {"11", "12", "13"} and not scene.snapshot.pool.waiting
     assert not any(job.resizable or job.may_share for job in scene.seen.values())
+    assert scene.seen["11"].submitted_s == 900  # though it was held until 990, as whole-GPU jobs may have been
 
 
 def test_one_edit_gives_the_slice_and_keeps_the_own_request_where_a_node_finds_it(scene):
