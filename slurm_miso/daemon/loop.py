@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.leases.waiting_leases import EDITS
 from slurm_miso.daemon.control.reconcile import Decision, reconcile
@@ -177,6 +179,8 @@ class Daemon:
         cluster = self._slurm.cluster(self._tickets.restore)
         # After the pool has been taken out of the configuration, its last leases must still be ended.
         pool = self._slurm.pool(self._config) if self._config.pool or self._ledger.leases else PoolListing()
+        # Read again, or a job that was submitted just after a drain could be admitted to the drained GPU.
+        controls = msgspec.structs.replace(self._spool.read_controls(), reloads=controls.reloads)
         final_peaks = self._final_peaks(cluster)
         known_users = kinds.users_with_evidence(self._ledger.history)
         one_gpu = self._one_gpu_queue(cluster, known_users)

@@ -63,7 +63,7 @@ class Job:
     def resize_wherever_it_is_held(self):
         resizes = 0
         while self.is_held():
-            size = "2g" if self.cluster.job(self.id)["profile"].startswith("1g") else "1g"
+            size = "2g" if wait_for(lambda: self.cluster.job(self.id)["profile"]).startswith("1g") else "1g"
             held_at = self.held.stat().st_mtime_ns
             wait_for(lambda: "will not be resized" in self.log or not self._refuses(size))  # noqa: B023
             assert "will not be resized" not in self.log, self.log

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from slurm_miso import job
 
+CATCH_UP_S = 0.1
+
 parser = argparse.ArgumentParser()
 parser.add_argument("name")
 parser.add_argument("--steps", type=int, default=20_000)
@@ -34,10 +36,14 @@ def save(done):
             os.kill(os.getpid(), 9)
 
 
+step_s = options.step_s / (1 if options.flat else float(os.environ.get("SLURM_MISO_SM_SHARE", 1)))
+due_s = time.monotonic()
 print(f"{options.name} from step {start}", flush=True)
 with Path(f"{options.name}.steps").open("a", buffering=1) as record:
     for step in job.steps(range(start, options.steps), save=save):
-        time.sleep(options.step_s / (1 if options.flat else float(os.environ.get("SLURM_MISO_SM_SHARE", 1))))
+        # It makes up for short delays, so that a busy machine does not change its speed.
+        due_s = max(due_s, time.monotonic() - CATCH_UP_S) + step_s
+        time.sleep(max(0, due_s - time.monotonic()))
         if "CUDA_MPS_PIPE_DIRECTORY" in os.environ and Path(f"{options.name}.fault").exists():
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         print(step, os.environ.get("SLURM_MISO_PROFILE", "none"), file=record)
