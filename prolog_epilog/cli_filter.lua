@@ -31,6 +31,7 @@ local function gpu_request(options)
         if rest then found = rest else others[#others + 1] = entry end
     end
     for _, option in ipairs(GPU_OPTIONS) do found = found or options[option] end
+    found = found or (options["tres-per-task"] or ""):match("gres[:/]gpu[:=]([^,]*)") -- how a step inherits --gpus-per-task
     return found, others
 end
 

@@ -21,6 +21,7 @@ def test_a_static_name_is_served_as_it_is_submitted_and_a_whole_gpu_is_left_to_s
     expected = {
         "--gres=gpu:1 --mem=50": " 1\n1 50\n",
         "--gres=gpu:1g.5gb:1 --mem=50": "1g.5gb 1\n1 50\n",
+        "--gpus-per-task=1g.5gb:1 --ntasks=1 --mem=50": "1g.5gb 1\n1 50\n",
         "--gpus=nvidia_a100-sxm4-40gb_2g.10gb:1 --cpus-per-gpu=3 --mem-per-gpu=500": "2g.10gb 1\n3 500\n",
         "--gres=gpu:1g.10gb:1 --mem=50 --no-requeue": "2g.10gb 1\n1 50\n",
     }
