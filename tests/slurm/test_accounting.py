@@ -30,13 +30,13 @@ def records(cluster, job):
     return [(state, int(s), int(tres["gres/mig"]), int(tres["billing"])) for state, s, tres in rows if tres]
 
 
-@pytest.mark.parametrize("task", ["", "_3"], ids=["a job", "an array task whose prolog is slow"])
-def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster, task):
+@pytest.mark.parametrize("prolog_ms", [0, 2000])
+def test_each_run_is_recorded_and_billed_at_its_own_size(start_cluster, prolog_ms):
     cluster = start_cluster(accounting=True)
-    cluster.emulator.fail("n1", "nvmlDeviceCreateGpuInstanceWithPlacement", None, delay_ms=2000 * bool(task))
+    cluster.emulator.fail("n1", "nvmlDeviceCreateGpuInstanceWithPlacement", None, delay_ms=prolog_ms)
     manage(cluster, "add account lab", f"add user {USER} account=lab")
-    began_s, options = time.time(), ["--account=lab", *["--array=3"] * bool(task)]
-    job = cluster.submit(f"slurm-miso run -- srun {stepper('a')}", *options) + task
+    began_s = time.time()
+    job = cluster.submit(f"slurm-miso run -- srun {stepper('a')}", "--account=lab")
     cluster.await_profile("a", WHOLE.__eq__)
     neighbour = cluster.occupy("b", "--account=main")
     small = int(cluster.await_profile("a", WHOLE.__ne__)[0])

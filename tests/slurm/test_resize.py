@@ -278,3 +278,13 @@ def test_a_pinned_job_starts_on_more_unless_it_names_its_size(start_cluster):
     cluster = start_cluster(settings={"pinned_may_grow": True})
     for request, profile in (("mig:1", "4g.20gb"), ("mig:1g.5gb", "1g.5gb")):
         assert cluster.run("srun", f"--gres={request}", "printenv", "SLURM_MISO_PROFILE").stdout.strip() == profile
+
+
+@pytest.mark.accounting
+def test_a_resized_task_lets_its_arrays_dependant_run_where_slices_are_billed(start_cluster):
+    cluster = start_cluster(accounting=True)
+    array = cluster.train("a", "--array=1")
+    after = cluster.submit("true", f"--dependency=afterok:{array}", "--kill-on-invalid-dep=yes", gres=None)
+    cluster.shrink_and_grow("a")
+    cluster.release("a")
+    assert [cluster.ended(f"{array}_1"), cluster.ended(after)] == ["COMPLETED"] * 2

@@ -152,6 +152,8 @@ def why_over_limit(tick: Tick, job: SlurmJob, floor: Floor) -> str:
 
 def rebilling(tick: Tick, job: SlurmJob) -> Iterator[Update]:
     """Slurm goes on billing a requeued job at its first run's size, until its node is named again."""
+    if job.array:  # Slurm would take that edit for a failed task, and never start the array's dependants
+        return
     cluster = tick.input.cluster
     if cluster.bills_slices and cluster.may_rebill and job.run and job.state is State.RUNNING and job.place:
         yield Update(job, "rebill", "so that Slurm bills the job's current size", rebill_on=job.place.node)
