@@ -28,14 +28,26 @@ def recent_endings(shell: Shell, job_ids: Collection[str]) -> dict[str, Ending]:
 
 
 def _recent(row: listings.Row) -> Ending:
-    status = int(row["exit_code"]) if row["exit_code"].isdecimal() else 0
+    exit_code, signal = _code_and_signal(row["exit_code"])
     return Ending(
-        *(row["JobArrayID"], row["State"], int(row["EndTime"]), bool(row["NodeList"])),
-        exit_code=os.WEXITSTATUS(status & 0xFFFF),
-        signal=os.WTERMSIG(status & 0xFFFF),
+        job_id=row["JobArrayID"],
+        state=row["State"],
+        end_s=int(row["EndTime"]),
+        has_run=bool(row["NodeList"]),
+        exit_code=exit_code,
+        signal=signal,
         node=row["NodeList"],
         asks_for_mig="mig" in row["tres-per-node"],
     )
+
+
+def _code_and_signal(text: str) -> tuple[int, int]:
+    """Slurm 22.05 prints the status that `wait` gave, and 24.11 prints CODE:SIGNAL."""
+    code, has_signal, signal = text.partition(":")
+    if has_signal:
+        return int(code), int(signal)
+    status = int(text) & 0xFFFF if text.isdecimal() else 0
+    return os.WEXITSTATUS(status), os.WTERMSIG(status)
 
 
 def recorded_runs(shell: Shell, job_id: str) -> list[Ending]:

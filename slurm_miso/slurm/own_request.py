@@ -85,8 +85,8 @@ def waiting_for_slices(shell: Shell) -> Iterator[tuple[str, Ticket]]:
 
 
 def _own_limit_s(asked_s: int, given_s: int, now_s: int) -> int:
-    """Somebody may have changed the limit that we gave."""
-    return asked_s + now_s - given_s if now_s >= given_s else min(asked_s, now_s)
+    """Somebody may have changed the limit that we gave. One that they have raised stays."""
+    return now_s if now_s > given_s else min(asked_s, now_s)
 
 
 def _other_tres(own: OwnRequest) -> dict[str, str]:

@@ -80,7 +80,7 @@ def test_proved_sweeps_get_slices_and_a_task_that_a_slice_has_harmed_is_run_agai
     assert {name: runs_of(cluster, name, 6) for name in scripts} == expected
     assert {text_of(cluster.directory / f"{name}.6") for name in harmed} == {"trained with 30000 MiB\n"}
     assert request_of(cluster, last["dies"]) == asked
-    assert "failed on a 1g.5gb slice, and is run again" in explained(cluster, last["dies"])
+    assert "on a 1g.5gb slice, and was started again" in explained(cluster, last["dies"])
     assert "met the memory of a 1g.5gb slice" in explained(cluster, last["halves"])
     assert "(rule: Proved)" in explained(cluster, f"{arrays['fine']}_1")
     cluster.assert_clean()

@@ -38,7 +38,7 @@ class WatchedGroup:
     use: float | None
     fitting_jobs: int  # those that had a whole GPU, and would have fitted a slice
     fits: str | None  # the slice that would hold any of the fitting jobs
-    routed_jobs: int  # those that routing would have started on a slice, with its trials
+    routed_jobs: int  # those that routing started on a slice or would have, with its trials
     freed_gpu_hours: float  # by routing
     by_asking_gpu_hours: float  # what the other fitting jobs would free if they asked for their slice
     idle_gpu_hours: float
@@ -83,7 +83,7 @@ def summed(
         use=_mean_use(runs),
         fitting_jobs=len(fits),
         fits=largest.name if largest else None,
-        routed_jobs=len(sliced),
+        routed_jobs=len(sliced.keys() | {(run.uid, run.job_id) for run in runs if run.routed_kind}),
         freed_gpu_hours=_hours(it.freed_s for it in sliced.values()),
         by_asking_gpu_hours=_hours(it.freed_s for job, it in fits.items() if job not in sliced),
         idle_gpu_hours=_hours((run.idle_s or 0) * run.sm_share for run in runs),

@@ -27,11 +27,14 @@ from slurm_miso.slurm.listings import Row
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
-_HARMS = {RunEnd.FAILED: "failed on", RunEnd.OUT_OF_MEMORY: "met the memory of"}
-_MANY_GPUS = 10**6
-_NOBODY_SOONER = Refusal(
-    Rule.USEFUL, "a slice would start no job sooner, or Slurm has a GPU for it before a slice is free"
+_HARMS = {RunEnd.FAILED: "failed, or seemed to, on", RunEnd.OUT_OF_MEMORY: "met the memory of"}
+_AFTER_HARM = (
+    "The second run found whatever files the first had left. "
+    "Its kind gets no slice until you run `slurm-miso history --forget`."
 )
+_MANY_GPUS = 10**6
+_NOBODY_SOONER = Refusal(Rule.USEFUL, "a slice would have started no job sooner")
+_MAY_YET = Refusal(Rule.USEFUL, "no slice is free for it yet", "It gets one if that starts a job sooner.")
 _NOT_ITS_TURN = Refusal(Rule.FAST_ENOUGH, "no slice is yet known to be fast enough, and one job at a time tries one")
 
 
@@ -119,8 +122,8 @@ def _evidence_before(began_s: float, asked: OneGpuJob, runs: Sequence[WatchedRun
 def _harm_of_slice(own: Sequence[WatchedRun]) -> Refusal | None:
     for run in own:
         if run.routed_kind and run.end in _HARMS:
-            why = f"it {_HARMS[run.end]} a {run.profile} slice, and is run again; its kind gets no slice from now on"
-            return Refusal(Rule.REPEATABLE, why)
+            why = f"it {_HARMS[run.end]} a {run.profile} slice, and was started again from the top"
+            return Refusal(Rule.REPEATABLE, why, _AFTER_HARM)
     return None
 
 
@@ -138,4 +141,6 @@ def _refusal(
     hosts = [Host(node.name, node.gpus, node.cpus, node.ram_mib) for node in nodes]
     if isinstance(even_in_a_long_queue := useful(asked.job.cpus, asked.job.ram_mib, hosts, _MANY_GPUS), Refusal):
         return even_in_a_long_queue
-    return _NOT_ITS_TURN if is_waiting and answer[0].is_trial else _NOBODY_SOONER
+    if not is_waiting:
+        return _NOBODY_SOONER
+    return _NOT_ITS_TURN if answer[0].is_trial else _MAY_YET

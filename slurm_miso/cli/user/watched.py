@@ -77,14 +77,18 @@ def command(
 
 def _conclusions(runs: Sequence[WatchedRun], total: WatchedGroup, slowdown: float) -> Iterator[str]:
     judged = len({(run.uid, run.job_id) for run in runs if not run.profile})
+    routed = len({(run.uid, run.job_id) for run in runs if run.routed_kind})
+    if routed:
+        yield f"Routing gave a slice to {counted(routed, 'job')}. What that freed is not counted here."
     if judged:
         yield (
-            f"Routing would have given a slice to {total.routed_jobs:,} of {counted(judged, 'job')}, and freed "
-            f"{total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours. It needs Slurm 23.02 or later."
+            f"Routing would have given a slice to {total.routed_jobs - routed:,} of {counted(judged, 'job')}, "
+            f"and freed {total.freed_gpu_hours:,.1f} of {total.gpu_hours:,.1f} GPU-hours. "
+            "It needs Slurm 23.02 or later."
         )
         yield (
             f"Owners could free {total.by_asking_gpu_hours:,.1f} more by asking for the slice under ON, with "
-            f"--gres=mig:SLICE. Their jobs would take at most {slowdown:g} times as long."
+            f"--gres=mig:SLICE, for the jobs that would fit. Those would take at most {slowdown:g} times as long."
         )
     if any(run.idle_s is not None for run in runs):
         yield (

@@ -17,7 +17,7 @@ from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.policies.routing.candidate import Candidate
 from slurm_miso.policies.routing.evidence import WATCH_S, with_run
 from slurm_miso.policies.routing.kept import kept
-from slurm_miso.policies.routing.proved import Proof, proved
+from slurm_miso.policies.routing.proved import WATCHED_JOBS, WHICH_JOBS_COUNT, Proof, proved
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 from slurm_miso.policies.routing.repeatable import repeatable
 from slurm_miso.policies.routing.router import Grant, Router
@@ -30,6 +30,9 @@ _DELAY_S = 5.0
 _HEARTBEAT_S = 60.0  # how often a node reports its running jobs
 _NO_MIG = Refusal(Rule.PROVED, "its GPU cannot be cut")
 _NOT_READ = Refusal(Rule.PROVED, "its record does not say what it asked for")
+_TOO_NEW = Refusal(
+    Rule.PROVED, f"each started before {WATCHED_JOBS} jobs of its kind had been watched", WHICH_JOBS_COUNT
+)
 _UNTRIED = Refusal(
     Rule.FAST_ENOUGH,
     "its kind keeps a GPU so busy that only a trial can show its speed on a slice",
@@ -131,6 +134,8 @@ class _KindReplay:
         if not (run.job_kind.digest and run.cpus and run.node_cpus and run.node_gpus):
             return _NOT_READ
         decision = self._router.decide(self._evidence, _candidate(run), model, self._held)
+        if isinstance(decision, Refusal) and decision.remedy == WHICH_JOBS_COUNT:
+            return _TOO_NEW  # the count was true only then
         if isinstance(decision, Refusal):
             return _UNTRIED if decision.rule is Rule.FAST_ENOUGH and self._has_imagined_a_trial else decision
         host = Host(run.node, run.node_gpus, run.node_cpus, run.node_ram_mib or 0)

@@ -14,7 +14,10 @@ WATCHED_JOBS = 5
 _MEMORY_MARGIN, _SPARE_MIB = 1.25, 512
 _AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
 _CUT_SHORT = 0.1  # of the median length
-_WHAT_A_KIND_IS = "Jobs are of one kind if they differ only in numbers, as an array's tasks do."
+WHICH_JOBS_COUNT = (
+    "Jobs are of one kind if they differ only in numbers, as an array's tasks do. "
+    "One that fails, or uses the GPU for only a few seconds, does not count."
+)
 _ASK_FOR_A_SLICE = "If you know how much a job needs, ask for it, as in --gres=mig:10gb."
 
 
@@ -49,7 +52,7 @@ def proved(evidence: Evidence, job: Candidate, model: GpuModel) -> Proof | Refus
     everything = _proof(runs)
     if len(everything.whole) < WATCHED_JOBS:
         why = f"{len(everything.whole)} of the {WATCHED_JOBS} jobs that prove a kind have been watched on a whole GPU"
-        return _too_large(everything, model) or Refusal(Rule.PROVED, why, _WHAT_A_KIND_IS)
+        return _too_large(everything, model) or Refusal(Rule.PROVED, why, WHICH_JOBS_COUNT)
     proof = everything if _agrees(everything) else next(filter(_agrees, _narrower_proofs(runs, job)), None)
     if not proof:
         lowest_mib = everything.peak_mib - everything.spread_mib

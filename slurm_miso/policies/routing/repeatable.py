@@ -4,7 +4,8 @@ from slurm_miso.model.script_verdict import ScriptVerdict
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 
 _SCRIPT_REMEDY = (
-    "Let the script only set up its shell and start one program, with `set -e`. Or ask for a slice with --gres=mig."
+    "Let the script only set up its shell and start one program, with `set -e`, and name its output by the job's id "
+    "and not by the time. Or ask for a slice with --gres=mig."
 )
 
 
