@@ -117,9 +117,10 @@ class SlurmCommands:
     def update(self, update: Update) -> None:
         job = update.job
         mig = _mig_gres(update.mig_type, update.compute or 0)
+        licences = (*job.own_licences, LICENCE) if update.gated else job.own_licences
         fields = {
             "AdminComment": _comment_after(update),
-            "Licenses": None if update.gated is None else ",".join([*job.own_licences, *[LICENCE] * update.gated]),
+            "Licenses": None if update.gated is None else ",".join(licences),
             "ReqNodeList": update.node,
             "Gres": update.compute and ",".join([mig, *job.other_gres]),
             "TimeLimit": update.limit_s and update.limit_s // 60,

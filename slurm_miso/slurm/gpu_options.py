@@ -7,7 +7,8 @@ from slurm_miso.model.one_gpu_job import OPT_OUT
 # What `scontrol show job` prints for each. An owner's own text can add a match, and cannot hide one.
 _SHOWN = {
     f"--comment={OPT_OUT}": rf"(?m)^ +(Admin)?Comment=.*{OPT_OUT}",
-    "--exclusive": r"\bOverSubscribe=(NO|USER|MCS|TOPO)\b|\bExclusive=(?!NO\b)",
+    # Slurm 26.05 has the second field on the same line, and says OverSubscribe=NO of ordinary jobs too.
+    "--exclusive": r"(?m)^ +OverSubscribe=(NO|USER|MCS|TOPO)\b(?! Exclusive=)|\bExclusive=(?!NO\b)",
     "--cpus-per-gpu": r"\bCpusPerTres=\S",
     "--mem-per-gpu": r"\bMemPerTres=\S",
     "--ntasks-per-gpu": r"\bNtasksPerTRES=([2-9]|\d\d)",

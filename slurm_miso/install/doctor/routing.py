@@ -67,7 +67,9 @@ def _text_of(pattern: str) -> str:
 
 def _unwatched_nodes(context: CheckContext) -> Findings:
     store = WatchedRuns(Spool(Path(context.config.spool)))
-    for node in context.config.managed.nodes if store.may_read_all() else ():
+    if not store.may_read_all():
+        return
+    for node in context.config.managed.nodes:
         latest = store.read_latest(node)
         if not latest or latest.written_s < time.time() - _SILENT_S:
             yield warning(
