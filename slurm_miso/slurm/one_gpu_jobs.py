@@ -28,6 +28,7 @@ _REFRESH_INTERVAL_FACTOR = 5  # a long queue may be a few seconds old, since a j
 _QUICK_S = 0.1
 _NAMES_CPUS = re.compile(r"\bTresPerTask=\S*cpu=")
 _NAMES_RAM = re.compile(r"(?m)^#SBATCH\s.*--mem(-per-cpu)?[= ]")
+_SEVERAL_REASONS = re.compile(r"\w+(,\w+)+")
 _Key = tuple[int, str]  # the id of a job or an array, and its submit time
 
 
@@ -52,6 +53,7 @@ class OneGpuJobs:
         self._stale_s = float("-inf")
         self._details: dict[_Key, _Details] = {}
         self._refused: set[int] = set()
+        self._uneven: set[int] = set()  # arrays whose waiting tasks differ
 
     def queue(
         self, config: Config, cluster: Cluster, settings: Mapping[str, str], users: Collection[int]
@@ -80,6 +82,8 @@ class OneGpuJobs:
     def note_change(self, job: SlurmJob) -> None:
         """The job was not as it had been seen."""
         self._details.pop((job_number(job.id)[0], str(job.submitted_s)), None)
+        if job.array:
+            self._uneven.add(int(job.array))
         self._stale_s = float("-inf")
 
     def note_refusal(self, job: SlurmJob) -> None:
@@ -87,7 +91,7 @@ class OneGpuJobs:
 
     def _refresh(self) -> None:
         began_s = time.monotonic()
-        rows = one_gpu_listing.read_rows(self._shell)
+        rows = self._read_rows()
         self._eligible = sorted(filter(_is_eligible, rows), key=_place_in_queue)
         self._started = Counter(_key(row)[0] for row in rows if _has_a_place(row))
         self._opted_out = {row["JobArrayID"] for row in rows if OPT_OUT in row["Comment"]}
@@ -96,6 +100,16 @@ class OneGpuJobs:
         self._refused &= {number for number, _ in keys}
         self._jobs = {}
         self._stale_s = began_s + _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s - _QUICK_S)
+
+    def _read_rows(self) -> list[Row]:
+        """squeue joins an array's waiting tasks in one row even if they differ, so such arrays are listed again."""
+        rows = one_gpu_listing.read_rows(self._shell)
+        self._uneven &= {_key(row)[0] for row in rows}
+        self._uneven |= {_key(row)[0] for row in rows if _SEVERAL_REASONS.fullmatch(row["Reason"])}
+        if not self._uneven:
+            return rows
+        tasks = one_gpu_listing.read_rows(self._shell, "--array", f"--jobs={','.join(map(str, self._uneven))}")
+        return [row for row in rows if _key(row)[0] not in self._uneven] + tasks
 
     def _head_of_queue(self, config: Config, users: Collection[int]) -> Iterator[Row]:
         theirs = (row for row in self._eligible if int(row["UserID"]) in users)

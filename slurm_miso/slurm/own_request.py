@@ -78,7 +78,7 @@ def give_back(shell: Shell, job_id: str, ticket: Ticket) -> bool:
 def waiting_for_slices(shell: Shell) -> Iterator[tuple[str, Ticket]]:
     """The pending jobs that have been given a slice in place of their own request."""
     fields = "JobArrayID", "admin_comment"
-    options = "--noheader", "--all", "--states=pending", f"--Format={listings.format_of(fields)}"
+    options = "--noheader", "--all", "--array", "--states=pending", f"--Format={listings.format_of(fields)}"
     for row in listings.rows_of(shell.run("squeue", *options, timeout_s=_TIMEOUT_S), fields):
         if (ticket := read_ticket(row["admin_comment"])) and ticket.own:
             yield row["JobArrayID"], ticket
