@@ -118,9 +118,8 @@ class VirtualCluster:
         return dict(map(str.split, self.head.run("sinfo -hN -o '%N %T'").splitlines()))
 
     def assert_no_node_is_out_of_service(self):
-        assert set(self.node_states().values()) <= {"idle", "mixed", "allocated", "completing"}, self.head.run(
-            "sinfo -R"
-        )
+        states = {state.rstrip("-") for state in self.node_states().values()}  # "-": backfill has planned a job there
+        assert states <= {"idle", "planned", "mixed", "allocated", "completing"}, self.head.run("sinfo -R")
 
     def drain_until_free_of(self, node, gres):
         self.head.run(f"scontrol update NodeName={node} State=DRAIN Reason=slurm-miso")

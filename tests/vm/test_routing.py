@@ -68,6 +68,10 @@ def test_routing_starts_waiting_tasks_on_slices_and_runs_a_harmed_one_again(site
     wait_for(lambda: site.head.run("squeue -h -n slurm-miso-lease -t pending -o %r") in ("Resources", "Priority"))
     assert "mig" not in site.head.run(f"squeue -h -j {sweep} -O tres-per-node:")
     ordinary.end(last_gpu)
+    harmed = f"{sweep}_{HARMED}"
+    wait_for(lambda: site.head.run(f"squeue -hr -j {harmed} -O RestartCnt:,tres-per-node:") == "1gres/gpu:1")
+    # The node's clock is slow, so it could not spare the job Slurm's two minutes of delay.
+    site.head.attempt(f"scontrol update JobId={harmed} StartTime=now+2")
 
     runs = run_tasks(site, sweep, ROUTED)
     assert runs.pop(HARMED) == ["slice/1", "whole/1"]
