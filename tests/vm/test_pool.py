@@ -38,11 +38,10 @@ def reported_hooks(site, node):
 
 
 def test_a_sync_that_overlaps_a_restart_of_slurmd_finds_the_plugin(site):
-    """systemd starts no second sync while one is running, and this one is kept waiting by the controller."""
-    site.head.run("systemctl stop slurmctld")
+    """systemd starts no second sync while one is running, and this one has already reported the plugin as missing."""
     site.gpu1.run("systemctl stop slurmd; systemctl start --no-block slurm-miso-sync")
-    site.gpu1.run("until pgrep -f '^scontrol show config'; do sleep 1; done; systemctl start slurmd")
-    site.head.run("systemctl start slurmctld")
+    wait_for(lambda: reported_hooks(site, site.gpu1) == "missing")
+    site.gpu1.run("systemctl start slurmd")
     site.wait_for_slurm()
     assert reported_hooks(site, site.gpu1) == "plugin"
 
