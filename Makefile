@@ -48,9 +48,10 @@ test: .venv/dev
 	$(BIN)/pytest -q -n 3 --dist worksteal -m '(core or not slurm) and not ($(OTHER_SUITES))'
 
 # These tests mostly wait for Slurm, so several share a core.
+SLURM_TESTS = tests
 test-slurm: .venv/dev
 	$(call need,ruby)
-	$(BIN)/pytest -q -n 5 --dist worksteal -m 'slurm and not (core or $(OTHER_SUITES))'
+	$(BIN)/pytest -q -n 5 --dist worksteal -m 'slurm and not (core or $(OTHER_SUITES))' $(SLURM_TESTS)
 
 test-faults: .venv/dev
 	$(BIN)/pytest -q -n 4 -m faults

@@ -63,18 +63,29 @@ class Job:
     def resize_wherever_it_is_held(self):
         resizes = 0
         while self.is_held():
-            size = "2g" if wait_for(lambda: self.cluster.job(self.id)["profile"]).startswith("1g") else "1g"
             held_at = self.held.stat().st_mtime_ns
-            wait_for(lambda: "will not be resized" in self.log or not self._refuses(size))  # noqa: B023
-            assert "will not be resized" not in self.log, self.log
             resizes += 1
-            wait_for(lambda: int(self.cluster.field(self.id, "RestartCnt")) >= resizes)  # noqa: B023
+            self._resize(until_run=resizes)
             assert self.held.stat().st_mtime_ns == held_at
             self.held.unlink()
         return resizes
 
-    def _refuses(self, size):
-        return self.cluster.run("slurm-miso", "resize", self.id, size, check=False).returncode
+    def _resize(self, until_run):
+        """The planner may move the job of its own accord, which serves as well."""
+
+        def has_restarted():
+            return int(self.cluster.field(self.id, "RestartCnt")) >= until_run
+
+        wait_for(lambda: "will not be resized" in self.log or has_restarted() or self._accepts_another_size())
+        assert "will not be resized" not in self.log, self.log
+        wait_for(has_restarted)
+
+    def _accepts_another_size(self):
+        profile = self.cluster.job(self.id).get("profile")
+        if not profile:
+            return False
+        size = "2g" if profile.startswith("1g") else "1g"
+        return not self.cluster.run("slurm-miso", "resize", self.id, size, check=False).returncode
 
     def results(self):
         assert self.cluster.ended(self.id) == "COMPLETED", self.log

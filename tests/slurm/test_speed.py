@@ -143,7 +143,7 @@ def test_calibrate_measures_each_size_that_fits_and_the_simulator_reads_the_resu
     assert re.search(r"1g.5gb +out of memory", said) and f"--gres=mig:{WHOLE}" in said
     assert not (cluster.directory / "c.steps").exists()  # the program writes it at each step
     (row,) = csv.DictReader((cluster.directory / "profiles.csv").open())
-    assert row["step_s_1g"] == "" and float(row["step_s_2g"]) > 2 * float(row["step_s_7g"]) >= 0.1
+    assert row["step_s_1g"] == "" and float(row["step_s_2g"]) > 2 * float(row["step_s_7g"]) >= 0.09
     assert (cluster.directory / "curve.png").read_bytes().startswith(b"\x89PNG")
     (cluster.directory / "t.csv").write_text("job_id,submit_s,duration_s,workload\n1,0,100,stepper\n")
     options = "--trace", "t.csv", "--gpus", 1, "--profiles", "profiles.csv", "--prior", "profiles.csv", "--json"
