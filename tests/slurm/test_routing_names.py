@@ -15,9 +15,10 @@ def test_a_static_name_is_served_as_it_is_submitted_and_a_whole_gpu_is_left_to_s
     partitions = ("PartitionName=other Nodes=ALL",)
     cluster = start_cluster(pool=True, gpus=2, settings={"route_partitions": ["main"]}, slurm_lines=partitions)
     show = 'echo "$SLURM_MISO_PROFILE $SLURM_GPUS_ON_NODE"'
-    cleaned = "env -u SLURM_MISO_ROUTED_JOB -u CUDA_VISIBLE_DEVICES srun --gpus=1 true"
-    steps = f"set -e; srun sh -c '{show}'; srun --gres=gpu:1 true; srun --gpus=1 --mem-per-gpu=10 true; {cleaned}"
-    script = f'{steps}; echo "$SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE"'
+    cleaned = "env -u SLURM_MISO_ROUTED_JOB -u CUDA_VISIBLE_DEVICES srun -Q --gpus=1 true"
+    # Without -Q, srun says so if a step had to wait for the end of the one before it.
+    steps = f"srun -Q sh -c '{show}'; srun -Q --gres=gpu:1 true; srun -Q --gpus=1 --mem-per-gpu=10 true"
+    script = f'set -e; {steps}; {cleaned}; echo "$SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE"'
     expected = {
         "--gres=gpu:1 --mem=50": " 1\n1 50\n",
         "--gres=gpu:1g.5gb:1 --mem=50": "1g.5gb 1\n1 50\n",
