@@ -163,7 +163,7 @@ class OneGpuJobs:
 
 
 def _key(row: Row) -> _Key:
-    return int(re.split(r"\D", row["JobArrayID"])[0]), row["SubmitTime"]
+    return job_number(row["JobArrayID"])[0], row["SubmitTime"]
 
 
 def _place_in_queue(row: Row) -> tuple[int, int, int]:

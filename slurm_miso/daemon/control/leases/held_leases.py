@@ -17,6 +17,7 @@ from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.plan import Plan
 from slurm_miso.model.pool import LeaseChange
 from slurm_miso.model.pool_listing import Lease, LeaseStage
+from slurm_miso.model.precedence import EVICTING
 from slurm_miso.model.snapshot import Job, Snapshot
 
 _REPEAT_S = 2.0  # the signal is lost if it comes before the lease's script has started
@@ -164,7 +165,7 @@ def preempt_stayers(tick: Tick, snapshot: Snapshot) -> Results:
             since_s = tick.now_s
             yield amend_lease(lease.id, preempted_s=since_s)
         may_save = seen.resizable and tick.now_s < since_s + tick.config.save_timeout_s
-        if job.preempt_mode in ("requeue", "cancel") and not may_save and not lease.is_in_grace:
+        if job.preempt_mode in EVICTING and not may_save and not lease.is_in_grace:
             why = f"Slurm preempted the lease of the job's GPU, job {lease.id}"
             yield Preempt(job, why)
             if tick.record(job).explained_run != job.run:

@@ -14,6 +14,7 @@ from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.pool import LeaseTerm, Lender
+from slurm_miso.model.precedence import EVICTING
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
 from slurm_miso.policies.queue import (
     OfferedSizes,
@@ -143,7 +144,7 @@ class Openings:
 
     def _may_preempt(self, job: SlurmJob, other: SlurmJob, node: str) -> bool:
         """A suspended job keeps its GRES, so that mode frees no slice."""
-        if other.state is not State.RUNNING or other.preempt_mode not in ("requeue", "cancel"):
+        if other.state is not State.RUNNING or other.preempt_mode not in EVICTING:
             return False
         cluster = self._tick.input.cluster
         partitions = tuple(name for name in job.partitions if name in cluster.nodes[node].partitions)
