@@ -85,6 +85,8 @@ class JobState:
     version: int = 0  # events that were scheduled for an earlier version are ignored
     waiting_view: Job | None = None
     ends_by_s: float | None = None
+    cpus: int = 0
+    ram_mib: int = 0
 
 
 class Engine:
@@ -270,6 +272,8 @@ class Engine:
             total=total or (similar_jobs.usual_total(self._totals_by_workload[job.workload]) if uses_history else None),
             rates=run.rates if resizable else (),
             like_rates=self._rates_by_workload.get(job.workload, ()) if uses_history else (),
+            cpus=run.cpus,
+            ram_mib=run.ram_mib,
             served_s=run.served_s + unrecorded_s * run.share,
             urgent=job.id in settings.urgent,
             limit_s=limit_s and limit_s - run.work_s - unrecorded_s * run.speed,

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.job_kind import Number
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.whole_site.node_use import NOTHING, Resources
 
 Resizable = Literal["none", "half", "all"]
 Sharing = Literal["backfill", "pool", "split"]
@@ -28,6 +30,12 @@ class SiteJob:
     workload: str = ""  # the key of its speed curve; a job that has none always takes whole GPUs
     is_scored: bool = True  # the figures leave out a job that only sets the scene
     kind: str = ""  # for routing; a job that has none is never routed
+    needs: Resources = NOTHING  # on each of its nodes
+    # The rest is what routing learns of it.
+    numbers: tuple[Number, ...] = ()
+    peak_mib: int | None = None  # None is the most that the smallest slice of its curve allows
+    use: float | None = None
+    fails: bool = False  # it ends with an error wherever it runs
 
     @property
     def planned_s(self) -> float:
@@ -46,6 +54,9 @@ class Site:
     pinned_floors: Mapping[str, Floor] = field(default_factory=dict)  # by workload, where records show the need
     routes: bool = False  # every job asks for whole GPUs, and only the router gives slices
     max_slowdown: float = Config.max_slowdown
+    node_size: Resources = NOTHING  # what is 0 here must be 0 in every job
+    gives_work_rate: bool = True  # whether the cards have GPM, as from Hopper on
+    watched: Sequence[SiteJob] = ()  # earlier jobs, of which the router has the records at the start
 
     def pinned_floor(self, workload: str) -> Floor:
         floor = self.setup.curves[workload].floor
@@ -65,6 +76,8 @@ class Site:
         return min(gpus, self.gpus_per_node), -(-gpus // self.gpus_per_node)
 
     def fits(self, job: SiteJob) -> bool:
+        if not self.node_size.holds(job.needs):
+            return False
         if self.uses_slices(job):
             return self.sharing == "pool" or self.dedicated > 0
         return math.prod(self.shape(job.gpus)) <= self.setup.gpus - self.dedicated
@@ -75,6 +88,8 @@ class Site:
         if not 0 <= self.dedicated <= self.setup.gpus:
             raise MisoError(f"cannot dedicate {self.dedicated} GPUs: the site has {self.setup.gpus}.")
         if job := next((job for job in jobs if not self.fits(job)), None):
+            if not self.node_size.holds(job.needs):
+                raise MisoError(f"job {job.id} needs more CPUs or RAM than a node has.")
             if self.uses_slices(job):
                 raise MisoError(f"job {job.id} needs a slice, and no GPU is dedicated to slices.")
             raise MisoError(

@@ -9,13 +9,14 @@ from itertools import count, islice
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
-from slurm_miso.model.plan import Memory, Plan, Policy
+from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseRequest, LeaseTerm, Lender, Pool, WholeGpuJob
-from slurm_miso.model.snapshot import Gpu, Snapshot
+from slurm_miso.model.snapshot import Gpu, Node, Snapshot
 from slurm_miso.policies import PlanRefused
-from slurm_miso.simulator.engine import Engine, EngineSettings, Segment
+from slurm_miso.simulator.engine import Engine, EngineSettings, JobState, Segment
 from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteFigures, SiteJob, figures_of
+from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse, Resources
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
@@ -39,8 +40,9 @@ class SiteEngine(Engine):
     def __init__(self, site: Site, settings: EngineSettings, policy: Policy) -> None:
         super().__init__(settings, policy)
         self._site, shared = site, settings.gpus - site.dedicated
-        self._slurm = SlurmQueue(shared, site.gpus_per_node)
         self._names = [f"node{number}" for number in range(-(-settings.gpus // site.gpus_per_node))]
+        self._node_use = NodeUse(len(self._names), site.node_size)
+        self._slurm = SlurmQueue(shared, site.gpus_per_node, self._node_use)
         self._numbers = {name: number for number, name in enumerate(self._names)}
         self._dedicated = [self._gpu(number, None) for number in range(shared, settings.gpus)]
         self._borrowed: dict[int, Gpu] = {}
@@ -93,7 +95,7 @@ class SiteEngine(Engine):
 
     def _queue_for_whole_gpus(self, job: SiteJob) -> Queued:
         shape = self._site.shape(job.gpus)
-        queued = Queued(job.submit_s, *shape, job.planned_s, job)
+        queued = Queued(job.submit_s, *shape, job.planned_s, job, needs=job.needs)
         self._slurm.submit(queued)
         self._whole_views[queued] = WholeGpuJob(job.id, job.submit_s, *shape, job.limit_s and job.planned_s)
         return queued
@@ -126,11 +128,33 @@ class SiteEngine(Engine):
         room = shown - sum(not run.place for run in self._active.values())
         for _ in range(min(room, len(self._backlog))):
             job = self._backlog.popleft()
-            run = self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload))
+            run = self._slice_state_of(job)
             if job.id in self._settings.pinned:
                 run.floor = self._site.pinned_floors.get(job.workload, run.floor)
             self._arrive(run)
         return room > shown // 2  # otherwise the policy had plenty to choose from
+
+    def _slice_state_of(self, job: SiteJob) -> JobState:
+        run = self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload))
+        run.cpus, run.ram_mib = job.needs
+        return run
+
+    def _move(self, change: Change) -> None:
+        run = self._active[change.job_id]
+        super()._move(change)
+        if run.place:
+            needs = Resources(run.cpus, run.ram_mib)
+            self._node_use.hold(self._numbers[run.place.node], run.job.id, needs, run.ends_by_s or math.inf)
+
+    def _leave(self, run: JobState) -> None:
+        if run.place:
+            self._node_use.release(self._numbers[run.place.node], run.job.id)
+        super()._leave(run)
+
+    def _shown_nodes(self) -> dict[str, Node]:
+        if self._site.node_size == NOTHING:
+            return {}
+        return {name: Node(*free) for name, free in zip(self._names, self._node_use.free, strict=True)}
 
     def _run_slurm(self) -> bool:
         """Returns whether the planner has news."""
@@ -167,9 +191,9 @@ class SiteEngine(Engine):
 
     def _snapshot(self) -> Snapshot:
         seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
-        gpus = self._shown_gpus()
+        gpus, nodes = self._shown_gpus(), self._shown_nodes()
         if self._site.sharing != "pool":
-            return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s)
+            return Snapshot(self._now_s, gpus, seen, nodes, lengths_s=self._lengths_s)
         lenders = tuple(
             Lender(
                 self._names[node], self._settings.model, len(free), tuple(busy.values()), node not in self._slow_nodes
@@ -177,7 +201,7 @@ class SiteEngine(Engine):
             for node, (free, busy) in enumerate(zip(self._slurm.free, self._busy_until_s, strict=True))
         )
         waiting = tuple(map(self._whole_views.__getitem__, islice(self._whole_jobs_waiting(), _WHOLE_JOBS_SHOWN)))
-        return Snapshot(self._now_s, gpus, seen, lengths_s=self._lengths_s, pool=Pool(lenders, waiting))
+        return Snapshot(self._now_s, gpus, seen, nodes, lengths_s=self._lengths_s, pool=Pool(lenders, waiting))
 
     def _carry_out(self, plan: Plan) -> None:
         self._memory, self._wake_at_s = plan.memory, plan.wake_at_s

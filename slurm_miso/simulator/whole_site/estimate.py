@@ -19,6 +19,7 @@ from slurm_miso.policies.borrowing.requests import MAX_QUEUED
 from slurm_miso.policies.speed.similar_jobs import SLOWDOWN_MARGIN
 from slurm_miso.simulator.whole_site.cards import SlicedCard, SlicedCards, SliceRun
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteFigures, SiteJob, figures_of
+from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 _LOOKAHEAD = 8  # the waiting MIG jobs that may go before one that finds no room
@@ -34,7 +35,10 @@ class _Estimate:
     def __init__(self, site: Site) -> None:
         self._site, self._model, self._per_node = site, site.setup.model, site.gpus_per_node
         shared = site.setup.gpus - site.dedicated
-        self._slurm, self._cards = SlurmQueue(shared, site.gpus_per_node), SlicedCards(self._model)
+        self._slurm, self._cards = (
+            SlurmQueue(shared, site.gpus_per_node, NodeUse(shared, NOTHING)),
+            SlicedCards(self._model),
+        )
         for number in range(shared, site.setup.gpus):
             self._cards.add(SlicedCard(number, is_dedicated=True))
         self._shares = [self._model.share(it) for it in self._model.profiles]

@@ -23,6 +23,7 @@ from slurm_miso.simulator.experiment import priors_without_own_curve, settings_a
 from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteJob
 from slurm_miso.simulator.whole_site.engine import SiteEngine, SiteSchedule
+from slurm_miso.simulator.whole_site.node_use import Resources
 from slurm_miso.simulator.whole_site.routing_desk import GpuRequest, RoutingDesk
 from slurm_miso.simulator.whole_site.slurm_queue import Queued
 
@@ -34,7 +35,7 @@ _WHOLE_WORK_RATE = 0.1  # less than any slice can do, so that only the ratio of 
 
 class RoutedEngine(SiteEngine):
     def __init__(self, site: Site, jobs: Sequence[SiteJob]) -> None:
-        self._jobs = {job.id: job for job in jobs if job.gpus == 1 and job.workload and job.kind}
+        self._jobs = {job.id: job for job in (*site.watched, *jobs) if job.gpus == 1 and job.workload and job.kind}
         traced = [_traced(job) for job in self._jobs.values()]
         settings, policy = settings_and_policy(site.setup, site.policy, traced)
         limits_s = {job.id: job.planned_s for job in self._jobs.values() if job.limit_s is not None}
@@ -42,14 +43,14 @@ class RoutedEngine(SiteEngine):
         priors = priors_without_own_curve(site.setup, traced)
         routers = {workload: Router(site.max_slowdown, prior) for workload, prior in priors.items()}
         self._desk = RoutingDesk(settings.model, {job.id: routers[job.workload] for job in traced}.__getitem__)
-        self._requests = {
-            job.id: GpuRequest(job.id, job.kind, Candidate(limit_s=job.limit_s)) for job in self._jobs.values()
-        }
+        self._requests = {job.id: _request_of(job) for job in self._jobs.values()}
         self._routable: dict[str, Queued] = {}  # those that wait, in Slurm's order
         self._grants: dict[str, Grant] = {}
         self._planned_for: tuple[int, int] | None = None  # the running jobs and the leases, if no job waited
         self._failed: set[str] = set()
         self._random = np.random.default_rng(site.setup.seed)
+        for job in site.watched:
+            self._watch(self._slice_state_of(job))
 
     def replay(self, jobs: Sequence[SiteJob], on_finish: Callable[[], object]) -> SiteSchedule:
         schedule = super().replay(jobs, on_finish)
@@ -85,12 +86,15 @@ class RoutedEngine(SiteEngine):
         """Shows the planner the jobs that may have a slice. Returns whether they have changed."""
         waiting = map(self._requests.__getitem__, islice(self._routable, _JOBS_JUDGED))
         is_useful = cache(self._is_useful)
-        before, self._grants = self._grants, self._desk.grants(waiting, lambda grant: is_useful(grant.size))
+        before, self._grants = (
+            self._grants,
+            self._desk.grants(waiting, lambda job_id, grant: is_useful(grant.size, self._jobs[job_id].needs)),
+        )
         if self._grants == before:
             return False
         shown = {job_id: self._active.pop(job_id) for job_id in before}
         for job_id, grant in self._grants.items():
-            run = shown.get(job_id) or self._state_of(_traced(self._jobs[job_id]))
+            run = shown.get(job_id) or self._slice_state_of(self._jobs[job_id])
             if run.floor != grant.floor:
                 run.floor, run.waiting_view = grant.floor, None
             self._arrive(run)
@@ -99,18 +103,17 @@ class RoutedEngine(SiteEngine):
             self._slurm.leases = []
         return True
 
-    def _is_useful(self, size: Profile) -> bool:
-        """CPUs and RAM are never short."""
+    def _is_useful(self, size: Profile, needs: Resources) -> bool:
         model, used = self._settings.model, dict.fromkeys((gpu.id for gpu in self._shown_gpus()), 0)
         for run in self._active.values():
             if run.place:
                 used[run.place.gpu_id] |= run.place.slots(model)
         roomy = {node for (node, _), slots in used.items() if any(not slots & size.mask(at) for at in size.starts)}
         hosts = [
-            Host(name, self._site.gpus_per_node, cpus=0, ram_mib=0, free_gpus=len(free), has_room_now=name in roomy)
-            for name, free in zip(self._names, self._slurm.free, strict=False)
+            Host(name, self._site.gpus_per_node, *self._site.node_size, len(free), name in roomy and left.holds(needs))
+            for name, free, left in zip(self._names, self._slurm.free, self._node_use.free, strict=False)
         ]
-        return not isinstance(useful(0, 0, hosts, self._slurm.wanted_gpus), Refusal)
+        return not isinstance(useful(*needs, hosts, self._slurm.wanted_gpus), Refusal)
 
     def _start_whole_job(self, job: SiteJob, gpus: list[int]) -> None:
         super()._start_whole_job(job, gpus)
@@ -138,6 +141,9 @@ class RoutedEngine(SiteEngine):
             self._schedule(self._now_s + WATCH_S, self._watch, run)
 
     def _finish(self, run: JobState) -> None:
+        if self._jobs[run.job.id].fails:  # a node cannot tell that the slice was not the cause
+            self._fail(run)
+            return
         if self._now_s - run.since_s <= WATCH_S:
             self._watch(run)
         self._desk.note_end(self._requests[run.job.id])
@@ -154,10 +160,13 @@ class RoutedEngine(SiteEngine):
         self._queue_for_whole_gpus(replace(self._jobs[run.job.id], submit_s=self._now_s))
 
     def _watch(self, run: JobState, end: RunEnd = RunEnd.RUNNING) -> None:
-        """Gives the router the smallest slice that holds the job, and its speed with noise. Not even its length."""
-        model, request = self._settings.model, self._requests[run.job.id]
+        """Gives the router the job's peak and use, and its speed with noise. Not even its length."""
+        model, job, request = self._settings.model, self._jobs[run.job.id], self._requests[run.job.id]
+        if job.fails and job.duration_s <= WATCH_S:
+            end = RunEnd.FAILED
         needed = run.curve.floor.smallest(model) or model.whole
         speed = run.speed if run.place else 1.0
+        work_rate = _WHOLE_WORK_RATE * speed * math.exp(self._random.normal(0, RATE_NOISE))
         record = WatchedRun(
             job_id=request.id,
             raw_id=request.id,
@@ -169,17 +178,22 @@ class RoutedEngine(SiteEngine):
             ended_s=math.floor(self._now_s),
             gpu=model.name,
             memory_mib=0,
-            peak_mib=highest_peak_mib(needed),
-            use=None,
+            peak_mib=job.peak_mib or highest_peak_mib(needed),
+            use=None if run.place else job.use,
             samples=int(WATCH_S),
             profile=run.place.profile if run.place else "",
             end=end,
-            job_kind=JobKind(request.kind),
+            job_kind=JobKind(job.kind, job.numbers),
             limit_s=request.candidate.limit_s,
             needs_whole_gpu="",
-            work_rate=_WHOLE_WORK_RATE * speed * math.exp(self._random.normal(0, RATE_NOISE)),
+            work_rate=work_rate if self._site.gives_work_rate else None,
         )
         self._desk.record(record)
+
+
+def _request_of(job: SiteJob) -> GpuRequest:
+    array, is_task, _ = job.id.partition("_")
+    return GpuRequest(job.id, job.kind, Candidate(job.numbers, array if is_task else "", job.limit_s))
 
 
 def _traced(job: SiteJob) -> TraceJob:

@@ -37,13 +37,13 @@ class RoutingDesk:
     def note_end(self, job: GpuRequest) -> None:
         del self._held[job.kind][job.id]
 
-    def grants(self, waiting: Iterable[GpuRequest], is_useful: Callable[[Grant], bool]) -> dict[str, Grant]:
+    def grants(self, waiting: Iterable[GpuRequest], is_useful: Callable[[str, Grant], bool]) -> dict[str, Grant]:
         """By job id. The jobs come in Slurm's order."""
         granted, with_trials = {}, dict(self._held)
         for job in waiting:
             held = with_trials.get(job.kind, {})
             grant = self._router_for(job.id).decide(self._evidence[job.kind], job.candidate, self._model, held)
-            if isinstance(grant, Grant) and is_useful(grant):
+            if isinstance(grant, Grant) and is_useful(job.id, grant):
                 granted[job.id] = grant
                 if grant.is_trial:
                     with_trials[job.kind] = {**held, job.id: grant.size.name}

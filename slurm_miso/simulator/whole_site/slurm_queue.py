@@ -11,6 +11,8 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse, Resources
+
 _BACKFILL_DEPTH = 500  # Slurm's default `bf_max_job_test`, which also keeps an overloaded run linear
 _FREE, _FAR_S = -math.inf, 1e18
 
@@ -23,6 +25,7 @@ class Queued:
     limit_s: float
     owner: object  # for the caller
     nodes: Collection[int] | None = None  # where it may run; None is anywhere
+    needs: Resources = NOTHING  # on each of its nodes
 
 
 Started = list[tuple[Queued, list[int]]]  # with the numbers of their GPUs
@@ -36,15 +39,28 @@ class Shadow:
     at_s: float
     ready: list[int]  # for each node, the GPUs that are free by then
     extra_nodes: int  # the nodes that could hold the job then, beyond those that it needs
+    spare: dict[int, Resources]  # for each such node, what is left beside the job; empty if it asks for none
 
-    def is_needed(self, node: int, gpus: int) -> bool:
-        """Whether the node could no longer hold the job without so many of its GPUs."""
-        return self.ready[node] - gpus < self.job.per_node <= self.ready[node]
+    def is_needed(self, node: int, other: Queued) -> bool:
+        """Whether the node could no longer hold the job if the other one were still running there."""
+        if self.ready[node] < self.job.per_node:
+            return False
+        if node in self.spare and not self.spare[node].holds(other.needs):
+            return True
+        return self.ready[node] - other.per_node < self.job.per_node
+
+    def share(self, node: int, other: Queued) -> None:
+        if self.is_needed(node, other):
+            self.extra_nodes -= 1
+            self.ready[node] = 0
+        self.ready[node] -= other.per_node
+        if node in self.spare:
+            self.spare[node] = self.spare[node].minus(other.needs)
 
 
 class SlurmQueue:
-    def __init__(self, gpus: int, per_node: int) -> None:
-        self.per_node = per_node
+    def __init__(self, gpus: int, per_node: int, node_use: NodeUse) -> None:
+        self.per_node, self._node_use = per_node, node_use
         self.free = [list(range(first, min(first + per_node, gpus))) for first in range(0, gpus, per_node)]
         self.free_count = gpus
         self.waiting: OrderedDict[Queued, None] = OrderedDict()
@@ -87,6 +103,7 @@ class SlurmQueue:
             self.free[node].append(gpu)
             self._nodes_by_free[len(self.free[node])][node] = None
             self.set_end(gpu, _FREE)
+            self._node_use.release(node, gpu)
             self.free_count += 1
 
     def free_by_node(self) -> NDArray[np.int_]:
@@ -138,12 +155,12 @@ class SlurmQueue:
             return
         shadow = self._reservation(first)
         window_s = min(shadow.at_s - now_s, _FAR_S)  # a job with no limit never ends in time
-        hopeless: set[tuple[int, int, bool]] = set()
+        hopeless: set[tuple[int, int, bool, Resources]] = set()
         for job in behind:
             if job.per_node * job.node_count > self.free_count:
                 continue
             is_short = job.limit_s <= window_s
-            if (job.per_node, job.node_count, is_short) in hopeless:
+            if (job.per_node, job.node_count, is_short, job.needs) in hopeless:
                 continue
             nodes = self._find(job, lambda _: True) if is_short else self._find_beside(job, shadow)
             if nodes:
@@ -151,23 +168,30 @@ class SlurmQueue:
                 if not self.free_count:
                     return
             elif job.nodes is None:
-                hopeless.add((job.per_node, job.node_count, is_short))
+                hopeless.add((job.per_node, job.node_count, is_short, job.needs))
 
     def _reservation(self, job: Queued) -> Shadow:
         ends_s = self._ends_s
         if job.nodes is not None:
             ends_s = np.where(np.isin(np.arange(len(ends_s)), list(job.nodes))[:, None], ends_s, math.inf)
         nodes_s = np.sort(ends_s, axis=1)[:, job.per_node - 1]
+        if job.needs != NOTHING:
+            needs_s = [min(self._node_use.ready_s(node, job.needs), _FAR_S) for node in range(len(nodes_s))]
+            nodes_s = np.maximum(nodes_s, needs_s)
         at_s = float(np.partition(nodes_s, job.node_count - 1)[job.node_count - 1])
-        ready = (ends_s <= at_s).sum(axis=1).tolist()
-        return Shadow(job, at_s, ready, int(np.count_nonzero(nodes_s <= at_s)) - job.node_count)
+        ready = np.where(nodes_s <= at_s, (ends_s <= at_s).sum(axis=1), 0).tolist()
+        suiting = np.flatnonzero(nodes_s <= at_s).tolist()
+        spare = {}
+        if job.needs != NOTHING:
+            spare = {node: self._node_use.free_by(node, at_s).minus(job.needs) for node in suiting}
+        return Shadow(job, at_s, ready, len(suiting) - job.node_count, spare)
 
     def _find(self, job: Queued, accepts: Callable[[int], bool]) -> list[int]:
         """The fullest nodes that have room, so that whole nodes stay free."""
-        found = []
+        found, free = [], self._node_use.free
         for nodes in self._nodes_by_free[job.per_node :]:
             for node in nodes:
-                if (job.nodes is None or node in job.nodes) and accepts(node):
+                if (job.nodes is None or node in job.nodes) and free[node].holds(job.needs) and accepts(node):
                     found.append(node)
                     if len(found) == job.node_count:
                         return found
@@ -179,15 +203,14 @@ class SlurmQueue:
 
         def accepts(node: int) -> bool:
             nonlocal extra
-            if not shadow.is_needed(node, job.per_node):
+            if not shadow.is_needed(node, job):
                 return True
             extra -= 1
             return extra >= 0
 
         nodes = self._find(job, accepts)
         for node in nodes:
-            shadow.extra_nodes -= shadow.is_needed(node, job.per_node)
-            shadow.ready[node] -= job.per_node
+            shadow.share(node, job)
         return nodes
 
     def _take(self, job: Queued, nodes: Sequence[int], now_s: float) -> list[int]:
@@ -197,6 +220,7 @@ class SlurmQueue:
             free = self.free[node]
             del self._nodes_by_free[len(free)][node]
             free.sort()
+            self._node_use.hold(node, free[0], job.needs, now_s + job.limit_s)
             gpus += free[: job.per_node]
             del free[: job.per_node]
             self._nodes_by_free[len(free)][node] = None

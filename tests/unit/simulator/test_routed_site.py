@@ -95,3 +95,24 @@ def test_what_cannot_be_routed_is_refused(tmp_path, options, words):
     (tmp_path / "site.csv").write_text("job_id,submit_s,duration_s,gpus,workload\n0,0,100,1,gnn_64\n")
     done = miso("simulate", "--trace", tmp_path / "site.csv", "--gpus=4", "--route", *options)
     assert done.returncode and words in done.stderr
+
+
+def test_without_a_rate_of_work_only_a_low_use_of_the_gpu_gets_a_slice():
+    def sliced(use):
+        jobs = [replace(job, use=use, peak_mib=2000) for job in sweep("mobilenet_64")]
+        return len(on_slices(simulate_site(replace(SITE, gives_work_rate=False), jobs)))
+
+    assert sliced(0.9) == 0 and sliced(0.1) > 20
+
+
+def test_a_job_that_fails_anyway_is_run_again_and_ends_the_routing_of_its_kind():
+    jobs = [replace(job, fails=job.id == "20") for job in sweep("mobilenet_64", 120)]
+    routed = simulate_site(SITE, jobs)
+    failed, again = (it for it in routed.segments if it.job_id == "20")
+    assert failed.has_failed and again.place.profile == A100.whole.name
+    assert max(it.start_s for it in on_slices(routed)) <= failed.end_s
+
+
+def test_a_kind_that_was_watched_earlier_gets_a_slice_at_once():
+    site = replace(SITE, watched=sweep("mobilenet_64", 5, first=100))
+    assert min(it.start_s for it in on_slices(simulate_site(site, sweep("mobilenet_64")))) <= 1000
