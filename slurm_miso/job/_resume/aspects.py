@@ -12,11 +12,10 @@ import types
 import weakref
 from typing import Any
 
-import torch
-
 from slurm_miso.job._resume import contents, figures, hidden, kinds
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.imports import is_user_file, is_user_module
+from slurm_miso.job._resume.pytorch import torch
 
 _SEE_THROUGH = (property, staticmethod, classmethod, types.MappingProxyType, types.CellType, types.MethodWrapperType)
 _DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))

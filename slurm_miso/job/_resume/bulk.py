@@ -16,11 +16,10 @@ from array import array
 from itertools import chain, compress, islice, repeat
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
-import torch
-
 from slurm_miso.job._resume import aspects, checksums, contents, hidden, kinds, obstacles
 from slurm_miso.job._resume.contents import ArrayData, Aspect, ContentSummary, TensorData
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
 
 _CHUNK = 1024
 _BATCH = 1 << 16
@@ -345,7 +344,10 @@ class MemberIndex:
             addresses.extend(map(id, bulk.members))
             self.kinds.update(map(type, bulk.members))
         self._addresses, self._numbers = addresses[:], addresses[:]
-        if addresses:
+        if not IS_INSTALLED:
+            self._numbers = array("q", sorted(range(len(addresses)), key=addresses.__getitem__))
+            self._addresses = array("q", sorted(addresses))
+        elif addresses:
             source, *results = (
                 torch.frombuffer(it, dtype=torch.int64) for it in (addresses, self._addresses, self._numbers)
             )

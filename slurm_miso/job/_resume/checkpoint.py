@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import glob
 import inspect
+import pickle
 import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from slurm_miso import job
 from slurm_miso.job._resume import pickling, ranks
 from slurm_miso.job._resume.checksums import address_of
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
 
 # Format 1 has no "format" key, and holds only what the program named. Format 2 has all ranks in one file.
 FORMAT = 3
-_CAN_MAP = "mmap" in inspect.signature(torch.load).parameters  # from PyTorch 2.1
+_CAN_MAP = IS_INSTALLED and "mmap" in inspect.signature(torch.load).parameters  # from PyTorch 2.1
 _ADOPTED_LATER = ("changes", "parts", "gradients")
 
 
@@ -43,7 +43,10 @@ class Checkpoint(pickling.Adopter):
             job._stop(f"its checkpoint belongs to another user: {path}")
         options = {"mmap": True} if _CAN_MAP else {}
         try:
-            stored: dict[str, Any] = torch.load(str(path), self._note_device, weights_only=False, **options)
+            if IS_INSTALLED:
+                stored: dict[str, Any] = torch.load(str(path), self._note_device, weights_only=False, **options)
+            else:
+                stored = pickle.loads(path.read_bytes())
         except Exception as error:  # unpickling raises anything
             job._stop(f"its checkpoint cannot be read ({type(error).__name__}: {str(error)[:80]}): {path}")
         return stored
@@ -123,19 +126,25 @@ def write(path: Path, state: dict[str, Any]) -> None:
     failure = None
     try:
         if ranks.own():
-            with job.atomic_path(path.with_name(name)) as draft:
-                torch.save(state, draft)
+            _dump(state, path.with_name(name))
     except Exception as error:  # the other ranks must hear of it before it is raised
         failure = error
     names = ranks.from_each(None if failure else name)
     if None in names:
         raise failure or RuntimeError("another rank could not save")
     if ranks.own() == 0:
-        with job.atomic_path(path) as draft:
-            torch.save({"format": FORMAT, "ranks": [state, *names[1:]]}, draft)
+        _dump({"format": FORMAT, "ranks": [state, *names[1:]]}, path)
         for file in files_of_further_ranks(path):
             if file.name not in names:
                 file.unlink()
+
+
+def _dump(content: dict[str, Any], path: Path) -> None:
+    with job.atomic_path(path) as draft:
+        if IS_INSTALLED:
+            torch.save(content, draft)
+        else:
+            draft.write_bytes(pickle.dumps(content, protocol=4))
 
 
 def files_of_further_ranks(path: Path) -> list[Path]:

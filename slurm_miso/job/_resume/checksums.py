@@ -7,7 +7,7 @@ import sys
 import zlib
 from typing import Any, Iterator
 
-import torch
+from slurm_miso.job._resume.pytorch import torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _PIECE = 1 << 20

@@ -11,11 +11,10 @@ import sys
 import types
 from typing import Any, Callable
 
-import torch
-
 from slurm_miso.job._resume import checksums
 from slurm_miso.job._resume.checksums import address_of
 from slurm_miso.job._resume.kinds import PLAIN, cached
+from slurm_miso.job._resume.pytorch import torch
 
 
 def is_same(old: object, new: object) -> bool:

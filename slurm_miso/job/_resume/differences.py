@@ -11,12 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
-import torch
-from torch.utils.data import DataLoader, Dataset
-
 from slurm_miso.job._resume import hidden
 from slurm_miso.job._resume.bulk import Bulk
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import DataLoader, Dataset, torch
 
 _NUMBERS = (bool, int, float)
 _LAYER_SETTINGS = ("p", "dropout", "eps", "momentum", "label_smoothing", "negative_slope")

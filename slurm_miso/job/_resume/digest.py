@@ -8,10 +8,9 @@ import zlib
 from collections import deque
 from typing import Any, Callable
 
-import torch
-
 from slurm_miso.job._resume import checksums, contents, figures, kinds
 from slurm_miso.job._resume.bulk import without_its_folder
+from slurm_miso.job._resume.pytorch import torch
 
 _LONGEST = 60
 _DEEPEST_IN_FORMAT_2 = 5

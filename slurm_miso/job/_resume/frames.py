@@ -17,6 +17,7 @@ from slurm_miso.job._resume.contents import Aspect, Globals, Locals
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_file, is_user_module
 from slurm_miso.job._resume.kinds import REPORTING_PACKAGES
+from slurm_miso.job._resume.pytorch import IS_INSTALLED
 
 _ITERATING = ("FOR_ITER", "SEND", "YIELD_FROM")
 _STARTING_A_PROGRAM = ("system", "fork_exec", "posix_spawn", "posix_spawnp")
@@ -64,7 +65,8 @@ def program_variables(frames: list[FrameType]) -> dict[str, Aspect]:
     modules.pop("__mp_main__", None)  # multiprocessing's second name for __main__
     modules.update({_module_of(it): it.f_globals for it in frames if is_user_file(it.f_code.co_filename)})
     own = {**variables_of(frames, "frame"), **{name: Globals(namespace) for name, namespace in modules.items()}}
-    return {**namespaces.of_libraries(own.values()), **own, **figures.of_pyplot(), "torch": namespaces.TorchSwitches()}
+    switches = {"torch": namespaces.TorchSwitches()} if IS_INSTALLED else {}
+    return {**namespaces.of_libraries(own.values()), **own, **figures.of_pyplot(), **switches}
 
 
 def places(frames: list[FrameType]) -> list[tuple[types.CodeType, int]]:

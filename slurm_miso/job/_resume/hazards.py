@@ -9,12 +9,11 @@ import time
 from pathlib import Path
 from typing import Collection
 
-import torch
-
 from slurm_miso import job
 from slurm_miso.job import _paths, _requests
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.folder_answers import MOST_ANSWERS
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
 from slurm_miso.job._resume.startup import Startup
 from slurm_miso.job._resume.written_files import WrittenFiles, text_descriptors
 
@@ -68,6 +67,8 @@ def _check_creations(files: WrittenFiles, *, has_asked_git: bool) -> None:
 
 
 def _check_seed(files: WrittenFiles) -> None:
+    if not IS_INSTALLED:
+        return
     seed, earliest_s = torch.initial_seed(), files.started_s - _SCRIPT_START_S
     is_a_time = any(earliest_s <= seed / unit <= time.time() + 1 for unit in (1, 1e3, 1e6, 1e9))
     if is_a_time and str(seed)[:10] not in files.stable_names and str(seed) not in " ".join(sys.argv):

@@ -19,11 +19,10 @@ import weakref
 import zlib
 from typing import Any, Callable
 
-import torch
-
 from slurm_miso.job._resume import checksums, figures, kinds
 from slurm_miso.job._resume.contents import ArrayData, Aspect, ContentSummary
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import torch
 
 _CTYPES = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData)
 _ADDRESS_CODES = "zZPO"

@@ -8,7 +8,7 @@ import types
 from functools import lru_cache
 from typing import Callable, TypeVar
 
-import torch
+from slurm_miso.job._resume.pytorch import torch
 
 T = TypeVar("T")
 PLAIN = frozenset((type(None), bool, int, float, complex, str, bytes, range))

@@ -7,11 +7,9 @@ import itertools
 import time
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-import torch
-from torch.utils.data import DataLoader
-
 from slurm_miso.job._resume import digest, randomness, worker_probe
 from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.pytorch import DataLoader, torch
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 _AT_ITER = -1

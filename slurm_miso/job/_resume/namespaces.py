@@ -9,11 +9,10 @@ import sys
 import types
 from typing import Any, Callable, Collection, Iterable
 
-import torch
-
 from slurm_miso.job._resume import kinds
 from slurm_miso.job._resume.contents import Aspect, Globals
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import torch
 
 # Their globals are registries, caches and handles of this process, or generators that `randomness` carries.
 _KNOWN_LIBRARIES = kinds.REPORTING_PACKAGES | {

@@ -12,11 +12,10 @@ import traceback
 import types
 from typing import Any, Callable, Iterable
 
-import torch
-
 from slurm_miso.job._resume import aspects, contents, kinds, namespaces
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import torch
 
 _COVER_IT = "name an object whose state_dict covers it, or use job.steps"
 _PROCESS = f"reaches another process, whose state cannot be saved (end it before the loop, {_COVER_IT})"

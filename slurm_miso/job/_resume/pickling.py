@@ -10,12 +10,11 @@ import types
 import warnings
 from typing import Any, Callable, List, Mapping, Tuple
 
-import torch
-
 from slurm_miso.job._resume import contents, data_files, figures, kinds, obstacles
 from slurm_miso.job._resume.checksums import address_of
 from slurm_miso.job._resume.contents import ArrayData, TensorData
 from slurm_miso.job._resume.imports import is_user_module
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
 
 Pickled = Tuple[bytes, List[Any]]
 MISSING = object()
@@ -136,7 +135,7 @@ def _is_array(kind: type) -> bool:
 
 def _is_large_array(array: Any) -> bool:
     """In a pickle, it would be copied several times on its way to the file and back."""
-    return bool(array.nbytes > _LARGEST_PICKLED_ARRAY and not array.dtype.hasobject)
+    return IS_INSTALLED and bool(array.nbytes > _LARGEST_PICKLED_ARRAY and not array.dtype.hasobject)
 
 
 def _as_tensor(array: Any) -> Any:

@@ -6,22 +6,23 @@ import random
 import sys
 from typing import Any
 
-import torch
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch, uses_cuda
 
 
 def current() -> dict[str, Any]:
     numpy = sys.modules.get("numpy.random")
     return {
         "python": random.getstate(),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "torch": torch.get_rng_state() if IS_INSTALLED else None,
+        "cuda": torch.cuda.get_rng_state() if uses_cuda() else None,
         "numpy": numpy and numpy.get_state(),
     }
 
 
 def restore(state: dict[str, Any], loader: Any = None) -> None:
     random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
+    if state["torch"] is not None:
+        torch.set_rng_state(state["torch"])
     if state["cuda"] is not None:
         torch.cuda.set_rng_state(state["cuda"])
     if state["numpy"]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-import torch.distributed as distributed
+from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
+
+distributed = torch.distributed
 
 
 def count() -> int:
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    is_distributed = IS_INSTALLED and distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_distributed else 1
 
 
 def own() -> int:
@@ -17,11 +19,15 @@ def own() -> int:
 
 
 def on_any(flag: bool) -> bool:
+    return bool(highest(int(flag)))
+
+
+def highest(number: int) -> int:
     if count() == 1:
-        return flag
-    votes = torch.tensor(int(flag), device="cuda" if distributed.get_backend() == "nccl" else "cpu")
-    distributed.all_reduce(votes)
-    return bool(votes.item())
+        return number
+    votes = torch.tensor(number, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
+    distributed.all_reduce(votes, distributed.ReduceOp.MAX)
+    return int(votes.item())
 
 
 def from_each(value: Any) -> list[Any]:

@@ -12,13 +12,12 @@ import re
 import types
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Tuple
 
-import torch
-
 from slurm_miso.job._resume import aspects, contents, data_files, figures, hidden, kinds, obstacles, pickling
 from slurm_miso.job._resume.bulk import Bulk, MemberIndex
 from slurm_miso.job._resume.contents import Aspect, ContentSummary, is_same
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.hidden import Unsaveable
+from slurm_miso.job._resume.pytorch import torch
 from slurm_miso.job._resume.walk import Obstacle, Walk, Watch, readable
 
 Place = Tuple[str, Any]  # the name of a watch, and a key of its aspect

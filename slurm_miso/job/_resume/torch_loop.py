@@ -12,12 +12,11 @@ import copy
 from types import FrameType
 from typing import Any, Iterator
 
-import torch
-
 from slurm_miso import job
 from slurm_miso.job._resume import first_values, frames, loaders, randomness, ranks, stand_in
 from slurm_miso.job._resume.checkpoint import Checkpoint
 from slurm_miso.job._resume.errors import NotResumable, say
+from slurm_miso.job._resume.pytorch import torch
 from slurm_miso.job._resume.training import Training
 
 

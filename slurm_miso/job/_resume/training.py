@@ -11,8 +11,6 @@ import traceback
 from pathlib import Path
 from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NoReturn
 
-import torch
-
 from slurm_miso import job
 from slurm_miso.job._resume import (
     checkpoint,
@@ -31,6 +29,7 @@ from slurm_miso.job._resume import (
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.pytorch import torch, uses_cuda
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 
@@ -229,7 +228,7 @@ class Training:
             self.checkpoint = None
         self.snapshot.drop_copies()
         gc.collect()
-        if torch.cuda.is_initialized():
+        if uses_cuda():
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 

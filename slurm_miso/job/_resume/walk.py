@@ -7,14 +7,13 @@ import hashlib
 import re
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-import torch
-
 from slurm_miso.job._resume import aspects, contents, kinds, obstacles
 from slurm_miso.job._resume.bulk import Bulk, is_container, member_name
 from slurm_miso.job._resume.contents import Aspect, ContentSummary, Elements
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.namespaces import ModuleData
 from slurm_miso.job._resume.pickling import MISSING
+from slurm_miso.job._resume.pytorch import torch
 
 # A container is watched in bulk if it has this many elements, counting those of the containers beside it.
 _BULK_FROM = 1000

@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any, Iterator
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
-
 from slurm_miso.job._resume import randomness
 from slurm_miso.job._resume.digest import digest
 from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.pytorch import DataLoader, IterableDataset, torch
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
 
 _BATCHES = 3
