@@ -154,5 +154,16 @@ class ReturnLease:
         return f"lease {self.lease_id}: give its GPU back: {self.reason}"
 
 
-LeaseAction = SubmitLease | EditLease | CancelLease | ReturnLease
+@dataclass(frozen=True, slots=True)
+class RenewLease:
+    """Keeps a running lease whose GPU has no slice from ending by itself."""
+
+    lease_id: str
+    phase: ActionPhase = ActionPhase.LEASE_ENDS
+
+    def __str__(self) -> str:
+        return f"lease {self.lease_id}: keep its empty GPU"
+
+
+LeaseAction = SubmitLease | EditLease | CancelLease | ReturnLease | RenewLease
 Action = ShutGate | Update | GiveBack | Requeue | SendInstruction | Preempt | LeaseAction

@@ -9,6 +9,7 @@ LEASE_NAME = "slurm-miso-lease"
 LEASE_COMMENT = "[slurm-miso] lease"
 LEASE_RAM_MIB = 64
 RETURN_SIGNAL = "USR1"  # sent to the lease's batch script, to give the GPU back
+RENEW_SIGNAL = "URG"  # tells that script that the daemon is alive; a script without a trap for it ignores it
 
 
 class LeaseState(StrEnum):

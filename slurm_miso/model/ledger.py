@@ -106,6 +106,7 @@ class LeaseEntry(Struct, frozen=True):
     unreported_s: float | None = None  # since when it has run without its node reporting it
     preempted_s: float | None = None
     returned_s: float | None = None  # when it was last asked to give its GPU back
+    renewed_s: float = 0.0  # when it was last told that its empty GPU is still wanted
 
 
 class Setback(Struct, frozen=True):

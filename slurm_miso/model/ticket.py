@@ -72,6 +72,7 @@ class Ticket:
     below_request: bool = False  # the assigned slice has less memory than the job asked for, or than its default
     own: OwnRequest | None = None  # for a job that Slurm can have back; `similar_digest` is then that of its kind
     proved_peak_mib: int = 0  # with `own`: the GPU memory that jobs of its kind have used
+    cleared_gres: tuple[str, ...] = ()  # the job's other GRES, which Slurm lacks between the two edits of an admission
 
     @property
     def asked_for_whole_gpu(self) -> bool:
@@ -122,20 +123,29 @@ def read_ticket(comment: str) -> Ticket | None:
             below_request="below" in fields,
             own=_read_own_request(fields) if "own" in fields else None,
             proved_peak_mib=int(fields.get("peak", 0)),
+            cleared_gres=tuple(_unescaped(fields["gres"]).split(",")) if "gres" in fields else (),
         )
     except (KeyError, ValueError):
         return None
 
 
 def _read_own_request(fields: Mapping[str, str]) -> OwnRequest:
-    per_node, per_job, per_task = unquote(fields["own"].replace("+", "%")).split(";")
+    per_node, per_job, per_task = _unescaped(fields["own"]).split(";")
     return OwnRequest(per_node, per_job, per_task, int(fields["own_limit"]) or None, int(fields["at"]))
 
 
 def _own_request_fields(own: OwnRequest) -> dict[str, object]:
-    """A ticket cannot hold the punctuation of a TRES, so it is escaped as in a URL, with + for %."""
-    escaped = quote(f"{own.per_node};{own.per_job};{own.per_task}", safe="").replace("%", "+")
+    escaped = _escaped(f"{own.per_node};{own.per_job};{own.per_task}")
     return {"own": escaped, "own_limit": own.limit_s or 0, "at": own.replaced_s}
+
+
+def _escaped(tres: str) -> str:
+    """A ticket cannot hold the punctuation of a TRES, so it is escaped as in a URL, with + for %."""
+    return quote(tres, safe="").replace("%", "+")
+
+
+def _unescaped(text: str) -> str:
+    return unquote(text.replace("+", "%"))
 
 
 def write_ticket(ticket: Ticket, comment: str = "") -> str:
@@ -157,6 +167,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "programs": ticket.programs,
         "below": int(ticket.below_request),
         "peak": ticket.proved_peak_mib,
+        "gres": _escaped(",".join(ticket.cleared_gres)),
     }
     fields |= {key: value for key, value in options.items() if value}
     if ticket.assignment:

@@ -188,7 +188,7 @@ class SlurmCommands:
     def change_lease(self, action: LeaseAction, config: Config) -> None:
         # scancel fails without a word if the lease has just ended.
         with _noting_refusal() if isinstance(action, SubmitLease | EditLease) else nullcontext():
-            self._leases.apply(action, config)
+            self._leases.apply(action, config, self.settings())
 
     def hold(self, job_ids: Iterable[str]) -> None:
         """Places an administrator's hold, which the jobs' owners cannot release."""
@@ -248,8 +248,8 @@ class SlurmCommands:
 
     def _edit_with_new_type(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         """Slurm 22.05 adds a GRES of another type to those that the job has, so they are cleared while it is gated."""
-        # If the daemon dies before the second edit, only this ticket shows that the job is ours.
-        ticket = f"AdminComment={write_ticket(job.ticket, job.comment)}"
+        # If the daemon dies before the second edit, only this ticket shows that the job is ours, and its other GRES.
+        ticket = f"AdminComment={write_ticket(replace(job.ticket, cleared_gres=job.other_gres), job.comment)}"
         self._run("scontrol", "update", f"JobId={job.id}", "TresPerNode=", ticket)
         try:
             self._edit(job, {"AdminComment": job.comment, **edits})

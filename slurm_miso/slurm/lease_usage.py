@@ -24,14 +24,14 @@ class LeaseUsage:
 def read_lease_usage(
     shell: Shell, lease_user: str, per_gpu: Mapping[str, int], since: datetime, until: datetime
 ) -> LeaseUsage:
-    def spans(*filters: str) -> Iterator[Span]:
-        for node, start, elapsed, tres in records_between(
-            shell, since, until, "NodeList,Start,ElapsedRaw,AllocTRES", *filters
+    def spans(*filters: str, named: str = "") -> Iterator[Span]:
+        for node, start, elapsed, tres, name in records_between(
+            shell, since, until, "NodeList,Start,ElapsedRaw,AllocTRES,JobName", *filters
         ):
-            if start.isdecimal() and tres:
+            if start.isdecimal() and tres and named in ("", name):
                 yield node, int(start), int(start) + int(elapsed), mig_count(tres) or 0
 
-    leases = list(spans(f"--user={lease_user}", f"--name={LEASE_NAME}"))
+    leases = list(spans(f"--user={lease_user}", named=LEASE_NAME))
     return lease_usage(leases, spans("--allusers") if leases else (), per_gpu)
 
 

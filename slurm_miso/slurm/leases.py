@@ -1,5 +1,6 @@
 """Lists, submits, edits and ends the leases. They always go through Slurm's commands, since they are few."""
 
+import logging
 import math
 import pwd
 import time
@@ -10,16 +11,19 @@ from pathlib import Path
 from slurm_miso import assets
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
-from slurm_miso.model.actions import CancelLease, EditLease, LeaseAction, ReturnLease, SubmitLease
-from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, RETURN_SIGNAL
-from slurm_miso.model.pool_listing import GpuJob, PoolListing
+from slurm_miso.model.actions import CancelLease, EditLease, LeaseAction, RenewLease, ReturnLease, SubmitLease
+from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, RENEW_SIGNAL, RETURN_SIGNAL
+from slurm_miso.model.pool_listing import GpuJob, LeaseScope, PoolListing
 from slurm_miso.slurm import listings, pool_listings
+from slurm_miso.slurm.accounting import has_database
+from slurm_miso.slurm.lease_account import OWN_ACCOUNT, LeaseAccounts, add_own_account, admits
 from slurm_miso.slurm.shell import Shell
 
 # The list of whole-GPU jobs only guides the planner, so on a large cluster it may be a few seconds old.
 _REFRESH_INTERVAL_FACTOR = 15
-_QOS_KEPT_S = 300
+_ACCOUNTS_KEPT_S = 60
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_MISO_")  # a job keeps its submitter's environment
+log = logging.getLogger(__name__)
 
 
 def lease_user(config: Config) -> pwd.struct_passwd:
@@ -32,40 +36,68 @@ def lease_user(config: Config) -> pwd.struct_passwd:
         raise MisoError(f"cannot reach the spool {config.spool}: {error.strerror}.") from error
 
 
+def lease_uids(config: Config) -> set[int]:
+    """With the spool's owner, whose leases from before `lease_user` was set run to their ends."""
+    uids = {lease_user(config).pw_uid}
+    with suppress(OSError):
+        uids.add(Path(config.spool).stat().st_uid)
+    return uids
+
+
 class LeaseCommands:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
         self._gpu_jobs: tuple[GpuJob, ...] = ()
-        self._stale_s = self._qos_stale_s = float("-inf")
-        self._default_qos = "normal"
+        self._stale_s = self._accounts_stale_s = float("-inf")
+        self._accounts: LeaseAccounts | None = None
 
     def read(self, config: Config, settings: Mapping[str, str]) -> PoolListing:
         exclusivity_field = listings.exclusivity_field(settings)
-        own = f"--user={lease_user(config).pw_uid}", f"--name={LEASE_NAME}"
-        leases = pool_listings.leases_of(self._squeue(pool_listings.LEASE_FIELDS, *own), time.time())
+        own = f"--user={','.join(map(str, lease_uids(config)))}"
+        leases = pool_listings.leases_of(self._squeue(pool_listings.LEASE_FIELDS, own), time.time())
         if (began_s := time.monotonic()) > self._stale_s:
             listing = self._squeue((*pool_listings.GPU_JOB_FIELDS, exclusivity_field), "--array")
             self._gpu_jobs = pool_listings.gpu_jobs_of(listing, exclusivity_field, {it.id for it in leases})
             self._stale_s = began_s + _REFRESH_INTERVAL_FACTOR * (time.monotonic() - began_s)
-        if "qos" in settings.get("PreemptType", "") and began_s > self._qos_stale_s:
-            self._qos_stale_s = began_s + _QOS_KEPT_S
+        accounts = self._read_accounts(config, settings) if "qos" in settings.get("PreemptType", "") else None
+        return PoolListing(leases, self._gpu_jobs, accounts.default_qos if accounts else "normal")
+
+    def _read_accounts(self, config: Config, settings: Mapping[str, str], anew: bool = False) -> LeaseAccounts | None:
+        if has_database(settings) and (anew or time.monotonic() > self._accounts_stale_s):
+            self._accounts_stale_s = time.monotonic() + _ACCOUNTS_KEPT_S
+            user = lease_user(config).pw_name
             with suppress(MisoError):  # while slurmdbd is down, the last answer holds
-                self._default_qos = self._read_default_qos(config)
-        return PoolListing(leases, self._gpu_jobs, self._default_qos)
+                self._accounts = LeaseAccounts.read(self._shell, settings["ClusterName"], user, config.lease_account)
+        return self._accounts
 
-    def _read_default_qos(self, config: Config) -> str:
-        def show(*query: str) -> list[str]:
-            return self._shell.run("sacctmgr", "--noheader", "--parsable2", "show", *query).split()
+    def _account_for(self, scope: LeaseScope, config: Config, settings: Mapping[str, str]) -> str:
+        """A user who shares an account with researchers is first given one of its own."""
+        has_no_account = bool(self._accounts and not self._accounts.held_in(self._accounts.chosen))
+        accounts = self._read_accounts(config, settings, anew=has_no_account)
+        if accounts and accounts.is_shared(accounts.chosen) and accounts.chosen != OWN_ACCOUNT:
+            try:
+                add_own_account(self._shell, accounts)
+                log.info("leases now have the account %s, so that %s does not pay", OWN_ACCOUNT, accounts.given)
+            except MisoError as error:
+                log.warning("the account %s pays for the leases. See `slurm-miso doctor`: %s", accounts.given, error)
+            accounts = self._read_accounts(config, settings, anew=True)
+        if not accounts or accounts.chosen == accounts.given or self._is_closed_to(accounts, scope):
+            return config.lease_account
+        return accounts.chosen
 
-        user = lease_user(config).pw_name
-        accounts = [config.lease_account] if config.lease_account else show("user", user, "format=DefaultAccount")
-        found = show("associations", f"user={user}", f"account={','.join(accounts)}", "format=DefaultQOS")
-        return found[0] if found else "normal"
+    def _is_closed_to(self, accounts: LeaseAccounts, scope: LeaseScope) -> bool:
+        """Whether the site has opened the lease's partitions or reservation only to the account that it gave."""
+        partitions = [it for it in self._shell.show("partitions") if it["PartitionName"] in scope.partitions]
+        if any(admits(it, accounts.given) and not admits(it, accounts.chosen) for it in partitions):
+            return True
+        reservations = self._shell.show("reservations") if scope.reservation else []
+        allowed = (it["Accounts"].split(",") for it in reservations if it["ReservationName"] == scope.reservation)
+        return any(accounts.given in names and accounts.chosen not in names for names in allowed)
 
-    def apply(self, action: LeaseAction, config: Config) -> None:
+    def apply(self, action: LeaseAction, config: Config, settings: Mapping[str, str]) -> None:
         match action:
             case SubmitLease():
-                self._edit(self._submit_deferred(action, config), _standing(action.priority))
+                self._edit(self._submit_deferred(action, config, settings), _standing(action.priority))
             case EditLease() if action.least_s is not None and action.limit_s is not None:
                 # Slurm checks each of the two limits against the other's old value.
                 self._edit(action.lease_id, {"TimeMin": 1})
@@ -80,14 +112,16 @@ class LeaseCommands:
                 self._shell.run("scancel", "--quiet", *state, action.lease_id)
             case ReturnLease():
                 self._shell.run("scancel", "--quiet", "--batch", f"--signal={RETURN_SIGNAL}", action.lease_id)
+            case RenewLease():
+                self._shell.run("scancel", "--quiet", "--batch", f"--signal={RENEW_SIGNAL}", action.lease_id)
 
-    def _submit_deferred(self, lease: SubmitLease, config: Config) -> str:
+    def _submit_deferred(self, lease: SubmitLease, config: Config, settings: Mapping[str, str]) -> str:
         """The lease must not start before its priority is set, and Slurm sets none for a job that is held."""
         scope, idle_s = lease.scope, min(config.lease_idle_s, lease.idle_s or math.inf)
         options = {
             "job-name": LEASE_NAME,
             "comment": f"{LEASE_COMMENT} {scope.digest}",
-            "account": config.lease_account,
+            "account": self._account_for(scope, config, settings),
             "partition": ",".join(scope.partitions),
             "qos": scope.qos,
             "reservation": scope.reservation,

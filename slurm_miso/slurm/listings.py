@@ -128,6 +128,8 @@ class _JobReader:
         # After a first run, the required node is the one that an admission chose.
         owners_nodes = row["ReqNodes"] if row["RestartCnt"] == "0" and state is State.PENDING else ""
         ticket = in_comment or rebuilt_ticket(compute, int(row["SubmitTime"]), owners_nodes)
+        if not row["tres-per-node"]:
+            other_gres = ticket.cleared_gres
         base_id = row["JobArrayID"].partition("_")[0]
         # squeue shows an array's limit only while it has several pending tasks, and none has been split off.
         array_limit = self._array_limits.get(base_id) or ticket.array_limit or None

@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection, Iterator
 
 from slurm_miso.model import hostlist
-from slurm_miso.model.lease import LEASE_COMMENT
+from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME
 from slurm_miso.model.pool_listing import GpuJob, Lease, LeaseStage
 from slurm_miso.slurm.listings import SEPARATOR, Row, is_a_stop, parse_duration, printed_by, rows_of
 
 LEASE_FIELDS = (
     *("JobID", "State", "Reason", "PriorityLong", "Partition", "QOS", "SubmitTime", "StartTime", "TimeLimit"),
-    *("EligibleTime", "PreemptTime", "NodeList", "Comment"),
+    *("EligibleTime", "PreemptTime", "NodeList", "Name", "Comment"),
 )
 # The requests come first, so that other jobs' rows can be dropped before they are parsed.
 _REQUESTS = ("tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket")
@@ -27,8 +27,12 @@ _HOLDING = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNA
 @printed_by("squeue")
 def leases_of(listing: str, now_s: float) -> tuple[Lease, ...]:
     """Oldest first."""
-    leases = (_lease(row, now_s) for row in rows_of(listing, LEASE_FIELDS) if row["Comment"].startswith(LEASE_COMMENT))
+    leases = (_lease(row, now_s) for row in rows_of(listing, LEASE_FIELDS) if _is_lease(row))
     return tuple(sorted(leases, key=lambda lease: (lease.submitted_s, int(lease.id))))
+
+
+def _is_lease(row: Row) -> bool:
+    return row["Name"] == LEASE_NAME and row["Comment"].startswith(LEASE_COMMENT)
 
 
 def _lease(row: Row, now_s: float) -> Lease:

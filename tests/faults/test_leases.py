@@ -1,7 +1,14 @@
 """P9 and P10 on real Slurm, when a lease ends early, a mode change fails, or the daemon dies."""
 
+import re
+import sys
+
 import pytest
 
+from slurm_miso.model.actions import RenewLease, SubmitLease
+from slurm_miso.model.pool_listing import LeaseScope
+from slurm_miso.slurm.commands import SlurmCommands
+from slurm_miso.slurm.listings import parse_duration
 from tests.faults.chaos import HandCranked
 from tests.faults.test_moves import DIES_AFTER_ONE_ACTION
 from tests.helpers import OVER, assert_each_step_ran_once, steps_of, wait_for
@@ -83,6 +90,31 @@ def test_with_the_daemon_dead_a_lease_ends_after_its_job(start_cluster):
     assert_all_is_slurms_again(cluster)
 
 
+def test_few_leases_wait_and_none_starts_once_the_daemon_is_dead(start_cluster):
+    cluster = start_cluster(pool=True, daemon=False, settings={"lease_idle_s": 4})
+    sweep = cluster.occupy("a", "--array=1-40", "--time=10", gres="mig:7")
+    HandCranked(cluster).until(lambda: cluster.has_begun("a") and leases(cluster, "pending"))
+    (_,), (waiting,) = leases(cluster, "running"), leases(cluster, "pending")
+    cluster.run("scancel", sweep)
+    assert cluster.ended(waiting) == "CANCELLED"
+    assert_all_is_slurms_again(cluster)
+
+
+def test_a_lease_keeps_its_empty_gpu_for_as_long_as_the_daemon_renews_it(start_cluster):
+    cluster = start_cluster(pool=True, daemon=False, settings={"lease_idle_s": 4})
+    slurm, config = SlurmCommands(cluster.environment), cluster.layout.config()
+    slurm.change_lease(SubmitLease(LeaseScope(()), "", 1, 600, 600), config)
+    (lease,) = wait_for(lambda: leases(cluster, "running"))
+
+    def renewed_for_s():
+        slurm.change_lease(RenewLease(lease), config)
+        assert cluster.field(lease, "State") == "RUNNING"
+        return parse_duration(cluster.field(lease, "TimeUsed"))
+
+    wait_for(lambda: renewed_for_s() > 10, every_s=0.5)
+    assert cluster.ended(lease) == "COMPLETED"
+
+
 @pytest.mark.parametrize("ledger", ["kept", "lost"])
 def test_the_daemon_is_killed_after_each_action_of_borrowing_and_returning(start_cluster, ledger, request):
     cluster, lives = start_cluster(pool=True, gpus=2, daemon=False), []
@@ -117,3 +149,20 @@ def test_an_owners_small_job_preempts_beside_a_scavengers_lease(start_cluster):
     assert cluster.ended(cluster.submit("true", "--partition=top", gres="mig:1")) == "COMPLETED"
     cluster.release("scavenger")
     assert cluster.ended(scavenger) == "COMPLETED"
+
+
+def test_a_job_keeps_its_other_gres_if_the_daemon_dies_between_the_edits_of_its_admission(start_cluster, monkeypatch):
+    cluster = start_cluster(pool=True, daemon=False)
+    conf = cluster.layout.slurm_conf
+    conf.write_text(re.sub(r"(GresTypes=\S*)", r"\1,disk", re.sub(r"( Gres=\S*)", r"\1,disk:1", conf.read_text())))
+    with conf.with_name("gres.conf").open("a") as gres:
+        gres.write("NodeName=n1 Name=disk Count=1 Flags=CountOnly\n")
+    cluster.run("slurm-miso", "sandbox", "restart")
+    job = cluster.occupy("a", gres="mig:1,disk:1")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        edit = SlurmCommands._edit
+        patch.setattr(SlurmCommands, "_edit", lambda *call: sys.exit() if "Gres" in call[2] else edit(*call))
+        HandCranked(cluster).until(lambda: False)
+    assert "disk" not in cluster.field(job, "tres-per-node")
+    HandCranked(cluster).until(lambda: cluster.has_begun("a"))
+    assert "disk:1" in cluster.field(job, "tres-per-node")

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import replace as replace_struct
 
-from slurm_miso.model.actions import CancelLease, EditLease, ReturnLease, SubmitLease
+from slurm_miso.model.actions import CancelLease, EditLease, RenewLease, ReturnLease, SubmitLease
 from slurm_miso.model.cluster import State
 from slurm_miso.model.lease import LeaseReport, LeaseState
 from slurm_miso.model.pool_listing import GpuJob, Lease, LeaseStage, PoolListing
@@ -82,6 +82,8 @@ class PoolSite(Site):
                 del self.leases[action.lease_id]
             case CancelLease() if not action.only_if_waiting:
                 lease.edit(stage=LeaseStage.ENDING)
+            case RenewLease():
+                lease.idle_since_s = math.inf
             case ReturnLease():
                 promise(not self._jobs_on(lease.gpu) or self.has_had_faults, "P10: a GPU was given back under a job")
                 lease.is_recalled = lease.has_had_prolog

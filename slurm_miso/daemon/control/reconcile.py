@@ -102,6 +102,8 @@ def reconcile(
     occupied = capacity.occupied_gpus(tick.legs)
     tick = out.take(tick, waiting_leases.follow(tick, plan.lease_requests, stocks))
     tick = out.take(tick, held_leases.follow(tick, view.snapshot, plan, stocks, occupied))
+    if not refusal:  # without a plan, nothing would give an empty GPU back
+        tick = out.take(tick, held_leases.renew(tick))
     tick = out.take(tick, held_leases.preempt_stayers(tick, view.snapshot))
 
     # Tell the wrappers and the users.

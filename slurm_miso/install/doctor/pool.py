@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
 
 from slurm_miso import assets
 from slurm_miso.errors import MisoError
@@ -14,11 +15,11 @@ from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.gres.misdirection import pool_misdirection
 from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, LEASE_RAM_MIB, LeaseState
-from slurm_miso.slurm.accounting import enforces_limits
+from slurm_miso.slurm.accounting import enforces_limits, has_database
 from slurm_miso.slurm.gres_syntax import counts_of
+from slurm_miso.slurm.lease_account import LIMITS, OWN_ACCOUNT, LeaseAccounts, admits, show
 from slurm_miso.slurm.leases import lease_user
 
-_ASSOCIATION_LIMITS = ("MaxJobs", "MaxSubmit", "GrpJobs", "GrpSubmit", "GrpTRES")
 _QOS_LIMITS = ("MaxJobsPU", "MaxSubmitPU", "MaxTRESPU")
 
 
@@ -60,7 +61,10 @@ def pooled_gpus(context: CheckContext) -> Findings:
 def lease_jobs(context: CheckContext) -> Findings:
     """Slurm accepts the leases, and lets MIG jobs run beside them"""
     config, user = context.config, lease_user(context.config)
-    partitions = _lending_partitions(context)
+    partitions, accounts = _lending_partitions(context), _read_accounts(context)
+    remedy = "Let that user run GPU jobs there"
+    if accounts and not accounts.held_in(accounts.chosen):
+        remedy = f"Give that user an account: {_shell_text(accounts)}. Let it run GPU jobs there"
     if not partitions:
         yield failed("no partition that may lend GPUs has a node of the pool", "Correct lease_partitions or [pool].")
     for name, partition in partitions.items():
@@ -73,22 +77,52 @@ def lease_jobs(context: CheckContext) -> Findings:
                 f"partition {name} gives a job or a user whole nodes, so no MIG job could run beside a lease",
                 "Leave it out of lease_partitions, or dedicate its GPUs.",
             )
-        elif os.geteuid() in (0, user.pw_uid) and (refusal := _refusal_in(context, name)):
+        elif os.geteuid() in (0, user.pw_uid) and (refusal := _refusal_in(context, partition, accounts)):
             yield failed(
                 f"Slurm does not accept a lease of {user.pw_name} in partition {name}: {refusal}",
-                f"Let that user run GPU jobs there, as with `sacctmgr add user {user.pw_name} account=ACCOUNT`, and "
-                f"read {assets.HOOKS}. Or change lease_user, lease_account or lease_partitions.",
+                f"{remedy}, and read {assets.HOOKS}. Or change lease_user, lease_account or lease_partitions.",
             )
+        elif partition.get("DisableRootJobs") == "YES" and user.pw_uid == context.spool.owner():
+            yield warning(
+                f"from Slurm 26.11, DisableRootJobs bars {user.pw_name}, and so every lease, from partition {name}",
+                'Create the user slurm-miso on each machine, and set lease_user = "slurm-miso".',
+            )
+    if accounts:
+        yield from _bills(accounts, partitions)
     if os.geteuid() not in (0, user.pw_uid):
         yield skipped(f"only root or {user.pw_name} can try to submit a lease")
     wanted = min(len(config.pooled), config.max_leases or math.inf)
-    if enforces_limits(context.settings):
-        for limit, most in _limits_of(context, user.pw_name):
+    if accounts and enforces_limits(context.settings):
+        for limit, most in _limits_of(context, accounts):
             if most < wanted:
                 yield warning(
                     f"{limit} allows only {most} of the {wanted} leases that the pool could use",
                     f"Raise that limit for {user.pw_name}, or set max_leases = {most}.",
                 )
+
+
+def _read_accounts(context: CheckContext) -> LeaseAccounts | None:
+    if not has_database(context.settings):
+        return None
+    config, cluster = context.config, context.settings["ClusterName"]
+    return LeaseAccounts.read(context.slurm.shell, cluster, lease_user(config).pw_name, config.lease_account)
+
+
+def _shell_text(accounts: LeaseAccounts) -> str:
+    return "`" + "; ".join(map(shlex.join, accounts.commands())) + "`"
+
+
+def _bills(accounts: LeaseAccounts, partitions: Mapping[str, Mapping[str, str]]) -> Findings:
+    cost = "pays for leases as for whole GPUs, which lowers its other users' fair share"
+    if accounts.is_shared(accounts.chosen) and accounts.chosen == OWN_ACCOUNT:
+        yield warning(f"the account {OWN_ACCOUNT} {cost}", f"Put it right under root, with only {accounts.user} in it.")
+    elif accounts.is_shared(accounts.chosen):
+        fix = f"Run {_shell_text(accounts)}. The daemon tries that before its next lease."
+        yield warning(f"the account {accounts.chosen} {cost}", fix)
+    elif accounts.is_shared(accounts.given):
+        for name in (name for name, it in partitions.items() if not admits(it, accounts.chosen)):
+            fix = f"Let the account {accounts.chosen} use that partition."
+            yield warning(f"in partition {name}, the account {accounts.given} {cost}", fix)
 
 
 def _lending_partitions(context: CheckContext) -> dict[str, dict[str, str]]:
@@ -101,16 +135,13 @@ def _lending_partitions(context: CheckContext) -> dict[str, dict[str, str]]:
     }
 
 
-def _refusal_in(context: CheckContext, partition: str) -> str:
+def _refusal_in(context: CheckContext, partition: Mapping[str, str], accounts: LeaseAccounts | None) -> str:
     """With --test-only no job is queued."""
     config, shell = context.config, context.slurm.shell
-    options = [f"--job-name={LEASE_NAME}", f"--comment={LEASE_COMMENT}", f"--partition={partition}", "--gres=gpu:1"]
-    options += [
-        "--time=1",
-        f"--mem={LEASE_RAM_MIB}M",
-    ]
-    if config.lease_account:
-        options.append(f"--account={config.lease_account}")
+    options = [f"--job-name={LEASE_NAME}", f"--comment={LEASE_COMMENT}", f"--partition={partition['PartitionName']}"]
+    options += ["--gres=gpu:1", "--time=1", f"--mem={LEASE_RAM_MIB}M"]
+    if account := accounts.chosen if accounts and admits(partition, accounts.chosen) else config.lease_account:
+        options.append(f"--account={account}")
     environment = {name: value for name, value in shell.environment.items() if not name.startswith("SBATCH_")}
     try:
         shell.submit_as(lease_user(config), environment, "--test-only", *options, str(assets.HOOKS / "lease"))
@@ -120,25 +151,16 @@ def _refusal_in(context: CheckContext, partition: str) -> str:
     return ""
 
 
-def _limits_of(context: CheckContext, user: str) -> Iterator[tuple[str, int]]:
+def _limits_of(context: CheckContext, accounts: LeaseAccounts) -> Iterator[tuple[str, int]]:
     """The limits on the user's number of one-GPU jobs."""
-
-    def show(what: str, fields: tuple[str, ...], *where: str) -> list[dict[str, str]]:
-        listing = context.slurm.shell.run("sacctmgr", "-nP", "show", what, *where, f"format={','.join(fields)}")
-        return [dict(zip(fields, line.split("|"), strict=False)) for line in listing.splitlines()]
-
-    where = [f"user={user}", f"cluster={context.settings['ClusterName']}"]
-    defaults = (it["DefaultAccount"] for it in show("user", ("DefaultAccount",), f"name={user}"))
-    account = context.config.lease_account or next(defaults, "")
-    for association in show("associations", ("DefaultQOS", *_ASSOCIATION_LIMITS), *where, f"account={account}"):
-        qos = association.pop("DefaultQOS") or "normal"
-        owners = [(f"the association of {user}", association)]
-        owners += [(f"the QOS {qos}", it) for it in show("qos", _QOS_LIMITS, f"name={qos}")]
-        for owner, limits in owners:
-            for name, value in limits.items():
-                most = dict(it.partition("=")[::2] for it in value.split(",")).get("gres/gpu", value)
-                if most.isdecimal():
-                    yield f"{name} of {owner}", int(most)
+    qos = accounts.default_qos
+    owners = [(f"the association of {accounts.user}", it, LIMITS) for it in accounts.held_in(accounts.chosen)]
+    of_qos = show(context.slurm.shell, "qos", _QOS_LIMITS, f"name={qos}")
+    for owner, limits, names in (*owners, *((f"the QOS {qos}", it, _QOS_LIMITS) for it in of_qos)):
+        for name in names:
+            most = dict(it.partition("=")[::2] for it in limits[name].split(",")).get("gres/gpu", limits[name])
+            if most.isdecimal():
+                yield f"{name} of {owner}", int(most)
 
 
 def lease_epilog(context: CheckContext) -> Findings:

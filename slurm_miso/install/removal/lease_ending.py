@@ -10,7 +10,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.lease import LEASE_COMMENT, LEASE_NAME, RETURN_SIGNAL, LeaseState
 from slurm_miso.node.leases import borrowed_gpus
 from slurm_miso.node.records import RecordFile
-from slurm_miso.slurm.leases import lease_user
+from slurm_miso.slurm.leases import lease_uids
 from slurm_miso.slurm.shell import Shell
 from slurm_miso.spool.layout import Spool
 
@@ -18,11 +18,12 @@ _POLL_S, _PATIENCE_S = 0.5, 30
 
 
 def list_leases(config: Config, shell: Shell) -> list[str]:
-    own = [f"--name={LEASE_NAME}"]
+    own = []
     with suppress(MisoError):  # a lost spool or user must not prevent an uninstall
-        own.append(f"--user={lease_user(config).pw_uid}")
-    rows = (it.partition(" ") for it in shell.run("squeue", "--noheader", "--all", *own, "--format=%A %k").splitlines())
-    return [job_id for job_id, _, comment in rows if comment.startswith(LEASE_COMMENT)]
+        own.append(f"--user={','.join(map(str, lease_uids(config)))}")
+    listing = shell.run("squeue", "--noheader", "--all", *own, "--format=%A %j %k")
+    rows = (line.partition(" ") for line in listing.splitlines())
+    return [job_id for job_id, _, text in rows if text.startswith(f"{LEASE_NAME} {LEASE_COMMENT}")]
 
 
 def withdraw_waiting_leases(config: Config, shell: Shell) -> None:

@@ -11,13 +11,14 @@ from slurm_miso.model import hostlist
 from slurm_miso.model.lease import LEASE_COMMENT
 from slurm_miso.nvidia import driver
 from slurm_miso.slurm.gres_conf import GresConf
-from slurm_miso.slurm.leases import lease_user
+from slurm_miso.slurm.leases import lease_uids, lease_user
 from slurm_miso.slurm.shell import Shell
 
 
 def leased_gpus(config: Config, node: str, environment: Mapping[str, str]) -> list[driver.WholeGpu]:
     """Empty if the job is no lease. `environment` is the one that Slurm gave the prolog."""
-    if int(environment["SLURM_JOB_UID"]) != lease_user(config).pw_uid:
+    uid = int(environment["SLURM_JOB_UID"])
+    if uid != lease_user(config).pw_uid and uid not in lease_uids(config):  # only the second needs the spool
         return []
     comment, positions = _comment_and_gpus(environment)
     if not f"{comment} ".startswith(f"{LEASE_COMMENT} ") or not positions:

@@ -26,7 +26,7 @@ from slurm_miso.node.watch.recorder import Recorder
 from slurm_miso.node.watch.steps import Steps
 from slurm_miso.node.watch.tally import LOOK_S, Tally
 from slurm_miso.nvidia.meters import Reading
-from slurm_miso.slurm.leases import lease_user
+from slurm_miso.slurm.leases import lease_uids
 from slurm_miso.slurm.shell import Shell
 from slurm_miso.slurm.submissions import read_submission
 from slurm_miso.spool.files import replace_file
@@ -114,7 +114,7 @@ class Watcher:
         if not self._node_facts or abs(now_s - self._node_facts[0]) > _NODE_FACTS_S:
             self._node_facts = now_s, jobs.read_node(self._shell, self._node)
         job = jobs.describe(self._shell, self._node_facts[1], followed.raw_id, followed.began_s)
-        is_lease = job is not None and job.facts.name == LEASE_NAME and job.facts.uid == lease_user(self._config).pw_uid
+        is_lease = job is not None and job.facts.name == LEASE_NAME and job.facts.uid in lease_uids(self._config)
         followed.job, followed.is_ignored, followed.retry_s = job, not job or is_lease, 0.0
 
     def _read_script(self, followed: Followed, job: LocalJob, now_s: float) -> None:

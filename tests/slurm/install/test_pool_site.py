@@ -160,6 +160,22 @@ def test_doctor_says_what_the_lease_user_lacks(start_cluster):
 
 
 @pytest.mark.slurm
+@pytest.mark.accounting
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can submit as another user")
+def test_leases_leave_an_account_that_researchers_share_and_keep_their_limits(start_cluster):
+    cluster = start_cluster(pool=True, accounting=True, settings={"lease_user": "nobody"})
+    cluster.run("sacctmgr", "--immediate", "add", "account", "physics")
+    cluster.run("sacctmgr", "--immediate", "add", "user", "nobody,daemon", "account=physics", "MaxJobs=5")
+    assert "the account physics pays for leases" in PoolSite(cluster).complaints()["lease-jobs"]
+    cluster.occupy("a")
+    wait_for(lambda: cluster.has_begun("a"))
+    assert cluster.run("squeue", "-h", "-t", "all", "-u", "nobody", "-o", "%a").stdout.split() == ["slurm-miso"]
+    shown = cluster.run("sacctmgr", "-nP", "show", "associations", "account=slurm-miso", "format=User,Share,MaxJobs")
+    assert shown.stdout.split() == ["|0|", "nobody|1|5"]
+    assert "lease-jobs" not in PoolSite(cluster).complaints()
+
+
+@pytest.mark.slurm
 def test_doctor_tries_a_job_on_a_pool_and_tests_its_hardware_on_a_drained_node(start_cluster):
     cluster = start_cluster(pool=True, models=("A30",))
     site = PoolSite(cluster)

@@ -9,7 +9,7 @@ import pytest
 from slurm_miso import assets, catalogue
 from slurm_miso.model.lease import LEASE_COMMENT, LeaseState
 from slurm_miso.node.records import boot_id
-from tests.helpers import wait_for
+from tests.helpers import text_of, wait_for
 from tests.unit.node.test_hooks import MODELS, Node
 
 OFF, ON = (False, False), (True, True)
@@ -143,7 +143,11 @@ def test_p10_the_script_ends_by_itself_or_when_recalled_but_not_before_its_jobs(
     marker = tmp_path / "n-n/9.lease"
     marker.parent.mkdir()
     os.mkfifo(marker)  # each write is then one look of the script's
-    environment = {"SLURM_JOB_ID": "9", "SLURMD_NODENAME": "n"}
+    (tmp_path / "squeue").write_text("#!/bin/sh\nprintf '10 slurm-miso-lease\\n11 backup\\n'")
+    (tmp_path / "scancel").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/cancelled')
+    for name in ("squeue", "scancel"):
+        (tmp_path / name).chmod(0o755)
+    environment = {"SLURM_JOB_ID": "9", "SLURMD_NODENAME": "n", "PATH": str(tmp_path)}
     script = subprocess.Popen([assets.HOOKS / "lease", tmp_path / "%n-%n", idle_s], env=environment)
 
     def has_ended_after(text):
@@ -163,5 +167,6 @@ def test_p10_the_script_ends_by_itself_or_when_recalled_but_not_before_its_jobs(
         assert script.poll() is None
         wait_for(lambda: has_ended_after("0 1\n"))
         assert script.returncode == 0
+        assert text_of(tmp_path / "cancelled") == ("" if is_recalled else "--quiet --state=PENDING 10\n")
     finally:
         script.kill()

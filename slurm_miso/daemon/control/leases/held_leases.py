@@ -9,7 +9,7 @@ from slurm_miso.daemon.control.leases import setbacks
 from slurm_miso.daemon.control.leases.lenders import Stock
 from slurm_miso.daemon.control.results import Event, Results, amend, amend_lease
 from slurm_miso.daemon.control.tick import Tick
-from slurm_miso.model.actions import ActionPhase, CancelLease, EditLease, Preempt, ReturnLease
+from slurm_miso.model.actions import ActionPhase, CancelLease, EditLease, Preempt, RenewLease, ReturnLease
 from slurm_miso.model.cluster import State
 from slurm_miso.model.daemon_status import Problem
 from slurm_miso.model.geometry import GpuId, gpu_key
@@ -22,6 +22,7 @@ from slurm_miso.model.snapshot import Job, Snapshot
 
 _REPEAT_S = 2.0  # the signal is lost if it comes before the lease's script has started
 _LAST_MINUTE_S = 60.0
+_RENEW_S = 3.0
 _UNUSABLE_FIX = "Check the GPU with nvidia-smi. If it needs a reset to change mode, dedicate it: see docs/pool.md."
 
 
@@ -59,6 +60,18 @@ def follow(tick: Tick, snapshot: Snapshot, plan: Plan, stocks: Mapping[str, Stoc
             yield from _give_back_unused(tick, lease, changes[gpu_id].reason, stock, is_wanted)
         elif gpu_id in changes:
             yield from _set_end(tick, lease, changes[gpu_id], [])
+
+
+def renew(tick: Tick) -> Results:
+    """A lease then ends by itself only if the daemon is silent, and so never just as a job is admitted to its GPU."""
+    every_s = min(_RENEW_S, tick.config.lease_idle_s / 3)
+    for lease_id, gpu_id in tick.pool.leased_gpus.items():
+        lease, gpu = tick.pool.leases[lease_id], tick.gpus.get(gpu_id)
+        if not gpu or gpu.slices or tick.pool.is_returned(lease) or tick.pool.why_lease_ends(gpu_id):
+            continue
+        if tick.now_s > max(lease.start_s or 0, tick.pool.entry(lease).renewed_s) + every_s:
+            yield amend_lease(lease_id, renewed_s=tick.now_s)
+            yield RenewLease(lease_id)
 
 
 def _jobs_by_gpu(tick: Tick, snapshot: Snapshot) -> dict[GpuId, list[Job]]:

@@ -26,6 +26,9 @@ def record(tick: Tick, key: str, text: str, fix: str = "", *, lease_id: str = ""
     known = tick.ledger.lease_setbacks.get(key)
     if known and lease_id and known.lease_id == lease_id:
         return
+    if known and tick.pool.setback(key):  # the leases that one power cut has ended count as one failure
+        yield NewSetback(key, Setback(text, fix, known.count, known.until_s, lease_id, free_gpus))
+        return
     count = known.count if known else 0
     until_s = tick.now_s + doubling_pause_s(tick.config.retry_s, count, _MAX_DOUBLINGS)
     yield NewSetback(key, Setback(text, fix, count + 1, until_s, lease_id, free_gpus))

@@ -21,6 +21,7 @@ from slurm_miso.model.pool_listing import Lease, LeaseScope, LeaseStage
 
 EDITS = "edits of leases"  # the key of `TickInput.lease_refusals` for calls other than a submission
 _SUBMISSIONS_PER_TICK = 8
+_LEAST_QUEUED, _MOST_FOR_BACKFILL = 4, 3
 _START_S = 10
 # A `gpu:1` job could use the GPU without us, so if the daemon dies, its lease must not keep it waiting for long.
 _ROUTED_IDLE_S, _ROUTED_IDLE_TICKS = 10, 5
@@ -59,11 +60,31 @@ def follow(tick: Tick, requests: Sequence[LeaseRequest], stocks: Mapping[str, St
         elif job.waiting:
             yield Remark(job.id, _why_no_node_lends(request, stocks))
     yield amend_ledger(lease_scopes=scopes)
-    yield from _bring_queue_to(tick, wanted)
+    fewest = {digest: _first_few(it, _most_to_start(tick, stocks, scopes[digest])) for digest, it in wanted.items()}
+    yield from _bring_queue_to(tick, fewest)
+
+
+def _most_to_start(tick: Tick, stocks: Mapping[str, Stock], nodes: tuple[str, ...]) -> int:
+    """How many leases Slurm could start on the nodes before the next tick: on free GPUs, or as one large job ends."""
+    names = set(nodes)
+    running = (job for job in tick.pool.gpu_jobs if job.is_running)
+    freed = max((job.gpus_per_node * len(names.intersection(job.nodes)) for job in running), default=0)
+    free = sum(stocks[name].free for name in nodes)
+    return min(free + max(freed, _LEAST_QUEUED), sum(tick.input.cluster.nodes[name].gpus for name in nodes))
+
+
+def _first_few(wanted: Sequence[_Wanted], count: int) -> list[_Wanted]:
+    """The best, and a few more that backfill could start although it can start none of those before them."""
+    best_first = sorted(wanted, key=lambda it: -it.priority)
+    kept = best_first[:count]
+    for later in best_first[count:]:
+        if len(kept) < count + _MOST_FOR_BACKFILL and all(later.least_s < it.least_s for it in kept):
+            kept.append(later)
+    return kept
 
 
 def _bring_queue_to(tick: Tick, wanted: Mapping[str, list[_Wanted]]) -> Results:
-    """`wanted` is by the digest of the scope."""
+    """`wanted` is by the digest of the scope, and has the best first."""
     standing = defaultdict(list)
     # A lease that is starting still answers a request: the policy has not seen its GPU yet.
     for lease in sorted(tick.pool.leases.values(), key=lambda it: it.stage is LeaseStage.WAITING):
@@ -71,8 +92,7 @@ def _bring_queue_to(tick: Tick, wanted: Mapping[str, list[_Wanted]]) -> Results:
             standing[lease.scope].append(lease)
     missing, cancelled = [], 0
     for digest in dict.fromkeys([*wanted, *standing]):
-        best_first = sorted(wanted.get(digest, []), key=lambda it: -it.priority)
-        for one, held in zip_longest(best_first, standing[digest]):
+        for one, held in zip_longest(wanted.get(digest, []), standing[digest]):
             if one and held:
                 yield from _keep(tick, held, one)
             elif one:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_miso.model.actions import CancelLease, EditLease, ReturnLease, SubmitLease
+from slurm_miso.model.actions import CancelLease, EditLease, RenewLease, ReturnLease, SubmitLease
 from slurm_miso.model.cluster import State
 from slurm_miso.model.controls import Controls, Drain
 from slurm_miso.model.lease import LeaseState
@@ -286,3 +286,28 @@ def test_a_lease_whose_gpu_cannot_be_restored_is_kept_alive(scene):
     scene.lease("7", gpu=0, state=LeaseState.STUCK, note="in use", limit_s=120)
     assert scene.tick() == [] and "cannot be given back to Slurm: in use" in scene.problems
     assert scene.kinds(after_s=70) == ["EditLease"]
+
+
+def test_no_more_leases_wait_than_could_start_but_for_one_that_backfill_may(scene):
+    for number in range(40):
+        scene.add(str(number), priority=100 - number, limit_s=600 if number in (20, 30) else 7200)
+    scene.want_leases(*scene.jobs)
+    assert [it.priority for it in scene.tick()] == [101, 100, 81]
+
+
+def test_a_lease_is_told_that_its_empty_gpu_is_still_wanted_before_a_job_is_admitted_to_it(asking):
+    asking.want_leases()
+    asking.lease("7", gpu=0)
+    assert asking.tick(after_s=5) == [RenewLease("7")] and asking.tick() == []
+    assert asking.kinds(("1", LEFT), after_s=5) == ["RenewLease", "Update"]
+
+
+def test_the_leases_that_one_power_cut_ends_count_as_one_failure(asking):
+    for lease_id in "45678":
+        asking.lease(lease_id, gpu=0, state=None)
+        asking.tick(after_s=1)
+    asking.tick(after_s=55)
+    for _ in range(8):
+        asking.tick(after_s=1)
+    setback = asking.ledger.lease_setbacks["n"]
+    assert setback.count == 1 and setback.until_s < asking.now_s + asking.config.retry_s
