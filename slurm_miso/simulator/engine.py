@@ -83,7 +83,8 @@ class JobState:
     starts: int = 0
     rates: tuple[Rate, ...] = ()
     version: int = 0  # events that were scheduled for an earlier version are ignored
-    waiting_view: Job | None = None
+    view: Job | None = None  # as the policy last saw it; None once more than its progress has changed
+    viewed_s: float = 0.0
     ends_by_s: float | None = None
     cpus: int = 0
     ram_mib: int = 0
@@ -112,8 +113,7 @@ class Engine:
         wake_at_s: float | None = None
         idle_plans = 0
         while idle_plans < _MAX_IDLE_PLANS and self._advance(wake_at_s, on_finish):
-            seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
-            snapshot = Snapshot(self._now_s, self._gpus, seen, lengths_s=self._lengths_s)
+            snapshot = Snapshot(self._now_s, self._gpus, self._views(), lengths_s=self._lengths_s)
             plan = self._checked_plan(snapshot, memory)
             memory, wake_at_s = plan.memory, plan.wake_at_s
             for change in plan.changes:
@@ -172,6 +172,12 @@ class Engine:
         self._lengths_s = (*self._lengths_s[1 - LENGTHS_KEPT :], run.served_s)
         if self._uses_history(run):
             self._totals_by_workload[run.job.workload].append(run.job.duration_s / run.curve.step_s)
+            self._forget_views_of(run.job.workload)
+
+    def _forget_views_of(self, workload: str) -> None:
+        for run in self._active.values():
+            if run.job.workload == workload:
+                run.view = None
 
     def _uses_history(self, run: JobState) -> bool:
         return self._settings.history and run.job.id not in self._settings.pinned
@@ -185,12 +191,12 @@ class Engine:
         profile = run.place.slice_profile(model)
         rate = run.speed / run.curve.step_s * self._settings.measurement_noise()
         run.rates = (*run.rates, Rate(model.name, profile.name, model.share(profile), rate))
+        run.view = None
         if self._uses_history(run):
             self._rates_by_workload[run.job.workload] = similar_jobs.merged(
                 run.rates, self._rates_by_workload.get(run.job.workload, ())
             )
-            for other in self._active.values():
-                other.waiting_view = None if other.job.workload == run.job.workload else other.waiting_view
+            self._forget_views_of(run.job.workload)
 
     def _move(self, change: Change) -> None:
         run, settings = self._active[change.job_id], self._settings
@@ -199,8 +205,7 @@ class Engine:
             return
         if run.job.id in settings.limits_s:
             size = change.place.guaranteed_profile(settings.model)
-            run.ends_by_s = self._now_s + run_limit_s(self._view(run), settings.model.share(size))
-            run.waiting_view = None
+            run.ends_by_s = self._now_s + run_limit_s(self._new_view(run), settings.model.share(size))
         run.place, run.since_s = change.place, self._now_s
         run.ready_s = self._now_s + (settings.restart_cost_s if run.starts else settings.first_start_s)
         run.starts += 1
@@ -219,7 +224,7 @@ class Engine:
 
     def _leave(self, run: JobState) -> None:
         self._record_progress(run)
-        place, run.place, run.waiting_view = run.place, None, None
+        place, run.place = run.place, None
         if place and place.shared:
             self._mps_jobs[place.gpu_id].remove(run)
             self._update_mps_shares(place.gpu_id)
@@ -236,6 +241,7 @@ class Engine:
     def _record_progress(self, run: JobState) -> None:
         """Records the job's progress since its last change, and cancels its scheduled events."""
         run.version += 1
+        run.view = None
         if not run.place:
             return
         working_s = min(max(run.since_s, run.ready_s), self._now_s)
@@ -247,7 +253,31 @@ class Engine:
         run.served_s += (self._now_s - working_s) * run.share
         run.since_s = self._now_s
 
-    def _view(self, run: JobState) -> Job:
+    def _views(self) -> tuple[Job, ...]:
+        """A job at work differs from its last view only in its progress, and a waiting job not at all."""
+        now_s, views = self._now_s, []
+        for run in self._active.values():
+            view = run.view
+            if view is None:
+                view = self._new_view(run)
+                if not run.place or now_s >= run.ready_s:
+                    run.view, run.viewed_s = view, now_s
+            elif run.place:
+                since_s = now_s - run.viewed_s
+                work_s = since_s * run.speed
+                view = replace(
+                    view,
+                    worked_s=view.worked_s + since_s,
+                    batches=view.batches + work_s / run.curve.step_s if view.resizable else 0,
+                    served_s=view.served_s + since_s * run.share,
+                    limit_s=view.limit_s and view.limit_s - work_s,
+                )
+                if view.ends_by_s and view.ends_by_s < now_s:
+                    view = replace(view, ends_by_s=now_s)
+            views.append(view)
+        return tuple(views)
+
+    def _new_view(self, run: JobState) -> Job:
         settings, job = self._settings, run.job
         ready_s = run.ready_s if run.ready_s > run.since_s else run.since_s
         unrecorded_s = self._now_s - ready_s if run.place and self._now_s > ready_s else 0.0
@@ -257,7 +287,7 @@ class Engine:
         total = job.duration_s / run.curve.step_s if settings.totals and run.starts and resizable else None
         uses_history = settings.history and resizable
         limit_s = settings.limits_s.get(job.id)
-        view = Job(
+        return Job(
             id=job.id,
             submitted_s=job.submit_s,
             floor=run.floor,
@@ -280,5 +310,3 @@ class Engine:
             limit_stretches=limit_s is not None,
             ends_by_s=max(run.ends_by_s, self._now_s) if run.place and run.ends_by_s else None,
         )
-        run.waiting_view = None if run.place else view
-        return view

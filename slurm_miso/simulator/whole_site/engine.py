@@ -21,6 +21,10 @@ from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
 _SLICE_JOBS_SHOWN, _SHOWN_PER_GPU, _WHOLE_JOBS_SHOWN = 256, 8, 100
+# With many jobs, events that come close together share a plan, as they share a tick of the daemon. Jobs wait for that
+# plan. A measured rate or the end of a restart seldom changes a plan, so it may wait longer.
+PLAN_GAP_PER_JOB_S, _JOBS_WITHOUT_GAP, _MAX_PLAN_GAP_S = 0.2, 20, 30.0
+_GAPS_FOR_MINOR_NEWS = 10
 _MAX_RETURNS = 8  # the plans that give GPUs back at one instant
 _MAX_IDLE_PLANS = 100_000
 
@@ -52,7 +56,10 @@ class SiteEngine(Engine):
         self._whole_views: dict[Queued, WholeGpuJob] = {}
         self._backlog: deque[SiteJob] = deque()
         self._memory: Memory = {}
-        self._wake_at_s: float | None = None
+        self._wake_at_s = math.inf
+        self._planned_s = -math.inf
+        self._has_news = False  # whether a job has come, started or ended since the last plan
+        self._lenders: dict[int, Lender] = {}
         self._sequence = count()
 
     def _gpu(self, number: int, until_s: float | None) -> Gpu:
@@ -62,14 +69,15 @@ class SiteEngine(Engine):
     def replay(self, jobs: Sequence[SiteJob], on_finish: Callable[[], object]) -> SiteSchedule:
         arrivals = deque(sorted(jobs, key=lambda job: job.submit_s))
         first_s, idle_plans = arrivals[0].submit_s, 0
-        while arrivals or self._whole_ends or self._active:
+        while arrivals or self._whole_ends or self._active or self._backlog or self._borrowed:
             outside_s = min(
                 arrivals[0].submit_s if arrivals else math.inf, self._whole_ends[0][0] if self._whole_ends else math.inf
             )
-            next_s = min(outside_s, self._wake_at_s or math.inf)
+            next_s = min(outside_s, self._wake_at_s)
             if not self._advance(next_s if next_s < math.inf else None, on_finish):
-                idle_plans = _MAX_IDLE_PLANS if outside_s == math.inf else 0
-                self._now_s = max(self._now_s, outside_s)
+                if next_s == math.inf:
+                    idle_plans = _MAX_IDLE_PLANS
+                self._now_s = max(self._now_s, next_s)
             idle_plans = 0 if self._events or outside_s < math.inf else idle_plans + 1
             if idle_plans >= _MAX_IDLE_PLANS:
                 stuck = next(iter(self._active.values())).job
@@ -79,6 +87,7 @@ class SiteEngine(Engine):
                 on_finish()
             while arrivals and arrivals[0].submit_s <= self._now_s:
                 self._submit(arrivals.popleft())
+                self._has_news = True
             self._settle()
         starts_s = {it.job_id: it.start_s for it in reversed(self._result.segments)}
         ends_s = {it.job_id: it.end_s for it in self._result.segments}
@@ -104,13 +113,27 @@ class SiteEngine(Engine):
         self._slurm.release(gpus, self._now_s)
         for gpu in gpus:
             del self._busy_until_s[gpu // self._site.gpus_per_node][gpu]
+        self._has_news = True
+
+    def _finish(self, run: JobState) -> None:
+        super()._finish(run)
+        self._has_news = True
 
     def _settle(self) -> None:
+        """Slurm acts at every event. The planner acts now, or is given a time at which to wake."""
+        self._has_news |= self._run_slurm()
+        jobs = len(self._active) + len(self._whole_ends) + len(self._slurm.waiting)
+        gap_s = min(PLAN_GAP_PER_JOB_S * (jobs - _JOBS_WITHOUT_GAP), _MAX_PLAN_GAP_S)
+        due_s = self._planned_s + gap_s if self._has_news else self._now_s + _GAPS_FOR_MINOR_NEWS * gap_s
+        self._wake_at_s = min(self._wake_at_s, due_s)
+        if self._wake_at_s <= self._now_s:
+            self._show_more_jobs()
+            self._plan()
+            self._planned_s, self._has_news = self._now_s, False
+
+    def _plan(self) -> None:
         """Borrowing takes no time, so Slurm and the planner take turns until neither has more to do."""
-        self._show_more_jobs()
-        self._run_slurm()
-        self._wake_at_s = None
-        returns = 0
+        self._wake_at_s, returns = math.inf, 0
         while self._active or self._borrowed:
             plan = self._checked_plan(self._snapshot(), self._memory)
             self._carry_out(plan)
@@ -118,10 +141,11 @@ class SiteEngine(Engine):
             if returns > _MAX_RETURNS:
                 # The policy has no use for the GPUs that it is lent. The daemon then pauses its leases too.
                 self._slurm.leases = []
-            if not (self._show_more_jobs() | self._run_slurm()):
+            if not (self._run_slurm() | self._show_more_jobs()):
                 return
 
     def _show_more_jobs(self) -> bool:
+        """Returns whether the planner should be asked again."""
         if not self._backlog:
             return False
         shown = min(_SLICE_JOBS_SHOWN, _SHOWN_PER_GPU * self._settings.gpus)
@@ -166,12 +190,8 @@ class SiteEngine(Engine):
                 self._start_whole_job(queued.owner, gpus)
             else:
                 self._borrowed[gpus[0]] = self._gpu(gpus[0], now_s + queued.limit_s)
-        was_slow = self._slow_nodes
-        self._slow_nodes = {
-            node
-            for node, free in enumerate(slurm.free if slurm.leases else ())
-            if free and any(lease.nodes is None or node in lease.nodes for lease in slurm.leases)
-        }
+        was_slow, self._slow_nodes = self._slow_nodes, slurm.nodes_that_keep_leases_waiting()
+        slurm.changed_nodes |= was_slow ^ self._slow_nodes
         return bool(started or self._slow_nodes - was_slow)
 
     def _start_whole_job(self, job: SiteJob, gpus: list[int]) -> None:
@@ -184,27 +204,28 @@ class SiteEngine(Engine):
             self._result.segments.append(Segment(job.id, now_s, now_s + job.duration_s, place, False, 1.0))
 
     def _shown_gpus(self) -> tuple[Gpu, ...]:
-        return (*self._dedicated, *(self._borrowed[number] for number in sorted(self._borrowed)))
+        return (*self._dedicated, *map(self._borrowed.__getitem__, sorted(self._borrowed)))
 
     def _whole_jobs_waiting(self) -> Iterator[Queued]:
         return iter(self._slurm.waiting)
 
     def _snapshot(self) -> Snapshot:
-        seen = tuple([run.waiting_view or self._view(run) for run in self._active.values()])
+        seen = self._views()
         gpus, nodes = self._shown_gpus(), self._shown_nodes()
         if self._site.sharing != "pool":
             return Snapshot(self._now_s, gpus, seen, nodes, lengths_s=self._lengths_s)
-        lenders = tuple(
-            Lender(
-                self._names[node], self._settings.model, len(free), tuple(busy.values()), node not in self._slow_nodes
+        for node in sorted(self._slurm.changed_nodes):
+            free, busy = len(self._slurm.free[node]), tuple(self._busy_until_s[node].values())
+            self._lenders[node] = Lender(
+                self._names[node], self._settings.model, free, busy, node not in self._slow_nodes
             )
-            for node, (free, busy) in enumerate(zip(self._slurm.free, self._busy_until_s, strict=True))
-        )
+        self._slurm.changed_nodes.clear()
+        lenders = tuple(self._lenders.values())
         waiting = tuple(map(self._whole_views.__getitem__, islice(self._whole_jobs_waiting(), _WHOLE_JOBS_SHOWN)))
         return Snapshot(self._now_s, gpus, seen, nodes, lengths_s=self._lengths_s, pool=Pool(lenders, waiting))
 
     def _carry_out(self, plan: Plan) -> None:
-        self._memory, self._wake_at_s = plan.memory, plan.wake_at_s
+        self._memory, self._wake_at_s = plan.memory, plan.wake_at_s or math.inf
         for change in plan.changes:
             self._move(change)
         for lease_change in plan.lease_changes:

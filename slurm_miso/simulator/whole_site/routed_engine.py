@@ -47,6 +47,7 @@ class RoutedEngine(SiteEngine):
         self._routable: dict[str, Queued] = {}  # those that wait, in Slurm's order
         self._grants: dict[str, Grant] = {}
         self._planned_for: tuple[int, int] | None = None  # the running jobs and the leases, if no job waited
+        self._review_at_s = math.inf  # when the last plan asked for another
         self._failed: set[str] = set()
         self._random = np.random.default_rng(site.setup.seed)
         for job in site.watched:
@@ -70,19 +71,16 @@ class RoutedEngine(SiteEngine):
         granted = {self._routable[job_id] for job_id in self._grants}
         return (queued for queued in self._slurm.waiting if queued not in granted)
 
-    def _settle(self) -> None:
+    def _plan(self) -> None:
         """Pinned jobs never move, so a plan is needed only for a waiting job or an ending lease."""
-        self._run_slurm()
-        is_due = self._wake_at_s is not None and self._wake_at_s <= self._now_s
+        is_due = self._review_at_s <= self._now_s
         if self._grants or is_due or self._planned_for != (len(self._active), len(self._borrowed)):
-            super()._settle()
+            super()._plan()
             self._planned_for = None if self._grants else (len(self._active), len(self._borrowed))
+            self._review_at_s = self._wake_at_s
+        self._wake_at_s = self._review_at_s
 
-    def _run_slurm(self) -> bool:
-        has_news = super()._run_slurm()
-        return self._route() or has_news
-
-    def _route(self) -> bool:
+    def _show_more_jobs(self) -> bool:
         """Shows the planner the jobs that may have a slice. Returns whether they have changed."""
         waiting = map(self._requests.__getitem__, islice(self._routable, _JOBS_JUDGED))
         is_useful = cache(self._is_useful)
@@ -96,7 +94,7 @@ class RoutedEngine(SiteEngine):
         for job_id, grant in self._grants.items():
             run = shown.get(job_id) or self._slice_state_of(self._jobs[job_id])
             if run.floor != grant.floor:
-                run.floor, run.waiting_view = grant.floor, None
+                run.floor, run.view = grant.floor, None
             self._arrive(run)
         self._active = dict(sorted(self._active.items(), key=lambda item: item[1].job.submit_s))
         if not self._grants:
@@ -157,6 +155,7 @@ class RoutedEngine(SiteEngine):
         self._result.segments[first:] = [it._replace(has_failed=True) for it in self._result.segments[first:]]
         del self._active[run.job.id]
         self._failed.add(run.job.id)
+        self._has_news = True
         self._queue_for_whole_gpus(replace(self._jobs[run.job.id], submit_s=self._now_s))
 
     def _watch(self, run: JobState, end: RunEnd = RunEnd.RUNNING) -> None:

@@ -63,6 +63,7 @@ class SlurmQueue:
         self.per_node, self._node_use = per_node, node_use
         self.free = [list(range(first, min(first + per_node, gpus))) for first in range(0, gpus, per_node)]
         self.free_count = gpus
+        self.changed_nodes = set(range(len(self.free)))  # those whose free GPUs changed; the caller clears it
         self.waiting: OrderedDict[Queued, None] = OrderedDict()
         self.leases: list[Queued] = []  # those that wait, by rank
         self._ends_s = np.full((len(self.free), per_node), math.inf)
@@ -101,6 +102,7 @@ class SlurmQueue:
             node = gpu // self.per_node
             del self._nodes_by_free[len(self.free[node])][node]
             self.free[node].append(gpu)
+            self.changed_nodes.add(node)
             self._nodes_by_free[len(self.free[node])][node] = None
             self.set_end(gpu, _FREE)
             self._node_use.release(node, gpu)
@@ -119,6 +121,15 @@ class SlurmQueue:
         nodes_s = np.sort(self._ends_s, axis=1)[:, job.per_node - 1]
         nodes = np.argpartition(nodes_s, job.node_count - 1)[: job.node_count]
         return set(nodes.tolist()), float(nodes_s[nodes].max())
+
+    def nodes_that_keep_leases_waiting(self) -> set[int]:
+        """The nodes that have a free GPU, and on which a waiting lease could run."""
+        if not (self.leases and self.free_count):
+            return set()
+        with_free = set[int]().union(*self._nodes_by_free[1:])
+        if any(lease.nodes is None for lease in self.leases):
+            return with_free
+        return {node for lease in self.leases for node in with_free.intersection(lease.nodes or ())}
 
     def start_what_fits(self, now_s: float) -> Started:
         started: Started = []
@@ -215,6 +226,7 @@ class SlurmQueue:
 
     def _take(self, job: Queued, nodes: Sequence[int], now_s: float) -> list[int]:
         self.gpu_seconds(now_s)
+        self.changed_nodes.update(nodes)
         gpus = []
         for node in nodes:
             free = self.free[node]
