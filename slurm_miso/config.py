@@ -58,6 +58,7 @@ class Config:
     urgent_partitions: tuple[str, ...] = ()
     prior: str = ""
     history_per_user: Annotated[int, Meta(ge=0, le=500)] = 100
+    max_continue: Annotated[int, Meta(ge=0, le=1000)] = 1000
 
     tick_s: Duration = 1.0
     poll_s: Duration = 1.0

@@ -26,6 +26,7 @@ class Phase(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"  # also used for a GPU fault under MPS; the wrapper waits for an instruction
     PARKED = "parked"  # the wrapper has seen "go" and will never start the program again in this run
     PREEMPTED = "preempted"  # the program has stopped in Slurm's grace time, and Slurm will requeue or cancel the job
+    OUT_OF_TIME = "out_of_time"  # the program has stopped for the time limit; the wrapper may requeue the job itself
     ENDED = "ended"  # this `slurm-miso run` is over; the script may have more to do
 
 

@@ -9,7 +9,7 @@ from slurm_miso.model.messages import Phase
 from slurm_miso.spool.files import replace_file
 from slurm_miso.spool.layout import Spool
 
-_STOPPED_TO_RESUME = (Phase.SAVED, Phase.PARKED, Phase.PREEMPTED)
+_STOPPED_TO_RESUME = (Phase.SAVED, Phase.PARKED, Phase.PREEMPTED, Phase.OUT_OF_TIME)
 _RESUMED = "resumed"  # it outlasts the report, and cli_filter.lua looks for it too
 _FINISHED_LINES = "finished.*"  # the wrapper's marks on the lines of the script that a later run skips
 

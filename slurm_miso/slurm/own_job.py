@@ -3,14 +3,17 @@
 import os
 import re
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from slurm_miso.slurm.shell import Shell
 
 _TIMEOUT_S = 10
 _FIELDS = "JobID:|,JobArrayID:|,State:|,PreemptTime:|,RestartCnt:|,SubmitTime:|,BatchFlag:|,NumNodes:|,WorkDir:"
+_LIMIT_FIELDS = "JobID:|,State:|,TimeLimit:|,EndTime:|,Requeue:"
 
 
 class PreemptionRule(Enum):
@@ -30,6 +33,13 @@ class OwnJob:
     in_grace_time: bool  # Slurm has chosen to preempt the job, and lets it run a little longer
 
 
+@dataclass(frozen=True)
+class TimeLimit:
+    limit_s: int | None
+    end_s: float | None  # by `time.monotonic`
+    may_requeue: bool  # False only if its owner has asked for that
+
+
 class OwnJobClient:
     """Every call raises MisoError if Slurm does not answer."""
 
@@ -42,6 +52,37 @@ class OwnJobClient:
     def _run(self, *command: str) -> str:
         return self._shell.run(*command, timeout_s=_TIMEOUT_S)
 
+    @cached_property
+    def _config(self) -> tuple[str, float]:
+        """Slurm's configuration, and how far the controller's clock is ahead of `time.monotonic`."""
+        listing = self._run("scontrol", "show", "config")
+        heading = re.match(r"Configuration data as of (\d+)\n", listing)
+        return listing, (int(heading[1]) + 1 if heading else time.time()) - time.monotonic()
+
+    def _setting(self, name: str) -> str:
+        found = re.search(rf"^{name}\s*= (.*)", self._config[0], re.MULTILINE)
+        return found[1].strip().lower() if found else ""
+
+    def logs_append(self) -> bool:
+        return self._setting("JobFileAppend") in ("1", "yes")
+
+    def _requeues_by_default(self) -> bool:
+        return self._setting("JobRequeue") not in ("0", "no")
+
+    def time_limit(self) -> TimeLimit | None:
+        """None unless the job is running. The node's own clock is not trusted."""
+        listing = self._run("squeue", "--noheader", "--all", f"--jobs={self._slurm_id}", f"--Format={_LIMIT_FIELDS}")
+        for line in listing.splitlines():
+            if line.startswith(f"{self._slurm_id}|RUNNING|"):
+                _, _, limit, end, requeue = line.split("|")
+                parts = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit)
+                may_requeue = requeue.strip() != "0" or not self._requeues_by_default()
+                if not (parts and end.isdecimal()):
+                    return TimeLimit(None, None, may_requeue)
+                days, hours, minutes = (int(part or 0) for part in parts.groups())
+                return TimeLimit(((days * 24 + hours) * 60 + minutes) * 60, int(end) - self._config[1], may_requeue)
+        return None
+
     def describe(self) -> OwnJob | None:
         listing = self._run("squeue", "--noheader", "--all", f"--jobs={self._slurm_id}", f"--Format={_FIELDS}")
         for line in listing.splitlines():  # an array's own id lists all of its tasks
@@ -53,7 +94,7 @@ class OwnJobClient:
         return None
 
     def preemption_rule(self) -> PreemptionRule:
-        kind = re.search(r"^PreemptType\s*= preempt/(\w+)", self._run("scontrol", "show", "config"), re.MULTILINE)
+        kind = re.match(r"preempt/(\w+)", self._setting("PreemptType"))
         if not kind or kind[1] == "none":
             return PreemptionRule.NEVER
         if kind[1] != "partition_prio":
@@ -81,6 +122,12 @@ class OwnJobClient:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
+
+    def requeue_unless_ended(self, job_id: str) -> None:
+        """A plain requeue would bring back a job that has just been cancelled."""
+        if not self._requeues_by_default():
+            self._run("scontrol", "update", f"JobId={job_id}", "Requeue=1")
+        self._run("scontrol", "requeue", "Incomplete", job_id)
 
     def requeue(self, job_id: str) -> None:
         """Does not wait, because Slurm answers by killing the caller."""

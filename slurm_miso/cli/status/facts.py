@@ -17,7 +17,13 @@ from slurm_miso.spool.layout import Spool
 
 _STALE_S = 30
 _REBUILT = "its ticket in AdminComment was lost, so its request was rebuilt from its gres/mig count"
-_MOVING = {Phase.SAVING: "SAVING", Phase.SAVED: "SAVED", Phase.PARKED: "PARKED", Phase.PREEMPTED: "PARKED"}
+_MOVING = {
+    Phase.SAVING: "SAVING",
+    Phase.SAVED: "SAVED",
+    Phase.PARKED: "PARKED",
+    Phase.PREEMPTED: "PARKED",
+    Phase.OUT_OF_TIME: "PARKED",
+}
 
 
 @dataclass(frozen=True)

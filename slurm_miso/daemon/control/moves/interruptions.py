@@ -17,6 +17,8 @@ def explain(tick: Tick) -> Results:
             if (report := tick.report(job)) and report.phase is Phase.PREEMPTED:
                 yield Event(job, "Preempted: the job used its grace time to stop")
                 yield amend(job, explained_run=known.run)
+            elif report and report.phase is Phase.OUT_OF_TIME:  # the wrapper's notice tells the rest
+                yield amend(job, explained_run=known.run)
             continue
         if not known.was_requeued_by_us(known.run):
             yield Event(job, f"{REQUEUED}: {_cause(tick, job)}")

@@ -95,7 +95,7 @@ def _has_given_up(tick: Tick, job: SlurmJob, move: Move) -> bool:
     if not report:
         return False
     carried_on = report.phase is Phase.RUNNING and report.move >= move.id
-    has_stopped = report.phase in (Phase.ENDED, Phase.OUT_OF_MEMORY, Phase.PREEMPTED)
+    has_stopped = report.phase in (Phase.ENDED, Phase.OUT_OF_MEMORY, Phase.PREEMPTED, Phase.OUT_OF_TIME)
     return carried_on or has_stopped or bool(report.pinned_because)
 
 
