@@ -125,6 +125,7 @@ class Site:
             *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
             f"python={shlex.quote(sys.executable)}",
             f"slurm_include={shlex.quote(str(plugin.include_dir(self.slurm_bin)))}",
+            f"packaged_plugin={shlex.quote(str(plugin.packaged() or ''))}",
             f"node_dir={node_dir}",
             f"hook_timeout_s={round(self.config.destroy_timeout_s) + _HOOK_SLACK_S}",
             f"lease_overdue_s={LEASE_OVERDUE_S}",

@@ -25,9 +25,11 @@ from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.gres.live_nodes import LiveNodes, slurm_for
 from slurm_miso.install.gres.plan import GresPlan, GresPlanner
 from slurm_miso.install.manifest import Manifest, digest, hooks_dir, manifest_path, read_manifest, uninstall_marker
+from slurm_miso.install.slurm_files import fragments
 from slurm_miso.install.slurm_files.edits import Edits, edits_for
 from slurm_miso.install.slurm_files.lua_loading import force_reload
 from slurm_miso.model import hostlist
+from slurm_miso.node.plugin import PLUGIN_NAME
 from slurm_miso.nvidia.driver import DriverError
 from slurm_miso.slurm.conf_files import FETCHED_CONF, is_fetched
 from slurm_miso.spool.layout import Spool
@@ -50,6 +52,7 @@ class InstallRequest:
     hook_environment: Mapping[str, str] = field(default_factory=dict)
     node: str = ""  # this machine's name in Slurm; if empty, neither the driver nor the controller is contacted
     inventories: Mapping[str, Inventory] = field(default_factory=dict)  # for a cluster whose Slurm has never run
+    as_fragments: bool = False
     pool: Mapping[str, Sequence[int]] = field(default_factory=dict)  # nodes with no indexes lend all their GPUs
 
 
@@ -61,10 +64,20 @@ class Installation:
     handovers: list[ownership.Handover]
     changes: list[FileChange]
     slurm_changes: list[FileChange]
+    site_edits: list[FileChange]  # where the site includes our fragments: the changes that are its own to make
     manual_steps: list[str]
     site: Site
     gres: GresPlan
     surveyed: dict[str, Inventory]  # this machine's GPUs, if it has managed ones
+
+    def outdated_paths(self) -> list[Path]:
+        """What `write_own_files` has to make, change or remove."""
+        paths = [*self.directories, *(it.directory for it in self.handovers), *(it.path for it in self.changes)]
+        for node, cards in self.surveyed.items():
+            paths += inventory.unpublished(self.config, node, cards)
+        if self.site.has_plugin and not (self.site.hooks / PLUGIN_NAME).exists():
+            paths.append(self.site.hooks / PLUGIN_NAME)
+        return list(dict.fromkeys(paths))
 
     def write_own_files(self) -> None:
         spool = Path(self.config.spool)
@@ -107,7 +120,8 @@ def plan(request: InstallRequest) -> Installation:
     if site.has_plugin:
         plugin.check_build_tools(site.slurm_bin)
     surveyed, steps = _survey(request, site)
-    gres = _plan_gres(request, site, surveyed)
+    as_fragments = request.as_fragments or fragments.are_used(slurm_conf)
+    gres = _plan_gres(request, site, surveyed, as_fragments=as_fragments)
     edits = edits_for(slurm_conf, site.hooks, gres.texts)
     directories, handovers = [], []
     if "controller" in manifest.roles:
@@ -115,6 +129,10 @@ def plan(request: InstallRequest) -> Installation:
         handovers = ownership.handovers(config, site.daemon_user, request.spool_owner)
     elif is_fetched(slurm_conf) or not slurm_conf.exists():
         edits = Edits()  # configless: this machine gets Slurm's files from the controller
+
+    slurm_changes, site_edits = changes_to(edits.files), list[FileChange]()
+    if as_fragments:
+        slurm_changes, site_edits = fragments.split(slurm_conf, slurm_changes)
 
     own = _own_files(site, earlier)
     manifest = replace(manifest, files={str(path): digest(file) for path, file in sorted(own.items())})
@@ -128,7 +146,8 @@ def plan(request: InstallRequest) -> Installation:
         directories=directories,
         handovers=handovers,
         changes=changes_to(wanted),
-        slurm_changes=changes_to(edits.files),
+        slurm_changes=slurm_changes,
+        site_edits=site_edits,
         manual_steps=steps + edits.manual_steps,
         site=site,
         gres=gres,
@@ -170,10 +189,12 @@ def _survey(request: InstallRequest, site: Site) -> tuple[dict[str, Inventory], 
         return {}, [f"This node's GPUs were not reported to the controller: {error}. Fix that, and run this again."]
 
 
-def _plan_gres(request: InstallRequest, site: Site, surveyed: Mapping[str, Inventory]) -> GresPlan:
+def _plan_gres(
+    request: InstallRequest, site: Site, surveyed: Mapping[str, Inventory], *, as_fragments: bool
+) -> GresPlan:
     config, slurm_conf = site.config, Path(site.manifest.slurm_conf)
     read_inventory = cache(lambda node: surveyed.get(node) or inventory.read_inventory(config, node))
-    planner = GresPlanner(slurm_conf, site.hooks, read_inventory)
+    planner = GresPlanner(slurm_conf, site.hooks, read_inventory, as_fragments=as_fragments)
     if "controller" not in site.manifest.roles:
         return planner.plan({}, None)
     wanted, left, managed, pooled = {}, [], config.managed, config.pooled

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from slurm_miso import assets
 from slurm_miso.errors import MisoError
 from slurm_miso.install.manifest import Manifest
 from slurm_miso.node.plugin import PLUGIN_NAME
@@ -31,7 +32,15 @@ def include_dir(slurm_bin: Path) -> Path:
     return slurm_bin.resolve().parent / "include"
 
 
+def packaged() -> Path | None:
+    """The deb and the RPM bring a compiled plugin. With the wheel, each node compiles its own."""
+    link = assets.HOOKS / PLUGIN_NAME
+    return link.resolve() if link.exists() else None
+
+
 def check_build_tools(slurm_bin: Path) -> None:
+    if packaged():
+        return
     if not shutil.which("gcc", path=f"{slurm_bin}:/usr/bin:/bin"):
         missing = "there is no /usr/bin/gcc. Install gcc and the C library's headers"
     elif not any((folder / "slurm/spank.h").exists() for folder in (include_dir(slurm_bin), Path("/usr/include"))):

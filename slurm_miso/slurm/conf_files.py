@@ -128,7 +128,8 @@ class ConfFile:
             number += piece.count("\n")
             if included := re.fullmatch(r"include\s+(\S+)", line.code, re.IGNORECASE):
                 pattern = str(self.path.parent / included[1].strip('"').replace("%c", self._cluster_name()))
-                for name in sorted(glob.glob(pattern)):  # noqa: PTH207 (the pattern is absolute)
+                planned = [pattern] if Path(pattern) in self._texts else []
+                for name in sorted(glob.glob(pattern)) or planned:  # noqa: PTH207 (the pattern is absolute)
                     yield from self._read(Path(name), depth + 1)
             elif line.code:
                 yield line
@@ -150,14 +151,21 @@ class ConfFile:
         return line.pairs[key.lower()] if line else ""
 
     def add(self, code: str, marker: str = ADDED) -> None:
-        lines = self._lines_of[self.path]
+        """The line goes into our fragment, if this file includes one."""
+        path = fragment_of(self.path) if fragment_of(self.path) in self._lines_of else self.path
+        lines = self._lines_of[path]
         text = f"{code}{marker}\n"
         if lines and not lines[-1].text.endswith("\n"):
             text = f"\n{text}"
-        lines.append(Line(self.path, 0, text))
+        lines.append(Line(path, 0, text))
 
     def texts(self) -> dict[Path, str]:
         return {path: "".join(line.text for line in lines) for path, lines in self._lines_of.items()}
+
+
+def fragment_of(path: Path) -> Path:
+    """slurm-miso.conf for slurm.conf, and gres-miso.conf for gres.conf."""
+    return path.with_name(f"{path.stem}-miso.conf")
 
 
 def is_fetched(slurm_conf: Path) -> bool:

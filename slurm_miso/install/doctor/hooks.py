@@ -36,7 +36,8 @@ def hooks(context: CheckContext) -> Findings:
         if report.hooks is HookState.MISSING:
             yield failed(
                 f"{report.node}: {MISSING_HOOKS}",
-                f"On {report.node}: run `slurm-miso install`, which compiles it for this Slurm, and restart slurmd.",
+                f"On {report.node}: run `slurm-miso install`, and restart slurmd. If Slurm has been upgraded, first "
+                "install a deb or an RPM that was built for it.",
             )
     for path in (context.hooks / name for name in HOOKS):
         if not os.access(path, os.X_OK):

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slurm_miso import catalogue
 from slurm_miso.config import Config
@@ -101,6 +102,16 @@ def _model(name: str) -> str | None:
 
 def missing_tokens(inventory: Inventory) -> list[Path]:
     return [path for card in inventory for path in map(Path, card.tokens) if not path.is_char_device()]
+
+
+def unpublished(config: Config, node: str, inventory: Inventory) -> list[Path]:
+    """What `publish` has yet to write. A pooled GPU's mode comes and goes with its leases, so it does not count."""
+
+    def lasting(cards: Inventory) -> list[Card]:
+        return [replace(card, mig=False) if (node, card.index) in config.pooled else card for card in cards]
+
+    is_current = lasting(read_inventory(config, node)) == lasting(inventory)
+    return missing_tokens(inventory) + ([] if is_current else [_path(config, node)])
 
 
 def publish(config: Config, node: str, inventory: Inventory) -> None:

@@ -15,6 +15,7 @@ from slurm_miso.install.gres.layout import GresFiles, MigGres, TypedGpu
 from slurm_miso.install.gres.live_nodes import OUR_REASON, LiveNodes
 from slurm_miso.install.gres.misdirection import misdirection, pool_misdirection
 from slurm_miso.install.gres.whole_gpus import change_for
+from slurm_miso.install.slurm_files.fragments import including_its_fragment
 from slurm_miso.install.slurm_files.undo import without_our_edits
 from slurm_miso.slurm.gres_syntax import counts_of, minor_in
 
@@ -27,6 +28,7 @@ class GresPlan:
     changing: dict[str, set[str]] = field(default_factory=dict)  # for each node, which of `gpu` and `mig` change
     left: list[str] = field(default_factory=list)  # what to do about each node that is left for a later run
     dangers: list[str] = field(default_factory=list)  # why Slurm must not be restarted yet
+    repaired_dangers: list[str] = field(default_factory=list)  # the same, but the planned edits remove these
     unloaded: list[str] = field(default_factory=list)  # nodes that we have drained, until Slurm is restarted
     loaded: list[str] = field(default_factory=list)  # nodes that we have drained, and that can return to service
     live: LiveNodes | None = None
@@ -45,11 +47,14 @@ class GresPlan:
 
 
 class GresPlanner:
-    def __init__(self, slurm_conf: Path, hooks: Path, read_inventory: Callable[[str], Inventory]) -> None:
+    def __init__(
+        self, slurm_conf: Path, hooks: Path, read_inventory: Callable[[str], Inventory], *, as_fragments: bool = False
+    ) -> None:
         self._slurm_conf, self._read_inventory = slurm_conf, read_inventory
         self.present = GresFiles.read(slurm_conf)
         gres_conf = slurm_conf.with_name("gres.conf")
-        self._own = GresFiles(without_our_edits(slurm_conf, hooks), without_our_edits(gres_conf, hooks))
+        own = [without_our_edits(slurm_conf, hooks), without_our_edits(gres_conf, hooks)]
+        self._own = GresFiles(*map(including_its_fragment, own)) if as_fragments else GresFiles(*own)
         with_mig = [node for node, gres in self.present.gres_of.items() if counts_of(gres, "mig")]
         self.layouts = {node: self.present.layout(node) for node in with_mig}
 
@@ -118,7 +123,11 @@ class GresPlanner:
         """A change that could kill a job is made only if `live` shows that it will not, or with `unchecked`."""
         plan, layouts = GresPlan(live=live), self.layouts | dict(wanted)
         proposed = GresFiles.read(self._slurm_conf, self._texts(layouts))
+        restored = {node for node in layouts if live and self._restores(live, proposed, node)}
         for node in sorted(layouts):
+            if live and node in restored:
+                plan.repaired_dangers += self._dangers(live, node)
+                continue
             if live:
                 plan.dangers += self._dangers(live, node)
             kinds = _differences(self.present, proposed, node)
@@ -134,8 +143,15 @@ class GresPlanner:
                 else:
                     plan.unloaded.append(node)
         plan.texts = self._texts(layouts)
-        self._require_unchanged(layouts.keys() - plan.changing.keys(), plan.texts)
+        self._require_unchanged(layouts.keys() - plan.changing.keys() - restored, plan.texts)
         return plan
+
+    def _restores(self, live: LiveNodes, proposed: GresFiles, node: str) -> bool:
+        """Whether our lines were overwritten, and Slurm still runs with them. Writing them again then harms no job."""
+        has_our_lines = counts_of(self.present.gres_of.get(node, ""), "mig") and self.present.layout(node)
+        if has_our_lines or not proposed.layout(node) or node not in live.nodes:
+            return False
+        return live.nodes[node].runs_with(proposed.gres_of[node])
 
     def _dangers(self, live: LiveNodes, node: str) -> list[str]:
         if node not in live.nodes:
@@ -172,7 +188,8 @@ def _differences(before: GresFiles, after: GresFiles, node: str) -> set[str]:
     kinds = set()
     if before.gpus(node) != after.gpus(node) or before.gpu_files(node).keys() != after.gpu_files(node).keys():
         kinds.add("gpu")
-    if before.layout(node) != after.layout(node):
+    counts = [counts_of(files.gres_of.get(node, ""), "mig") for files in (before, after)]
+    if before.layout(node) != after.layout(node) or counts[0] != counts[1]:
         kinds.add("mig")
     return kinds
 

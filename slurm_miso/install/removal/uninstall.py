@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from enum import StrEnum
 from functools import cache, partial
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from slurm_miso.install.gres.plan import GresPlan, GresPlanner
 from slurm_miso.install.manifest import hooks_dir, manifest_path, read_manifest, uninstall_marker
 from slurm_miso.install.removal import lease_ending
 from slurm_miso.install.removal.daemon_process import stop_daemon
+from slurm_miso.install.slurm_files import fragments
 from slurm_miso.install.slurm_files.edits import reverts_for
+from slurm_miso.install.slurm_files.shared import SharedFile, shared_files
 from slurm_miso.model.cluster import SlurmJob, State
 from slurm_miso.model.messages import Phase
 from slurm_miso.model.words import counted
@@ -30,6 +33,15 @@ from slurm_miso.slurm.gres_syntax import counts_of
 from slurm_miso.spool.layout import Spool
 
 _POLL_S = 1.0
+
+
+class Awaited(StrEnum):
+    """What must happen before `uninstall` is run again."""
+
+    NOTHING = "nothing"  # it has finished
+    JOBS = "jobs"
+    RESTART = "restart_slurm"
+    ADMINISTRATOR = "administrator"
 
 
 def describe_outcome(job: SlurmJob) -> str:
@@ -62,7 +74,8 @@ class Removal:
         named = any(self._refers_to_hooks(read_file(path)) for path in reverted)
         # If our hooks are not named and no uninstall has begun, any markers are another installation's.
         may_edit = (named or uninstall_marker(config_path).exists()) and not is_fetched(slurm_conf)
-        self._reverts = changes_to(reverted) if may_edit else []
+        self._has_fragments = fragments.are_used(slurm_conf)  # then the site takes everything out, in one step
+        self._reverts = changes_to(reverted) if may_edit and not self._has_fragments else []
         self._returns_gpus = may_edit and (offline or "controller" in manifest.roles)
         self._unmarked_files = [path for path, file in reverted.items() if self._refers_to_hooks(file)]
         self._in_use = named
@@ -71,6 +84,9 @@ class Removal:
         if self._asks_slurm and not self._handles_jobs and self._has_gate():
             raise MisoError("the cluster still uses slurm-miso. Run `slurm-miso uninstall` on the controller first.")
         self._slurm_names_hooks = bool(first_release.keys_that_name_hooks(planner.present.conf, self._hooks))
+
+    def shared_files(self) -> list[SharedFile]:
+        return shared_files(self._slurm_conf, self._hooks) if "controller" in self._manifest.roles else []
 
     def _planner(self) -> GresPlanner:
         return GresPlanner(self._slurm_conf, self._hooks, cache(partial(inventory.read_inventory, self._config)))
@@ -83,11 +99,19 @@ class Removal:
             advice += steps
         gres = planner.plan(wanted, None if self._offline else LiveNodes(self._slurm), unchecked=self._offline)
         gres.left[:0] = sorted(advice)
-        return gres, changes_to(reverts_for(self._slurm_conf, gres.texts).files)
+        texts = gres.texts
+        if self._has_fragments and not gres.left:
+            texts = fragments.without_fragments(self._slurm_conf, texts)
+        return gres, changes_to(reverts_for(self._slurm_conf, texts).files)
 
-    def _return_gpus(self) -> bool:
-        """Returns whether Slurm runs with all its GPUs again."""
+    def _return_gpus(self) -> Awaited:
         gres, changes = self._plan_return()
+        if self._has_fragments:
+            changes, site_edits = fragments.split(self._slurm_conf, changes)
+            if site_edits or gres.left:
+                return self._ask_for(site_edits, gres)
+            if gres.unloaded:  # some machine may still read the fragments
+                changes = []
         gres.apply(changes)
         self._report(changes)
         if gres.loaded:
@@ -96,19 +120,36 @@ class Removal:
             self._say(
                 f"Before Slurm starts, turn MIG mode off on {','.join(gres.changing)}. GPU jobs there will be killed."
             )
-            return True
+            return Awaited.NOTHING
         steps = [*gres.dangers, *gres.left]
+        awaited = Awaited.ADMINISTRATOR if steps else Awaited.NOTHING
         drained = [*gres.changing, *gres.unloaded]
         if drained and not gres.dangers:
+            awaited = Awaited.RESTART
             steps.append(
                 f"Slurm must be restarted before {','.join(drained)} can leave the drain. Copy Slurm's files to every "
                 "machine, stop slurmctld, restart each slurmd, and start slurmctld."
             )
+        elif gres.live and gres.live.error and self._config.managed:
+            awaited = Awaited.RESTART
+            steps.append(f"A node may still be drained. That cannot be checked, since {gres.live.error}.")
         for step in steps:
             self._say(step)
         if steps:
             self._say("Then run this again.")
-        return not steps
+        return awaited
+
+    def _ask_for(self, site_edits: list[FileChange], gres: GresPlan) -> Awaited:
+        if gres.left:
+            for step in gres.left:
+                self._say(step)
+        else:
+            gres.apply([])
+            self._say("Make these edits to your own files, and restart Slurm.")
+            for change in site_edits:
+                self._say(change.diff().rstrip())
+        self._say("Then run this again.")
+        return Awaited.ADMINISTRATOR
 
     def _require_tokens_unused(self) -> None:
         """slurmd does not start if gres.conf names a file that is missing."""
@@ -158,7 +199,7 @@ class Removal:
         for change in self._own_changes():
             self._say(f"Would remove {change.path}")
 
-    def run(self, *, wait: bool) -> None:
+    def run(self, *, wait: bool) -> Awaited:
         if not os.access(self._config_path.parent, os.W_OK):
             raise MisoError("this command is for an operator. Run it as root.")
         if self._asks_slurm:
@@ -170,19 +211,20 @@ class Removal:
             apply_all(changes_to({uninstall_marker(self._config_path): File("")}))
         self._stop_services()
         if self._handles_jobs and not self._drain_jobs(wait):
-            return
+            return Awaited.JOBS
         if self._in_use and not self._restore_slurm():
-            return
-        if self._returns_gpus and not self._return_gpus():
-            return
+            return Awaited.ADMINISTRATOR
+        if self._returns_gpus and (awaited := self._return_gpus()) is not Awaited.NOTHING:
+            return awaited
         if self._may_call_hooks():
             self._say("Slurm may still call the hooks. Restart it with the new slurm.conf, and run this again.")
-            return
+            return Awaited.RESTART
         if "node" in self._manifest.roles:
             lease_ending.restore_borrowed_gpus(self._config, self._node)
         self._remove_own_files()
         kept = ", ".join(map(str, (self._config_path, self._config.state_dir, self._config.spool)))
         self._say(f"slurm-miso is uninstalled. Kept: {kept}.")
+        return Awaited.NOTHING
 
     def _require_controller(self) -> None:
         try:
@@ -265,6 +307,8 @@ class Removal:
         self._report(self._reverts)
         for step in self._manual_steps:
             self._say(step)
+        if self._has_fragments:
+            return True
         if self._asks_slurm and not self._planner().plan({}, LiveNodes(self._slurm)).dangers:
             self._slurm.reconfigure()
         elif not self._asks_slurm:

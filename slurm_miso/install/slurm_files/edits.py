@@ -1,5 +1,6 @@
 """Merges the settings that slurm-miso needs, listed in `etc/slurm.conf`, into the site's Slurm configuration."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lin
 from slurm_miso.slurm.gres_syntax import counts_of
 
 _QUEUE_DEPTH = "default_queue_depth"
+_TRES = "AccountingStorageTRES"
 
 
 @dataclass
@@ -46,7 +48,14 @@ def reverts_for(slurm_conf: Path, base: Mapping[Path, str]) -> Edits:
     edits, files = Edits(), GresFiles.read(slurm_conf, base)
     if any(counts_of(gres, "mig") for gres in files.gres_of.values()):
         _set(files.conf, "GresTypes", _merged_list(files.conf.value("GresTypes"), "mig"))
+    if weights := _weights_of_slices(files.conf):
+        _set(files.conf, _TRES, _merged_list(files.conf.value(_TRES), "gres/mig"))
+        edits.manual_steps.append(
+            f"gres/mig stays in {_TRES}, because Slurm would not start without it while {' and '.join(weights)} names "
+            "it. You may delete them together."
+        )
     texts = files.conf.texts() | files.gres.texts()
+    texts |= {path: text for path, text in base.items() if path not in texts}  # no longer included
     for key, name in LUA_OF.items():
         path = slurm_conf.with_name(name)
         texts[path] = without_our_lua(_text_of(path))
@@ -55,6 +64,13 @@ def reverts_for(slurm_conf: Path, base: Mapping[Path, str]) -> Edits:
     plugstack = plugin.plugstack_path(slurm_conf)
     edits.files = as_files(texts | {plugstack: _without_our_lines(plugstack)})
     return edits
+
+
+def _weights_of_slices(conf: ConfFile) -> list[str]:
+    """The settings in which the site has given slices a weight."""
+    keys = ("TRESBillingWeights", "PriorityWeightTRES")
+    named = r"(?i)(^|,)gres/mig[=:]"
+    return [key for key in keys if any(re.search(named, line.pairs.get(key.lower(), "")) for line in conf.lines)]
 
 
 def _text_of(path: Path) -> str:
@@ -73,7 +89,7 @@ def _merge_settings(conf: ConfFile) -> None:
     """Each of our settings is a list."""
     wanted = dict(line.code.split("=", 1) for line in ConfFile(assets.ETC / "slurm.conf").lines)
     if "slurmdbd" in conf.value("AccountingStorageType").lower():
-        wanted["AccountingStorageTRES"] = "gres/mig"
+        wanted[_TRES] = "gres/mig"
     for key, ours in wanted.items():
         _set(conf, key, _merged_list(conf.value(key), ours))
 
