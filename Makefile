@@ -132,7 +132,7 @@ packages:
 	touch $@
 
 build/vm/ready: pyproject.toml tests/vm/build.sh | packages
-	$(call need,debootstrap ca-certificates)
+	$(call need,debootstrap libmariadb3 ca-certificates)
 	$(SUDO) apt-get update -qq
 	$(SUDO) tests/vm/build.sh build/vm/root
 	$(SUDO) touch $@

@@ -17,7 +17,11 @@ echo 'Acquire::Check-Valid-Until "false";' >"$root/etc/apt/apt.conf.d/old-index"
 cp /etc/hosts "$root/etc/"
 DEBIAN_FRONTEND=noninteractive "$enter" "$root" apt-get install -y -qq --no-install-recommends \
     systemd systemd-sysv udev dbus kmod procps iproute2 user-mode-linux ca-certificates \
-    nfs-kernel-server slurmctld slurmd slurm-client libslurm-dev munge python3-venv gcc libc6-dev >/dev/null
+    nfs-kernel-server slurmctld slurmd slurm-client libslurm-dev munge python3-venv gcc libc6-dev \
+    slurmdbd slurm-wlm-mysql-plugin mariadb-server python3-apt >/dev/null
+# With MariaDB's client library 11.8.9, slurmdbd is refused its first query. This machine's serves.
+cp -L "/usr/lib/$(gcc -dumpmachine)/libmariadb.so.3" "$root/usr/local/lib/"
+chroot "$root" systemctl --quiet disable mariadb slurmdbd
 ln -s uml/modules "$root/usr/lib/modules"
 chroot "$root" apt-get clean
 rm "$root/usr/sbin/policy-rc.d"
