@@ -1,5 +1,5 @@
 # The system's Python comes first, so that other users' jobs in the sandbox can run it too.
-PYTHON ?= $(shell for p in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do \
+PYTHON ?= $(shell for p in /usr/bin/python3 /usr/bin/python3.11 python3 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 SLURM_PACKAGES = slurmctld slurmd slurm-client slurm-wlm-basic-plugins libslurm-dev munge gcc libc6-dev python3 python3-venv
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
@@ -23,10 +23,14 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: demo demo-routing test-routing benchmark-routing test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
+.PHONY: deb rpm test-packages demo demo-routing test-routing benchmark-routing test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
+
+# For this machine's Python and Slurm. REQUIREMENTS, SLURM_INCLUDE and RELEASE are explained in docs/install.md.
+deb rpm:
+	PYTHON=$(PYTHON) packaging/build.sh $@
 
 # Routing needs Slurm 23.02 or later. Where the system's is older, this runs Python in the Debian 13 of test-pyslurm.
 define python_on_recent_slurm
@@ -41,7 +45,7 @@ demo-routing: setup
 benchmark-routing: setup
 	$(call python_on_recent_slurm,-m tests.benchmarks.routing)
 
-OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or vm
+OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or packages or vm
 
 # All that needs no Slurm, and a few whole stories on a real one.
 test: .venv/dev
@@ -50,7 +54,7 @@ test: .venv/dev
 # These tests mostly wait for Slurm, so several share a core.
 SLURM_TESTS = tests
 test-slurm: .venv/dev
-	$(call need,ruby)
+	$(call need,ruby patch)
 	$(BIN)/pytest -q -n 5 --dist worksteal -m 'slurm and not (core or $(OTHER_SUITES))' $(SLURM_TESTS)
 
 test-faults: .venv/dev
@@ -78,6 +82,10 @@ test-cluster: .venv/dev build/vm/ready
 	$(call need,e2fsprogs)
 	$(SUDO) $(BIN)/pytest -v --durations=0 -m vm $(VM_TESTS)
 
+test-packages: .venv/dev
+	$(call need,rpm binutils)
+	$(BIN)/pytest -q -n 2 -m packages
+
 test-browser: .venv/dev
 	$(call need,chromium)
 	$(BIN)/pytest -q -m browser
@@ -96,7 +104,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	shellcheck $(filter-out %.lua %.c,$(wildcard prolog_epilog/*)) \
-		wrappers/*.sh wrappers/*.sbatch $(TRIXIE)/*.sh tests/vm/build.sh tests/vm/site/usr/local/*bin/* .ci/run
+		wrappers/*.sh wrappers/*.sbatch packaging/*.sh $(TRIXIE)/*.sh tests/vm/build.sh tests/vm/site/usr/local/*bin/* .ci/run
 
 manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md

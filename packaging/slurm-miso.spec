@@ -18,7 +18,7 @@ BuildRequires:  gcc
 BuildRequires:  %{miso_python}
 BuildRequires:  slurm-devel
 Requires:       %{miso_python}
-Requires:       libstdc++
+Requires:       libstdc++.so.6()(64bit)
 
 %description
 Installing the package changes nothing in Slurm, and starts no service:

@@ -19,7 +19,8 @@ libraries=$("$root$home/bin/python" -I -c 'import sysconfig; print(sysconfig.get
 # shellcheck disable=SC2086 # several requirements may be given
 (set -f && "$work/pip/bin/pip" install --quiet --no-compile --target "$libraries" ${REQUIREMENTS:-.[plots]})
 rm -rf "${libraries:?}/bin" "${libraries:?}/share" "$libraries"/*.dist-info/direct_url.json
-find "$libraries" -type d -name tests -prune -exec rm -rf {} +
+find "$libraries" -type d \( -name tests -o -name include \) -prune -exec rm -rf {} +
+find "$libraries" -name '*.a' -delete
 ln -sr "$root$plugin" "$libraries/slurm_miso/shipped/prolog_epilog/"
 # A package manager may change the files' times, so the bytecode is checked by its hash.
 "$python" -m compileall -qq -f -s "$root" -p / --invalidation-mode checked-hash "$libraries"

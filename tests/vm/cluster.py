@@ -14,8 +14,9 @@ from tests.vm.machine import SYSTEM_ROOT, Machine, wait_for
 
 RELEASE = "e6250e5"
 CONFIG = "/etc/slurm-miso/slurm-miso.toml"
+SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
 _CLOCK_OFFSETS_S = {"gpu1": 40, "gpu2": -40}
-_SLURM_FILES = ("gres.conf", "plugstack.conf", "cli_filter.lua", "slurm.conf")
+_SHARED_FILES = ("gres.conf", "plugstack.conf", "cli_filter.lua", "slurm.conf")
 
 
 def on_each(machines, work):
@@ -92,7 +93,7 @@ class VirtualCluster:
 
     def restart_slurm(self):
         """As docs/install.md says."""
-        paths = [f"/etc/slurm/{name}" for name in _SLURM_FILES]
+        paths = [f"/etc/slurm/{name}" for name in _SHARED_FILES]
 
         def copy(machine):
             machine.run(f"rm -f {' '.join(paths[1:3])}")

@@ -13,7 +13,9 @@ from tests.vm.machine import SYSTEM_ROOT
 
 def build_deb(directory, release):
     options = [f"OUT={directory}/deb-{release}", f"RELEASE={release}", "REQUIREMENTS=."]
-    subprocess.run([ROOT / "tests/slurm/trixie/enter.sh", SYSTEM_ROOT, *options, "packaging/build.sh", "deb"], check=True)
+    subprocess.run(
+        [ROOT / "tests/slurm/trixie/enter.sh", SYSTEM_ROOT, *options, "packaging/build.sh", "deb"], check=True
+    )
     return next((directory / f"deb-{release}").glob("*.deb"))
 
 

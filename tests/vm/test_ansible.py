@@ -126,6 +126,8 @@ def test_removing_leaves_only_the_billing_weight_and_its_tres(site, playbook):
     assert sorted(line.partition("=")[0] for line in left) == ["AccountingStorageTRES", "PartitionName"]
     assert len({it.run("cat /etc/slurm/slurm.conf; ls /etc/slurm/*.lua || true") for it in site.machines}) == 1
     for machine in site.ours:
-        files = "systemctl list-units --plain --no-legend; find /etc/systemd /usr/local/bin /usr/bin /usr/lib -maxdepth 2"
+        files = (
+            "systemctl list-units --plain --no-legend; find /etc/systemd /usr/local/bin /usr/bin /usr/lib -maxdepth 2"
+        )
         assert "slurm-miso" not in machine.run(files)
     assert site.head.run("sacct -nPX -A physics -S now-1day --name=slurm-miso-lease -a") == ""

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.vm.cluster import CONFIG, OrdinaryJobs, on_each
+from tests.vm.cluster import CONFIG, SLURM_FILES, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
-SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
 MANAGED_MINOR = "2"  # of GPU 0: as on real nodes, the two numbers differ
 OUTAGE_S = 60
 PRINT_A_REPORT = """echo '{"version": 1, "message": 7}'"""

@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from tests.vm.cluster import on_each
+from tests.vm.cluster import SLURM_FILES, on_each
 from tests.vm.image import EMULATED_GPUS, GPUS
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
-SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
 MODES = f"cut -d' ' -f2,3 {EMULATED_GPUS}/default/gpu[0-9] | grep -x '[01] [01]' | xargs"  # current and pending
 ALL_OFF = "0 0 0 0 0 0"
 GPU_COUNT = sum(map(len, GPUS.values()))

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.vm.cluster import CONFIG, OrdinaryJobs, on_each
+from tests.vm.cluster import CONFIG, SLURM_FILES, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
+from tests.vm.sweep import Sweep
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
-SLURM_FILES = "cd /etc/slurm && tail -n +1 *.conf *.lua 2>/dev/null || true"
 METRICS = "python3 -c \"import urllib.request as r; print(r.urlopen('http://127.0.0.1:9878').read().decode())\""
 WATCHED, ROUTED, LAST = range(1, 6), range(6, 12), range(12, 14)
 HARMED = 7
@@ -21,17 +21,7 @@ def ordinary(booted_site):
 
 @pytest.fixture(scope="module")
 def sweep(booted_site):
-    booted_site.head.write("needs-a-whole-gpu", str(HARMED).encode(), user="alice")
-    return booted_site.submit("sweep-task", f"--gres=gpu:1 --time=10 --array=1-{LAST[-1]} --hold -J sweep")
-
-
-def run_tasks(site, sweep, tasks):
-    """Returns what each task's runs had."""
-    site.head.run(f"scontrol release {sweep}_[{tasks[0]}-{tasks[-1]}]")
-    listing = f"squeue -hr -t all -j {','.join(f'{sweep}_{task}' for task in tasks)} -o %T"
-    wait_for(lambda: not {"PENDING", "RUNNING", "COMPLETING"} & set(site.head.run(listing).split()), every_s=3)
-    assert set(site.head.run(listing).split()) == {"COMPLETED"}
-    return {task: site.cpu1.run(f"cat /srv/home/alice/runs.{task}").split() for task in tasks}
+    return Sweep(booted_site, LAST[-1], needs_a_whole_gpu=HARMED)
 
 
 def test_watching_changes_nothing_and_shows_each_user_their_own_jobs(site, ordinary, sweep):
@@ -46,7 +36,7 @@ def test_watching_changes_nothing_and_shows_each_user_their_own_jobs(site, ordin
     wait_for(lambda: site.doctor(site.head) == set())
     assert site.doctor(site.gpu2) == set() and site.head.run(SLURM_FILES) == before
 
-    assert run_tasks(site, sweep, WATCHED) == {task: ["whole/1"] for task in WATCHED}
+    assert sweep.run(WATCHED) == {task: ["whole/1"] for task in WATCHED}
 
     def watched_by(user):
         return json.loads(site.head.run("slurm-miso watched --json", user=user))
@@ -64,22 +54,22 @@ def test_routing_starts_waiting_tasks_on_slices_and_runs_a_harmed_one_again(site
     wait_for(lambda: site.doctor(site.head) == set())
 
     last_gpu = [ordinary.start("gpu2", gpus) for gpus in (2, 1)][-1]
-    site.head.run(f"scontrol release {sweep}_[{ROUTED[0]}-{ROUTED[-1]}]")
+    sweep.release(ROUTED)
     wait_for(lambda: site.head.run("squeue -h -n slurm-miso-lease -t pending -o %r") in ("Resources", "Priority"))
-    assert "mig" not in site.head.run(f"squeue -h -j {sweep} -O tres-per-node:")
+    assert "mig" not in site.head.run(f"squeue -h -j {sweep.job} -O tres-per-node:")
     ordinary.end(last_gpu)
-    harmed = f"{sweep}_{HARMED}"
+    harmed = f"{sweep.job}_{HARMED}"
     wait_for(lambda: site.head.run(f"squeue -hr -j {harmed} -O RestartCnt:,tres-per-node:") == "1gres/gpu:1")
     # The node's clock is slow, so it could not spare the job Slurm's two minutes of delay.
     site.head.attempt(f"scontrol update JobId={harmed} StartTime=now+2")
 
-    runs = run_tasks(site, sweep, ROUTED)
+    runs = sweep.run(ROUTED)
     assert runs.pop(HARMED) == ["slice/1", "whole/1"]
     assert list(runs.values()).count(["slice/1"]) >= 3 and all(it in (["slice/1"], ["whole/1"]) for it in runs.values())
 
 
 def test_with_the_daemon_stopped_the_site_is_plain_slurm(site, ordinary, sweep):
     site.head.run("systemctl stop slurm-miso")
-    assert run_tasks(site, sweep, LAST) == {task: ["whole/1"] for task in LAST}
+    assert sweep.run(LAST) == {task: ["whole/1"] for task in LAST}
     site.assert_no_node_is_out_of_service()
     print(ordinary.assert_unharmed(), "ordinary jobs")
