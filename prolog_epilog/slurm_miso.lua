@@ -54,8 +54,9 @@ end
 local function read_sizes()
     local file = io.open(settings.sizes)
     if not file then return nil end
-    local sizes = {}
-    for name, compute, mib in file:read("*a"):gmatch("(%S+) (%d+) (%d+)\n") do
+    local text = file:read("*a")
+    local sizes = { are_estimated = text:find("estimated\n", 1, true) }
+    for name, compute, mib in text:gmatch("(%S+) (%d+) (%d+)\n") do
         sizes[#sizes + 1] = { name = name, compute = tonumber(compute), mib = tonumber(mib) }
     end
     file:close()
@@ -257,6 +258,9 @@ function gate.submit(job, part_list, may_route)
     local ask, meets = parse_ask(asks[1].rest)
     if routed then ask, meets = routed.profile, as_large_as(routed.profile) end
     local compute = ask and least_compute(meets, sizes)
+    if ask and not compute and sizes.are_estimated and ask:find("%.") then -- the driver may yet offer that name
+        compute = least_compute(as_large_as(ask), sizes)
+    end
     if not compute then
         local verdict = ask and "no GPU here offers mig:%s." or "mig:%s is not a size."
         return refuse(verdict:format(asks[1].rest:sub(1, 40)) .. " The choices are " .. choices(sizes) .. ".")

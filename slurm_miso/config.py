@@ -70,6 +70,10 @@ class Config:
     keep_s: Duration = 7 * 86400.0
     history_s: Duration = 90 * 86400.0
 
+    require_constrain_devices: bool = True
+    may_turn_off_autodetect: bool = False
+    pool_ampere: bool = False
+
     pool: dict[str, list[Annotated[int, Meta(ge=0, le=255)]]] = field(default_factory=dict)
     lease_user: str = ""
     lease_account: str = ""

@@ -105,6 +105,8 @@ def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:
     models = {(node.node, gpu.index): gpu.model for node in nodes for gpu in node.gpus}
     managed = [models.get(gpu_id) for gpu_id in config.managed]
     sizes = {f"{p.name} {p.compute} {p.memory_mib}" for model in set(managed) if model for p in model.profiles}
+    if any(model and model.is_estimate for model in managed):
+        sizes.add("estimated")  # so the plugin rejects no profile by its name alone
     before = set(config.sizes_path.read_text().splitlines()) if config.sizes_path.exists() else set()
     after = sizes if all(managed) else sizes | before
     if after != before:

@@ -11,6 +11,7 @@ from slurm_miso.model.managed import ManagedGpus
 from slurm_miso.slurm.gres_syntax import minor_in
 
 _STATIC_SLICE = re.compile(r"(?<![a-z0-9])\dg\.\d+gb", re.IGNORECASE)  # a type of gres/gpu that the site cut for good
+_AMPERE = re.compile(r"(?<![a-z])a(100|800|30)(?!\d)", re.IGNORECASE)  # pooled only on request
 
 
 def pool_for(
@@ -33,13 +34,14 @@ def pool_for(
 
 
 def _may_be_cut(files: GresFiles, node: str) -> bool:
-    return not any(catalogue.lacks_mig(kind) or _STATIC_SLICE.search(kind) for kind in files.gpus(node))
+    kinds = files.gpus(node)
+    return not any(catalogue.lacks_mig(it) or _AMPERE.search(it) or _STATIC_SLICE.search(it) for it in kinds)
 
 
 def _offered(files: GresFiles, node: str) -> list[int]:
     """Minor numbers stand in for NVML's indexes. Where Slurm has all of a node's GPUs, they are the same set."""
     minors = sorted(minor for minor in map(minor_in, files.gpu_files(node)) if minor is not None)
-    is_detected = not files.gpu_files(node) and files.autodetect(node) in ("nvml", "nvidia")
+    is_detected = not files.gpu_files(node) and files.autodetect(node) in ("nvml", "nvidia", "full")
     return list(range(sum(files.gpus(node).values()))) if is_detected else minors
 
 

@@ -194,7 +194,7 @@ def _plan_gres(
 ) -> GresPlan:
     config, slurm_conf = site.config, Path(site.manifest.slurm_conf)
     read_inventory = cache(lambda node: surveyed.get(node) or inventory.read_inventory(config, node))
-    planner = GresPlanner(slurm_conf, site.hooks, read_inventory, as_fragments=as_fragments)
+    planner = GresPlanner(slurm_conf, site.hooks, read_inventory, config, as_fragments=as_fragments)
     if "controller" not in site.manifest.roles:
         return planner.plan({}, None)
     wanted, left, managed, pooled = {}, [], config.managed, config.pooled

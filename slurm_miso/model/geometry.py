@@ -39,6 +39,9 @@ class Profile(Struct, frozen=True):
 class GpuModel(Struct, frozen=True, cache_hash=True):
     name: str
     profiles: tuple[Profile, ...]  # one for each compute size, smallest first; no media or double-memory variants
+    # On Hopper, cuBLAS computes wrong products in half precision if MPS caps the threads below 100%.
+    allows_mps_caps: bool = True
+    is_estimate: bool = False  # scaled from another model's, until the driver has been asked in MIG mode
 
     @property
     def whole(self) -> Profile:

@@ -113,6 +113,7 @@ class GpuReport(Struct, frozen=True):
     problem: str = ""
     fault: str = ""  # why the GPU failed to make a slice, until a trial slice has succeeded
     lease: LeaseReport | None = None  # from the prolog of a lease until the GPU is Slurm's again
+    is_refused: bool = False  # it takes no new job or lease, because of the unsafe setting that `problem` names
 
 
 class SliceFailure(Struct, frozen=True):

@@ -47,6 +47,8 @@ def prolog(config: Config, node: str, run: JobRun, refusal: str = "") -> None:
                 raise MisoError(refusal)
             if not place or place.node != node:
                 raise MisoError("Slurm started the job although the daemon had not admitted it here")
+            if refusal := slices.contents.refusals.get(place.gpu, ""):
+                raise MisoError(refusal)
             device = slices.create(run.job_id, run.number, run.slurm_id, run.uid, place)
             job_environment.write(node_dir, run.slurm_id, _environment(config, slices, run, place, device.uuid))
         except MisoError as error:

@@ -11,6 +11,7 @@ from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.messages import HookState, SliceFailure
 from slurm_miso.nvidia.driver import Device, Instance
+from slurm_miso.nvidia.whole_card import WholeCard
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.spool.lock import locked
 
@@ -60,6 +61,8 @@ class LeaseRecord(Struct):
     was_in_mig_mode: bool | None = None  # None if the GPU has not been touched
     slices_cut: int = 0
     is_overdue: bool = False  # its job has ended, so only a drain keeps other jobs off the GPU
+    whole_card: WholeCard = field(default_factory=WholeCard)  # as it was before the lease
+    mode_restored_s: float | None = None  # by the monotonic clock, while its NVLinks are awaited
 
 
 class NodeRecords(Struct):
@@ -70,6 +73,7 @@ class NodeRecords(Struct):
     hooks: HookState = HookState.MISSING  # as the last `node sync` found them
     leases: dict[int, LeaseRecord] = field(default_factory=dict)  # by GPU
     pool_models: dict[str, GpuModel] = field(default_factory=dict)  # by UUID, as the driver gave them in MIG mode
+    refusals: dict[int, str] = field(default_factory=dict)  # by GPU: why it must not be cut
     has_drained: bool = False  # for an overdue lease
 
 

@@ -27,7 +27,12 @@ def are_sharing(record: SliceRecord, other: SliceRecord) -> bool:
 
 def sm_share(place: Place, model: GpuModel) -> float:
     """The fraction of the GPU's streaming multiprocessors that the job may use."""
-    return model.share(place.slice_profile(model)) * place.cap / 100
+    return model.share(place.slice_profile(model)) * _cap(place, model) / 100
+
+
+def _cap(place: Place, model: GpuModel) -> int:
+    """No policy may ask for an unsafe cap, but an older release's ticket can still hold one."""
+    return place.cap if model.allows_mps_caps else 100
 
 
 class MpsDaemons:
@@ -53,7 +58,7 @@ class MpsDaemons:
             return {}
         return {
             "CUDA_MPS_PIPE_DIRECTORY": self._directory(place.gpu, place.start),
-            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": place.cap,
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": _cap(place, model),
             "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={place.billed_profile(model).memory_mib}M",
             "SLURM_MISO_MPS_CONTROL": self._program,
         }

@@ -190,9 +190,13 @@ class Slices:
     def report(self) -> NodeReport:
         self.contents.sequence += 1
         indexes = sorted({*self._config.managed.indexes_on(self._node), *self.contents.leases})
-        gpus = tuple(replace(self._report_gpu(index), lease=self._report_lease(index)) for index in indexes)
+        gpus = tuple(self._with_refusal(replace(self._report_gpu(it), lease=self._report_lease(it))) for it in indexes)
         kept = self.contents
         return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks)
+
+    def _with_refusal(self, report: GpuReport) -> GpuReport:
+        refusal = self.contents.refusals.get(report.index)
+        return replace(report, problem=report.problem or refusal, is_refused=True) if refusal else report
 
     def _report_lease(self, index: int) -> LeaseReport | None:
         lease = self.contents.leases.get(index)

@@ -8,12 +8,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import UUID
 
 import msgspec
 
 ALLOCATION_MIB = 256
 _ANSWER_S = 60
 _THREADS_PER_BLOCK = 128
+_MULTIPROCESSOR_COUNT = 16  # among cuda.h's device attributes
 _ROUNDS = 150_000_000  # about 1.5 s for a lone block, at four cycles for each multiply-add
 
 
@@ -23,13 +25,19 @@ class CudaResult(msgspec.Struct, frozen=True):
     devices: int = 0
     total_mib: int = 0
     kernel_s: float = 0.0
+    uuid: str = ""  # of the first device, with no "GPU-" or "MIG-"
+    multiprocessors: int = 0
 
 
 class CudaProcess:
-    """It keeps a context and ALLOCATION_MIB of memory until it is stopped."""
+    """From its first work, it keeps a context and ALLOCATION_MIB of memory until it is stopped."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self._process = process
+
+    def identify(self) -> CudaResult:
+        """Says which device CUDA finds first. This alone makes no context, so it disturbs no job on that device."""
+        return self._ask("identify")
 
     def compute(self) -> CudaResult:
         """Writes to all of its memory, and waits for the GPU to finish."""
@@ -64,7 +72,7 @@ class CudaProcess:
 def cuda_process(visible_devices: str, uid: int) -> Iterator[CudaProcess]:
     process = subprocess.Popen(
         [sys.executable, "-I", "-m", __name__, str(uid)],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": visible_devices},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": visible_devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
@@ -83,24 +91,36 @@ class _CallFailed(Exception):
 class _Cuda:
     def __init__(self, library: ctypes.CDLL, kernel: bytes) -> None:
         self._library, self._kernel = library, kernel
-        count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._device, self._context = ctypes.c_int(), ctypes.c_void_p()
         self._address, self._size = ctypes.c_uint64(), ctypes.c_size_t(ALLOCATION_MIB << 20)
         self._began, self._ended = ctypes.c_void_p(), ctypes.c_void_p()
+        count, multiprocessors, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
         self._call("cuInit", 0)
         self._call("cuDeviceGetCount", ctypes.byref(count))
-        self._call("cuDeviceGet", ctypes.byref(device), 0)
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        self._call("cuCtxSetCurrent", context)
+        self._call("cuDeviceGet", ctypes.byref(self._device), 0)
+        self._call("cuDeviceGetUuid_v2", uuid, self._device)
+        self._call("cuDeviceGetAttribute", ctypes.byref(multiprocessors), _MULTIPROCESSOR_COUNT, self._device)
+        self._found = CudaResult(
+            devices=count.value, uuid=str(UUID(bytes=uuid.raw)), multiprocessors=multiprocessors.value
+        )
+
+    def _make_context(self) -> None:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), self._device)
+        self._call("cuCtxSetCurrent", self._context)
         self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         self._call("cuMemAlloc_v2", ctypes.byref(self._address), self._size)
-        self._found = CudaResult(devices=count.value, total_mib=total.value >> 20)
+        self._found = msgspec.structs.replace(self._found, total_mib=total.value >> 20)
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):
             raise _CallFailed(f"{name} returned {status}")
 
     def answer(self, request: str) -> CudaResult:
+        if request.strip() == "identify":
+            return self._found
+        if not self._context:
+            self._make_context()
         match request.split():
             case ["launch", blocks]:
                 self._launch(int(blocks))

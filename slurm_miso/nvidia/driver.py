@@ -1,4 +1,4 @@
-"""MIG operations through pynvml. A wrong ctypes argument causes a segfault, so only this file and meters.py use it.
+"""MIG operations through pynvml. A wrong ctypes argument causes a segfault, so only this package uses it.
 
 Instance handles are never kept between calls: a handle becomes invalid when its instance is destroyed, and may later
 refer to a different instance.
@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint
+from enum import StrEnum
 from typing import Any
 
 import pynvml as nvml
@@ -19,7 +20,7 @@ from slurm_miso.model.geometry import GpuModel, Profile
 
 _BASE_PROFILES = range(7)  # higher NVML profile numbers are variants with media engines or double memory
 _MAX_PROFILES = 64
-MODE_HOLDERS = "the nvidia_drm module, DCGM, nvidia-persistenced or a display server"
+MODE_HOLDERS = "DCGM, dcgm-exporter, nvsm, the nvidia_drm module, nvidia-persistenced or a display server"
 
 
 class DriverError(MisoError):
@@ -28,6 +29,14 @@ class DriverError(MisoError):
 
 class InUse(DriverError):
     """Some client of the driver still holds the slice."""
+
+
+class Reset(StrEnum):
+    """What a change of MIG mode takes."""
+
+    NOT_NEEDED = "not needed"  # Hopper and later
+    NEEDED = "needed"  # Ampere
+    IMPOSSIBLE = "impossible"  # Ampere in a virtual machine, where the change waits for a reboot
 
 
 class Instance(Struct, frozen=True):
@@ -92,7 +101,8 @@ class MigGpu:
             self._profiles = _supported(lambda enum: nvml.nvmlDeviceGetGpuInstanceProfileInfo(self._handle, enum))
             base = (self._describe(info) for enum, info in self._profiles.items() if enum in _BASE_PROFILES)
             by_size = sorted(base, key=lambda profile: profile.compute)
-            self.model = GpuModel(nvml.nvmlDeviceGetName(self._handle), tuple(by_size))
+            is_hopper = nvml.nvmlDeviceGetArchitecture(self._handle) == nvml.NVML_DEVICE_ARCH_HOPPER
+            self.model = GpuModel(nvml.nvmlDeviceGetName(self._handle), tuple(by_size), allows_mps_caps=not is_hopper)
         if not by_size:
             raise DriverError(f"GPU {index} offers no MIG profile")
 
@@ -244,10 +254,31 @@ def supports_mig(index: int) -> bool:
     return False
 
 
+def reset_of(index: int) -> Reset:
+    """Needs a `session`."""
+    with driver_call(f"open GPU {index}"):
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        if nvml.nvmlDeviceGetArchitecture(handle) != nvml.NVML_DEVICE_ARCH_AMPERE or not supports_mig(index):
+            return Reset.NOT_NEEDED
+        guests = nvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH, nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+        with suppress(nvml.NVMLError_NotSupported):
+            if nvml.nvmlDeviceGetVirtualizationMode(handle) in guests:
+                return Reset.IMPOSSIBLE
+    return Reset.NEEDED
+
+
+def why_pending(index: int, *, on: bool) -> str:
+    """Why the driver has not applied a change of mode. Needs a `session`."""
+    change, reset = f"to turn MIG {'on' if on else 'off'}", reset_of(index)
+    if reset is Reset.IMPOSSIBLE:
+        return f"GPU {index} needs a reset {change}, which in a virtual machine takes a reboot."
+    need = "a reset" if reset is Reset.NEEDED else "to be idle"
+    return f"GPU {index} needs {need} {change}, but is in use, probably by {MODE_HOLDERS}."
+
+
 def _reset_blocked(index: int) -> DriverError:
     return DriverError(
-        f"GPU {index} needs a reset to turn MIG on, but is in use, probably by {MODE_HOLDERS}. "
-        "Stop that client and run `slurm-miso node enable-mig`, or reboot."
+        f"{why_pending(index, on=True)} Reboot, or stop any such client and run `slurm-miso node enable-mig`."
     )
 
 

@@ -30,10 +30,8 @@ def switch(index: int, *, on: bool) -> None:
         if pending and not current:
             with suppress(DriverError):
                 driver.request_mig_mode(index, on=False)
-    if pending == on or isinstance(refusal, driver.InUse):
-        raise NeedsReset(
-            f"GPU {index} needs a reset to turn MIG {word}, but is in use, probably by {driver.MODE_HOLDERS}."
-        )
+        if pending == on or isinstance(refusal, driver.InUse):
+            raise NeedsReset(driver.why_pending(index, on=on))
     raise DriverError(f"{refusal or f'the driver claimed to turn MIG {word} for GPU {index}, but did not'}.")
 
 

@@ -191,6 +191,8 @@ def _illegal_place(place: Place, gpu: Gpu, uses_mps: bool, checks_mps_memory: bo
         return "the policy's definition does not set `uses_mps`"
     if not 1 <= place.cap <= 100:
         return "`cap` must be between 1 and 100"
+    if place.cap < 100 and not model.allows_mps_caps:
+        return f"`cap` must be 100 on the {model.name}, where cuBLAS can compute wrong results under a lower one"
     if checks_mps_memory and not model.profile(place.part):
         return "`part` must name the profile whose memory the job may use"
     return ""

@@ -12,7 +12,7 @@ from slurm_miso.errors import MisoError
 
 MAX_GPUS = 16
 _INSTANCE_IDS = 15
-_AMPERE = ("A100", "A30")  # GPM came with Hopper, the next generation
+_ARCHITECTURES = {"Ampere": 7, "Hopper": 9, "Blackwell": 10}  # as nvml.h numbers them
 
 
 class Emulator:
@@ -55,7 +55,9 @@ class Emulator:
             minor = index if minors_in_order else len(models) - 1 - index
             name = catalogue.gpu_model(model).name
             (node / f"gpu{index}").write_text(_card(name, minor))
-            if not name.startswith(_AMPERE):
+            architecture = catalogue.listings()[name]["architecture"]
+            (node / f"gpu{index}.architecture").write_text(str(_ARCHITECTURES[architecture]))
+            if architecture != "Ampere":  # GPM came with Hopper
                 (node / f"gpu{index}.gpm").touch()
             (node / f"root/proc/driver/nvidia/capabilities/gpu{minor}/mig").mkdir(parents=True)
             for instance in range(_INSTANCE_IDS):
@@ -85,6 +87,10 @@ class Emulator:
     def measure_slices_against_the_whole_gpu(self, node: str, gpu: int) -> None:
         (self.directory / node / "held" / f"{gpu}.gpm-of-whole").touch()
 
+    def hide_whole_gpus_beside_a_slice(self, node: str) -> None:
+        """As CUDA does before driver 570, for a process that can open the slice."""
+        (self.directory / node / "held/0.hides").touch()
+
     def lose(self, node: str, gpu: int) -> None:
         (self.directory / node / "lost" / str(gpu)).touch()
 
@@ -103,6 +109,21 @@ class Emulator:
     def make_numa_node(self, node: str, gpu: int, kept_mib: int) -> None:
         """As on a GH200, where the used memory includes pages that Linux has kept from earlier processes."""
         (self.directory / node / f"gpu{gpu}.numa").write_text(str(kept_mib))
+
+    def pass_through(self, node: str, gpu: int) -> None:
+        """As in a virtual machine."""
+        (self.directory / node / f"gpu{gpu}.pass-through").touch()
+
+    def connect(self, node: str, gpu: int, *, links: int, is_in_fabric: bool) -> None:
+        """Sets what the driver says of the card's NVLinks. A card starts with none."""
+        (self.directory / node / f"gpu{gpu}.links").write_text(str(links))
+        (self.directory / node / f"gpu{gpu}.fabric").write_text(str(int(is_in_fabric)))
+
+    def turn_accounting_on(self, node: str, gpu: int) -> None:
+        (self.directory / node / f"gpu{gpu}.accounting").touch()
+
+    def has_accounting(self, node: str, gpu: int) -> bool:
+        return (self.directory / node / f"gpu{gpu}.accounting").exists()
 
     def mig_mode(self, node: str, gpu: int) -> tuple[bool, bool]:
         """The current mode and the pending one."""
@@ -125,7 +146,7 @@ def build_library(source: str, library: Path, *options: str) -> None:
 
 def _card(model: str, minor: int) -> str:
     profiles = catalogue.listings()[model]["profiles"]
-    memory_mib = max(profile["memory_mib"] for profile in profiles)
+    memory_mib = catalogue.listings()[model].get("card_memory_mib") or max(it["memory_mib"] for it in profiles)
     lines = [f"{minor} 1 1 {memory_mib} GPU-{uuid.uuid4()} {model} (emulated)"]
     keys = ("nvml_enum", "profile_id", "compute_slices", "max_instances", "sm_count", "memory_mib", "placement_size")
     for profile in profiles:

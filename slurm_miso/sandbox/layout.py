@@ -43,6 +43,7 @@ _SHORT_TIMERS = {
     "retry_s": 3,
     "horizon_s": 30,
 }
+_SAFE_WHEN_EMULATED = {"require_constrain_devices": False, "pool_ampere": True}
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,8 @@ class Layout:
             "metrics_address": "",
             "watch_metrics_address": "",
         }
-        settings = {**paths, **_SHORT_TIMERS, **({"route_partitions": ["*"]} if shape.route else {}), **shape.settings}
+        routing = {"route_partitions": ["*"]} if shape.route else {}
+        settings = {**paths, **_SHORT_TIMERS, **_SAFE_WHEN_EMULATED, **routing, **shape.settings}
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         for table, indexes in (("pool", shape.pooled), ("gpus", range(len(shape.pooled), shape.gpus))):
             lines += [f"[{table}]", f'"n[1-{shape.nodes}]" = {list(indexes)}'] if indexes else []

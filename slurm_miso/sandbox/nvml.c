@@ -10,6 +10,7 @@
  *                   PERCENT is of the device's own multiprocessors. ENGINE is graphics, encoder, decoder, jpeg or ofa.
  *   held/GPU.gpm-of-whole   GPM gives a slice's activity as a part of the whole GPU, which we assume it does not
  *   gpuN.gpm        the card has GPM                   gpuN.numa        it is a NUMA node, and Linux keeps "MIB" of it
+ *   gpuN.architecture, gpuN.links, gpuN.fabric   a number each         gpuN.pass-through, gpuN.accounting   that is on
  *   root/           the driver's part of /proc and /dev        unknown-enum-N   the driver rejects this profile enum
  */
 #include <fcntl.h>
@@ -240,18 +241,18 @@ static Usage usage_of(Call *call, u kind) {
     return usage;
 }
 
-/* Returns whether the GPU is a NUMA node. */
-static int read_kept_by_linux(Call *call, u *mib) {
-    FILE *file = fopen(at("gpu%u.numa", call->gpu), "re");
-    int is_numa_node = file && fscanf(file, "%u", mib) == 1;
+/* Reads the number in gpuN.NAME, and returns whether there is one. */
+static int read_number(Call *call, const char *name, u *number) {
+    FILE *file = fopen(at("gpu%u.%s", call->gpu, name), "re");
+    int is_there = file && fscanf(file, "%u", number) == 1;
     if (file) fclose(file);
-    return is_numa_node;
+    return is_there;
 }
 
 int nvmlDeviceGetNumaNodeId(Handle gpu, u *node) {
     READ(gpu, GPU);
     u kept;
-    REQUIRE(read_kept_by_linux(&call, &kept), NOT_SUPPORTED);
+    REQUIRE(read_number(&call, "numa", &kept), NOT_SUPPORTED);
     *node = 1 + call.gpu;
     return OK;
 }
@@ -281,7 +282,7 @@ int nvmlDeviceGetMemoryInfo(Handle device, Memory *memory) {
     READ_DEVICE(device);
     uint64_t total = kind_of(device) == GPU ? call.card->mib : profile_of(&call)->mib;
     u kept = 0;
-    read_kept_by_linux(&call, &kept);
+    read_number(&call, "numa", &kept);
     uint64_t used = usage_of(&call, kind_of(device)).mib + kept;
     *memory = (Memory){total << 20, (total - used) << 20, used << 20};
     return OK;
@@ -308,6 +309,52 @@ int nvmlDeviceGetPersistenceMode(Handle gpu, u *mode) {
     *mode = access(at("gpu%u.not-persistent", call.gpu), F_OK) != 0;
     return OK;
 }
+
+int nvmlDeviceGetArchitecture(Handle gpu, u *architecture) {
+    READ(gpu, GPU);
+    return read_number(&call, "architecture", architecture) ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetVirtualizationMode(Handle gpu, u *mode) {
+    READ(gpu, GPU);
+    *mode = !access(at("gpu%u.pass-through", call.gpu), F_OK);
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkState(Handle gpu, u link, u *is_up) {
+    READ(gpu, GPU);
+    u links;
+    REQUIRE(read_number(&call, "links", &links), NOT_SUPPORTED);
+    *is_up = link < links;
+    return OK;
+}
+
+enum { FABRIC_IN_PROGRESS = 2, FABRIC_COMPLETED };
+typedef struct { unsigned char cluster[16]; int status; u clique; unsigned char state; } Fabric;
+
+int nvmlDeviceGetGpuFabricInfo(Handle gpu, Fabric *fabric) {
+    READ(gpu, GPU);
+    u has_joined;
+    REQUIRE(read_number(&call, "fabric", &has_joined), NOT_SUPPORTED);
+    *fabric = (Fabric){.state = has_joined ? FABRIC_COMPLETED : FABRIC_IN_PROGRESS};
+    return OK;
+}
+
+int nvmlDeviceGetAccountingMode(Handle gpu, u *mode) {
+    READ(gpu, GPU);
+    *mode = !access(at("gpu%u.accounting", call.gpu), F_OK);
+    return OK;
+}
+
+int nvmlDeviceSetAccountingMode(Handle gpu, u mode) {
+    WRITE(gpu, GPU);
+    REQUIRE(!call.card->mode, NOT_SUPPORTED);
+    const char *path = at("gpu%u.accounting", call.gpu);
+    if (mode) close(open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644));
+    else unlink(path);
+    return OK;
+}
+
 int nvmlDeviceGetMaxMigDeviceCount(Handle gpu, u *count) { READ(gpu, GPU); *count = MIG_INDEXES; return OK; }
 int nvmlDeviceGetGpuInstanceId(Handle device, u *id) { READ(device, MIG); *id = call.id; return OK; }
 int nvmlDeviceGetComputeInstanceId(Handle device, u *id) { READ(device, MIG); *id = 0; return OK; }
@@ -332,6 +379,7 @@ int nvmlDeviceSetMigMode(Handle gpu, u mode, int *activation) {
     if (!access(at("held/%u.0", call.gpu), F_OK) || !access(at("held/%u.reset", call.gpu), F_OK)) *activation = IN_USE;
     call.card->pending = mode;
     if (*activation == OK) call.card->mode = mode;
+    if (call.card->mode) unlink(at("gpu%u.accounting", call.gpu));
     dprintf(card, "%u %u %u", call.card->minor, call.card->mode, call.card->pending);
     close(card);
     return OK;

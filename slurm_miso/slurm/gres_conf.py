@@ -46,6 +46,10 @@ class GresConf:
         found = [line.pairs["autodetect"].lower() for line in lines if "autodetect" in line.pairs]
         return found[-1] if found else "off"
 
+    def detects_with_nvml(self, node: str) -> bool:
+        """`full` tries NVML first."""
+        return self.autodetect(node) in ("nvml", "full")
+
     def gpu_minors(self, node: str) -> list[int | None]:
         """The node's GPUs as Slurm numbers them. Empty if only AutoDetect names them.
 

@@ -79,6 +79,8 @@ class VirtualCluster:
         """As docs/install.md says, once the package is there."""
         install = "/opt/slurm-miso/bin/slurm-miso install"
         self.head.run(f"{install} --role controller --spool /shared/slurm-miso {' '.join(options)}")
+        if "pool_ampere" in self.head.run("cat /opt/slurm-miso/lib/*/site-packages/slurm_miso/config.py"):
+            settings += "\npool_ampere = true"  # for gpu1. The release has no such key.
         self.head.write(CONFIG, f"{settings}\n{self.head.run(f'cat {CONFIG}')}\n".encode())
         for node in self.gpu_nodes:
             self.head.copy_to(node, CONFIG)

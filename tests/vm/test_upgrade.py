@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.vm.cluster import RELEASE, OrdinaryJobs, on_each
+from tests.vm.cluster import CONFIG, RELEASE, OrdinaryJobs, on_each
 from tests.vm.machine import wait_for
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(3600)]
@@ -39,7 +39,8 @@ def test_an_upgrade_loses_no_job_and_takes_root_from_the_daemon(site):
     assert mover.wait_for_run(1) is other
 
     site.install_package(site.gpu_nodes)
-    restart = "slurm-miso install && systemctl daemon-reload && systemctl restart slurmd slurm-miso-watch"
+    restart = f"sed -i '1i pool_ampere = true' {CONFIG} && "  # as the changelog asks of a site that pools A100s
+    restart += "slurm-miso install && systemctl daemon-reload && systemctl restart slurmd slurm-miso-watch"
     on_each(site.gpu_nodes, lambda node: node.run(restart))
     site.wait_for_slurm()
     assert "Slurm's files are up to date" in site.head.run("slurm-miso install --edit-slurm")

@@ -11,6 +11,7 @@ from slurm_miso.cli.options import config_option
 from slurm_miso.cli.options.installation_options import explain_permission_errors, listed_gpus, node_option
 from slurm_miso.config import load_config
 from slurm_miso.install.gpus.mig_mode import MigModes, Outcome
+from slurm_miso.install.manifest import Manifest, read_manifest
 from slurm_miso.node.sync import sync_node
 from slurm_miso.node.watch.watcher import Watcher
 
@@ -28,7 +29,8 @@ def sync(config_path: Path, node: str) -> None:
     """Publish this node's GPUs and slices, and clean up after jobs and leases that are gone."""
     config = load_config(config_path)
     listed_gpus(config, config_path, node)
-    for gpu in sync_node(config, config_path, node).gpus:
+    manifest = read_manifest(config_path) or Manifest()
+    for gpu in sync_node(config, config_path, node, slurm_conf=manifest.slurm_conf).gpus:
         slices = ", ".join(f"{found.profile} at slot {found.start} ({found.state})" for found in gpu.slices)
         lease = f" (lease {gpu.lease.job_id}, {gpu.lease.state})" if gpu.lease else ""
         click.echo(f"{node} GPU {gpu.index}: {gpu.problem or gpu.fault or slices or 'no slices'}{lease}")

@@ -161,7 +161,8 @@ class Tick:
         node, gpu = self.input.cluster.nodes.get(gpu_id[0]), self.gpus.get(gpu_id)
         is_set_aside = gpu_key(gpu_id) in self.ledger.resting or gpu_key(gpu_id) in self.input.controls.drained
         has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING
-        return bool(node and node.usable and gpu and gpu.model and not gpu.fault and has_hooks and not is_set_aside)
+        can_be_cut = gpu and gpu.model and not gpu.fault and not gpu.is_refused
+        return bool(node and node.usable and can_be_cut and has_hooks and not is_set_aside)
 
     def model_of(self, place: Place | None) -> GpuModel | None:
         """The model of the place's GPU, or None if that GPU is unusable or has no such profile."""

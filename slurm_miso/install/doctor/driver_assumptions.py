@@ -1,15 +1,18 @@
 """The part of `doctor --hardware` that tests what slurm-miso assumes of the driver, apart from the placements."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
 from slurm_miso.node.slices import Slices
-from slurm_miso.nvidia import driver
+from slurm_miso.nvidia import driver, whole_card
 from slurm_miso.nvidia.cuda_probe import ALLOCATION_MIB, CudaProcess, CudaResult, cuda_process
+from slurm_miso.nvidia.whole_card import LINKS_WAIT_S
 
 TEST_JOB = "doctor"  # recorded like a real job, so that `node sync` cleans up after an interrupted test
 MEMORY_TOLERANCE = 0.05
@@ -42,7 +45,7 @@ def _error_of(action: Callable[[], object]) -> MisoError | None:
     return None
 
 
-def observe_a_busy_slice(slices: Slices, node: str, index: int, *, is_fenced: bool) -> Iterator[Observation]:
+def observe_a_busy_slice(slices: Slices, node: str, index: int, config: Config) -> Iterator[Observation]:
     """Creates the smallest slice, runs CUDA on it, and destroys it."""
     gpu = slices.gpus[index]
     profile = gpu.model.profiles[0]
@@ -56,7 +59,8 @@ def observe_a_busy_slice(slices: Slices, node: str, index: int, *, is_fenced: bo
             yield Observation("the slice's owner can use CUDA, and sees one device", works, result.error)
             if works:
                 yield from _memory_figures(result, device.uuid, profile.memory_mib)
-                yield _another_user(device.uuid, is_fenced)
+                yield _another_user(device.uuid, config.fence)
+                yield from _a_whole_gpu_beside(relies_on_it=not config.require_constrain_devices)
                 yield from _changes_beside(process, gpu)
     finally:
         errors = destroy_test_slices(slices)
@@ -83,6 +87,21 @@ def _another_user(uuid: str, is_fenced: bool) -> Observation:
     return Observation(assumption, error.startswith("cu"), error)  # a refusal names the CUDA call
 
 
+def _a_whole_gpu_beside(*, relies_on_it: bool) -> Iterator[Observation]:
+    """Under ConstrainDevices a job cannot open the cut GPU at all, so a failure counts only at a site without it."""
+    whole = [index for index in range(driver.gpu_count()) if not driver.mig_mode(index)[0]]
+    if not whole:
+        return
+    gpu = driver.whole_gpu(whole[-1])
+    with cuda_process(str(gpu.index), os.geteuid() or _ANOTHER_USER) as process:
+        found = process.identify()
+    assumption = "without ConstrainDevices, a job finds its whole GPU beside a cut one"
+    if f"GPU-{found.uuid}" == gpu.uuid:
+        yield Observation(assumption, True)
+    else:
+        yield Observation(assumption, False if relies_on_it else None, found.error or "it found another device")
+
+
 def _changes_beside(process: CudaProcess, gpu: driver.MigGpu) -> Iterator[Observation]:
     (busy,), profile = gpu.instances(), gpu.model.profiles[0]
 
@@ -105,6 +124,15 @@ def observe_persistence(index: int) -> Observation:
     with driver.session():
         is_on = driver.is_persistent(index)
     return Observation("persistence mode is on", is_on, "" if is_on else "systemctl enable --now nvidia-persistenced")
+
+
+def observe_connections(index: int, before: whole_card.WholeCard) -> Observation:
+    """After MIG mode has been turned off again."""
+    began_s = time.monotonic()
+    with driver.session():
+        while (missing := whole_card.missing_connections(index, before)) and time.monotonic() < began_s + LINKS_WAIT_S:
+            time.sleep(0.5)
+    return Observation("the NVLinks come back", not missing, missing or f"in {time.monotonic() - began_s:.0f} s")
 
 
 def observe_mode_change(index: int, *, on: bool) -> Iterator[Observation]:

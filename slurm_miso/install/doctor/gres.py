@@ -47,8 +47,9 @@ def _count_on(context: CheckContext, files: GresFiles, node: str) -> Findings:
         yield failed(
             f"{node} has Gres=mig:{count}, but its managed GPUs have {sum(sizes) or 'some'} compute slices", _REPAIR
         )
-    if files.autodetect(node) == "nvml":  # AutoDetect=nvidia knows nothing of MIG, and so is harmless
-        yield failed(f"{node} has AutoDetect=nvml, which counts slices as GPUs, so a restart drains it", _REPAIR)
+    if files.detects_with_nvml(node):  # AutoDetect=nvidia knows nothing of MIG, and so is harmless
+        setting = f"AutoDetect={files.autodetect(node)}"
+        yield failed(f"{node} has {setting}, which counts slices as GPUs, so a restart drains it", _REPAIR)
 
 
 def whole_gpus(context: CheckContext) -> Findings:

@@ -13,7 +13,7 @@ from slurm_miso.install.doctor.driver_assumptions import MEMORY_TOLERANCE, TEST_
 from slurm_miso.model.geometry import GpuModel, Place, Profile
 from slurm_miso.node.records import RecordFile
 from slurm_miso.node.slices import Slices, open_slices
-from slurm_miso.nvidia import driver
+from slurm_miso.nvidia import driver, whole_card
 from slurm_miso.nvidia.call_times import CallTimes, timing_nvml_calls
 
 
@@ -116,7 +116,7 @@ class _GpuTest:
             if self._may_go_on(slices, "CUDA"):
                 try:
                     results.observations += driver_assumptions.observe_a_busy_slice(
-                        slices, self._node, self._index, is_fenced=self._config.fence
+                        slices, self._node, self._index, self._config
                     )
                 except MisoError as error:
                     results.observations.append(Observation("a slice can be made for CUDA", False, str(error)))
@@ -129,6 +129,11 @@ class _GpuTest:
     def run_with_mode_changes(self) -> None:
         with driver.session():
             self.results.began_in_mig_mode = driver.mig_mode(self._index)[0]
+            reset, before = driver.reset_of(self._index), whole_card.read(self._index)
+        if reset is driver.Reset.IMPOSSIBLE:
+            self.run()
+            self.results.not_tried = "a change of MIG mode, which in a virtual machine takes a reboot on this card"
+            return
         if self.results.began_in_mig_mode:
             self.run()
             if not self.results.not_tried:
@@ -140,6 +145,10 @@ class _GpuTest:
             self.run()
         finally:
             self._change_mode(on=False)
+            with suppress(MisoError), driver.session():  # it fails if the mode is still on, which has been noted
+                whole_card.restore_accounting(self._index, before)
+        if before.links or before.is_in_fabric:
+            self.results.observations.append(driver_assumptions.observe_connections(self._index, before))
 
     def _change_mode(self, *, on: bool, and_back: bool = False) -> None:
         with RecordFile(self._config.node_dir_of(self._node)).editing():

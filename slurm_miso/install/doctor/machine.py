@@ -123,6 +123,8 @@ def node_reports(context: CheckContext) -> Findings:
         if not gpu:
             yield failed(f"{node} has not reported GPU {index}", "Run `slurm-miso node sync` on that node.")
             continue
+        if gpu.is_refused and (node, index) in context.config.dedicated:  # the check `pool` reports the others
+            yield failed(f"{node}: {gpu.problem}", f"Then, on {node}: slurm-miso node sync")
         for found in gpu.slices:
             where = f"the {found.profile} at slot {found.start} of {node} GPU {index}"
             if found.state is SliceState.STUCK:
@@ -140,7 +142,8 @@ def node_reports(context: CheckContext) -> Findings:
 def mig_mode(context: CheckContext) -> Findings:
     """MIG is on for each dedicated GPU"""
     dedicated = context.config.dedicated
-    problems = {gpu_id: gpu.problem for gpu_id, gpu in context.reported.items() if gpu_id in dedicated}
+    reported = {gpu_id: gpu for gpu_id, gpu in context.reported.items() if gpu_id in dedicated}
+    problems = {gpu_id: "" if gpu.is_refused and gpu.model else gpu.problem for gpu_id, gpu in reported.items()}
     if os.geteuid() == 0:
         for index in dedicated.indexes_on(context.node):  # the last report may be out of date
             try:

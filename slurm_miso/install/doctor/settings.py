@@ -8,6 +8,7 @@ from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, skipped, warning
 from slurm_miso.install.files import LUA_OF
 from slurm_miso.install.manifest import uninstall_marker
+from slurm_miso.install.slurm_files.lua_loading import script_path
 from slurm_miso.model.cluster import LICENCE
 from slurm_miso.slurm.accounting import bills_slices, has_database, read_limits, read_partitions
 from slurm_miso.slurm.commands import GATE
@@ -26,7 +27,7 @@ def controller(context: CheckContext) -> Findings:
 def gate(context: CheckContext) -> Findings:
     """the submit plugin makes MIG jobs wait for the daemon, and their licence is reserved"""
     for key, name in LUA_OF.items():
-        path, report = context.slurm_conf.with_name(name), failed if key == "JobSubmitPlugins" else warning
+        path, report = script_path(context.slurm_conf, name), failed if key == "JobSubmitPlugins" else warning
         script = read_file(path)
         if "lua" not in context.settings.get(key, ""):
             yield report(f"{key} does not include lua, so {name} is not run", REINSTALL)

@@ -19,7 +19,9 @@ from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.changes import make_directory
 from slurm_miso.install.manifest import Manifest
+from slurm_miso.model.geometry import GpuModel
 from slurm_miso.nvidia import driver
+from slurm_miso.nvidia.driver import Reset
 from slurm_miso.slurm.backend import release_of
 from slurm_miso.slurm.conf_files import ConfFile, nodes_of
 from slurm_miso.slurm.gres_syntax import files_of, minor_in
@@ -40,6 +42,7 @@ class Card(Struct, frozen=True):
     slices: int  # compute slices; 0 if the GPU does not support MIG
     device: str = ""  # empty if the driver has not made the GPU's device file
     tokens: tuple[str, ...] = ()  # one for each compute slice of a managed GPU that has a device file
+    reset: Reset = Reset.NOT_NEEDED
 
 
 Inventory = tuple[Card, ...]  # all of a node's GPUs, by index
@@ -77,11 +80,7 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
         for index, name in enumerate(driver.names()):
             minor, (is_on, will_be_on) = driver.minor_of(index), driver.mig_mode(index)
             is_managed = (node, index) in config.managed
-            model = (
-                driver.MigGpu(index).model
-                if is_on and is_managed
-                else catalogue.gpu_model(_model(name) or manifest.gpu_model)
-            )
+            model = driver.MigGpu(index).model if is_on and is_managed else _expected_model(index, manifest)
             paths = named.get(minor), config.driver_root_of(node) / f"dev/nvidia{minor}"
             device = next((str(path) for path in paths if path and path.is_char_device()), "")
             slices = model.whole.compute if driver.supports_mig(index) else 0
@@ -90,14 +89,16 @@ def survey(config: Config, config_path: Path, node: str, manifest: Manifest) -> 
                 if device and is_managed
                 else ()
             )
-            cards.append(Card(index, minor, name, is_on or will_be_on, slices, device, tokens))
+            cards.append(Card(index, minor, name, is_on or will_be_on, slices, device, tokens, driver.reset_of(index)))
     return tuple(cards)
 
 
-def _model(name: str) -> str | None:
-    """With MIG off the driver lists no profile. Models of one family have the same number of compute slices."""
-    words = set(re.split(r"[ -]", name.upper()))
-    return next((model for model in catalogue.listings() if model.upper().partition("-")[0] in words), None)
+def _expected_model(index: int, manifest: Manifest) -> GpuModel:
+    """With MIG off the driver lists no profile."""
+    gpu = driver.whole_gpu(index)
+    if catalogue.family_of(gpu.name) and driver.supports_mig(index):
+        return catalogue.likely_model(gpu.name, driver.total_mib(gpu.uuid))
+    return catalogue.gpu_model(manifest.gpu_model)
 
 
 def missing_tokens(inventory: Inventory) -> list[Path]:

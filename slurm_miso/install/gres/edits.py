@@ -99,7 +99,7 @@ def _edit_for(files: GresFiles, node: str, layout: MigGres, inventory: Inventory
 
 def _must_not_detect(files: GresFiles, node: str, layout: MigGres, inventory: Inventory) -> bool:
     """NVML would count slices as GPUs. Any detection reorders the GPUs, and a lease's prolog must know their order."""
-    if files.autodetect(node) == "nvml":
+    if files.detects_with_nvml(node):
         return True
     minors = [card.minor for card in inventory]
     return bool(layout.pooled) and minors != sorted(minors) and files.autodetect(node) != "off"

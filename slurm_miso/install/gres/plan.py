@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.changes import FileChange, apply_all
 from slurm_miso.install.gpus.inventory import Card, Inventory
@@ -17,9 +18,11 @@ from slurm_miso.install.gres.misdirection import misdirection, pool_misdirection
 from slurm_miso.install.gres.whole_gpus import change_for
 from slurm_miso.install.slurm_files.fragments import including_its_fragment
 from slurm_miso.install.slurm_files.undo import without_our_edits
+from slurm_miso.node import refusals
 from slurm_miso.slurm.gres_syntax import counts_of, minor_in
 
 _JOBS_NAMED = 10
+_DEFAULTS = Config(spool="")
 
 
 @dataclass
@@ -48,9 +51,15 @@ class GresPlan:
 
 class GresPlanner:
     def __init__(
-        self, slurm_conf: Path, hooks: Path, read_inventory: Callable[[str], Inventory], *, as_fragments: bool = False
+        self,
+        slurm_conf: Path,
+        hooks: Path,
+        read_inventory: Callable[[str], Inventory],
+        config: Config = _DEFAULTS,
+        *,
+        as_fragments: bool = False,
     ) -> None:
-        self._slurm_conf, self._read_inventory = slurm_conf, read_inventory
+        self._slurm_conf, self._read_inventory, self._config = slurm_conf, read_inventory, config
         self.present = GresFiles.read(slurm_conf)
         gres_conf = slurm_conf.with_name("gres.conf")
         own = [without_our_edits(slurm_conf, hooks), without_our_edits(gres_conf, hooks)]
@@ -99,13 +108,27 @@ class GresPlanner:
     def _require_safe(self, node: str, layout: MigGres) -> None:
         """Only a GPU that is new to its table is refused. `doctor` reports on those that the node already has."""
         inventory, present = self._read_inventory(node), self.present_layout(node)
-        change_for(self._own, node, layout, inventory)  # raises if the site's files are unclear
-        problem = ""
-        if self._own.gpus(node) and _indexes(layout.dedicated) - _indexes(present.dedicated):
-            problem = misdirection(self.present.conf, inventory, sorted(_indexes(layout.dedicated)))
-        if not problem and _indexes(layout.pooled) - _indexes(present.pooled):
-            problem = pool_misdirection(self._own, node, inventory)
-        if problem:
+        leaving = change_for(self._own, node, layout, inventory).leaving  # raises if the site's files are unclear
+        pooled, dedicated = _indexes(layout.pooled), _indexes(layout.dedicated)
+        newly_pooled, newly_dedicated = pooled - _indexes(present.pooled), dedicated - _indexes(present.dedicated)
+        problems = [
+            refusals.for_reset(self._config, it.index, it.reset) for it in inventory if it.index in newly_pooled
+        ]
+        if newly_pooled or newly_dedicated:
+            whole = sum(self._own.gpus(node).values()) - len(leaving)
+            counts = {"whole": whole, "pooled": len(pooled), "dedicated": len(dedicated)}
+            problems.append(refusals.for_mixing(self._config, self.present.conf, **counts))
+        if newly_dedicated and self._own.gpus(node):
+            problems.append(misdirection(self.present.conf, inventory, sorted(dedicated)))
+        if newly_pooled:
+            problems.append(pool_misdirection(self._own, node, inventory))
+        if not present and self.present.detects_with_nvml(node) and not self._config.may_turn_off_autodetect:
+            problems.append(
+                f"AutoDetect={self.present.autodetect(node)} counts slices as GPUs, and without it Slurm records no "
+                "gres/gpumem or gres/gpuutil for any job on the node, and ignores --gpu-freq. "
+                "To accept that, set may_turn_off_autodetect = true."
+            )
+        if problem := next(filter(None, problems), ""):
             raise MisoError(problem)
 
     def still_in_mig_mode(self, node: str, except_for: Iterable[int] = ()) -> tuple[MigGres, list[str]]:

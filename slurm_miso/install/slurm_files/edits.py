@@ -10,7 +10,7 @@ from slurm_miso.install import plugin
 from slurm_miso.install.changes import File, as_files, read_file
 from slurm_miso.install.files import LUA_OF
 from slurm_miso.install.gres.layout import GresFiles
-from slurm_miso.install.slurm_files.lua_loading import has_own_code, loading, without_our_lua
+from slurm_miso.install.slurm_files.lua_loading import has_own_code, loading, script_path, without_our_lua
 from slurm_miso.install.slurm_files.undo import entry_name
 from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
 from slurm_miso.slurm.gres_syntax import counts_of
@@ -30,7 +30,7 @@ def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str]) -> Edits:
     edits, present, conf = Edits(), ConfFile(slurm_conf), ConfFile(slurm_conf, base)
     texts = {}
     for key, name in LUA_OF.items():
-        path, is_in_use = slurm_conf.with_name(name), _runs_lua(present, key)
+        path, is_in_use = script_path(slurm_conf, name), _runs_lua(present, key)
         texts[path] = loading(_text_of(path), hooks / name, is_in_use=is_in_use)
         if has_own_code(_text_of(path)) and not is_in_use:
             edits.manual_steps.append(f"Slurm was not running {path}, so its code is commented out until `uninstall`.")
@@ -57,7 +57,7 @@ def reverts_for(slurm_conf: Path, base: Mapping[Path, str]) -> Edits:
     texts = files.conf.texts() | files.gres.texts()
     texts |= {path: text for path, text in base.items() if path not in texts}  # no longer included
     for key, name in LUA_OF.items():
-        path = slurm_conf.with_name(name)
+        path = script_path(slurm_conf, name)
         texts[path] = without_our_lua(_text_of(path))
         if has_own_code(_text_of(path)) and _runs_lua(ConfFile(slurm_conf), key) and not _runs_lua(files.conf, key):
             edits.manual_steps.append(f"Slurm no longer runs your code in {path}. To keep it running, set {key}=lua.")

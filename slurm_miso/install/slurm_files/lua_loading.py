@@ -6,8 +6,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from slurm_miso.slurm.conf_files import ConfFile
+
 _ADDED, _DORMANT = " -- added by slurm-miso", "--not in use before slurm-miso: "
 _CLI_CALLBACKS = ("slurm_cli_setup_defaults", "slurm_cli_pre_submit", "slurm_cli_post_submit")
+
+
+def script_path(slurm_conf: Path, name: str) -> Path:
+    """Where Slurm looks for the site's script. From 25.11, a setting can move cli_filter.lua."""
+    moved = re.search(r"(?i)\bcli_filter_lua_path=([^,]+)", ConfFile(slurm_conf).value("CliFilterParameters"))
+    return Path(moved[1]) if moved and name == "cli_filter.lua" else slurm_conf.with_name(name)
 
 
 def load_statement(ours: Path) -> str:

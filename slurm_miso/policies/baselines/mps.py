@@ -32,7 +32,8 @@ class MpsPacking:
             return None
         if self.respects_memory and not (job.may_share and job.floor.compute * _JOBS_PER_GPU <= model.whole.compute):
             return Place.whole_gpu(gpu.id, model) if not residents and job.floor.admits(model, model.whole) else None
-        share, parts = Place.mps_share(gpu.id, model, 100 // _JOBS_PER_GPU, part.name), [part]
+        cap = 100 // _JOBS_PER_GPU if model.allows_mps_caps else 100
+        share, parts = Place.mps_share(gpu.id, model, cap, part.name), [part]
         if not self.respects_memory:
             return share if model.whole.holds(parts) else None
         for other in residents:

@@ -105,6 +105,7 @@ class MeasuredProfiling(Profiling):
         most_restarts = self._rules.max_restarts - len(CAPS) - 1
         return (
             gpu.open
+            and gpu.model.allows_mps_caps
             and not gpu.blocked
             and 1 < len(jobs) <= MOST_JOBS
             and len({job.user for job in jobs}) == 1
@@ -117,7 +118,8 @@ class MeasuredProfiling(Profiling):
         now_s, cap = self._builder.snapshot.now_s, min(job.place.cap for job in jobs if job.place)
         if phase.get("cap") != cap:
             phase = {"jobs": phase.get("jobs"), "cap": cap, "until_s": now_s + self._rules.horizon_s}
-        has_failed = cap not in CAPS or phase["jobs"] != len(jobs) or now_s > phase["until_s"] or gpu.blocked
+        is_possible = cap in CAPS and gpu.model.allows_mps_caps and not gpu.blocked
+        has_failed = not is_possible or phase["jobs"] != len(jobs) or now_s > phase["until_s"]
         if not (gpu.open and all(job.movable for job in jobs) and (has_failed or all(job.sampled for job in jobs))):
             return phase
         if not has_failed and cap != CAPS[-1]:

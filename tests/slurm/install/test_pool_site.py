@@ -6,24 +6,28 @@ import re
 
 import pytest
 
-from slurm_miso.config import load_config
+from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.gpus.inventory import Card
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.gres.plan import GresPlanner
+from slurm_miso.nvidia.driver import Reset
 from tests.helpers import wait_for
 from tests.slurm.install.test_dedicated_gpus import Site
 from tests.slurm.test_lease_hooks import borrow
 from tests.unit.install.test_install import run
 
 NODES = """GresTypes=gpu
-NodeName=a[1-2] Gres=gpu:a100:2
+TaskPlugin=task/cgroup
+NodeName=a[1-2] Gres=gpu:h100:2
+NodeName=ampere Gres=gpu:nvidia_a100-sxm4-40gb:2
 NodeName=detected Gres=gpu:4
 NodeName=old Gres=gpu:tesla_v100:2
 NodeName=cpu
 """
-GPUS = """NodeName=a[1-2] Name=gpu Type=a100 File=/dev/nvidia[0-1]
-NodeName=detected AutoDetect=nvml
+GPUS = """NodeName=a[1-2] Name=gpu Type=h100 File=/dev/nvidia[0-1]
+NodeName=ampere Name=gpu File=/dev/nvidia[0-1]
+NodeName=detected AutoDetect=full
 NodeName=old Name=gpu Type=tesla_v100 File=/dev/nvidia[0-1]
 """
 
@@ -34,6 +38,7 @@ def root(tmp_path, monkeypatch):
     (tmp_path / "etc/slurm").mkdir(parents=True)
     (tmp_path / "etc/slurm/slurm.conf").write_text(NODES)
     (tmp_path / "etc/slurm/gres.conf").write_text(GPUS)
+    (tmp_path / "etc/slurm/cgroup.conf").write_text("ConstrainDevices=yes\n")
     return tmp_path
 
 
@@ -59,10 +64,11 @@ def test_a_node_that_cannot_be_pooled_is_named(root, nodes, message):
     assert message in run(root, "install", f"--pool={nodes}", status=1)
 
 
-def planned(root, node, minors, pooled, *, mig=False):
+def planned(root, node, minors, pooled, *, mig=False, reset=Reset.NOT_NEEDED, **keys):
     """The node's gpu and mig counts once the files are edited."""
-    cards = tuple(Card(at, it, "A100", mig, 1, f"/dev/nvidia{it}", (f"/t{at}",)) for at, it in enumerate(minors))
-    planner = GresPlanner(root / "etc/slurm/slurm.conf", root / "hooks", lambda _: cards)
+    cards = tuple(Card(at, it, "", mig, 1, f"/dev/nvidia{it}", (f"/t{at}",), reset) for at, it in enumerate(minors))
+    config = Config("", **{"may_turn_off_autodetect": True} | keys)
+    planner = GresPlanner(root / "etc/slurm/slurm.conf", root / "hooks", lambda _: cards, config)
     layout, _ = planner.for_managed(node, list(range(len(minors))), pooled)
     for path, text in planner.plan({node: layout}, None, unchecked=True).texts.items():
         path.write_text(text)
@@ -81,9 +87,9 @@ def test_a_gpu_moves_between_the_pool_and_the_dedicated_ones(root, node, count):
     assert planned(root, node, every, every) == (count, count)
 
 
-@pytest.mark.parametrize("detector", ["nvml", "nvidia"])
+@pytest.mark.parametrize("detector", ["nvml", "full", "nvidia"])
 def test_detected_gpus_are_written_out_in_the_order_of_the_bus(root, detector):
-    (root / "etc/slurm/gres.conf").write_text(GPUS.replace("nvml", detector))
+    (root / "etc/slurm/gres.conf").write_text(GPUS.replace("full", detector))
     for _ in range(2):
         planned(root, "detected", [2, 3, 0, 1], range(4))
         assert GresFiles.read(root / "etc/slurm/slurm.conf").gpu_minors("detected") == [2, 3, 0, 1]
@@ -92,11 +98,31 @@ def test_detected_gpus_are_written_out_in_the_order_of_the_bus(root, detector):
 def test_p9_a_pool_is_refused_where_slurm_would_point_jobs_at_the_wrong_card(root):
     with pytest.raises(MisoError, match="does not offer /dev/nvidia2"):
         planned(root, "a1", [0, 1, 2], [0, 1, 2])
+    (root / "etc/slurm/cgroup.conf").unlink()
+    for pooled in ([0, 1], [0]):
+        with pytest.raises(MisoError, match="could open a GPU that is in MIG mode"):
+            planned(root, "a1", [0, 1], pooled)
     with pytest.raises(MisoError, match=r"order of nvidia-smi.*File=/dev/nvidia\[1,0\]"):
-        planned(root, "a1", [1, 0], [0, 1])
-    (root / "etc/slurm/slurm.conf").write_text(f"{NODES}TaskPlugin=task/cgroup\n")
+        planned(root, "a1", [1, 0], [0, 1], require_constrain_devices=False)
+    assert planned(root, "a2", [0, 1], []) == (0, 0)  # no whole GPU is left
     (root / "etc/slurm/cgroup.conf").write_text("ConstrainDevices=yes\n")
     assert planned(root, "a1", [1, 0], [0, 1]) == (2, 2)
+
+
+def test_a_card_that_needs_a_reset_is_pooled_only_on_request_and_never_in_a_virtual_machine(root):
+    with pytest.raises(MisoError, match="pool_ampere = true"):
+        planned(root, "a1", [0, 1], [0, 1], reset=Reset.NEEDED)
+    with pytest.raises(MisoError, match="in a virtual machine"):
+        planned(root, "a1", [0, 1], [0, 1], reset=Reset.IMPOSSIBLE, pool_ampere=True)
+    assert planned(root, "a1", [0, 1], [0, 1], reset=Reset.NEEDED, pool_ampere=True) == (2, 2)
+    assert planned(root, "a2", [0, 1], [], reset=Reset.IMPOSSIBLE) == (0, 0)
+
+
+def test_slurms_accounting_of_gpu_use_is_given_up_only_on_request(root):
+    with pytest.raises(MisoError, match=r"AutoDetect=full .*gres/gpumem.*may_turn_off_autodetect = true"):
+        planned(root, "detected", range(4), range(4), may_turn_off_autodetect=False)
+    planned(root, "detected", range(4), range(4))
+    assert planned(root, "detected", range(4), range(4), may_turn_off_autodetect=False) == (4, 4)
 
 
 class PoolSite(Site):
@@ -185,3 +211,30 @@ def test_doctor_tries_a_job_on_a_pool_and_tests_its_hardware_on_a_drained_node(s
     cluster.run("scontrol", "update", "NodeName=n1", "State=DRAIN", "Reason=test")
     assert re.search(r"ok +4g.24gb at slot 0", site.miso("doctor", "--hardware", "--gpu=0"))
     assert cluster.emulator.mig_mode("n1", 0) == (False, False)
+
+
+@pytest.mark.slurm
+def test_the_daemon_borrows_no_gpu_that_its_node_refuses(start_cluster):
+    cluster = start_cluster(pool=True, settings={"pool_ampere": False})
+    site, job = PoolSite(cluster), cluster.submit("true")
+    wait_for(lambda: "pool_ampere = true" in cluster.daemon_log() and cluster.job(job))
+    assert "pool_ampere = true" in site.complaints()["pool"]
+    assert cluster.run("squeue", "--noheader", "--states=all", "--format=%i").stdout.split() == [job]
+    config = cluster.layout.config_path
+    config.write_text(config.read_text().replace("pool_ampere = false", "pool_ampere = true"))
+    site.miso("node", "sync")
+    assert cluster.ended(job) == "COMPLETED"
+
+
+@pytest.mark.slurm
+def test_a_profiles_name_is_not_refused_while_the_cards_profiles_are_only_estimated(start_cluster):
+    cluster = start_cluster(pool=True)
+
+    def is_accepted(profile):
+        return not cluster.run("sbatch", "--test-only", f"--gres=mig:{profile}", "--wrap=true", check=False).returncode
+
+    assert wait_for(lambda: not is_accepted("1g.6gb"))
+    card = cluster.emulator.directory / "n1/gpu0"
+    card.write_text(card.read_text().replace("A100-40GB", "Unheard-Of"))
+    cluster.run("slurm-miso", "node", "sync")
+    assert wait_for(lambda: is_accepted("1g.6gb")) and not is_accepted("7g.80gb")

@@ -15,10 +15,10 @@ from tests.helpers import miso
 
 
 class EmulatedNode:
-    def __init__(self, directory, model="A100-40GB", fence=True):
+    def __init__(self, directory, model="A100-40GB", fence=True, others=()):
         self.directory, self.emulator = directory, Emulator(directory / "gpus")
         directory.chmod(0o755)
-        self.emulator.create({"n1": [model]})
+        self.emulator.create({"n1": [model, *others]})
         settings = {"spool": "spool", "node_dir": "node", "driver_root": self.emulator.driver_root}
         lines = [f'{key} = "{directory / path}"' for key, path in settings.items()]
         (directory / "toml").write_text("\n".join([*lines, f"fence = {json.dumps(fence)}", "[gpus]", "n1 = [0]"]))

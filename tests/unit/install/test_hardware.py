@@ -118,3 +118,32 @@ def test_the_rate_of_work_is_compared_with_a_kernels_speed(open_directory):
     node.emulator.measure_slices_against_the_whole_gpu("n1", 0)
     assert refuted(node.accept()[1]) == ["GPM's rate of work follows a program's speed"]
     assert on_driver(node, "MigGpu(0).instances()") == "[]"
+
+
+def test_an_a30_in_a_virtual_machine_is_not_asked_to_change_its_mode(node):
+    node.emulator.pass_through("n1", 0)
+    done, report = node.accept("--gpu=0")
+    assert "takes a reboot" in done.stdout and "nvmlDeviceSetMigMode" not in report["calls"]
+
+
+def test_a_whole_gpu_gets_its_accounting_mode_back_and_its_links_are_checked(node):
+    node.emulator.set_mig_mode("n1", 0, current=False, pending=False)
+    node.emulator.turn_accounting_on("n1", 0)
+    node.emulator.connect("n1", 0, links=4, is_in_fabric=True)
+    done, _ = node.accept("--gpu=0")
+    assert "ok      the NVLinks come back" in done.stdout and node.emulator.has_accounting("n1", 0)
+
+
+def test_a_whole_gpu_that_a_slice_hides_fails_the_test_only_at_a_site_without_device_cgroups(open_directory):
+    node = EmulatedNode(open_directory, "A30", others=["A30"])
+    node.emulator.set_mig_mode("n1", 1, current=False, pending=False)
+
+    def holds():
+        return [it["holds"] for it in node.accept()[1]["gpus"][0]["observations"] if "whole GPU" in it["assumption"]]
+
+    assert holds() == [True]
+    node.emulator.hide_whole_gpus_beside_a_slice("n1")
+    assert holds() == [None]
+    config = node.directory / "toml"
+    config.write_text(f"require_constrain_devices = false\n{config.read_text()}")
+    assert holds() == [False]

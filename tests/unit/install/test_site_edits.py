@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.install.changes import apply_all, changes_to
 from slurm_miso.install.gpus.inventory import Card
@@ -35,7 +36,7 @@ class Files:
         Path(directory, "cgroup.conf").write_text("ConstrainDevices=yes\n")
 
     def install(self):
-        planner = GresPlanner(self.conf, HOOKS, lambda node: CARDS)
+        planner = GresPlanner(self.conf, HOOKS, lambda node: CARDS, Config("", may_turn_off_autodetect=True))
         plan = planner.plan({"n2": planner.for_managed("n2", [0])[0]}, None, unchecked=True)
         changes = changes_to(edits_for(self.conf, HOOKS, plan.texts).files)
         apply_all(changes)
@@ -207,5 +208,17 @@ def test_nothing_is_switched_on_and_no_plugin_is_listed_twice(tmp_path):
     keys = "CliFilterPlugins", "HealthCheckInterval", "JobFileAppend", "JobRequeue"
     assert [conf.value(key) for key in keys] == ["cli_filter/lua", "0", "", ""]
     assert [files.texts()[name].startswith("--") for name in ("job_submit.lua", "cli_filter.lua")] == [True, False]
+    files.uninstall()
+    assert files.texts() == before
+
+
+def test_a_cli_filter_that_the_site_has_moved_loads_ours(tmp_path):
+    moved = tmp_path / "filter.lua"
+    moved.write_text("function slurm_cli_pre_submit() return slurm.SUCCESS end\n")
+    settings = f"CliFilterPlugins=lua\nCliFilterParameters=other,cli_filter_lua_path={moved}\n"
+    files = Files(tmp_path, SETTINGS + settings + NODES)
+    before = files.texts()
+    files.install()
+    assert f"{HOOKS}/cli_filter.lua" in moved.read_text() and "cli_filter.lua" not in files.texts()
     files.uninstall()
     assert files.texts() == before

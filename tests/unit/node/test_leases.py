@@ -22,9 +22,10 @@ class PoolNode(Node):
     def __init__(self, directory):
         super().__init__(directory)
         conf = directory / "conf"
-        conf.write_text(conf.read_text().replace("[gpus]", "[pool]"))
+        conf.write_text(conf.read_text().replace("[gpus]", "pool_ampere = true\n[pool]"))
+        (directory / "cgroup.conf").write_text("ConstrainDevices=yes\n")
         (directory / "gres.conf").write_text(f"Name=gpu File=/dev/nvidia[0-{LAST}]\n")
-        (directory / "slurm.conf").write_text(f"NodeName=n Gres=gpu:{LAST + 1}\n")
+        (directory / "slurm.conf").write_text(f"TaskPlugin=task/cgroup\nNodeName=n Gres=gpu:{LAST + 1}\n")
         self.environment["SLURM_CONF"] = str(directory / "slurm.conf")
         for index in range(LAST + 1):
             self.emulator.set_mig_mode("n", index, current=False, pending=False)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from slurm_miso.policies import Change, Floor, Gpu, Node, Place, Plan, PlanRefused, Snapshot, validate
 from slurm_miso.policies.validation import call_policy
-from tests.unit.policies.scenes import A100, HALF, NOW_S, running, waiting
+from tests.unit.policies.scenes import A100, HALF, NOW_S, plan, running, waiting
 
 LEFT, RIGHT, WHOLE = Place("n", 0, "4g.20gb", 0), Place("n", 0, "3g.20gb", 4), Place("n", 0, "7g.40gb", 0)
 A, B = running("a", "4g.20gb"), waiting("b")
@@ -114,3 +114,13 @@ def test_a_policy_that_raises_is_refused_and_cannot_edit_the_stored_memory():
     with pytest.raises(PlanRefused, match=r"raised KeyError\('job'\) at .*test_validation.py, line \d+"):
         call_policy(Faulty(), Snapshot(NOW_S, (), ()), memory)
     assert memory == {"seen": [1]}
+
+
+def test_no_policy_may_cap_threads_on_a_card_that_then_computes_wrongly():
+    hopper = Gpu("n", 0, replace(A100, allows_mps_caps=False))
+    snapshot = Snapshot(NOW_S, (hopper,), (B,))
+    with pytest.raises(PlanRefused, match="`cap` must be 100"):
+        validate(snapshot, Plan((Change("b", share(cap=50), "why"),)), uses_mps=True)
+    packed = plan(waiting("b", may_share=True), gpus=[hopper], policy="mps")
+    validate(snapshot, packed, uses_mps=True)
+    assert [(it.place.shared, it.place.cap) for it in packed.changes] == [(True, 100)]
