@@ -10,6 +10,7 @@ from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.manifest import digest
 from slurm_miso.install.slurm_files import fragments
 from slurm_miso.install.slurm_files.edits import reverts_for
+from slurm_miso.install.slurm_files.lua_loading import script_path
 from slurm_miso.install.slurm_files.undo import without_our_edits
 
 
@@ -28,7 +29,7 @@ def shared_files(slurm_conf: Path, hooks: Path) -> list[SharedFile]:
     paths = [
         *gres_paths,
         plugin.plugstack_path(slurm_conf),
-        slurm_conf.with_name("cli_filter.lua"),
+        script_path(slurm_conf, "cli_filter.lua"),
         settings_fragment,
         *reversed(own.conf.texts()),
     ]
