@@ -1,12 +1,12 @@
 """Finds the best layout of jobs on one GPU, by dynamic programming over the placements that the driver allows.
 
 A table holds, for every set of slots, the highest total score that the jobs added so far can reach within that set.
-Adding a job is one vectorised step, and many GPUs can take that step at once.
+Adding a job is one vectorised step. A job's *choices* are its score in each place, and last, if it is left out.
 """
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,74 +15,70 @@ from slurm_miso.model.geometry import GpuId, GpuModel, Place, slot_mask
 
 Values = NDArray[np.float64]
 NEVER = -np.inf  # the score of something that is not allowed
-_MANY_GPUS = 10  # from here on, one step for each place is quicker than one large step
 
 
 class Grid:
-    """A GPU model's places, numbered. In its bit masks, slots that are always allocated together share one bit."""
+    """A GPU model's places, numbered. In its bit masks, a slot at which no place starts shares the bit before it."""
 
     def __init__(self, model: GpuModel) -> None:
         self.model = model
         self.places = [(size, start) for size, it in enumerate(model.profiles) for start in it.starts[: it.max_count]]
-        self._unit = math.gcd(*(n for size, start in self.places for n in (start, model.profiles[size].slots)))
-        self._numbers = {(model.profiles[size].name, start): n for n, (size, start) in enumerate(self.places)}
+        edges = [*sorted({start for _, start in self.places}), model.whole.slots]
+        self._groups = [slot_mask(first, end - first) for first, end in pairwise(edges)]
+        self.numbers = {(model.profiles[size].name, start): n for n, (size, start) in enumerate(self.places)}
         self.sizes = np.array([size for size, _ in self.places])
         self.masks = [self.compressed(model.profiles[size].mask(start)) for size, start in self.places]
         self.all = max(self.masks)
-        self.sets = np.arange(self.all + 1)
-        masks = np.array(self.masks)[:, None]
-        self.fits = self.sets & masks == masks
-        # A place that does not fit leads to an extra last entry of the table, which is NEVER.
-        self._rest = np.where(self.fits, self.sets & ~masks, self.all + 1)
-        runs = [(mask & -mask, 1 << mask.bit_count()) for mask in self.masks]
-        self._shapes = [((self.all + 1) // (below * within), within, below) for below, within in runs]
+        sets, masks = np.arange(self.all + 1), np.array([*self.masks, 0])[:, None]
+        self.fits = (sets & masks == masks)[:-1]
+        # What each choice leaves of each set. One that does not fit leads to a table's extra last entry, NEVER.
+        rest = np.where(sets & masks == masks, sets & ~masks, self.all + 1)
+        self._rest = np.pad(rest, ((0, 0), (0, 1)), constant_values=self.all + 1)
+        self._rest_of_set = self._rest.T.copy()
+        self._first_of_size = np.searchsorted(self.sizes, np.arange(len(model.profiles) + 1))
 
     def compressed(self, slots: int) -> int:
-        groups = range(-(-self.model.whole.slots // self._unit))
-        return sum(1 << bit for bit in groups if slots & slot_mask(bit * self._unit, self._unit))
+        return sum(1 << bit for bit, group in enumerate(self._groups) if slots & group)
 
     def number(self, place: Place) -> int:
-        return self._numbers[place.profile, place.start]
+        return self.numbers[place.profile, place.start]
 
     def place(self, gpu_id: GpuId, number: int) -> Place:
         size, start = self.places[number]
         return Place(*gpu_id, self.model.profiles[size].name, start)
 
-    def table(self, unused: Values | float = 0.0) -> Values:
-        """The table for no jobs. `unused` is the score of each set of slots when it is left free."""
-        table = np.full(self.all + 2, NEVER)
-        table[:-1] = unused
-        return table
+    def table(self) -> Values:
+        """The table for no jobs, in which free slots are worth nothing."""
+        return np.append(np.zeros(self.all + 1), NEVER)
 
-    def added(self, table: Values, score: Values, left_out: Values | float) -> Values:
-        """The table with one more job, which has a score for each place. A further last axis handles many GPUs."""
-        result = np.add(table, left_out, order="C")
-        if table.ndim > 1 and table.shape[1] >= _MANY_GPUS:
-            # A place is a run of bits, so the sets with all of it and with none of it are two views of the table.
-            for place, shape in enumerate(self._shapes):
-                with_it = result[:-1].reshape(*shape, -1)[:, -1]
-                np.maximum(with_it, table[:-1].reshape(*shape, -1)[:, 0] + score[place], out=with_it)
-            return result
-        options = table[self._rest]
-        options += score[:, None]
-        np.maximum(result[:-1], options.max(axis=0), out=result[:-1])
-        return result
+    def added(self, table: Values, choices: Values) -> Values:
+        """The table with one more job."""
+        options = table.take(self._rest)
+        options += choices[:, None]
+        best: Values = np.maximum.reduce(options)
+        return best
 
-    def best(
-        self, scores: Sequence[Values], left_out: Sequence[float], within: int, unused: Values | float = 0.0
-    ) -> tuple[float, list[int | None]]:
+    def best_beside_each_size(self, table: Values, within: int) -> Values:
+        """The table's best score if a slice of each size is left free within these slots, and last, if none is."""
+        return np.maximum.reduceat(table.take(self._rest_of_set[within]), self._first_of_size)
+
+    def best(self, jobs: Sequence[Values], within: int, empty: Values | None = None) -> tuple[float, list[int | None]]:
         """The highest total score, and the number of each job's place in that layout, or None if it is left out."""
-        tables = [self.table(unused)]
-        for score, absent in zip(scores, left_out, strict=True):
-            tables.append(self.added(tables[-1], score, absent))
-        total = float(tables[-1][within])
-        chosen: list[int | None] = [None] * len(scores)
-        for job in reversed(range(len(scores))):
-            options = tables[job][self._rest[:, within]] + scores[job]
+        tables = [self.table() if empty is None else empty]
+        for choices in jobs[:-1]:
+            tables.append(self.added(tables[-1], choices))
+        total, chosen = tables[0].item(within), list[int | None]()
+        for table, choices in reversed(list(zip(tables, jobs, strict=False))):
+            options = table.take(self._rest_of_set[within]) + choices
             number = int(options.argmax())
-            if options[number] > tables[job][within] + left_out[job]:
-                chosen[job], within = number, within & ~self.masks[number]
-        return total, chosen
+            if not chosen:
+                total = options.item(number)
+            if options[number] > options[-1]:
+                chosen.append(number)
+                within &= ~self.masks[number]
+            else:
+                chosen.append(None)
+        return total, chosen[::-1]
 
 
 @lru_cache(maxsize=64)

@@ -17,7 +17,7 @@ _MIN_WORK_HORIZONS = 0.005  # added to the remaining work, which also bounds the
 _LOWER_QUEUE_WEIGHT = 0.25  # under `las`, each queue's weight as a fraction of the weight of the queue above
 _MIN_GITTINS_SAMPLES = 20
 _MIN_WEIGHT = 1e-3
-_TIE_BREAK = 1e-9  # in favour of the job that was submitted first
+_STEPS_PER_DOUBLING = 16  # weights change in steps, so that most GPUs' scores are the same from one plan to the next
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Priority:
 
 def priority_of(table: JobTable, feasibility: Feasibility, left_s: Values) -> Priority:
     weights = _order_weights(table, left_s) * np.sqrt(table.slurm_priority / table.slurm_priority.max())
-    weights = np.maximum(weights, _MIN_WEIGHT) * (1 - _TIE_BREAK * np.arange(len(weights)))
+    weights = np.exp2(np.rint(np.log2(np.maximum(weights, _MIN_WEIGHT)) * _STEPS_PER_DOUBLING) / _STEPS_PER_DOUBLING)
     entitled = kept_slices.entitled_rows(table.snapshot, table.rules) if feasibility.kept_slots else []
     protected = table.overdue.copy()
     protected[entitled] = True

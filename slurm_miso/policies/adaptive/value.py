@@ -4,6 +4,7 @@ A job's own slice is worth its speed there. A new slice is worth that speed time
 The constants were chosen on generated traces, and the mean completion time changes little around each of them.
 """
 
+import math
 from dataclasses import dataclass
 from statistics import median
 
@@ -14,6 +15,7 @@ from slurm_miso.policies.adaptive.job_table import JobTable
 from slurm_miso.policies.packing import Values
 
 _UNKNOWN_WORK_HORIZONS = 2.7  # the least work that a job of unknown length is assumed to have left
+_HORIZON_STEPS = 2  # for each doubling of the arrivals; in between, scores stay as they are
 _LIMIT_EXPONENT = 0.5  # a pinned job's assumed work grows with this power of its time limit
 _RESTART_FACTOR = 1.6  # one move tends to cause another, so a restart is counted this many times
 _PENALTY_PER_RESTART = 0.18  # added for each earlier restart, which keeps jobs away from `max_restarts`
@@ -42,7 +44,8 @@ def _horizon_s(table: JobTable) -> float:
     """A layout lasts longer when few jobs have arrived recently for each GPU."""
     snapshot, usual_s = table.snapshot, table.rules.horizon_s
     arrivals = np.exp(np.minimum(table.submitted_s - snapshot.now_s, 0) / (2 * usual_s)).sum() / len(snapshot.gpus)
-    return float(usual_s / np.sqrt(min(arrivals + 0.125, 4)))
+    steps = round(math.log2(min(arrivals + 0.125, 4)) * _HORIZON_STEPS)
+    return usual_s / math.sqrt(2 ** (steps / _HORIZON_STEPS))
 
 
 def _work_left_s(table: JobTable) -> Values:

@@ -19,9 +19,7 @@ def cut(model: GpuModel, sizes: tuple[int, ...]) -> tuple[tuple[Profile, int], .
     sizes = sizes or ((3, 2, 2) if model.whole.compute >= 7 else (2, 1, 1))
     grid = grid_of(model)
     computes = np.array([model.profiles[size].compute for size in grid.sizes])
-    total, chosen = grid.best(
-        [np.where(computes == size, 0.0, NEVER) for size in sizes], [NEVER] * len(sizes), grid.all
-    )
+    total, chosen = grid.best([np.append(np.where(computes == size, 0.0, NEVER), NEVER) for size in sizes], grid.all)
     if total == NEVER:
         valid = ", ".join(str(profile.compute) for profile in model.profiles)
         problem = f"the {model.name} cannot be cut {','.join(map(str, sizes))}"

@@ -33,7 +33,7 @@ def optimise(
     for row in speeds:
         speed = (np.maximum.accumulate(row) * (np.array(row) > 0))[grid.sizes]
         scores.append(np.divide(-1.0, speed, out=np.full(len(speed), NEVER), where=speed > 0) + _TIE * grid.sizes)
-    total, chosen = grid.best(scores, [NEVER] * len(scores), grid.all & ~grid.compressed(occupied))
+    total, chosen = grid.best([np.append(it, NEVER) for it in scores], grid.all & ~grid.compressed(occupied))
     return None if total == NEVER else (-total / len(scores), tuple(n for n in chosen if n is not None))
 
 

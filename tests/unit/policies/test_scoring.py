@@ -62,7 +62,7 @@ def test_feasible_moves(job, may_move, may_use_kept):
     assert (found.may_move[0], 0 not in found.barred_from_kept) == (may_move, may_use_kept)
 
 
-HORIZON_S = 300 / 1.125**0.5  # with one job that has just arrived, on one GPU
+HORIZON_S = 300  # with one job that has just arrived, on one GPU
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,74 @@
+"""What one GPU can gain: by rearranging its own jobs, or by making room for one more job of each size.
+
+The answer depends only on the GPU's jobs and their scores, and scores change in steps. So it is computed once, and
+looked up for as long as the GPU stays as it is.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slurm_miso.policies.packing import Grid, Values
+
+_FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
+_CACHED = 1 << 13
+ELSEWHERE = -1
+
+# A movable job: its `packed_scores`, the number of its place in the plan so far, and that of the place in which it
+# needs no restart, or ELSEWHERE. A plain tuple, since every plan makes and hashes one for each job.
+Resident = tuple[bytes, int, int]
+
+
+class Room(NamedTuple):
+    resident_scores: tuple[float, ...]  # in the plan so far
+    present: float  # the GPU's score in the plan so far
+    # The change in that score if a slice of each size is left free, and last, if none is.
+    gains: tuple[float, ...]
+
+
+def packed_scores(entering: Values, staying: Values, unplaced: Values) -> list[bytes]:
+    """Each job's scores as one value that can be hashed."""
+    table = np.concatenate((entering, staying, unplaced[:, None]), axis=1)
+    packed: list[bytes] = np.frombuffer(table.tobytes(), f"V{table.shape[1] * table.itemsize}").tolist()
+    return packed
+
+
+def choice_scores(grid: Grid, resident: Resident) -> Values:
+    """The job's score in each place, and last, if it is left out."""
+    packed, _, origin = resident
+    return np.frombuffer(packed).take(_columns(grid, origin))
+
+
+@lru_cache(maxsize=1024)
+def _columns(grid: Grid, origin: int) -> NDArray[np.int_]:
+    """Where the score of each choice is among a job's packed scores."""
+    sizes = len(grid.model.profiles)
+    columns = np.append(grid.sizes, 2 * sizes)
+    if origin != ELSEWHERE:
+        columns[origin] += sizes
+    return columns
+
+
+@lru_cache(maxsize=64)
+def empty_table(grid: Grid) -> Values:
+    """A small score for each set of free slots. It favours sets that are contiguous and waste no compute slice."""
+    computes = np.array([grid.model.profiles[size].compute for size in grid.sizes], float)
+    table = grid.table()
+    for _ in range(grid.model.whole.compute):
+        table = grid.added(table, np.append(computes + 0.01 * computes**2, 0.0))
+    return _FREE_SLOT_SCORE * table
+
+
+@lru_cache(maxsize=_CACHED)
+def room_on(grid: Grid, within: int, residents: tuple[Resident, ...]) -> Room:
+    """`within` are the slots that are not blocked, reserved, or held by a job that cannot be moved."""
+    table, free, scores = empty_table(grid), within, []
+    for resident in residents:
+        choices, number = choice_scores(grid, resident), resident[1]
+        table = grid.added(table, choices)
+        scores.append(choices.item(number))
+        free &= ~grid.masks[number]
+    present = sum(scores) + empty_table(grid).item(free)
+    return Room(tuple(scores), present, tuple((grid.best_beside_each_size(table, within) - present).tolist()))
