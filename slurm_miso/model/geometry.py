@@ -1,6 +1,7 @@
 """MIG profiles, GPU models and placements. A set of memory slots is a bit mask."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -8,6 +9,7 @@ GpuId = tuple[str, int]  # node name, NVML index
 MIB_PER_GB = 10**9 / 2**20  # requests are in decimal GB, as the names of profiles are
 
 
+@lru_cache(maxsize=1 << 14)
 def gpu_key(gpu_id: GpuId) -> str:
     """The GPU's id as text, for use as a key in JSON."""
     return "{}/{}".format(*gpu_id)

@@ -117,3 +117,8 @@ class Snapshot(Struct, frozen=True):
     quotas: Mapping[str, int] = field(default_factory=dict)  # compute slices left under each limit on gres/mig
     lengths_s: tuple[float, ...] = ()  # the `served_s` with which the latest jobs ended
     pool: Pool | None = None  # None if the site lends no GPU; `gpus` has only the dedicated and the borrowed ones
+    unlisted_gpus: int = 0  # in a pool, free GPUs that are left out of `gpus` because those listed are more than enough
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.gpus) + self.unlisted_gpus

@@ -23,7 +23,7 @@ class LoadAdmission:
         held = {}
         for job in sorted((job for job in snapshot.jobs if not (job.place or job.started)), key=rank):
             is_exempt = job.urgent or snapshot.now_s - job.submitted_s >= self.rules.max_wait_s
-            if is_exempt or load <= self.rules.max_load * len(snapshot.gpus):
+            if is_exempt or load <= self.rules.max_load * snapshot.gpu_count:
                 load += _demand(job, models)
             else:
                 held[job.id] = "the site holds new jobs back while the load on the GPUs is above max_load"

@@ -17,7 +17,7 @@ _Resource = tuple[str, str]  # its kind, and the name of the node or quota
 class PlanBuilder:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.gpus = {gpu.id: gpu for gpu in snapshot.gpus}
+        self.gpus = {(gpu.node, gpu.index): gpu for gpu in snapshot.gpus}
         self.residents: defaultdict[GpuId, list[Job]] = defaultdict(list)  # each GPU's jobs, after the steps so far
         for job in snapshot.jobs:
             if job.place:

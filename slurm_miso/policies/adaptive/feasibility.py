@@ -4,13 +4,14 @@ The search checks the limits that depend on the layout: slots, nodes, CPUs and R
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from slurm_miso.model.geometry import GpuId, GpuModel
+from slurm_miso.model.geometry import GpuId, GpuModel, Place
 from slurm_miso.model.snapshot import Job
 from slurm_miso.policies.adaptive import kept_slices
-from slurm_miso.policies.adaptive.job_table import Flags, JobTable
+from slurm_miso.policies.adaptive.job_table import Flags, JobTable, rows_where
 from slurm_miso.policies.growth import last_restart
 from slurm_miso.policies.packing import Values
 
@@ -71,15 +72,13 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
     """
     snapshot, is_limited = table.snapshot, table.waiting & ~table.resizable
     needs = np.where(feasible.any(axis=1), shares[feasible.argmax(axis=1)], 0.0)
-    for row in np.flatnonzero(~table.resizable & ~table.waiting).tolist():
-        place = table.jobs[row].place
-        assert place
-        own = table.model_of[place.gpu_id]
-        needs[row] = place.billed_profile(own).slots / own.whole.slots
-    reserved_gpus = int(RESERVED_SHARE * len(snapshot.gpus))
+    running = rows_where(~table.resizable & ~table.waiting)
+    places = filter(None, [table.jobs[row].place for row in running])
+    needs[running] = [_slot_share(place, table.model_of[place.node, place.gpu]) for place in places]
+    reserved_gpus = int(RESERVED_SHARE * snapshot.gpu_count)
     is_contested = snapshot.pool and snapshot.pool.waiting
     reserve = max(reserved_gpus or _LEAST_RESERVE, _GPUS_PER_ARRIVAL * _recent_arrivals(table))
-    spare = 0.0 if is_contested else len(snapshot.gpus) - reserve - needs.sum()
+    spare = 0.0 if is_contested else snapshot.gpu_count - reserve - needs.sum()
     # Among many GPUs, half of one is too little to hold other jobs up, so the scores alone decide up to that.
     largest = np.where(is_limited, np.maximum(needs, 0.5 if reserved_gpus and not is_contested else 0.0), 1.0)
     rows = np.flatnonzero(is_limited & ~table.keeps_to_its_floor)
@@ -89,6 +88,11 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
         granted = shares[shares <= needs[row] + spare + 1e-6].max() if needs[row] else 0.0
         largest[row], spare = max(largest[row], granted), spare - (granted - needs[row])
     return largest
+
+
+@lru_cache(maxsize=1 << 14)
+def _slot_share(place: Place, model: GpuModel) -> float:
+    return place.billed_profile(model).slots / model.whole.slots
 
 
 def _recent_arrivals(table: JobTable) -> float:
@@ -106,4 +110,4 @@ def _most_compute(table: JobTable, job: Job) -> float:
 def _barred_from_kept(table: JobTable) -> set[int]:
     """An overdue job may always use the kept slots, or a large pinned job could starve."""
     rows = {row for row, job in enumerate(table.jobs) if not kept_slices.may_use_kept_slots(job, table.rules)}
-    return rows - set(np.flatnonzero(table.overdue).tolist())
+    return rows - set(rows_where(table.overdue))

@@ -1,8 +1,10 @@
 """The snapshot's jobs as numpy arrays, so that thousands of them can be scored at once."""
 
 import math
+import struct
 from array import array
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,27 +16,40 @@ from slurm_miso.policies.growth import keeps_to_its_floor
 from slurm_miso.policies.packing import Values
 from slurm_miso.policies.speed.estimator import Speeds
 
-_MAX_CACHED = 1 << 15
+_MIN_CACHED, _MAX_CACHED = 1 << 9, 1 << 15
+_lasting_facts = attrgetter(
+    "id", "floor", "rates", "like_rates", "predicted", "total", "resizable", "names_its_size", "quotas"
+)
+_pack_passing_facts = struct.Struct("11d").pack
 
 Flags = NDArray[np.bool_]
 
 
+def rows_where(flags: Flags) -> list[int]:
+    rows: list[int] = flags.nonzero()[0].tolist()
+    return rows
+
+
+def in_steps(values: Values, per_doubling: int) -> Values:
+    """Scores are made of rounded values, so that most GPUs' scores are the same from one plan to the next."""
+    stepped: Values = np.exp2(np.rint(np.log2(values) * per_doubling) / per_doubling)
+    return stepped
+
+
 class RowCache:
-    """A waiting job does not change from one plan to the next, so its row is computed only once."""
+    """What is known of a job's speed seldom changes, so its row is computed only when `_lasting_facts` do."""
 
     def __init__(self, speeds: Speeds) -> None:
         self.speeds = speeds
-        self._cached: dict[GpuModel, dict[Job, bytes]] = {}
+        self._cached: dict[GpuModel, dict[object, bytes]] = {}
 
     def table(self, jobs: Sequence[Job], model: GpuModel) -> tuple[Values, Values]:
         """The columns of `_row`, and each job's speed on each of the model's sizes."""
         cached = self._cached.setdefault(model, {})
-        if len(cached) > min(4 * len(jobs), _MAX_CACHED) + len(jobs):
+        if len(cached) > min(4 * len(jobs), _MAX_CACHED) + len(jobs) + _MIN_CACHED:
             cached.clear()
-        rows = [
-            self._row(job, model) if job.place else cached.get(job) or cached.setdefault(job, self._row(job, model))
-            for job in jobs
-        ]
+        keys = zip(jobs, map(_lasting_facts, jobs), strict=True)
+        rows = [cached.get(key) or cached.setdefault(key, self._row(job, model)) for job, key in keys]
         table = np.frombuffer(b"".join(rows)).reshape(len(jobs), -1)
         return table[:, : -len(model.profiles)].T.copy(), table[:, -len(model.profiles) :].copy()
 
@@ -43,12 +58,24 @@ class RowCache:
         if not job.resizable and job.floor.compute == job.floor.most_compute:
             # It has no size to choose. At its true speed, every job that may take a larger slice would pass it.
             speeds = tuple(float(speed > 0) for speed in speeds)
-        left_s = (job.total - job.batches) / rate if job.total and rate and job.total > job.batches else math.nan
-        times = job.submitted_s, job.worked_s, job.served_s, job.restart_cost_s if job.started else 0.0
-        state = job.restarts, job.priority, job.resizable, job.movable, job.place is None
-        limit_s = math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0)
-        flags = job.keeps_a_slice, keeps_to_its_floor(job)
-        return array("d", (*times, *state, left_s, limit_s, *flags, *speeds)).tobytes()
+        numbers = rate or math.nan, job.total or math.nan
+        return array("d", (*numbers, job.resizable, keeps_to_its_floor(job), *speeds)).tobytes()
+
+
+def _passing_facts(job: Job) -> bytes:
+    return _pack_passing_facts(
+        job.submitted_s,
+        job.worked_s,
+        job.served_s,
+        job.batches,
+        job.restart_cost_s if job.started else 0.0,
+        job.restarts,
+        job.priority,
+        math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0),
+        job.movable,
+        job.place is None,
+        job.keeps_a_slice,
+    )
 
 
 class JobTable:
@@ -57,18 +84,20 @@ class JobTable:
     def __init__(self, snapshot: Snapshot, rules: Rules, cache: RowCache) -> None:
         self.snapshot, self.rules, self.jobs, self.estimate = snapshot, rules, snapshot.jobs, cache.speeds
         self.rows = {job.id: row for row, job in enumerate(self.jobs)}
-        self.model_of = {gpu.id: gpu.model for gpu in snapshot.gpus}
+        self.model_of = {(gpu.node, gpu.index): gpu.model for gpu in snapshot.gpus}
         tables = {model: cache.table(self.jobs, model) for model in dict.fromkeys(self.model_of.values())}
         # A column for each size. Speeds are relative to a whole GPU, and 0 where the job's floor rules a size out.
         self.speeds = {model: speeds for model, (_, speeds) in tables.items()}
-        columns = next(iter(tables.values()))[0]
-        self.submitted_s, self.worked_s, self.served_s = columns[:3]
-        self.restart_s = columns[3]  # 0 for a job that has not started yet
-        self.restarts, self.slurm_priority = columns[4:6]
-        self.resizable, self.movable, self.waiting = columns[6:9] == 1
-        self.known_left_s = columns[9]  # the work left, as time on a whole GPU; NaN if unknown
-        self.pinned_limit_s = columns[10]  # NaN for a resizable job, and for one with no time limit
-        self.keeps_a_slice, self.keeps_to_its_floor = columns[11:13] == 1
+        rate, total, resizable, keeps_to_its_floor = next(iter(tables.values()))[0]
+        self.resizable, self.keeps_to_its_floor = resizable == 1, keeps_to_its_floor == 1
+        columns = np.frombuffer(b"".join(map(_passing_facts, self.jobs))).reshape(len(self.jobs), -1).T.copy()
+        self.submitted_s, self.worked_s, self.served_s, batches = columns[:4]
+        self.restart_s = columns[4]  # 0 for a job that has not started yet
+        self.restarts, self.slurm_priority = columns[5:7]
+        self.pinned_limit_s = columns[7]  # NaN for a resizable job, and for one with no time limit
+        self.movable, self.waiting, self.keeps_a_slice = columns[8:] == 1
+        # The work left, as time on a whole GPU; NaN if unknown.
+        self.known_left_s = np.where(total > batches, (total - batches) / rate, math.nan)
         self.waited_s: Values = snapshot.now_s - self.submitted_s - self.worked_s
         self.overdue: Flags = self.waited_s >= rules.max_wait_s - 1e-6
 

@@ -8,7 +8,7 @@ import numpy as np
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.policies.adaptive import kept_slices
 from slurm_miso.policies.adaptive.feasibility import Feasibility
-from slurm_miso.policies.adaptive.job_table import Flags, JobTable
+from slurm_miso.policies.adaptive.job_table import Flags, JobTable, in_steps, rows_where
 from slurm_miso.policies.packing import Values
 
 MAX_ESCALATED = 8
@@ -17,7 +17,7 @@ _MIN_WORK_HORIZONS = 0.005  # added to the remaining work, which also bounds the
 _LOWER_QUEUE_WEIGHT = 0.25  # under `las`, each queue's weight as a fraction of the weight of the queue above
 _MIN_GITTINS_SAMPLES = 20
 _MIN_WEIGHT = 1e-3
-_STEPS_PER_DOUBLING = 16  # weights change in steps, so that most GPUs' scores are the same from one plan to the next
+_WEIGHT_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Priority:
 
 def priority_of(table: JobTable, feasibility: Feasibility, left_s: Values) -> Priority:
     weights = _order_weights(table, left_s) * np.sqrt(table.slurm_priority / table.slurm_priority.max())
-    weights = np.exp2(np.rint(np.log2(np.maximum(weights, _MIN_WEIGHT)) * _STEPS_PER_DOUBLING) / _STEPS_PER_DOUBLING)
+    weights = in_steps(np.maximum(weights, _MIN_WEIGHT), _WEIGHT_STEPS)
     entitled = kept_slices.entitled_rows(table.snapshot, table.rules) if feasibility.kept_slots else []
     protected = table.overdue.copy()
     protected[entitled] = True
-    escalated = _escalated(table, feasibility, [*entitled, *np.flatnonzero(table.waiting & protected).tolist()])
+    escalated = _escalated(table, feasibility, [*entitled, *rows_where(table.waiting & protected)])
     until_overdue_s = (table.rules.max_wait_s - table.waited_s)[table.waiting & ~protected]
     next_overdue_s = table.snapshot.now_s + float(until_overdue_s.min()) if len(until_overdue_s) else None
     return Priority(weights, entitled, protected, escalated, next_overdue_s)
@@ -70,7 +70,7 @@ def _order_weights(table: JobTable, left_s: Values) -> Values:
             return 1 / left
         case "fifo":
             positions = np.argsort(np.argsort(-table.slurm_priority, kind="stable"))
-            return np.asarray(1 / np.sqrt(1 + positions / len(snapshot.gpus)))
+            return np.asarray(1 / np.sqrt(1 + positions / snapshot.gpu_count))
         case "gittins" if len(snapshot.lengths_s) >= _MIN_GITTINS_SAMPLES:
             lengths_s, indexes = _gittins(snapshot.lengths_s, rules.las_limits_s[0])
             own = indexes[np.searchsorted(lengths_s, table.served_s, "right")]

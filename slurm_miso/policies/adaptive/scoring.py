@@ -4,7 +4,7 @@ import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.policies.adaptive.feasibility import feasibility_of, has_one_restart_left
-from slurm_miso.policies.adaptive.job_table import JobTable
+from slurm_miso.policies.adaptive.job_table import JobTable, rows_where
 from slurm_miso.policies.adaptive.priority import MAX_ESCALATED, priority_of
 from slurm_miso.policies.adaptive.value import value_of
 from slurm_miso.policies.packing import NEVER, Values
@@ -62,8 +62,10 @@ class Scores:
         if not is_new.any():
             return
         ending = self._jobs_about_to_end()
+        if not ending:
+            return
         best = np.max([entering.max(axis=1) for entering in self.entering.values()], axis=0)
-        for row in sorted(np.flatnonzero(is_new).tolist(), key=lambda row: -best[row])[:_MAX_DEFERRED]:
+        for row in sorted(rows_where(is_new), key=lambda row: -best[row])[:_MAX_DEFERRED]:
             nodes = table.jobs[row].nodes
             options = (
                 (self.entering[model][row, size] * nearness, job_id)
@@ -78,7 +80,7 @@ class Scores:
     def _jobs_about_to_end(self) -> dict[str, tuple[str, GpuModel, int, float]]:
         """Each one's node, model and size, and how near its end is: 1 for now, and 0 for too far off to wait."""
         table, limit_s, ending = self.table, _MAX_DEFERRAL_HORIZONS * self.value.horizon_s, {}
-        for row in np.flatnonzero(table.known_left_s < limit_s).tolist():
+        for row in rows_where(table.known_left_s < limit_s):
             if place := table.jobs[row].place:
                 model, size = table.size_of(place)
                 ends_in_s = table.known_left_s[row] / max(table.speeds[model][row, size], 1e-6)

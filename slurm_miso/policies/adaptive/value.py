@@ -11,11 +11,11 @@ from statistics import median
 import numpy as np
 
 from slurm_miso.model.geometry import GpuModel
-from slurm_miso.policies.adaptive.job_table import JobTable
+from slurm_miso.policies.adaptive.job_table import JobTable, in_steps
 from slurm_miso.policies.packing import Values
 
 _UNKNOWN_WORK_HORIZONS = 2.7  # the least work that a job of unknown length is assumed to have left
-_HORIZON_STEPS = 2  # for each doubling of the arrivals; in between, scores stay as they are
+_HORIZON_STEPS, _WORK_STEPS = 2, 3  # for each doubling of the arrivals, and of the work left
 _LIMIT_EXPONENT = 0.5  # a pinned job's assumed work grows with this power of its time limit
 _RESTART_FACTOR = 1.6  # one move tends to cause another, so a restart is counted this many times
 _PENALTY_PER_RESTART = 0.18  # added for each earlier restart, which keeps jobs away from `max_restarts`
@@ -33,7 +33,10 @@ class Value:
 
 def value_of(table: JobTable) -> Value:
     horizon_s, left_s = _horizon_s(table), _work_left_s(table)
-    discounts = {model: _restart_discount(table, speeds, left_s, horizon_s) for model, speeds in table.speeds.items()}
+    rounded_s = in_steps(left_s, _WORK_STEPS)
+    discounts = {
+        model: _restart_discount(table, speeds, rounded_s, horizon_s) for model, speeds in table.speeds.items()
+    }
     if table.rules.pinned_may_grow and not table.resizable.all():
         for model in discounts:
             discounts[model] *= _pinned_factor(table, model)
@@ -43,7 +46,7 @@ def value_of(table: JobTable) -> Value:
 def _horizon_s(table: JobTable) -> float:
     """A layout lasts longer when few jobs have arrived recently for each GPU."""
     snapshot, usual_s = table.snapshot, table.rules.horizon_s
-    arrivals = np.exp(np.minimum(table.submitted_s - snapshot.now_s, 0) / (2 * usual_s)).sum() / len(snapshot.gpus)
+    arrivals = np.exp(np.minimum(table.submitted_s - snapshot.now_s, 0) / (2 * usual_s)).sum() / snapshot.gpu_count
     steps = round(math.log2(min(arrivals + 0.125, 4)) * _HORIZON_STEPS)
     return usual_s / math.sqrt(2 ** (steps / _HORIZON_STEPS))
 
@@ -79,7 +82,7 @@ def _pinned_factor(table: JobTable, model: GpuModel) -> Values:
 
     The factor is 1 on the job's floor.
     """
-    crowding = np.clip(len(table.jobs) / len(table.snapshot.gpus) - _CROWDED_JOBS_PER_GPU, 0, 1)
+    crowding = np.clip(len(table.jobs) / table.snapshot.gpu_count - _CROWDED_JOBS_PER_GPU, 0, 1)
     squared_shares = np.array([model.share(profile) ** 2 for profile in model.profiles])
     speeds = table.speeds[model]
     factors = (1 - _PINNED_DISCOUNT * crowding * squared_shares) * np.maximum(speeds, _LEAST_SPEED)

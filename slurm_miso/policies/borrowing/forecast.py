@@ -3,6 +3,7 @@
 import heapq
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from slurm_miso.model.geometry import GpuId
@@ -30,9 +31,10 @@ class _Card:
     free_s: float | None  # None for a GPU with slices on it, where the answer depends on who asks
 
 
-def free_gpu_id(node: str, number: int) -> GpuId:
-    """A name for a GPU that is not borrowed yet. Slurm has not chosen the card, so the index is one that none has."""
-    return node, -1 - number
+@lru_cache(maxsize=1 << 14)
+def free_gpu_ids(node: str, count: int) -> tuple[GpuId, ...]:
+    """Names for GPUs that are not borrowed yet. Slurm has not chosen the cards, so no card has these indexes."""
+    return tuple((node, -1 - number) for number in range(count))
 
 
 def is_free_gpu(gpu_id: GpuId) -> bool:
@@ -75,7 +77,7 @@ class Forecast:
         holdings, now_s = self._holdings, self._holdings.now_s
         cards = {
             lender.node: [
-                *(_Card(lender.node, free_gpu_id(lender.node, number), now_s) for number in range(lender.free_gpus)),
+                *(_Card(lender.node, gpu_id, now_s) for gpu_id in free_gpu_ids(lender.node, lender.free_gpus)),
                 *(_Card(lender.node, None, max(until_s, now_s + 1)) for until_s in lender.busy_until_s),
             ]
             for lender in holdings.pool.lenders

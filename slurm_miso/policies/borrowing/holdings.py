@@ -25,13 +25,16 @@ LAST: Rank = (math.inf, 0, 0, 0)
 class Holdings:
     def __init__(self, snapshot: Snapshot, pool: Pool, rules: Rules, memory: Memory, sizes: SizesOf) -> None:
         self.snapshot, self.pool, self.rules, self.now_s = snapshot, pool, rules, snapshot.now_s
-        self.gpus = {gpu.id: gpu for gpu in snapshot.gpus}
+        self.gpus = {(gpu.node, gpu.index): gpu for gpu in snapshot.gpus}
         self.leases = {gpu_id: gpu.lease for gpu_id, gpu in self.gpus.items() if gpu.lease}
         self.residents: defaultdict[GpuId, list[Job]] = defaultdict(list)
+        self.with_pinned_jobs: set[GpuId] = set()
         self.queue: list[Job] = []
         for job in snapshot.jobs:
             if job.place:
                 self.residents[job.place.node, job.place.gpu].append(job)
+                if self.is_pinned(job):
+                    self.with_pinned_jobs.add(job.place.gpu_id)
             else:
                 self.queue.append(job)
         self.models = list(dict.fromkeys([it.model for it in pool.lenders] + [gpu.model for gpu in snapshot.gpus]))
@@ -80,8 +83,8 @@ class Holdings:
         """The borrowed GPUs whose jobs could all be moved now."""
         return {
             gpu_id
-            for gpu_id in self.leases
-            if self.gpus[gpu_id].open and all(job.movable and not self.is_pinned(job) for job in self.residents[gpu_id])
+            for gpu_id in self.leases.keys() - self.with_pinned_jobs
+            if self.gpus[gpu_id].open and all(job.movable for job in self.residents[gpu_id])
         }
 
     @cached_property

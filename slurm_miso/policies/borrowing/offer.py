@@ -6,6 +6,7 @@ The policy thus decides how many GPUs are worth having. What it plans on a free 
 from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -13,13 +14,14 @@ from slurm_miso.model.geometry import GpuId, Place
 from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseTerm
 from slurm_miso.model.snapshot import Gpu, Job, Snapshot
-from slurm_miso.policies.borrowing.forecast import Earmark, Forecast, free_gpu_id, is_free_gpu
+from slurm_miso.policies.borrowing.forecast import Earmark, Forecast, free_gpu_ids, is_free_gpu
 from slurm_miso.policies.borrowing.holdings import FAR_S, LAST, ROUNDING_S, Holdings, Rank
 from slurm_miso.policies.builder import PlanBuilder
 from slurm_miso.policies.queue import rank_and_age
 from slurm_miso.policies.validation import check_targets
 
 _NONE: frozenset[GpuId] = frozenset()
+_FEW_LENDERS = 4  # so few are listed without asking whether the jobs could use them
 
 
 class Offer:
@@ -33,9 +35,10 @@ class Offer:
             if gpu_id not in self.vacated and self._is_expiring(gpu_id, earmark):
                 why = f"the GPU's lease is ending, and whole-GPU job {earmark.job.id} is ahead in Slurm's queue"
                 self.vacated[gpu_id] = why
-        held = [gpu for gpu_id, gpu in holdings.gpus.items() if gpu_id not in self.vacated]
-        # Packing must not depend on a lease that Slurm may yet refuse.
-        self.gpus = {gpu.id: gpu for gpu in (*held, *(() if forecast.emptied else self._free_gpus()))}
+        self.gpus = {gpu_id: gpu for gpu_id, gpu in holdings.gpus.items() if gpu_id not in self.vacated}
+        self._unlisted_gpus = 0
+        if not forecast.emptied:  # packing must not depend on a lease that Slurm may yet refuse
+            self._add_free_gpus()
         self._preemptible = frozenset(
             gpu_id for gpu_id, gpu in self.gpus.items() if gpu.lease and gpu.lease.preemptible
         )
@@ -56,24 +59,46 @@ class Offer:
         can_be_extended = earmark.at_s >= until_s + 2 * ROUNDING_S or min(map(rank_and_age, jobs)) <= earmark.rank
         return not can_be_extended and gpu_id in holdings.can_be_emptied
 
-    def _free_gpus(self) -> list[Gpu]:
+    def _add_free_gpus(self) -> None:
         """The fullest nodes come first, so that whole nodes stay free.
 
         A GPU that a whole-GPU job needs soon is left out. A job that finds no other room asks Slurm for it.
         """
         holdings, pool, earmarks = self.holdings, self.holdings.pool, self.forecast.earmarks
-        lenders = sorted((it for it in pool.lenders if it.free_gpus and it.lends_at_once), key=lambda it: it.free_gpus)
+        lenders = [it for it in pool.lenders if it.free_gpus and it.lends_at_once]
+        lenders.sort(key=attrgetter("free_gpus"))
+        if len(lenders) > _FEW_LENDERS and (enough := self._enough_lenders()) is not None:
+            self._unlisted_gpus = sum([it.free_gpus for it in lenders[enough:]])
+            del lenders[enough:]
         terms = [LeaseTerm(holdings.now_s + holdings.term_s, preemptible) for preemptible in (False, True)]
         gpus = [
-            Gpu(*free_gpu_id(it.node, number), it.model, lease=terms[it.node in holdings.preemptible_nodes])
+            Gpu(*gpu_id, it.model, lease=terms[it.preemptible])
             for it in lenders
-            for number in range(it.free_gpus)
-            if not (earmark := earmarks.get(free_gpu_id(it.node, number))) or earmark.at_s >= terms[0].until_s
+            for gpu_id in free_gpu_ids(it.node, it.free_gpus)
+            if gpu_id not in earmarks or earmarks[gpu_id].at_s >= terms[0].until_s
         ]
-        if pool.max_leases is None or len(gpus) <= pool.max_leases - len(holdings.leases):
-            return gpus
-        gpus.sort(key=lambda gpu: gpu.id in earmarks)
-        return gpus[: max(0, pool.max_leases - len(holdings.leases))]
+        if pool.max_leases is not None and len(gpus) > pool.max_leases - len(holdings.leases):
+            gpus.sort(key=lambda gpu: gpu.id in earmarks)
+            del gpus[max(0, pool.max_leases - len(holdings.leases)) :]
+        self.gpus.update({gpu.id: gpu for gpu in gpus})
+
+    def _enough_lenders(self) -> int | None:
+        """Where any lender will do, one for each job that could gain from a GPU, and one more. Otherwise None."""
+        holdings = self.holdings
+        if self.forecast.earmarks or holdings.pool.max_leases is not None or len(holdings.models) > 1:
+            return None
+        whole = holdings.models[0].whole.name
+        wanting = [
+            job
+            for job in holdings.snapshot.jobs
+            if not job.place or (job.movable and (job.place.profile != whole or job.place.shared))
+        ]
+        if len(wanting) >= len(holdings.pool.lenders) or any(map(self._is_particular, wanting)):
+            return None
+        return len(wanting) + 1
+
+    def _is_particular(self, job: Job) -> bool:
+        return bool(job.barred_gpus) or self.holdings.nodes_that_help(job) is not None
 
     def _usable_until_s(self, gpu_id: GpuId, earmark: Earmark) -> float:
         """It is finite, so that a pinned job with no time limit never fits."""
@@ -144,7 +169,7 @@ class Offer:
 
     def _snapshot(self) -> Snapshot:
         """Jobs that must leave their GPU appear as waiting. Jobs that can use no GPU do not appear."""
-        real = self.holdings.snapshot
+        real = replace(self.holdings.snapshot, unlisted_gpus=self._unlisted_gpus)
         if not (self._earmarked or self._preemptible or self.vacated):
             return replace(real, gpus=tuple(self.gpus.values()))
         jobs = []

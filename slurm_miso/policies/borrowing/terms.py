@@ -14,11 +14,17 @@ def review(answer: Answer) -> tuple[tuple[LeaseChange, ...], float | None]:
     """The changes to make now, and the time by which the leases must be looked at again."""
     holdings, changes, review_s = answer.holdings, [], math.inf
     wished = {wish.place.gpu_id for wish in answer.wishes.values() if wish.place}
+    residents, notice_s = answer.residents, holdings.pool.notice_s
+    # A lease that ends in this span is neither due for an extension nor too long.
+    settled_from_s = holdings.now_s + (holdings.term_s + notice_s) / 2
+    settled_to_s = holdings.now_s + holdings.term_s
+    may_need_longer = holdings.with_pinned_jobs | {place.gpu_id for place in answer.targets.values() if place}
     for gpu_id, lease in holdings.leases.items():
-        if jobs := answer.residents.get(gpu_id):
-            change = _new_end(answer, gpu_id, jobs)
+        if jobs := residents.get(gpu_id):
+            is_settled = settled_from_s <= lease.until_s <= settled_to_s and gpu_id not in may_need_longer
+            change = None if is_settled else _new_end(answer, gpu_id, jobs)
             until_s = change.until_s if change and change.until_s else lease.until_s
-            notice_at_s = until_s - holdings.pool.notice_s
+            notice_at_s = until_s - notice_s
             # An extension is due well before the notice, so that one slow tick does not lose a lease.
             early_s = notice_at_s - holdings.least_stay_s / 2
             review_s = min(review_s, early_s if early_s > holdings.now_s else max(notice_at_s, holdings.now_s + 1e-3))

@@ -2,12 +2,15 @@
 
 import math
 from functools import cached_property
+from itertools import starmap
+from operator import attrgetter
 
 from slurm_miso.model.plan import Rules
 from slurm_miso.model.snapshot import Job, Snapshot
-from slurm_miso.policies.queue import rank
+from slurm_miso.policies.queue import rank, rank_from
 
 Position = tuple[float, ...]  # a lower one comes first
+_rank_facts = attrgetter("qos_depth", "tier", "priority")
 
 
 class Ranking:
@@ -46,6 +49,6 @@ class Ranking:
         """Whether all jobs are of one tier, and their priorities are close."""
         if self.is_exact or not self._jobs:
             return not self._jobs
-        ranks = set(map(rank, self._jobs))
+        ranks = list(starmap(rank_from, set(map(_rank_facts, self._jobs))))
         first, last = min(ranks), max(ranks)
         return first[:2] == last[:2] and last[2] <= first[2] * (1 - self._margin)

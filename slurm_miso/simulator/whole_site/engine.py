@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import count, islice
+from statistics import fmean
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
@@ -21,10 +22,10 @@ from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
 _SLICE_JOBS_SHOWN, _SHOWN_PER_GPU, _WHOLE_JOBS_SHOWN = 256, 8, 100
-# With many jobs, events that come close together share a plan, as they share a tick of the daemon. Jobs wait for that
-# plan. A measured rate or the end of a restart seldom changes a plan, so it may wait longer.
-PLAN_GAP_PER_JOB_S, _JOBS_WITHOUT_GAP, _MAX_PLAN_GAP_S = 0.2, 20, 30.0
-_GAPS_FOR_MINOR_NEWS = 10
+# On a busy site, events that come close together share a plan, for which jobs then wait. The gap between plans is a
+# small share of the mean job's length. A measured rate or the end of a restart seldom changes a plan, and waits longer.
+PLAN_GAP_SHARE, _MAX_PLAN_GAP_S, _BUSY_FROM_JOBS = 0.004, 60.0, 12
+_GAPS_FOR_MINOR_NEWS = 5
 _MAX_RETURNS = 8  # the plans that give GPUs back at one instant
 _MAX_IDLE_PLANS = 100_000
 
@@ -57,7 +58,7 @@ class SiteEngine(Engine):
         self._backlog: deque[SiteJob] = deque()
         self._memory: Memory = {}
         self._wake_at_s = math.inf
-        self._planned_s = -math.inf
+        self._planned_s, self._plan_gap_s = -math.inf, 0.0
         self._has_news = False  # whether a job has come, started or ended since the last plan
         self._lenders: dict[int, Lender] = {}
         self._sequence = count()
@@ -68,6 +69,7 @@ class SiteEngine(Engine):
 
     def replay(self, jobs: Sequence[SiteJob], on_finish: Callable[[], object]) -> SiteSchedule:
         arrivals = deque(sorted(jobs, key=lambda job: job.submit_s))
+        self._plan_gap_s = min(PLAN_GAP_SHARE * fmean(job.duration_s for job in jobs), _MAX_PLAN_GAP_S)
         first_s, idle_plans = arrivals[0].submit_s, 0
         while arrivals or self._whole_ends or self._active or self._backlog or self._borrowed:
             outside_s = min(
@@ -123,7 +125,7 @@ class SiteEngine(Engine):
         """Slurm acts at every event. The planner acts now, or is given a time at which to wake."""
         self._has_news |= self._run_slurm()
         jobs = len(self._active) + len(self._whole_ends) + len(self._slurm.waiting)
-        gap_s = min(PLAN_GAP_PER_JOB_S * (jobs - _JOBS_WITHOUT_GAP), _MAX_PLAN_GAP_S)
+        gap_s = self._plan_gap_s if jobs >= _BUSY_FROM_JOBS else 0.0
         due_s = self._planned_s + gap_s if self._has_news else self._now_s + _GAPS_FOR_MINOR_NEWS * gap_s
         self._wake_at_s = min(self._wake_at_s, due_s)
         if self._wake_at_s <= self._now_s:

@@ -70,10 +70,10 @@ HORIZON_S = 300  # with one job that has just arrived, on one GPU
     [
         pytest.param(10**4, {}, 1.0, id="a first start is free"),
         pytest.param(10**4, {"started": True}, HORIZON_S / (HORIZON_S + 48), id="a restart is spread over the horizon"),
-        pytest.param(48, {"started": True}, 0.5, id="or over the rest of a short job"),
+        pytest.param(64, {"started": True}, 64 / 112, id="or over the rest of a short job"),
         pytest.param(10**5, {"started": True, "restart_cost_s": 1000}, 2 / 3.6, id="a slow restart has a longer span"),
         pytest.param(
-            48, {"started": True, "restarts": 10}, 0.5 * (1 - 54 / HORIZON_S), id="earlier restarts add a penalty"
+            64, {"started": True, "restarts": 10}, 64 / 112 * (1 - 54 / HORIZON_S), id="earlier restarts add a penalty"
         ),
     ],
 )
