@@ -23,7 +23,7 @@ define venv
 	$(PYTHON) -m venv $(1)
 endef
 
-.PHONY: deb rpm test-packages demo demo-routing test-routing benchmark-routing test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-browser oracle soak lint manual benchmark constraints setup packages
+.PHONY: deb rpm test-packages demo demo-routing test-routing benchmark-routing test test-slurm test-faults test-frameworks test-accounting test-pyslurm test-cluster test-gpu gpu-wheels test-browser oracle soak lint manual benchmark constraints setup packages
 
 demo: setup
 	$(BIN)/slurm-miso sandbox run --pool -- python wrappers/demo.py
@@ -45,7 +45,7 @@ demo-routing: setup
 benchmark-routing: setup
 	$(call python_on_recent_slurm,-m tests.benchmarks.routing)
 
-OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or packages or vm
+OTHER_SUITES = faults or frameworks or accounting or pyslurm or browser or packages or gpu or vm
 
 # All that needs no Slurm, and a few whole stories on a real one.
 test: .venv/dev
@@ -85,6 +85,16 @@ test-cluster: .venv/dev build/vm/ready
 test-packages: .venv/dev
 	$(call need,rpm binutils)
 	$(BIN)/pytest -q -n 2 -m packages
+
+# On an idle GPU, with a Python that has PyTorch. It changes no setting, and needs no other target.
+GPU_PYTHON = python3
+test-gpu:
+	$(GPU_PYTHON) tests/gpu/run.py
+
+# What test-gpu needs on a machine that has no network: take build/gpu-wheels along.
+GPU_PYTHON_VERSION = 3.12
+gpu-wheels: setup
+	$(BIN)/python tests/gpu/run.py --wheels-for $(GPU_PYTHON_VERSION)
 
 test-browser: .venv/dev
 	$(call need,chromium)
