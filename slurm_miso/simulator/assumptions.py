@@ -59,16 +59,24 @@ def use_at_most(job: TraceRecord) -> float | None:
     return max(1, math.ceil(use * 10 - 1e-9)) / 10
 
 
+def implied_use(curve: Curve) -> float:
+    """The least use of a whole GPU that can slow a job on slices as much as this curve does."""
+    pairs = zip(curve.shares, curve.speeds, strict=True)
+    uses = [(1 / speed - 1) / (1 / share - 1) for share, speed in pairs if share < 1]
+    return min(1.0, max([0.0, *uses])) if uses else 1.0
+
+
 def assume(
     records: Sequence[TraceRecord], known: Mapping[str, Curve], model: GpuModel, assumptions: Assumptions, seed: int
 ) -> tuple[list[TraceJob], dict[str, Curve]]:
-    """Draws a curve for each job from `known`.
+    """Draws a curve from `known` for each kind, and for each job that has none.
 
     Returns the jobs in the order of `records`, and the curves that they use.
     """
     fitting = [name for name, curve in known.items() if curve.floor.admits(model, model.whole)] or list(known)
     speeds = {name: float(known[name].at(_HALF_GPU_SHARE)) for name in fitting}
     draw, jobs, curves = random.Random(seed), [], dict[str, Curve]()
+    of_kind = cache(lambda kind: random.Random(f"{seed} {kind}").random())
     candidates = cache(lambda use: _candidates(speeds, use, assumptions))
 
     @cache
@@ -86,7 +94,8 @@ def assume(
     for record in records:
         use = use_at_most(record)
         names = candidates(None if record.mean_use is None else use)
-        name = adapted(names[int(draw.random() * len(names))], _smallest_slice(record, model), use)
+        drawn = of_kind(record.kind) if record.kind else draw.random()
+        name = adapted(names[int(drawn * len(names))], _smallest_slice(record, model), use)
         work_s = record.duration_s
         if record.slice:  # it would have been quicker on a whole GPU
             work_s *= float(curves[name].at(model.share(slice_of(record, model))))

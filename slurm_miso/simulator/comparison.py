@@ -11,7 +11,8 @@ from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
 from slurm_miso.errors import MisoError
-from slurm_miso.simulator.experiment import RunSummary, Setup, simulate, summarise
+from slurm_miso.simulator.experiment import Setup, simulate, summarise
+from slurm_miso.simulator.results import RunSummary
 from slurm_miso.simulator.traces.jobs import TraceJob
 
 Case = tuple[Setup, str, Sequence[TraceJob]]
@@ -44,9 +45,9 @@ def _next_answer(answers: "IMapIterator[_Answer]", workers: set[BaseProcess], co
             raise MisoError(f"a simulation's process {how}. If memory ran out, replay fewer jobs or on fewer cores.")
 
 
-def summary_of(case: Case) -> RunSummary:
+def _summary(case: Case) -> RunSummary:
     return summarise(case[2], simulate(*case))
 
 
 def summaries(cases: Sequence[Case]) -> Iterator[RunSummary]:
-    return on_all_cores(summary_of, cases)
+    return on_all_cores(_summary, cases)

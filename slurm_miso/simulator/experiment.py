@@ -15,6 +15,7 @@ from slurm_miso.policies.speed.curve import Curve
 from slurm_miso.policies.speed.estimator import Belief, Prior, Speeds
 from slurm_miso.policies.speed.profiles import miso_curves
 from slurm_miso.simulator.engine import Engine, EngineSettings, SimulationResult
+from slurm_miso.simulator.results import RunSummary, summary_of, times_of
 from slurm_miso.simulator.traces.jobs import TraceJob
 
 _PREDICTION_ERROR = 0.016, 0.0032  # mean and standard deviation, from MISO's paper
@@ -39,16 +40,6 @@ class Setup:
     default_memory_share: float = 0.0
     urgent_share: float = 0.0
     prior: Mapping[str, Curve] = field(default_factory=dict)  # curves to add to the shipped prior
-
-
-@dataclass(frozen=True)
-class RunSummary:
-    jobs: int
-    mean_jct_s: float
-    p99_jct_s: float
-    makespan_s: float
-    restarts_per_job: float
-    plan_ms_p99: float
 
 
 def simulate(
@@ -140,13 +131,4 @@ def end_times(outcome: SimulationResult) -> dict[str, float]:
 
 
 def summarise(jobs: Sequence[TraceJob], outcome: SimulationResult) -> RunSummary:
-    ends = end_times(outcome)
-    jct_s = np.array([ends.get(job.id, job.submit_s) - job.submit_s for job in jobs])
-    return RunSummary(
-        jobs=len(jobs),
-        mean_jct_s=float(jct_s.mean()),
-        p99_jct_s=float(np.percentile(jct_s, 99)),
-        makespan_s=max(ends.values(), default=0.0) - min(job.submit_s for job in jobs),
-        restarts_per_job=sum(outcome.restarts.values()) / len(jobs),
-        plan_ms_p99=float(np.percentile(outcome.plan_s, 99) * 1000),
-    )
+    return summary_of(times_of(jobs, outcome.segments, outcome.restarts), outcome.plan_s)

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from slurm_miso.policies.speed.curve import Vector
 from slurm_miso.simulator.engine import Segment, SimulationResult
-from slurm_miso.simulator.experiment import Setup, summarise
+from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.results import JOB_COLUMNS, summary_of, times_of, write_results
 from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.tables.rows import write_rows
 
 _STEP_S, _PROGRESS_STEP_S = 10.0, 60.0  # MISO's control interval, and its interval for logging progress
 _MAX_SAMPLES = 100_000
 _SEGMENT_COLUMNS = ("job_id", "start_s", "end_s", "gpu", "profile", "slot", "kind", "mps")
-_JOB_COLUMNS = ("job_id", "workload", "submit_s", "duration_s", "start_s", "end_s", "jct_s", "queued_s", "restarts")
 
 
 def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -> None:
@@ -26,11 +26,9 @@ def write_outputs(directory: Path, setup: Setup, jobs: Sequence[TraceJob], outco
     for segment in outcome.segments:
         of_job[segment.job_id].append(segment)
     write_segments(directory / "segments.csv", outcome.segments)
-    with (directory / "jobs.csv").open("w", newline="", encoding="utf-8") as file:
-        write_rows(file, _JOB_COLUMNS, (_job_row(job, of_job[job.id], outcome.restarts[job.id]) for job in jobs))
-    files = (
-        {"summary": summarise(jobs, outcome)} | _per_job(setup, jobs, of_job, outcome) | _series(setup, jobs, outcome)
-    )
+    times = times_of(jobs, outcome.segments, outcome.restarts)
+    write_results(directory, JOB_COLUMNS, times, summary_of(times, outcome.plan_s))
+    files = _per_job(setup, jobs, of_job, outcome) | _series(setup, jobs, outcome)
     for name, value in files.items():
         (directory / f"{name}.json").write_bytes(msgspec.json.encode(value) + b"\n")
 
@@ -46,12 +44,6 @@ def _segment_row(it: Segment) -> tuple[object, ...]:
     if it.has_failed:
         kind = "failed"
     return it.job_id, *when, it.place.gpu, it.place.profile, it.place.start, kind, int(it.place.shared)
-
-
-def _job_row(job: TraceJob, own: Sequence[Segment], restarts: int) -> tuple[object, ...]:
-    start_s, end_s = own[0].start_s, own[-1].end_s
-    times = job.submit_s, job.duration_s, start_s, end_s, end_s - job.submit_s, start_s - job.submit_s
-    return job.id, job.workload, *(round(seconds, 3) for seconds in times), restarts
 
 
 def _per_job(

@@ -1,6 +1,6 @@
 """The schedule of a replay in a form that both event loops share, and its reduction to data for plots."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,15 +10,14 @@ import numpy as np
 from msgspec import Struct
 
 from slurm_miso.policies.speed.curve import Vector
-from slurm_miso.simulator.engine import Segment, SimulationResult
+from slurm_miso.simulator.engine import Segment
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.published.loop import ANYWHERE, Log
+from slurm_miso.simulator.results import JobTimes
 from slurm_miso.simulator.traces.clusters import ClusterSpec
-from slurm_miso.simulator.traces.jobs import TraceJob
-from slurm_miso.simulator.whole_site.description import Site, SiteJob
 
 _POINTS, _MAX_BARS = 400, 1500
-_MIG_GPUS_SHOWN, _SITE_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = 8, 16, 32
+FIRST_GPUS, _SITE_GPUS_SHOWN, _WHOLE_GPUS_SHOWN = range(8), 16, 32
 _WIDTHS = ((1, "1 GPU"), (2, "2 GPUs"), (4, "3-4 GPUs"), (8, "5-8 GPUs"), (np.inf, "9+ GPUs"))
 RESTART = "restart"
 
@@ -33,27 +32,12 @@ class Bar(NamedTuple):
     kind: str  # the slice's size, the job's count of GPUs, or RESTART
 
 
-class JobTimes(NamedTuple):
-    id: str
-    submit_s: float
-    start_s: float
-    end_s: float
-    wanted_gpus: float
-    gpu_seconds: float
-
-
 @dataclass(frozen=True)
 class Schedule:
     gpus: int
-    job_times: list[JobTimes]  # `end_s` is NaN for a job that did not end
+    job_times: list[JobTimes]
     held: list[tuple[float, float, float]]  # start time, end time, number of GPUs
     bars: list[Bar]
-
-    def beside(self, other: "Schedule") -> "Schedule":
-        """Combines the schedules of two pools into the schedule of one cluster."""
-        return Schedule(
-            self.gpus + other.gpus, self.job_times + other.job_times, self.held + other.held, self.bars or other.bars
-        )
 
 
 class PlotData(Struct, frozen=True):
@@ -65,64 +49,40 @@ class PlotData(Struct, frozen=True):
     bars: list[Bar]
 
 
-def schedule_on_slices(setup: Setup, jobs: Sequence[TraceJob], outcome: SimulationResult) -> Schedule:
+def schedule_on_slices(
+    setup: Setup, jobs: list[JobTimes], segments: Sequence[Segment], lanes: Sequence[int]
+) -> Schedule:
+    """`lanes` are the GPUs that the timeline shows."""
     whole, held, bars = setup.model.whole, [], list[Bar]()
-    starts_s, ends_s, gpu_seconds = dict[str, float](), dict[str, float](), defaultdict[str, float](float)
-    for it in sorted(outcome.segments, key=lambda it: it.start_s):
-        profile = setup.model.profile(it.place.profile) or whole
-        share = profile.compute / whole.compute
-        held.append((it.start_s, it.end_s, share))
-        starts_s.setdefault(it.job_id, it.start_s)
-        ends_s[it.job_id] = it.end_s
-        gpu_seconds[it.job_id] += share * (it.end_s - it.start_s)
-        if it.place.gpu < _MIG_GPUS_SHOWN and len(bars) < _MAX_BARS:
-            kind = RESTART if it.is_restart else "MPS" if it.place.shared else f"{profile.compute}g"
-            bottom = it.place.gpu + it.place.start / whole.slots
-            bars.append(Bar(it.start_s, it.end_s, bottom, profile.slots / whole.slots, kind))
-    job_times = [
-        JobTimes(
-            it.id, it.submit_s, starts_s.get(it.id, it.submit_s), ends_s.get(it.id, it.submit_s), 1, gpu_seconds[it.id]
-        )
-        for it in jobs
-    ]
-    return Schedule(setup.gpus, job_times, held, bars)
-
-
-def schedule_of_site(site: Site, jobs: Sequence[SiteJob], segments: Sequence[Segment]) -> Schedule:
-    """The timeline shows the GPUs with the most changes. On a large site, the first ones hold only long jobs."""
-    model, by_id = site.setup.model, {job.id: job for job in jobs}
-    busiest = Counter(it.place.gpu for it in segments).most_common(_SITE_GPUS_SHOWN)
-    lanes = {gpu: lane for lane, (gpu, _) in enumerate(sorted(busiest))}
-    held, bars, starts_s, ends_s = [], list[Bar](), dict[str, float](), dict[str, float]()
-    gpu_seconds = defaultdict[str, float](float)
+    widths = {job.job_id: _width_of(job.gpus) for job in jobs}
     for it in sorted(segments, key=lambda it: it.start_s):
-        profile, job = model.profile(it.place.profile) or model.whole, by_id[it.job_id]
-        share = profile.compute / model.whole.compute
-        held.append((it.start_s, it.end_s, share))
-        starts_s.setdefault(job.id, it.start_s)
-        ends_s[job.id] = it.end_s
-        gpu_seconds[job.id] += share * (it.end_s - it.start_s)
-        if it.place.gpu in lanes and len(bars) < _MAX_BARS:
-            kind = f"{profile.compute}g" if site.uses_slices(job) else _width_of(job.gpus)
-            bottom = lanes[it.place.gpu] + it.place.start / model.whole.slots
-            height = profile.slots / model.whole.slots
-            bars.append(Bar(it.start_s, it.end_s, bottom, height, RESTART if it.is_restart else kind))
-    times = [JobTimes(it.id, it.submit_s, starts_s[it.id], ends_s[it.id], it.gpus, gpu_seconds[it.id]) for it in jobs]
-    return Schedule(site.setup.gpus, times, held, bars)
+        profile = setup.model.profile(it.place.profile) or whole
+        held.append((it.start_s, it.end_s, profile.compute / whole.compute))
+        if it.place.gpu not in lanes or len(bars) >= _MAX_BARS:
+            continue
+        if it.is_restart:
+            kind = RESTART
+        elif it.place.shared:
+            kind = "MPS"
+        else:
+            kind = widths[it.job_id] if profile == whole else f"{profile.compute}g"
+        bottom = lanes.index(it.place.gpu) + it.place.start / whole.slots
+        bars.append(Bar(it.start_s, it.end_s, bottom, profile.slots / whole.slots, kind))
+    return Schedule(setup.gpus, jobs, held, bars)
+
+
+def busiest_gpus(segments: Sequence[Segment]) -> list[int]:
+    """Those with the most changes. On a large site, the first ones hold only long jobs."""
+    return sorted(gpu for gpu, _ in Counter(it.place.gpu for it in segments).most_common(_SITE_GPUS_SHOWN))
 
 
 def _width_of(gpus: int) -> str:
     return next(name for most, name in _WIDTHS if gpus <= most)
 
 
-def schedule_on_whole_gpus(log: Log, cluster: ClusterSpec, units_per_gpu: int = 1) -> Schedule:
-    """If `units_per_gpu` is above 1, the replay counted fractions of GPUs, and the schedule has no timeline."""
-    job_times = [
-        JobTimes(it.record.id, it.submit_s, it.start_s, it.end_s, it.gpus / units_per_gpu, it.gpu_s / units_per_gpu)
-        for it in log.jobs
-    ]
-    held = [(it.start_s, it.end_s, len(it.placement.workers) / units_per_gpu) for it in log.segments]
-    return Schedule(cluster.gpus // units_per_gpu, job_times, held, _lanes(log, cluster) if units_per_gpu == 1 else [])
+def schedule_on_whole_gpus(log: Log, jobs: list[JobTimes], cluster: ClusterSpec) -> Schedule:
+    held = [(it.start_s, it.end_s, float(len(it.placement.workers))) for it in log.segments]
+    return Schedule(cluster.gpus, jobs, held, _lanes(log, cluster))
 
 
 def _lanes(log: Log, cluster: ClusterSpec) -> list[Bar]:
@@ -152,7 +112,7 @@ def plot_data_of(schedule: Schedule, scored: Sequence[JobTimes]) -> PlotData:
         last_s, max(first_s + 2 * (scored[-1].submit_s - first_s), float(np.median([it.end_s for it in scored])))
     )
     edges_s = np.linspace(first_s, max(last_s, first_s + 1), _POINTS + 1)
-    wanted = [(it.submit_s, np.nan_to_num(it.end_s, nan=last_s), it.wanted_gpus) for it in schedule.job_times]
+    wanted = [(it.submit_s, np.nan_to_num(it.end_s, nan=last_s), it.gpus) for it in schedule.job_times]
     return PlotData(
         gpus=schedule.gpus,
         jct_s=jct_s[np.linspace(0, len(jct_s) - 1, min(len(jct_s), _POINTS)).round().astype(int)].tolist(),

@@ -1,7 +1,7 @@
 """The figures of docs/advise.md: `python -m tests.benchmarks.advise [philly] [growth] [error]`.
 
 `philly` times the command on all of Philly's log, and `growth` on ten times the jobs, at a normal load and in overload.
-`error` compares the estimate with the planner on stretches of Philly's log.
+`error` compares the stretches with a replay of the whole log, which takes long and so must be asked for.
 """
 
 import json
@@ -12,20 +12,19 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
-from slurm_miso.simulator.advice.arrangements import as_pool, as_today, run_arrangement
-from slurm_miso.simulator.advice.site import site_of
-from slurm_miso.simulator.comparison import on_all_cores
+from slurm_miso.simulator.advice.arrangements import Arrangement
+from slurm_miso.simulator.advice.headline import jct_change, percent_range
+from slurm_miso.simulator.advice.search import ROUTED, TODAY, Search
+from slurm_miso.simulator.advice.site import Given, site_of
+from slurm_miso.simulator.advice.stretches import Stretch, sample
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.formats import read_history
 from tests.benchmarks.scheduling import header, row
 from tests.helpers import MISO, SHARED
 
 PHILLY, PHILLY_GPUS = SHARED / "data/traces/philly/philly.csv.gz", 640
-STRETCH_JOBS, STRETCH_STARTS, STRETCH_LARGEST = 800, (5_000, 20_000, 35_000, 50_000, 65_000), 16
 
 
 def megabytes_of_tree(pid):
@@ -55,10 +54,13 @@ def advise(path, gpus, cores=2):
 
 def philly():
     advice, wall_s, cpu_s, megabytes = advise(PHILLY, PHILLY_GPUS)
-    header("Run", "Dedicated GPUs", "Mean JCT", "Change", "Multi-GPU jobs' wait")
+    header("Run", "Change", "Range", "GPU-hours freed", "Mean JCT, h", "Multi-GPU wait, h", "Dedicated GPUs")
     for it in advice["rows"] + advice["other_assumptions"]:
-        hours = [f"{it[name] / 3600:.1f} h" for name in ("mean_jct_s", "multi_gpu_wait_s")]
-        row(it["name"], it["gpus_handed_over"] or "", hours[0], f"{it['jct_change']:+.0%}", hours[1])
+        gains = f"{it['jct_change']:+.0%}", percent_range(it["jct_changes"]), f"{it['gpu_hours_freed']:,.0f}"
+        hours = [f"{it[name] / 3600:.1f}" for name in ("mean_jct_s", "multi_gpu_wait_s")]
+        row(it["name"], *(["", "", ""] if it["sharing"] == "today" else gains), *hours, it["gpus_handed_over"] or "")
+    print(advice["headline"])
+    print(f"The stretches have {advice['replayed_jobs']:,} jobs and {advice['rows'][0]['gpu_hours']:,.0f} GPU-hours.")
     print(f"{advice['jobs']:,} jobs, {PHILLY_GPUS} GPUs: {wall_s:.0f} s, {cpu_s:.0f} s of CPU, {megabytes:.0f} MB")
 
 
@@ -71,7 +73,7 @@ def write_history(path, count, gpus, load):
     path.write_text("\n".join(lines))
 
 
-def growth(count=2000, gpus=32):
+def growth(count=200, gpus=32):
     """On one core, so that the fixed cost of starting workers is in neither time."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "history.csv"
@@ -85,41 +87,18 @@ def growth(count=2000, gpus=32):
             print(f", which is {many_s / few_s:.1f} times as long")
 
 
-def stretch_cases(history, first):
-    """Today, a split and three pools, on the most GPUs on which jobs wait half their time. No queue is too easy."""
-    jobs = [it for it in history.records[first:] if it.gpus <= STRETCH_LARGEST][:STRETCH_JOBS]
-    for gpus in range(160, STRETCH_LARGEST, -4):
-        site = site_of(replace(history, records=jobs), gpus, None, [], None, 4)
-        pool = as_pool(site, Setup(site.model, gpus))
-        today = run_arrangement(as_today(site, pool)).figures
-        if today.mean_wait_s >= today.mean_jct_s / 2:
-            break
-    splits = (pool.split(size, "half") for size in range(4, gpus - STRETCH_LARGEST + 1, 4))
-    split = min(splits, key=lambda it: run_arrangement(it).figures.mean_jct_s)
-    return [as_today(site, pool), split, *map(pool.with_resizable, ("none", "half", "all"))]
-
-
 def error():
-    history, errors = read_history(PHILLY), []
-    history.records.sort(key=lambda it: it.submit_s)
-    header("First job", "GPUs", "Split, half", "Pool, none", "Pool, half", "Pool, all")
-    for first in STRETCH_STARTS:
-        today, *cases = stretch_cases(history, first)
-        today_s = run_arrangement(today).figures.mean_jct_s
-        replayed = on_all_cores(run_arrangement, [replace(it, method="replay") for it in cases])
-        pairs = [
-            (run_arrangement(case).figures.mean_jct_s / today_s, replay.figures.mean_jct_s / today_s)
-            for case, replay in zip(cases, replayed, strict=True)
-        ]
-        errors += [estimate / replay - 1 for estimate, replay in pairs]
-        row(f"{first:,}", today.site.setup.gpus, *(f"{estimate:.2f} / {replay:.2f}" for estimate, replay in pairs))
-    print("Mean JCT as a fraction of today's, estimated / replayed.")
-    print(f"Error: median {median(map(abs, errors)):.0%}, from {min(errors):+.0%} to {max(errors):+.0%}")
+    site = site_of(read_history(PHILLY), Given(PHILLY_GPUS), ())
+    setup, arrangements = Setup(site.model, site.gpus), [TODAY, ROUTED, Arrangement("pool", "half")]
+    header("Jobs", "Mean JCT today, h", "Unchanged jobs", "One pool, half resizable")
+    for name, stretches in (("Stretches", sample(site)), ("All", [Stretch(site.history)])):
+        today, *others = Search(site, setup, stretches).replay(arrangements, "")
+        row(name, f"{today.figures.mean_jct_s / 3600:.1f}", *(f"{jct_change(it, today):+.0%}" for it in others))
 
 
 if __name__ == "__main__":
     for part in (philly, growth, error):
-        if part.__name__ in sys.argv or len(sys.argv) == 1:
+        if part.__name__ in (sys.argv[1:] or ["philly", "growth"]):
             if part is not growth and not PHILLY.exists():
                 print(f"{part.__name__}: skipped, since it needs the traces in ../shared")
             else:

@@ -1,7 +1,7 @@
 """The site tables of docs/simulator.md: `python -m tests.benchmarks.site [pool] [growth] [philly] [plan]`.
 
 `pool` runs `slurm-miso simulate` on the site traces in ../shared, and audits each schedule. `growth` times ten times
-the jobs in overload, `philly` the estimate on all of Philly's log, and `plan` the pool's planner on 1,000 GPUs.
+the jobs in overload, `philly` all of Philly's log, and `plan` the pool's planner on 1,000 GPUs.
 """
 
 import json
@@ -27,7 +27,7 @@ from slurm_miso.policies.speed.estimator import Prior
 from slurm_miso.policies.validation import call_policy, validate
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.profiles import miso_curves
-from slurm_miso.simulator.whole_site import Site, SiteJob, estimate_site, simulate_site, site_jobs
+from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site, site_jobs
 from slurm_miso.simulator.workload import read_workload
 from tests.benchmarks.scheduling import header, row
 from tests.helpers import MISO, SHARED
@@ -64,23 +64,20 @@ def pool():
         "÷ sketch",
         "Large jobs' wait",
         "Restarts a job",
-        "Estimate ÷ JCT",
         "CPU",
         "Peak",
     )
     header("Trace", "Run", *titles, "Targets")
     for name, gpus in GPUS.items():
         trace = SHARED / f"data/sites/{name}.csv"
-        setup, jobs = site_jobs(read_workload(trace), Setup(A100, gpus))
         today, *_ = audited_run(trace, gpus, "none", "--policy=backfill")
-        row(name, "`backfill`", f"{today['mean_jct_s']:,.0f}", 1, "", f"{today['large_wait_s']:,.0f}", *[""] * 5)
+        row(name, "`backfill`", f"{today['mean_jct_s']:,.0f}", 1, "", f"{today['large_wait_s']:,.0f}", *[""] * 4)
         for resizable, sketch_s in SKETCH[name].items():
             found, cpu_s, megabytes = audited_run(trace, gpus, resizable, "--pool")
             jct_s, wait_s, restarts = found["mean_jct_s"], found["large_wait_s"], found["restarts_per_job"]
             is_met = max(jct_s / sketch_s, wait_s / today["large_wait_s"]) <= MOST_RATIO and restarts <= MOST_RESTARTS
-            estimate_s = estimate_site(Site(setup, resizable=resizable), jobs).mean_jct_s
             ratios = f"{jct_s / today['mean_jct_s']:.2f}", f"{jct_s / sketch_s:.3f}"
-            figures = f"{jct_s:,.0f}", *ratios, f"{wait_s:,.0f}", f"{restarts:.2f}", f"{estimate_s / jct_s:.2f}"
+            figures = f"{jct_s:,.0f}", *ratios, f"{wait_s:,.0f}", f"{restarts:.2f}"
             row(
                 name,
                 f"pool, `{resizable}`",
@@ -109,24 +106,15 @@ def overload(count):
 
 def growth():
     site = Site(Setup(A100, 16), resizable="half")
-    for replay, count in ((estimate_site, 10_000), (simulate_site, 1000)):
-        few_s, many_s = (cpu_s_of(replay, site, overload(it)) for it in (count, 10 * count))
-        print(f"{replay.__name__} in overload: {count:,} jobs in {few_s:.1f} s, {10 * count:,} in {many_s:.1f} s")
+    few_s, many_s = (cpu_s_of(simulate_site, site, overload(count)) for count in (1000, 10_000))
+    print(f"in overload: 1,000 jobs in {few_s:.1f} s, 10,000 in {many_s:.1f} s")
 
 
-def philly():
-    workload = read_workload(SHARED / "data/traces/philly/philly.csv.gz")
-    records = list(workload.records)
-    gpus = round(sum(job.gpus * job.duration_s for job in records) / records[-1].submit_s / 0.75 / 4) * 4
-    setup, jobs = site_jobs(workload, Setup(A100, gpus))
-    for site in (Site(setup, "backfill"), *(Site(setup, resizable=it) for it in ("none", "half", "all"))):
-        cpu_s, megabytes = (
-            cpu_s_of(estimate_site, site, jobs),
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        )
-        print(
-            f"{len(jobs):,} jobs on {gpus:,} GPUs, {site.sharing}, {site.resizable}: {cpu_s:.0f} s, {megabytes:.0f} MB"
-        )
+def philly(gpus=640):
+    setup, jobs = site_jobs(read_workload(SHARED / "data/traces/philly/philly.csv.gz"), Setup(A100, gpus))
+    cpu_s = cpu_s_of(simulate_site, Site(setup, resizable="half"), jobs)
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"{len(jobs):,} jobs on {gpus} GPUs, in one pool, half resizable: {cpu_s:.0f} s, {megabytes:.0f} MB")
 
 
 def large_pool():

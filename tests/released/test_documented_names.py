@@ -17,7 +17,6 @@ IMPORTS = [
     "slurm_miso.policies:PolicyDefinition",
     "slurm_miso.policies:validate",
     "slurm_miso.sandbox.emulator:Emulator",
-    "slurm_miso.simulator.whole_site:estimate_site",
     "slurm_miso.simulator.whole_site:simulate_site",
 ]
 

@@ -1,5 +1,6 @@
 """The options that ask for a report, and its tables in a terminal."""
 
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from slurm_miso.cli.options import option_group
 from slurm_miso.extras import PLOTS_MISSING, can_plot, require_plots
 from slurm_miso.simulator.report.content import ReportContent, Table
 
+_HEADING_WIDTH = 7
 FOLDER = click.Path(file_okay=False, path_type=Path)
 report_options = option_group(
     "Report",
@@ -67,7 +69,11 @@ def destination_from(options: dict[str, Any], default_page: Path | None = None) 
 def echo_table(table: Table) -> None:
     shown = TerminalTable(box=None, pad_edge=False)
     for number, name in enumerate(table.columns):
-        shown.add_column(Text(name), justify="left" if number < table.text_columns else "right", no_wrap=True)
+        if number < table.text_columns:
+            shown.add_column(Text(name), no_wrap=True)
+        else:
+            heading = textwrap.fill(name, _HEADING_WIDTH, break_long_words=False, break_on_hyphens=False)
+            shown.add_column(Text(heading), justify="right", no_wrap=True)
     for row in table.rows:
         shown.add_row(*map(Text, row))
     echo_uncut(shown)

@@ -1,23 +1,38 @@
 """The options with which `simulate` replays a whole site, and that replay."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from slurm_miso.cli.options import option_group
+from slurm_miso.cli.options import Number, option_group
 from slurm_miso.cli.options.simulation_options import progress_bar
 from slurm_miso.cli.options.system_options import choices_from, echo_notes
-from slurm_miso.errors import MisoError
-from slurm_miso.simulator.whole_site import Site, estimate_site, simulate_site, site_jobs
-from slurm_miso.simulator.whole_site.description import Resizable, Sharing
-from slurm_miso.simulator.whole_site.files import write_site_outputs
-from slurm_miso.simulator.whole_site.inputs import ASSUMED_LIMITS
+from slurm_miso.simulator.cases import run_site
+from slurm_miso.simulator.kinds import Kinds, add_kinds
+from slurm_miso.simulator.whole_site.description import Resizable, Sharing, Site
+from slurm_miso.simulator.whole_site.inputs import notes_on_limits, on_site
+from slurm_miso.simulator.whole_site.node_size import node_size_of
+from slurm_miso.simulator.whole_site.node_use import NOTHING, Resources
 from slurm_miso.simulator.workload import ASSUMED_CURVES, read_workload
 
 BACKFILL = "backfill"
 
+node_size_options = (
+    click.option(
+        "--cpus-per-node",
+        type=click.IntRange(1, 10**6),
+        metavar="N",
+        help="The CPUs that jobs can have on each node.  [default: the most that sacct shows in use]",
+    ),
+    click.option(
+        "--ram-per-node",
+        type=Number(0.001, 10**6),
+        metavar="GIB",
+        help="The RAM that jobs can have on each node, in GiB.  [default: the most that sacct shows in use]",
+    ),
+)
 whole_site_options = option_group(
     "A whole site",
     click.option("--pool", is_flag=True, help="Leave the GPUs with Slurm, and borrow one while slices are wanted."),
@@ -35,15 +50,15 @@ whole_site_options = option_group(
     click.option(
         "--route",
         is_flag=True,
-        help="With --pool: every job asks for whole GPUs, and the daemon's router decides which get a slice. "
-        "The trace needs the column kind.",
+        help="With --pool: every job asks for whole GPUs, and the daemon's router decides which get a slice.",
     ),
-    click.option(
-        "--estimate",
-        is_flag=True,
-        help="Use a quick model in place of the planner, for a long history. It gives figures, but no schedule.",
-    ),
+    *node_size_options,
+    click.option("--estimate", is_flag=True, hidden=True, expose_value=False, deprecated="The planner always runs."),
 )
+
+
+def node_size_from(options: dict[str, Any]) -> Resources:
+    return Resources(options.pop("cpus_per_node") or 0, round(1024 * (options.pop("ram_per_node") or 0)))
 
 
 def site_from(policy: str, options: dict[str, Any], *, pool: bool, dedicated: int | None, resizable: Resizable) -> Site:
@@ -60,11 +75,9 @@ def site_from(policy: str, options: dict[str, Any], *, pool: bool, dedicated: in
     return Site(chosen.setup, sharing, resizable, dedicated or 0, per_node, chosen.policies[0])
 
 
-def with_routing(site: Site, resizable: Resizable | None, *, estimate: bool) -> Site:
+def with_routing(site: Site, resizable: Resizable | None) -> Site:
     if site.sharing != "pool":
         raise click.UsageError("--route needs --pool.")
-    if estimate:
-        raise click.UsageError("--estimate has no model of routing. Leave it out.")
     if resizable not in (None, "none"):
         raise click.UsageError("with --route no job is resizable. Leave out --resizable.")
     if site.policy != "adaptive":
@@ -72,31 +85,22 @@ def with_routing(site: Site, resizable: Resizable | None, *, estimate: bool) -> 
     return replace(site, routes=True, resizable="none")
 
 
-def replay_site(site: Site, trace: Path, out: Path | None, *, estimate: bool) -> tuple[dict[str, Any], str]:
+def replay_site(site: Site, node_size: Resources, trace: Path, out: Path | None) -> tuple[dict[str, Any], str]:
     """The figures, and the words that describe the run."""
-    if estimate and (out or site.policy != "adaptive"):
-        raise click.UsageError("--estimate models adaptive and makes no schedule. Leave out --policy and --out.")
     workload = read_workload(trace)
-    setup, jobs = site_jobs(workload, site.setup)
-    if site.routes and not any(job.kind for job in jobs):
-        raise MisoError(f"no job of {trace} has a kind, so none could be routed. Give a site's trace the column kind.")
-    site = replace(site, setup=setup)
-    notes = list(workload.notes)
+    records, notes = list(workload.records), list(workload.notes)
+    if site.routes and (kinds := add_kinds(records)) != Kinds.RECORDED:
+        notes.append(kinds.value)
+    counted_size, note = node_size_of(records, site.setup.gpus, site.gpus_per_node, node_size)
+    if counted_size != NOTHING or node_size != NOTHING:
+        notes.append(note)
+    site, jobs = on_site(replace(site, node_size=counted_size), workload)
     if not workload.names_curves and site.sharing != "backfill":
         notes.append(ASSUMED_CURVES)
-    if any(it.limit_s is None for it in workload.records):
-        notes.append(ASSUMED_LIMITS)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+    notes += notes_on_limits(records)
     with progress_bar() as bar:
         task = bar.add_task(site.sharing, total=len(jobs))
-        if estimate:
-            figures = asdict(estimate_site(site, jobs, lambda: bar.advance(task)))
-        else:
-            schedule = simulate_site(site, jobs, lambda: bar.advance(task))
-            figures = schedule.summary()
-            if out:
-                write_site_outputs(out, jobs, schedule)
+        figures = run_site(site, jobs, out, lambda: bar.advance(task)).figures
     echo_notes(notes)
     how = {
         "backfill": "as whole GPUs with backfill",
@@ -105,6 +109,4 @@ def replay_site(site: Site, trace: Path, out: Path | None, *, estimate: bool) ->
     }[site.sharing]
     if site.routes:
         how += ", with routing"
-    if estimate:
-        how += " (estimated)"
-    return figures, f"on {setup.gpus} simulated {setup.model.name}, {how}"
+    return figures, f"on {site.setup.gpus} simulated {site.setup.model.name}, {how}"

@@ -12,30 +12,17 @@ from slurm_miso.cli.options import GroupedCommand, Number, echo_json, json_optio
 from slurm_miso.cli.options.report_options import destination_from, echo_table, report_options
 from slurm_miso.cli.options.simulation_options import FILE, progress_bar
 from slurm_miso.cli.options.system_options import listed
+from slurm_miso.cli.options.whole_site_options import node_size_from, node_size_options
 from slurm_miso.errors import MisoError
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.pool_search import (
-    compare_with_pool,
-    main_runs_by_load,
-    quickest_sound_method,
-    replays_to_plot,
-)
-from slurm_miso.simulator.advice.pool_verdict import pool_advice
-from slurm_miso.simulator.advice.search import at_other_loads, search
-from slurm_miso.simulator.advice.site import ReplayWindow, site_of
+from slurm_miso.simulator.advice.search import Search
+from slurm_miso.simulator.advice.site import Given, model_of, site_of
+from slurm_miso.simulator.advice.stretches import Stretch, one_stretch, sample
 from slurm_miso.simulator.advice.verdict import Advice, advise, describe_shares
 from slurm_miso.simulator.advice.watched import add_watched
 from slurm_miso.simulator.experiment import Setup
-from slurm_miso.simulator.report.compose import (
-    JCT_MEANING,
-    advice_report,
-    advice_table,
-    advice_title,
-    pool_report,
-    pool_table,
-)
-from slurm_miso.simulator.report.content import Table
+from slurm_miso.simulator.report.compose import CHANGE_MEANING, JCT_MEANING, advice_report, advice_table, advice_title
 from slurm_miso.simulator.traces.formats import read_history
 from slurm_miso.simulator.traces.profiles import miso_curves, read_profiles
 from slurm_miso.simulator.traces.records import History
@@ -60,15 +47,16 @@ _Result = TypeVar("_Result")
         "--gpus-per-node",
         type=click.IntRange(1, 1024),
         metavar="N",
-        help="The GPUs in each node.  [default: the most that a job had on one node, or 4]",
+        help="The GPUs in each node.  [default: the most that were in use on one node, or 4]",
     ),
+    *node_size_options,
     click.option("--gpu-model", help="The model of the GPUs.  [default: the history's most common, or A100-40GB]"),
     click.option("--partition", "partitions", multiple=True, help="Replay only the jobs of these partitions."),
     click.option(
         "--watched",
         type=click.Path(exists=True, file_okay=False, path_type=Path),
         metavar="SPOOL",
-        help="Take each job's peak memory and average use from the folder 'watched' of this spool, or from a copy.",
+        help="Take each job's kind, peak memory and average use from the folder 'watched' of this spool, or a copy.",
     ),
 )
 @option_group(
@@ -79,7 +67,7 @@ _Result = TypeVar("_Result")
         type=click.IntRange(1),
         default=1000,
         metavar="N",
-        help="Use only a stretch of N consecutive jobs.  [default: all, or 1000 with --busyness or --static]",
+        help="Use only a stretch of N consecutive jobs.  [default: 1000 with --busyness]",
     ),
     click.option(
         "--busyness",
@@ -88,10 +76,8 @@ _Result = TypeVar("_Result")
         show_default=True,
         help="Which stretch to use, from 0 for the quietest to 1 for the busiest.",
     ),
-    click.option("--replay", is_flag=True, help="Run the daemon's own planner even on a long history. This is slow."),
-    click.option(
-        "--static", is_flag=True, help="Compare dedicated GPUs with the best static MIG layout instead, on a stretch."
-    ),
+    click.option("--replay", is_flag=True, help="Replay all of a long history, not five stretches. This is slow."),
+    click.option("--static", is_flag=True, help="Also try static MIG layouts on dedicated GPUs."),
     click.option(
         "--profiles",
         type=FILE,
@@ -131,33 +117,33 @@ def command(
 ) -> None:
     """Estimate what a cluster would gain, from its job history.
 
-    Compares three ways to run all of HISTORY: as today, with the best fixed split of the GPUs, and as one pool.
+    Replays HISTORY as today, with unchanged jobs under routing, with the best fixed split of the GPUs, and as one pool.
 
     \b
     To export HISTORY:
       SLURM_TIME_FORMAT=standard sacct --allusers --duplicates --parsable2 --starttime now-30days \\
-        --format JobID,Submit,Start,End,ElapsedRaw,TimelimitRaw,State,Partition,AllocTRES,TRESUsageInMax,AdminComment,JobName
+        --format JobID,User,Submit,Start,End,ElapsedRaw,TimelimitRaw,State,Partition,NodeList,AllocTRES,TRESUsageInMax,AdminComment,JobName
     """  # noqa: E501
     destination, context = destination_from(options), click.get_current_context()
-    is_stretch = any(context.get_parameter_source(it) != ParameterSource.DEFAULT for it in ("most_jobs", "busyness"))
-    window = ReplayWindow(most_jobs, busyness) if is_stretch or static else None
-    site = site_of(_read(history, watched), gpus, gpu_model, listed(partitions), window, 1 if static else gpus_per_node)
-    curves = read_profiles(profiles, site.model) if profiles else miso_curves()
+    given = Given(gpus, gpus_per_node, gpu_model, node_size_from(options), listed(partitions))
+    recorded = _read(history, watched)
+    curves = read_profiles(profiles, model_of(recorded, given)) if profiles else miso_curves()
+    site = site_of(recorded, given, curves)
+    del recorded  # the site has a copy of its jobs
+    if any(context.get_parameter_source(it) != ParameterSource.DEFAULT for it in ("most_jobs", "busyness")):
+        stretches = [one_stretch(site, most_jobs, busyness)]
+    else:
+        stretches = [Stretch(site.history)] if replay else sample(site)
     setup = Setup(site.model, site.gpus, curves, restart_cost_s=restart_cost_s, seed=seed)
-    if static:
-        results = search(site, setup, _track)
-        advice = advise(site, results)
-        _echo(advice, advice_table("", advice.rows), as_json)
-        if destination.is_wanted:
-            by_load = at_other_loads([it for it in (results.today, results.static, results.middle) if it], _track)
-            destination.save(advice_report(history.name, site, advice, by_load))
-        return
-    found = compare_with_pool(site, setup, "replay" if replay else quickest_sound_method(site), _track)
-    advice = pool_advice(site, found)
-    _echo(advice, pool_table("", [*advice.rows, *advice.other_assumptions]), as_json)
+    search = Search(site, setup, stretches, _track, destination.is_wanted)
+    found = search.compare(with_static=static)
+    advice = advise(site, stretches, found)
+    if as_json:
+        echo_json(advice)
+    else:
+        _echo(advice)
     if destination.is_wanted:
-        plotted = replays_to_plot(site, setup, found, _track)
-        destination.save(pool_report(site, advice, main_runs_by_load(found, _track), plotted))
+        destination.save(advice_report(search, found, advice))
 
 
 def _read(path: Path, watched: Path | None) -> History:
@@ -184,15 +170,13 @@ def _watched_runs(path: Path) -> list[WatchedRun]:
     return runs
 
 
-def _echo(advice: Advice, table: Table, as_json: bool) -> None:
-    if as_json:
-        echo_json(advice)
-        return
-    click.secho(textwrap.fill(advice.headline, _WIDTH), bold=True)
+def _echo(advice: Advice) -> None:
+    for sentence in advice.findings:
+        click.secho(textwrap.fill(sentence, _WIDTH, break_on_hyphens=False), bold=sentence == advice.findings[0])
     click.echo(f"\n{advice_title(advice)}")
-    echo_table(table)
-    click.echo(f"{JCT_MEANING}\n")
-    for note in (describe_shares(advice), *advice.assumptions, *advice.notes):
+    echo_table(advice_table("", [*advice.rows, *advice.other_assumptions]))
+    click.echo(f"{JCT_MEANING}\n{CHANGE_MEANING}\n")
+    for note in (describe_shares(advice), *advice.assumptions, *advice.notes, " ".join(advice.not_on_hardware)):
         click.echo(textwrap.fill(note, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
 
 

@@ -6,7 +6,14 @@ import click
 from slurm_miso.cli.options import GroupedCommand, echo_json, json_option
 from slurm_miso.cli.options.simulation_options import FILE, progress_bar, setup_options
 from slurm_miso.cli.options.system_options import POLICY_HELP, choices_from, echo_notes, system_options
-from slurm_miso.cli.options.whole_site_options import BACKFILL, replay_site, site_from, whole_site_options, with_routing
+from slurm_miso.cli.options.whole_site_options import (
+    BACKFILL,
+    node_size_from,
+    replay_site,
+    site_from,
+    whole_site_options,
+    with_routing,
+)
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.cases import Case, notes_of, run_case
 from slurm_miso.simulator.whole_site.description import Resizable
@@ -53,7 +60,6 @@ def command(
     dedicated: int | None = None,
     resizable: Resizable | None = None,
     route: bool = False,
-    estimate: bool = False,
     **options: Any,
 ) -> None:
     """Replay a job trace under one scheduling policy.
@@ -61,17 +67,18 @@ def command(
     The policy is either a MIG policy, which runs the daemon's own code, or a published scheduler of whole GPUs.
     With --pool, --dedicated or --policy backfill, it replays a whole site, with its jobs of several GPUs.
     """
+    node_size = node_size_from(options)
     if pool or dedicated is not None or policy.lower() == BACKFILL:
         site = site_from(policy, options, pool=pool, dedicated=dedicated, resizable=resizable or "all")
         if route:
-            site = with_routing(site, resizable, estimate=estimate)
-        figures, title = replay_site(site, trace, out, estimate=estimate)
+            site = with_routing(site, resizable)
+        figures, title = replay_site(site, node_size, trace, out)
         _report(figures, title, as_json)
         return
     if route:
         raise click.UsageError("--route needs --pool.")
-    if resizable or estimate:
-        flag = "--resizable" if resizable else "--estimate"
+    if resizable or any(node_size):
+        flag = "--resizable" if resizable else "A node's size"
         raise click.UsageError(f"{flag} is for a whole site. Add --pool, --dedicated N or --policy {BACKFILL}.")
     chosen = choices_from([policy], options)
     if len(chosen.policies) > 1:

@@ -1,97 +1,185 @@
-"""Searches for the best number of GPUs to give to slurm-miso, and for the best static partition."""
+"""Replays the same stretches under every arrangement, and searches for the best split and the best static layout."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import get_args
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.policies.baselines.fixed import cut
-from slurm_miso.simulator.advice.site import SiteWorkload, gpus_held
-from slurm_miso.simulator.advice.trials import ADAPTIVE, STATIC, Replay, ReplayResult, Scenario, run_replay
-from slurm_miso.simulator.assumptions import Assumptions, assume
+from slurm_miso.simulator.advice.arrangements import AMPLE, CAUTIOUS, HOPEFUL, Arrangement, Run, replay
+from slurm_miso.simulator.advice.site import SiteWorkload, gpus_taken
+from slurm_miso.simulator.advice.stretches import Stretch
+from slurm_miso.simulator.cases import Result
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.whole_site.description import Resizable, SiteFigures, figures_of
+from slurm_miso.simulator.whole_site.node_size import gpus_held
+from slurm_miso.simulator.whole_site.node_use import NOTHING
 from slurm_miso.simulator.workload import OTHER_LOADS
 
-CAUTIOUS = Scenario("cautious", Assumptions("steep", "half"), checkpointing=0.1)
-MIDDLE = Scenario("middle", Assumptions("mixed", "half"), checkpointing=0.5)
-HOPEFUL = Scenario("hopeful", Assumptions("flat", "curve"), checkpointing=1.0)
-_POOL_FACTORS = (0.6, 1.0, 1.5)  # multiples of the share of the work that could use slices
+RESIZABLE: tuple[Resizable, ...] = get_args(Resizable)
+TODAY, ROUTED = Arrangement("today"), Arrangement("routed")
+# Sizes of a split, as multiples of the share of the work that could use slices.
+_FIRST_SPLITS, _NEXT_STEP = (0.8, 1.2, 1.6), 0.2
+SHORT_WAIT = 0.05  # of the mean completion time
+_FEW_JOBS = 500  # in all runs together; they take less time than starting workers
 
-Evaluated = tuple[Replay, ReplayResult]
-ShowProgress = Callable[[Iterable[ReplayResult | None], int, str], Iterable[ReplayResult | None]]
+TrackRuns = Callable[[Iterable[Result | None], int, str], Iterable[Result | None]]
 
 
 @dataclass(frozen=True)
-class SearchResults:
-    today: Evaluated
-    static: Evaluated | None = None
-    sizes: Sequence[Evaluated] = ()  # slurm-miso in the middle scenario, on each number of GPUs
-    scenarios: Sequence[Evaluated] = ()  # slurm-miso on the best number: cautious, middle, hopeful
-    split_only: Evaluated | None = None  # the same jobs on a separate pool of whole GPUs
+class Outcome:
+    arrangement: Arrangement
+    results: Sequence[Result]  # one for each stretch
+
+    @cached_property
+    def figures(self) -> SiteFigures:
+        """Of all stretches together. The GPU-hours are those of the jobs that count."""
+        jobs = [job for result in self.results for job in result.jobs]
+        return figures_of(jobs, sum(result.gpu_seconds for result in self.results))
 
     @property
-    def middle(self) -> Evaluated | None:
-        return self.scenarios[1] if self.scenarios else None
+    def has_queue(self) -> bool:
+        return self.figures.mean_wait_s >= SHORT_WAIT * self.figures.mean_jct_s
 
 
-def search(site: SiteWorkload, setup: Setup, show_progress: ShowProgress) -> SearchResults:
-    base = Replay(replace(site, history=()), setup, MIDDLE)
-    [today] = _evaluate([base], show_progress, "the cluster as it runs today")
-    counts = _pool_sizes(site)
-    sizes = _evaluate(
-        [replace(base, policy=ADAPTIVE, mig_gpus=count) for count in counts],
-        show_progress,
-        "numbers of GPUs for slurm-miso",
-    )
-    if not sizes:
-        return SearchResults(today)
-    middle = _best(sizes)
-    others = [replace(middle[0], scenario=CAUTIOUS), replace(middle[0], scenario=HOPEFUL)]
-    cautious, hopeful = _evaluate(others, show_progress, "other assumptions")
-    split_only = _best(
-        _evaluate([replace(base, mig_gpus=count) for count in counts], show_progress, "a separate pool of whole GPUs")
-    )
-    static = [
-        replace(base, policy=STATIC, mig_gpus=n, layout=layout) for layout in _useful_layouts(base) for n in counts
-    ]
-    statics = _evaluate(static, show_progress, "static partitions")
-    return SearchResults(today, _best(statics) if statics else None, sizes, [cautious, middle, hopeful], split_only)
+@dataclass(frozen=True)
+class Findings:
+    today: Outcome
+    routed: Outcome | None = None  # it and the rest are missing if no job could use a slice
+    pools: dict[Resizable, Outcome] = field(default_factory=dict)
+    splits: dict[Resizable, Outcome] = field(default_factory=dict)  # also empty if one job needs every GPU
+    splits_tried: Sequence[Outcome] = ()
+    variants: Sequence[Outcome] = ()  # routing, and the pool with half resizable, under other assumptions
+    static: Sequence[Outcome] = ()  # GPUs set apart, and the best static layout
+
+    @property
+    def main(self) -> list[Outcome]:
+        return [it for it in (self.today, self.routed, self.splits.get("half"), self.pools.get("half")) if it]
+
+    def variant(self, sharing: str, name: str) -> Outcome | None:
+        return next(
+            (it for it in self.variants if (it.arrangement.sharing, it.arrangement.variant) == (sharing, name)), None
+        )
 
 
-def at_other_loads(chosen: Sequence[Evaluated], show_progress: ShowProgress) -> list[list[Evaluated]]:
-    """Repeats each replay at a lower and a higher arrival rate. Each returned list is sorted by load."""
-    more = iter(
-        _evaluate([replace(it, load=load) for it, _ in chosen for load in OTHER_LOADS], show_progress, "other loads")
-    )
-    return [sorted([own, *(next(more) for _ in OTHER_LOADS)], key=lambda it: it[0].load) for own in chosen]
+@dataclass(frozen=True)
+class Search:
+    site: SiteWorkload
+    setup: Setup
+    stretches: Sequence[Stretch]
+    track: TrackRuns = lambda results, *_: results
+    wants_plots: bool = False
+
+    def compare(self, *, with_static: bool = False) -> Findings:
+        [today] = self.replay([TODAY], "Replaying today")
+        if all(self.site.whole_gpu_reason(job) for it in self.stretches for job in it.scored):
+            return Findings(today)
+        names = []
+        if today.has_queue and not self.site.names_curves:
+            names += [CAUTIOUS, HOPEFUL]
+        if today.has_queue and self.site.node_size != NOTHING:
+            names.append(AMPLE)
+        pools = {it: Arrangement("pool", it) for it in RESIZABLE}
+        variants = [replace(it, variant=name) for it in (ROUTED, pools["half"]) for name in names]
+        wanted = [ROUTED, *pools.values(), *variants]
+        found = dict(zip(wanted, self.replay(wanted, "Replaying routing and one pool"), strict=True))
+        splits, tried = self._search_splits()
+        return Findings(
+            today=today,
+            routed=found[ROUTED],
+            pools={share: found[it] for share, it in pools.items()},
+            splits=splits,
+            splits_tried=tried,
+            variants=[found[it] for it in variants],
+            static=self._search_layouts() if with_static else (),
+        )
+
+    def plotted_stretch(self, found: Findings) -> int:
+        """The one in which jobs wait longest today."""
+        waits_s = [it.figures["mean_wait_s"] for it in found.today.results]
+        return waits_s.index(max(waits_s))
+
+    def jct_by_load(self, found: Findings) -> dict[Arrangement, list[tuple[float, float]]]:
+        """Repeats the plotted stretch at a lower and a higher rate of arrivals."""
+        at = self.plotted_stretch(found)
+        points = {it.arrangement: [(1.0, it.results[at].figures["mean_jct_s"])] for it in found.main}
+        wanted = [replace(it, load=load) for it in points for load in OTHER_LOADS]
+        alone = replace(self, stretches=[self.stretches[at]], wants_plots=False)
+        for it in alone.replay(wanted, "Trying other loads, for the report"):
+            points[replace(it.arrangement, load=1.0)].append((it.arrangement.load, it.figures.mean_jct_s))
+        return points
+
+    def _search_splits(self) -> tuple[dict[Resizable, Outcome], list[Outcome]]:
+        """The size is chosen with half of the jobs resizable."""
+        first = [Arrangement("split", "half", size) for size in self._split_sizes(_FIRST_SPLITS)]
+        tried = self.replay(first, "Replaying fixed splits")
+        if not tried:
+            return {}, []
+        factor = _best(tried).arrangement.dedicated / self._proportional_split
+        nearby = [
+            Arrangement("split", "half", it) for it in self._split_sizes([factor - _NEXT_STEP, factor + _NEXT_STEP])
+        ]
+        tried += self.replay([it for it in nearby if it not in first], "Replaying splits near the best")
+        half = _best(tried)
+        others = [replace(half.arrangement, resizable="none"), replace(half.arrangement, resizable="all")]
+        none, every = self.replay(others, "Replaying the best split")
+        return {"none": none, "half": half, "all": every}, sorted(tried, key=lambda it: it.arrangement.dedicated)
+
+    def _search_layouts(self) -> list[Outcome]:
+        sizes, model = self._split_sizes(_FIRST_SPLITS), self.site.model
+        apart = [Arrangement("apart", dedicated=size) for size in sizes]
+        # A job that is too large for a layout's slices needs a whole GPU to be left.
+        sizes = sorted({*sizes, *(size - 1 for size in sizes if size == self.site.gpus > 1)})
+        cuts = layouts(model, [it.compute for it in model.profiles[:-1]])
+        static = [Arrangement("static", dedicated=size, layout=layout) for layout in cuts for size in sizes]
+        found = self.replay(apart, "Replaying GPUs set apart"), self.replay(static, "Replaying static layouts")
+        return [_best(it) for it in found if it]
+
+    @cached_property
+    def _proportional_split(self) -> float:
+        """Work that is left after a stretch's last arrival delays no job of it."""
+        on_slices = total = 0.0
+        for stretch in self.stretches:
+            jobs = [*stretch.warm_up, *stretch.scored]
+            span_s = max(1.0, jobs[-1].submit_s - jobs[0].submit_s)
+            for job in jobs:
+                work = gpus_held(job) * min(job.duration_s, span_s)
+                total += work
+                if not self.site.whole_gpu_reason(job):
+                    on_slices += work
+        return self.site.gpus * on_slices / total
+
+    def _split_sizes(self, factors: Iterable[float]) -> list[int]:
+        """Each leaves enough whole GPUs for the largest job of the history."""
+        site = self.site
+        whole = [gpus_taken(job.gpus, site.gpus_per_node) for job in site.history if site.whole_gpu_reason(job)]
+        if not whole:  # a GPU that is left to Slurm would stay idle
+            return [site.gpus]
+        most = site.gpus - max(whole)
+        return sorted({min(most, max(1, round(self._proportional_split * it))) for it in factors} - {0})
+
+    def replay(self, arrangements: Sequence[Arrangement], title: str) -> list[Outcome]:
+        """Leaves out an arrangement in which some job could not run."""
+        site, count = replace(self.site, history=()), len(self.stretches)
+        runs = [Run(site, self.setup, own, it, self.wants_plots) for it in arrangements for own in self.stretches]
+        if not runs:
+            return []
+        is_quick = sum(len(it.stretch.warm_up) + len(it.stretch.scored) for it in runs) < _FEW_JOBS
+        results = list(self.track(map(replay, runs) if is_quick else on_all_cores(replay, runs), len(runs), title))
+        outcomes = []
+        for number, arrangement in enumerate(arrangements):
+            own = [it for it in results[number * count : (number + 1) * count] if it]
+            if len(own) == count:
+                outcomes.append(Outcome(arrangement, own))
+        return outcomes
 
 
-def _evaluate(cases: Sequence[Replay], show_progress: ShowProgress, title: str) -> list[Evaluated]:
-    results = show_progress(on_all_cores(run_replay, cases), len(cases), title)
-    return [(case, result) for case, result in zip(cases, results, strict=True) if result]
-
-
-def _best(evaluated: Sequence[Evaluated]) -> Evaluated:
-    return min(evaluated, key=lambda it: (round(it[1].mean_jct_s, 3), it[0].mig_gpus))
-
-
-def _pool_sizes(site: SiteWorkload) -> list[int]:
-    """The numbers of MIG GPUs to try.
-
-    They lie around the share of the work that could use slices, and leave enough whole GPUs for the largest other
-    job.
-    """
-    horizon_s = max(1.0, site.replayed[-1].submit_s)  # work after the last arrival delays no new job
-    work = {True: 0.0, False: 0.0}
-    for job in site.replayed:
-        work[not site.whole_gpu_reason(job)] += gpus_held(job) * min(job.duration_s, horizon_s)
-    most = site.gpus - max((job.gpus for job in site.replayed if site.whole_gpu_reason(job)), default=0)
-    if not work[True] or not most:
-        return []
-    proportional = site.gpus * work[True] / sum(work.values())
-    return sorted({min(most, max(1, round(proportional * factor))) for factor in _POOL_FACTORS})
+def _best(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=lambda it: (round(it.figures.mean_jct_s, 3), it.arrangement.dedicated))
 
 
 def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
@@ -107,11 +195,3 @@ def layouts(model: GpuModel, sizes: Sequence[int]) -> list[tuple[int, ...]]:
     counts = range(2, model.whole.compute + 1)
     valid = [it for count in counts for it in combinations_with_replacement(falling, count) if fits(it)]
     return [it for it in valid if not any(tuple(sorted((*it, size), reverse=True)) in valid for size in sizes)]
-
-
-def _useful_layouts(base: Replay) -> list[tuple[int, ...]]:
-    """The layouts in which every slice is large enough for at least one job."""
-    site, model = base.site, base.site.model
-    small = [job for job in site.replayed if not site.whole_gpu_reason(job)]
-    curves = assume(small, base.setup.curves, model, base.scenario.assumptions, base.setup.seed)[1].values()
-    return layouts(model, [it.compute for it in model.profiles[:-1] if any(c.floor.admits(model, it) for c in curves)])

@@ -1,22 +1,23 @@
-"""Infers a site's GPUs from its job history, and selects the window of jobs to replay."""
+"""Infers a site from its job history."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-
-from msgspec import structs
 
 from slurm_miso import catalogue
 from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.model.geometry import GpuModel
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.assumptions import whole_gpu_reason
+from slurm_miso.simulator.assumptions import use_at_most, whole_gpu_reason
+from slurm_miso.simulator.kinds import Kinds, add_kinds
 from slurm_miso.simulator.traces.formats import OWN, SITE
 from slurm_miso.simulator.traces.records import MAX_GPUS, History, TraceRecord
+from slurm_miso.simulator.whole_site.node_size import gpus_held, gpus_on_a_node, node_size_of, peak_gpus
+from slurm_miso.simulator.whole_site.node_use import NOTHING, Resources
 from slurm_miso.simulator.workload import in_order
 
 _MODEL_OF_TYPE = (
@@ -29,40 +30,53 @@ _MODEL_OF_TYPE = (
     (r"b200", "B200"),
     (r"rtx.?pro.?6000", "RTX-PRO-6000"),
 )
-_NO_MIG = "ran on GPUs without MIG"
-_USUAL_GPUS_PER_NODE = 4
+_AMPERE = ("A100", "A30")  # these have no GPM
+NO_MIG = "ran on GPUs without MIG"
 
 
 @dataclass(frozen=True)
-class ReplayWindow:
-    """Which consecutive jobs to replay."""
+class Given:
+    """What the user has said of the cluster. The rest is inferred, and a note says so."""
 
-    jobs: int = 1000
-    busyness: float = 0.5  # 0 selects the window with the lowest load, and 1 the highest
+    gpus: int | None = None
+    gpus_per_node: int | None = None
+    gpu_model: str | None = None
+    node_size: Resources = NOTHING
+    partitions: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class SiteWorkload:
+    path: Path
+    history: Sequence[TraceRecord]  # in order of submission, without the jobs that are larger than the cluster
+    origin_s: float | None  # the Unix time that the jobs count from; None if the history has no dates
     gpus: int
     model: GpuModel
-    history: Sequence[TraceRecord]
-    replayed: Sequence[TraceRecord]  # the jobs that were running when the window began, then the window's jobs
-    scored: frozenset[str]  # the ids of the window's own jobs
+    gpus_per_node: int
+    node_size: Resources
+    kinds: Kinds
+    names_curves: bool  # whether each job has the name of one of the profiles
     notes: tuple[str, ...]
-    gpus_per_node: int = 1
-    names_curves: bool = False  # whether the format gives each job the name of a profile
-    path: Path = Path("the history")
+
+    @property
+    def gives_work_rate(self) -> bool:
+        return self.model.name.partition("-")[0] not in _AMPERE
+
+    def must_guess_use(self, jobs: Sequence[TraceRecord]) -> bool:
+        """Without a rate of work, routing goes by a job's use of the GPU."""
+        return not self.gives_work_rate and any(it.kind and it.mean_use is None and not use_at_most(it) for it in jobs)
 
     def whole_gpu_reason(self, job: TraceRecord) -> str:
-        return _NO_MIG if job.gpus == 1 and catalogue.lacks_mig(job.gpu_type) else whole_gpu_reason(job, self.model)
+        if job.gpus == 1 and catalogue.lacks_mig(job.gpu_type):
+            return NO_MIG
+        if job.gpus == 1 and self.names_curves and not job.workload:
+            return "name no workload"
+        return whole_gpu_reason(job, self.model)
 
-    def has_curves_in(self, profiles: Container[str]) -> bool:
-        return self.names_curves and all(job.workload in profiles for job in self.history if job.workload)
-
-    def stretch(self, sample: ReplayWindow) -> "SiteWorkload":
-        """A part of the jobs that are replayed."""
-        already_running, window = _select_window(list(self.replayed), sample)
-        return replace(self, replayed=[*already_running, *window], scored=frozenset(job.id for job in window))
+    def day(self, at_s: float) -> str:
+        if self.origin_s is None:
+            return f"day {int(at_s // 86400) + 1}"
+        return datetime.fromtimestamp(self.origin_s + at_s, UTC).date().isoformat()
 
     def shares(self) -> dict[str, float]:
         """The share of all GPU time for each reason to need whole GPUs. The key "" holds the share that has none."""
@@ -78,48 +92,8 @@ class SiteWorkload:
         return sum(map(gpu_seconds, fitting)) / sum(map(gpu_seconds, self.history))
 
 
-def gpus_held(job: TraceRecord) -> float:
-    return job.gpus * (job.slice.share if job.slice else 1)
-
-
 def gpu_seconds(job: TraceRecord) -> float:
     return job.gpu_seconds or gpus_held(job) * job.duration_s
-
-
-def site_of(
-    history: History,
-    gpus: int | None,
-    model_name: str | None,
-    partitions: Sequence[str],
-    sample: ReplayWindow | None,
-    gpus_per_node: int | None = 1,
-) -> SiteWorkload:
-    """With no `sample`, all of the history is replayed. What else is None is inferred, and a note says so."""
-    jobs, notes = _in_partitions(in_order(history), partitions), history.remarks()
-    model = catalogue.gpu_model(model_name or _usual_model(jobs))
-    if not model_name:
-        notes.append(f"The GPUs are assumed to be {model.name}; --gpu-model changes that.")
-    per_node = min(gpus_per_node or _largest_node(jobs), gpus or MAX_GPUS)
-    if not gpus:
-        gpus = max(_peak_gpus(jobs), *(gpus_taken(job.gpus, per_node) for job in jobs))
-        notes.append(f"The cluster is assumed to have {counted(gpus, 'GPU')}, its peak use; --gpus sets it.")
-    if not gpus_per_node and any(job.gpus > 1 for job in jobs):
-        notes.append(f"Each node is assumed to have {counted(per_node, 'GPU')}; --gpus-per-node changes that.")
-    fitting = [job for job in jobs if gpus_taken(job.gpus, per_node) <= gpus]
-    if not fitting:
-        raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
-    if len(fitting) < len(jobs):
-        notes.append(f"The replay leaves out {counted(len(jobs) - len(fitting), 'job')} larger than the cluster.")
-    already_running, window = _select_window(fitting, sample) if sample else ([], fitting)
-    if sample and len(window) < len(fitting):
-        notes.append(
-            f"The figures cover {len(window):,} consecutive jobs of {len(fitting):,}, plus the "
-            f"{len(already_running):,} that were already running. This period is busier than {sample.busyness:.0%} "
-            "of such periods, and others will give other results: see --jobs and --busyness."
-        )
-    replayed, scored = [*already_running, *window], frozenset(job.id for job in window)
-    names_curves = history.format in (OWN, SITE)
-    return SiteWorkload(gpus, model, jobs, replayed, scored, tuple(notes), per_node, names_curves, history.path)
 
 
 def gpus_taken(gpus: int, per_node: int) -> int:
@@ -127,9 +101,44 @@ def gpus_taken(gpus: int, per_node: int) -> int:
     return gpus if gpus <= per_node else math.ceil(gpus / per_node) * per_node
 
 
-def _largest_node(jobs: Sequence[TraceRecord]) -> int:
-    on_one_node = (math.ceil(job.gpus / job.nodes) for job in jobs if job.nodes and job.gpus > 1 and not job.slice)
-    return max(on_one_node, default=_USUAL_GPUS_PER_NODE)
+def model_of(history: History, given: Given) -> GpuModel:
+    if given.gpu_model:
+        return catalogue.gpu_model(given.gpu_model)
+    types = Counter(job.gpu_type for job in _in_partitions(history.records, given.partitions))
+    names = (name for it, _ in types.most_common() for pattern, name in _MODEL_OF_TYPE if re.search(pattern, it))
+    return catalogue.gpu_model(next(names, catalogue.DEFAULT_MODEL))
+
+
+def site_of(history: History, given: Given, profiles: Container[str]) -> SiteWorkload:
+    jobs, notes = _in_partitions(in_order(history), given.partitions), history.remarks()
+    model = model_of(history, given)
+    if not given.gpu_model:
+        notes.append(f"The GPUs are assumed to be {model.name}; --gpu-model changes that.")
+    per_node = min(given.gpus_per_node or gpus_on_a_node(jobs), given.gpus or MAX_GPUS)
+    gpus = given.gpus or max(peak_gpus(jobs), *(gpus_taken(job.gpus, per_node) for job in jobs))
+    if not given.gpus:
+        notes.append(f"The cluster is assumed to have {counted(gpus, 'GPU')}, its peak use; --gpus sets it.")
+    per_node = min(per_node, gpus)
+    fitting = [job for job in jobs if gpus_taken(job.gpus, per_node) <= gpus]
+    if not fitting:
+        raise MisoError(f"every job of {history.path} needs more than {gpus} GPUs.")
+    if len(fitting) < len(jobs):
+        notes.append(f"The replay leaves out {counted(len(jobs) - len(fitting), 'job')} larger than the cluster.")
+    node_size, note = node_size_of(fitting, gpus, per_node, given.node_size)
+    if not given.gpus_per_node and (node_size != NOTHING or any(job.gpus > 1 for job in jobs)):
+        notes.append(f"Each node is assumed to have {counted(per_node, 'GPU')}; --gpus-per-node changes that.")
+    return SiteWorkload(
+        path=history.path,
+        history=fitting,
+        origin_s=min(job.submit_s for job in history.records) if history.is_dated else None,
+        gpus=gpus,
+        model=model,
+        gpus_per_node=per_node,
+        node_size=node_size,
+        kinds=add_kinds(fitting),
+        names_curves=history.format in (OWN, SITE) and all(job.workload in profiles for job in jobs if job.workload),
+        notes=(*notes, note),
+    )
 
 
 def _in_partitions(jobs: list[TraceRecord], partitions: Sequence[str]) -> list[TraceRecord]:
@@ -138,45 +147,3 @@ def _in_partitions(jobs: list[TraceRecord], partitions: Sequence[str]) -> list[T
         if name not in present:
             raise unknown_choice("partition", name, present) if present else MisoError("the history has no partitions.")
     return [job for job in jobs if job.partition in partitions] if partitions else jobs
-
-
-def _usual_model(jobs: Sequence[TraceRecord]) -> str:
-    for gpu_type, _ in Counter(job.gpu_type for job in jobs).most_common():
-        for pattern, name in _MODEL_OF_TYPE:
-            if re.search(pattern, gpu_type):
-                return name
-    return catalogue.DEFAULT_MODEL
-
-
-def _start_s(job: TraceRecord) -> float:
-    return job.submit_s + (job.wait_s or 0)
-
-
-def _peak_gpus(jobs: Sequence[TraceRecord]) -> int:
-    edges = [(_start_s(job), gpus_held(job)) for job in jobs]
-    edges += [(_start_s(job) + job.duration_s, -gpus_held(job)) for job in jobs]
-    return math.ceil(max(accumulate(change for _, change in sorted(edges))) - 1e-6)
-
-
-def _select_window(jobs: list[TraceRecord], sample: ReplayWindow) -> tuple[list[TraceRecord], list[TraceRecord]]:
-    """Returns the jobs that were running when the window began, and the window's own jobs.
-
-    The former have only their remaining time. Times are shifted so that the window starts at 0.
-    """
-    count = sample.jobs
-
-    def load(first: int) -> float:
-        window = jobs[first : first + count]
-        return sum(map(gpu_seconds, window)) / max(1.0, window[-1].submit_s - window[0].submit_s)
-
-    firsts = sorted(range(0, max(1, len(jobs) - count + 1), count), key=load)
-    first = firsts[round(sample.busyness * (len(firsts) - 1))]
-    origin_s = jobs[first].submit_s
-    already_running = [
-        structs.replace(job, submit_s=0.0, duration_s=_start_s(job) + job.duration_s - origin_s)
-        for job in jobs[:first]
-        if _start_s(job) <= origin_s < _start_s(job) + job.duration_s
-    ]
-    return already_running, [
-        structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[first : first + count]
-    ]

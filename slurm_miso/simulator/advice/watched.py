@@ -1,14 +1,12 @@
 """Adds what `slurm-miso watch` measured to the jobs of an accounting history."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from slurm_miso.config import Config
 from slurm_miso.model.watched import WatchedRun
 from slurm_miso.model.words import counted
-from slurm_miso.policies.routing.hindsight import Outcome, Sliced, outcomes
-from slurm_miso.policies.speed.estimator import Prior
-from slurm_miso.policies.speed.profiles import miso_curves
+from slurm_miso.policies.routing.kept import kept
+from slurm_miso.policies.routing.repeatable import repeatable
 from slurm_miso.simulator.traces.records import History, TraceRecord
 
 _ZONE_S = 15 * 3600.0  # sacct prints local times with no zone, and a node records Unix time
@@ -21,7 +19,6 @@ def add_watched(history: History, runs: Sequence[WatchedRun]) -> int:
     by_id: defaultdict[str, list[TraceRecord]] = defaultdict(list)
     singles = [job for job in history.records if job.gpus == 1]
     for job in singles:
-        job.routed_share = 1.0
         by_id[job.id.rpartition(":")[2]].append(job)
     matched: dict[int, tuple[TraceRecord, list[WatchedRun]]] = {}
     for run in runs:
@@ -29,9 +26,11 @@ def add_watched(history: History, runs: Sequence[WatchedRun]) -> int:
             matched.setdefault(id(owner), (owner, []))[1].append(run)
     count = sum(_measure(job, own) for job, own in matched.values())
     note = f"Watched records give the memory and use of {count:,} of {counted(len(singles), 'one-GPU job')}."
-    found = outcomes(runs, Config.max_slowdown, Prior(miso_curves().values()))
-    routed = sum(_route(job, own, found) for job, own in matched.values())
-    note += f" Routing would give a slice to {routed:,}, and of the jobs that cannot be resized only those get one."
+    if matched:
+        for job in singles:
+            job.may_route = False
+        routable = sum(_add_kind(job, own[0]) for job, own in matched.values())
+        note += f" Routing is replayed for the {routable:,} whose scripts and requests allow it."
     if short := len(matched) - count:
         note += f" Another {short:,} had too few samples, or less than half of the run watched."
     if not matched:
@@ -54,12 +53,14 @@ def _job_of(run: WatchedRun, same_id: Sequence[TraceRecord]) -> TraceRecord | No
     return jobs[0] if len(jobs) == 1 else None
 
 
-def _route(job: TraceRecord, runs: Sequence[WatchedRun], found: Mapping[WatchedRun, Outcome]) -> bool:
-    """A trial is left out, since it frees nothing for certain."""
-    outcome = found.get(runs[0])
-    if job.mean_use is None or not isinstance(outcome, Sliced) or outcome.is_trial or outcome.is_rerun:
+def _add_kind(job: TraceRecord, run: WatchedRun) -> bool:
+    """Only for a job that passes the rules which need no evidence."""
+    refusal = kept(run.script, run.whole_gpu_options) or repeatable(
+        run.script, is_batch=run.is_batch, may_requeue=run.may_requeue, restarts=run.run
+    )
+    if refusal or run.needs_whole_gpu or not run.job_kind.digest or job.slice or not job.memory_mib:
         return False
-    job.routed_share = outcome.sm_share
+    job.kind, job.numbers = f"{run.uid} {run.job_kind.digest}", run.job_kind.numbers
     return True
 
 

@@ -3,24 +3,24 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from slurm_miso.errors import MisoError
-from slurm_miso.simulator.experiment import RunSummary
 from slurm_miso.simulator.published.blox.statistics import write_statistics
 from slurm_miso.simulator.published.choice import System
 from slurm_miso.simulator.published.deepboot.usage import write_usage
 from slurm_miso.simulator.published.loop import ANYWHERE, GangJob, Log, replay
 from slurm_miso.simulator.published.settings import SystemSettings
 from slurm_miso.simulator.published.tiresias.tables import write_tables
+from slurm_miso.simulator.results import JOB_COLUMNS, JobTimes, summary_of, write_results
 from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.tables.rows import save_rows
 
-_JOB_COLUMNS = "job_id,workload,submit_s,duration_s,start_s,end_s,jct_s,queued_s,restarts,gpus,ran_s,name"
+_JOB_COLUMNS = (*JOB_COLUMNS, "gpus", "ran_s", "name")
 _SEGMENT_COLUMNS = "job_id,start_s,end_s,gpus,nodes,kind"
 
 
@@ -62,26 +62,23 @@ class SystemRun:
         """The summary figures. Training jobs and inference requests are averaged separately."""
         requests = [job for job in self.scored if job.record.is_inference]
         jobs = [job for job in self.scored if not job.record.is_inference] or requests
-        jct_s, wait_s = _jct_s(jobs), float(np.mean([job.start_s - job.submit_s for job in jobs]))
-        summary = RunSummary(
+        wait_s = float(np.mean([job.start_s - job.submit_s for job in jobs]))
+        summary = replace(
+            summary_of(self.times(jobs), self.log.plan_s),
             jobs=len(self.scored),
-            mean_jct_s=float(np.mean(jct_s)),
-            p99_jct_s=float(np.percentile(jct_s, 99)),
             makespan_s=max(job.end_s for job in self.scored) - self.scored[0].submit_s,
-            restarts_per_job=sum(map(self.restarts, jobs)) / len(jobs),
-            plan_ms_p99=float(np.percentile(self.log.plan_s, 99) * 1000),
         )
         figures = asdict(summary) | {"mean_wait_s": wait_s, "left_out": self.left_out}
         if self.system.name == "blox":
             figures["mean_responsiveness_s"] = wait_s + self.settings.round_s
         if requests:
-            figures |= {"inference_requests": len(requests), "inference_mean_jct_s": float(np.mean(_jct_s(requests)))}
+            mean_s = summary_of(self.times(requests)).mean_jct_s
+            figures |= {"inference_requests": len(requests), "inference_mean_jct_s": mean_s}
         return figures
 
     def write(self, directory: Path) -> None:
-        save_rows(directory / "jobs.csv", _JOB_COLUMNS.split(","), map(self._job_row, self.scored))
+        write_results(directory, _JOB_COLUMNS, self.times(self.scored), self.figures())
         save_rows(directory / "segments.csv", _SEGMENT_COLUMNS.split(","), self._segment_rows())
-        (directory / "summary.json").write_bytes(msgspec.json.encode(self.figures()) + b"\n")
         if self.system.name == "tiresias":
             write_tables(directory, self.log, self.settings.cluster, self.system.rule, self.system.placement)
         elif self.system.name == "blox":
@@ -89,10 +86,22 @@ class SystemRun:
         else:
             write_usage(directory, self.log)
 
-    def _job_row(self, job: GangJob) -> Sequence[object]:
-        record, jct_s, queued_s = job.record, job.end_s - job.submit_s, job.start_s - job.submit_s
-        times = (round(it, 3) for it in (job.submit_s, record.duration_s, job.start_s, job.end_s, jct_s, queued_s))
-        return record.id, record.workload, *times, self.restarts(job), job.gpus, round(job.ran_s, 3), record.name
+    def times(self, jobs: Iterable[GangJob]) -> list[JobTimes]:
+        return [
+            JobTimes(
+                job_id=job.record.id,
+                workload=job.record.workload,
+                gpus=job.gpus,
+                submit_s=job.submit_s,
+                duration_s=job.record.duration_s,
+                start_s=job.start_s,
+                end_s=job.end_s,
+                restarts=self.restarts(job),
+                ran_s=job.ran_s,
+                name=job.record.name,
+            )
+            for job in jobs
+        ]
 
     def _segment_rows(self) -> Iterator[Sequence[object]]:
         for it in sorted(self.log.segments, key=lambda it: it.start_s):
@@ -101,7 +110,3 @@ class SystemRun:
             for kind, start_s, end_s in (("restart", it.start_s, it.ready_s), ("run", it.ready_s, it.end_s)):
                 if end_s > start_s:
                     yield it.job.record.id, start_s, end_s, len(workers), nodes, kind
-
-
-def _jct_s(jobs: Sequence[GangJob]) -> list[float]:
-    return [job.end_s - job.submit_s for job in jobs]

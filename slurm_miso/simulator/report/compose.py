@@ -1,128 +1,110 @@
 """The reports of `advise`, `compare` and `sweep`."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import mean
 
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.pool_search import Compared
-from slurm_miso.simulator.advice.pool_verdict import label_of
-from slurm_miso.simulator.advice.search import Evaluated
+from slurm_miso.simulator.advice.headline import percent_range
+from slurm_miso.simulator.advice.search import Findings, Search
 from slurm_miso.simulator.advice.site import SiteWorkload, gpu_seconds
 from slurm_miso.simulator.advice.verdict import Advice, AdviceRow, describe_shares, name_of
 from slurm_miso.simulator.cases import Result
-from slurm_miso.simulator.report.content import ReportContent, Table, duration
+from slurm_miso.simulator.report.content import ReportContent, Table, duration, table_of, time_columns
 from slurm_miso.simulator.schedule import PlotData
 
 JCT_MEANING = "A job's completion time (JCT) is the time from its submission to its end."
+CHANGE_MEANING = "Change is that of its mean, against today."
 _LARGEST_JOBS = 10
 _RELATIVE_LOAD = "Arrival rate, relative to the trace"
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 
 
-def advice_table(title: str, rows: Sequence[AdviceRow]) -> Table:
-    return Table(
-        title,
-        ["", "GPUs handed over", "Mean wait", "Mean JCT", "Change", "p99 JCT", "GPU-hours freed"],
-        [
-            [
-                it.name,
-                f"{it.gpus_handed_over:,}",
-                duration(it.mean_wait_s),
-                duration(it.mean_jct_s),
-                f"{it.jct_change:+z.0%}",
-                duration(it.p99_jct_s),
-                f"{it.gpu_hours_freed:z,.1f}",
-            ]
-            for it in rows
-        ],
-    )
-
-
 def advice_title(advice: Advice) -> str:
-    hours = advice.rows[0].gpu_hours
-    return f"{counted(advice.replayed_jobs, 'job')} ({hours:,.1f} GPU-hours) on {advice.gpus:,} {advice.gpu_model}"
+    jobs = counted(advice.jobs, "job")
+    if advice.replayed_jobs < advice.jobs:
+        jobs = f"{advice.replayed_jobs:,} of {jobs}"
+    return f"{jobs}, {advice.period}, on {advice.gpus:,} {advice.gpu_model}"
 
 
-def pool_table(title: str, rows: Sequence[AdviceRow]) -> Table:
-    def cells(it: AdviceRow) -> dict[str, str]:
-        return {
-            "": it.name.removesuffix(f", {it.resizable} resizable"),
-            "Resizable": it.resizable or "",
-            "Method": it.method or "",
-            "Dedicated": f"{it.gpus_handed_over:,}" if it.gpus_handed_over else "",
-            "Mean JCT": duration(it.mean_jct_s),
-            "Change": f"{it.jct_change:+z.0%}" if it.resizable else "",
-            "p99 JCT": duration(it.p99_jct_s),
-            "Mean wait": duration(it.mean_wait_s),
-            "Multi-GPU wait": "" if it.multi_gpu_wait_s is None else duration(it.multi_gpu_wait_s),
-        }
+def advice_table(title: str, rows: Sequence[AdviceRow]) -> Table:
+    def against_today(cell: Callable[[AdviceRow], str]) -> list[str]:
+        return ["" if it.sharing == "today" else cell(it) for it in rows]
 
-    table = [cells(it) for it in rows]
-    columns = [name for name in (table[0] if table else ()) if any(row[name] for row in table)]
-    text_columns = sum(name in columns for name in ("", "Resizable", "Method"))
-    return Table(title, columns, [[row[name] for name in columns] for row in table], text_columns)
+    digits = 0 if max((it.gpu_hours for it in rows), default=0) >= 100 else 1
+    text = {
+        "": [it.name.removesuffix(f", {it.resizable} resizable") for it in rows],
+        "Resizable": [it.resizable or "" for it in rows],
+    }
+    times_s: dict[str, Sequence[float | None]] = {
+        "Mean JCT": [it.mean_jct_s for it in rows],
+        "p99 JCT": [it.p99_jct_s for it in rows],
+        "Mean wait": [it.mean_wait_s for it in rows],
+        "Multi-GPU wait": [it.multi_gpu_wait_s for it in rows],
+    }
+    numbers = {
+        "Change": against_today(lambda it: _percent(it.jct_change)),
+        "Range": against_today(lambda it: percent_range(it.jct_changes) if len(it.jct_changes) > 1 else ""),
+        "GPU-hours freed": against_today(lambda it: f"{it.gpu_hours_freed:z,.{digits}f}"),
+        **time_columns(times_s),
+        "Dedicated GPUs": [f"{it.gpus_handed_over:,}" if it.gpus_handed_over else "" for it in rows],
+    }
+    return table_of(title, text, numbers)
 
 
-def pool_report(
-    site: SiteWorkload, advice: Advice, by_load: Sequence[Sequence[Compared]], plotted: Sequence[Compared]
-) -> ReportContent:
-    def name(run: Compared) -> str:
-        return label_of(run) + ", half resizable" * (run.case.sharing != "today")
-
-    count = plotted[0].figures.jobs
-    stretch = "a replay" if count == advice.replayed_jobs else f"a replay of {count:,} jobs of a busy period"
-    appendix = pool_table("Each fixed split that was tried", advice.sizes_tried), _largest_jobs(site)
+def advice_report(search: Search, found: Findings, advice: Advice) -> ReportContent:
+    at, by_load = search.plotted_stretch(found), search.jct_by_load(found)
+    plotted = str(advice.stretches[at])
+    if len(advice.stretches) > 1:
+        plotted = f"the busiest stretch, {plotted}"
+    tables = [
+        advice_table(f"Results for {advice.rows[0].gpu_hours:,.0f} GPU-hours of jobs", advice.rows),
+        advice_table("Under other assumptions", advice.other_assumptions),
+    ]
+    appendix = [
+        _stretches(advice, found),
+        advice_table("Each fixed split that was tried", advice.sizes_tried),
+        _largest_jobs(search.site),
+    ]
     return ReportContent(
-        title=f"What {site.path.name} would gain from MIG slices",
-        headline=advice.headline,
-        lead=f"{describe_shares(advice)} {JCT_MEANING}",
-        tables=[pool_table(advice_title(advice), [*advice.rows, *advice.other_assumptions])],
-        plot_data={stretch: {name(it): it.result.plot_data for it in plotted if it.result.plot_data}},
+        title=f"What MIG slices would gain: {search.site.path.name}, {advice_title(advice)}",
+        headline=advice.findings[0],
+        lead=[*advice.findings[1:], f"{describe_shares(advice)} {JCT_MEANING} {CHANGE_MEANING}"],
+        tables=[table for table in tables if table.rows],
+        plot_data={plotted: {name_of(it): data for it in found.main if (data := it.results[at].plot_data)}},
         load_label=_RELATIVE_LOAD,
-        jct_by_load={
-            name(own[0]) + " (estimate)" * (not own[0].case.is_exact): [
-                (it.case.load, it.figures.mean_jct_s) for it in own
-            ]
-            for own in by_load
-        },
+        jct_by_load={name_of(it): by_load[it.arrangement] for it in found.main},
         notes=[*advice.assumptions, *advice.notes],
+        not_on_hardware=advice.not_on_hardware,
         appendix=[table for table in appendix if table.rows],
     )
+
+
+def _percent(change: float) -> str:
+    return f"{change:+.0%}" if abs(change) > 0.005 else "0%"
+
+
+def _stretches(advice: Advice, found: Findings) -> Table:
+    if len(advice.stretches) == 1:
+        return Table("", [], [])
+    numbers = time_columns({"Mean wait today": [it.figures["mean_wait_s"] for it in found.today.results]})
+    for row in advice.rows:
+        if row.sharing == "routed" or row.resizable == "half":
+            numbers[row.name.capitalize()] = list(map(_percent, row.jct_changes))
+    return table_of("The change in each stretch", {"Submitted": list(map(str, advice.stretches))}, numbers)
 
 
 def _largest_jobs(site: SiteWorkload) -> Table:
-    small = sorted((job for job in site.history if not site.whole_gpu_reason(job)), key=gpu_seconds, reverse=True)
-    largest = [
-        [
-            job.id,
-            job.name or job.workload,
-            f"{gpu_seconds(job) / 3600:,.1f}",
-            f"{job.memory_mib / 1024:.1f} GiB" if job.memory_mib else "not recorded",
-            "not recorded" if job.mean_use is None else f"{job.mean_use:.0%}",
-            f"{job.utilisation:.0%}" if job.utilisation else "not recorded",
-        ]
-        for job in small[:_LARGEST_JOBS]
-    ]
-    columns = "Job", "Name", "GPU-hours", "Peak memory", "Average use", "Peak use"
-    return Table("The largest jobs that could use a slice", columns, largest, 2)
-
-
-def advice_report(
-    source: str, site: SiteWorkload, advice: Advice, by_load: Sequence[Sequence[Evaluated]]
-) -> ReportContent:
-    appendix = advice_table("Results for each number of GPUs handed over", advice.sizes_tried), _largest_jobs(site)
-    return ReportContent(
-        title=f"What {source} would gain from MIG slices",
-        headline=advice.headline,
-        lead=describe_shares(advice),
-        tables=[advice_table(advice_title(advice), advice.rows)],
-        plot_data={source: {name_of(it): it[1].plot_data for own in by_load for it in own if it[0].load == 1}},
-        load_label=_RELATIVE_LOAD,
-        jct_by_load={name_of(own[0]): [(case.load, it.mean_jct_s) for case, it in own] for own in by_load},
-        notes=[*advice.assumptions, *advice.notes],
-        appendix=[table for table in appendix if table.rows],
-    )
+    jobs = heapq.nlargest(_LARGEST_JOBS, (job for job in site.history if not site.whole_gpu_reason(job)), gpu_seconds)
+    text = {"Job": [job.id for job in jobs], "Name": [job.name or job.workload for job in jobs]}
+    numbers = {
+        "GPU-hours": [f"{gpu_seconds(job) / 3600:,.1f}" for job in jobs],
+        "Peak memory, GiB": [f"{job.memory_mib / 1024:.1f}" if job.memory_mib else "" for job in jobs],
+        "Average use": ["" if job.mean_use is None else f"{job.mean_use:.0%}" for job in jobs],
+        "Peak use": [f"{job.utilisation:.0%}" if job.utilisation else "" for job in jobs],
+    }
+    return table_of("The largest jobs that could use a slice", text, numbers)
 
 
 def comparison_report(
@@ -146,7 +128,7 @@ def comparison_report(
     return ReportContent(
         title=title,
         headline=_ranking({policy: mean(own) for policy, own in jcts_s.items()}),
-        lead=f"{JCT_MEANING} All figures are simulated.",
+        lead=[f"{JCT_MEANING} All figures are simulated."],
         tables=[Table("Results", columns, rows, 2)],
         plot_data=plot_data,
         load_label=load_label,

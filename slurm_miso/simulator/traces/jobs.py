@@ -22,6 +22,7 @@ class TraceJob:
     submit_s: float
     duration_s: float  # on a whole GPU
     workload: str
+    gpus: int = 1
 
 
 def read_trace(path: Path, curves: Mapping[str, Curve], model: GpuModel) -> list[TraceJob]:

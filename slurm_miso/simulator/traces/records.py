@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from slurm_miso.errors import MisoError
+from slurm_miso.model.job_kind import Number
 
 NO_GPU, NEVER_RAN, NOT_ENDED, UNREADABLE = "used no GPU", "never ran", "not ended", "unreadable row"
 LEASE = "slurm-miso's lease"
@@ -44,7 +45,17 @@ class TraceRecord(Struct, gc=False):
     mean_use: float | None = None  # the average utilisation, from jobstats or `slurm-miso watch`
     nodes: int = 0  # 0 where the trace does not say
     kind: str = ""  # jobs of one kind differ only in numbers
-    routed_share: float | None = None  # of a GPU, which routing would give it; None without the watcher's records
+    numbers: tuple[Number, ...] = ()
+    may_route: bool = True  # false if routing is known to leave it alone, as it does a job that is not a batch job
+    has_failed: bool = False
+    user: str = ""
+    node: str = ""  # if it ran once, on one node
+    cpus: int = 0  # on all of its nodes together, as is the next
+    ram_mib: int = 0
+
+    @property
+    def start_s(self) -> float:
+        return self.submit_s + (self.wait_s or 0)
 
     @property
     def is_inference(self) -> bool:

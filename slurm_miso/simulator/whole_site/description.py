@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Literal
 
-import numpy as np
 from msgspec.structs import replace
 
 from slurm_miso.config import Config
@@ -13,6 +13,8 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.job_kind import Number
 from slurm_miso.model.snapshot import Floor
 from slurm_miso.simulator.experiment import Setup
+from slurm_miso.simulator.results import JobTimes, RunSummary, summary_of
+from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.node_use import NOTHING, Resources
 
 Resizable = Literal["none", "half", "all"]
@@ -36,6 +38,11 @@ class SiteJob:
     peak_mib: int | None = None  # None is the most that the smallest slice of its curve allows
     use: float | None = None
     fails: bool = False  # it ends with an error wherever it runs
+    asks_for_slice: bool = False  # even where the others are routed
+
+    @property
+    def traced(self) -> TraceJob:
+        return TraceJob(self.id, self.submit_s, self.duration_s, self.workload, self.gpus)
 
     @property
     def planned_s(self) -> float:
@@ -64,7 +71,9 @@ class Site:
         return self.pinned_floors.get(workload, by_default)
 
     def uses_slices(self, job: SiteJob) -> bool:
-        return self.sharing != "backfill" and not self.routes and job.gpus == 1 and bool(job.workload)
+        if self.sharing == "backfill" or (self.routes and not job.asks_for_slice):
+            return False
+        return job.gpus == 1 and bool(job.workload)
 
     def is_resizable(self, job: SiteJob, position: int) -> bool:
         if self.resizable != "half":
@@ -99,18 +108,12 @@ class Site:
 
 
 @dataclass(frozen=True)
-class SiteFigures:
-    jobs: int
-    mean_jct_s: float
-    p99_jct_s: float
-    makespan_s: float
-    restarts_per_job: float
+class SiteFigures(RunSummary):
     mean_wait_s: float  # from submission to the first start
     small_jct_s: float  # the mean of the one-GPU jobs
     large_wait_s: float  # the mean of the jobs of several GPUs
     longest_large_wait_s: float
     gpu_hours: float  # for which GPUs were held by jobs or by leases, or were dedicated
-    plan_ms_p99: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -122,28 +125,14 @@ class RoutingFigures:
     rerun: float
 
 
-def figures_of(
-    jobs: Sequence[SiteJob],
-    starts_s: Mapping[str, float],
-    ends_s: Mapping[str, float],
-    restarts: int,
-    gpu_seconds: float,
-    plan_s: Sequence[float] = (),
-) -> SiteFigures:
-    jobs = [job for job in jobs if job.is_scored]
-    submits_s, is_large = np.array([job.submit_s for job in jobs]), np.array([job.gpus > 1 for job in jobs])
-    jct_s = np.array([ends_s[job.id] for job in jobs]) - submits_s
-    waits_s = np.array([starts_s[job.id] for job in jobs]) - submits_s
+def figures_of(jobs: Sequence[JobTimes], gpu_seconds: float, plan_s: Sequence[float] = ()) -> SiteFigures:
+    small_jct_s = [job.jct_s for job in jobs if job.gpus == 1]
+    large_waits_s = [job.queued_s for job in jobs if job.gpus > 1]
     return SiteFigures(
-        jobs=len(jobs),
-        mean_jct_s=float(jct_s.mean()),
-        p99_jct_s=float(np.percentile(jct_s, 99)),
-        makespan_s=float((jct_s + submits_s).max() - submits_s.min()),
-        restarts_per_job=restarts / len(jobs),
-        mean_wait_s=float(waits_s.mean()),
-        small_jct_s=0.0 if is_large.all() else float(jct_s[~is_large].mean()),
-        large_wait_s=float(waits_s[is_large].mean()) if is_large.any() else 0.0,
-        longest_large_wait_s=float(waits_s[is_large].max(initial=0.0)),
+        **asdict(summary_of(jobs, plan_s)),
+        mean_wait_s=fmean(job.queued_s for job in jobs),
+        small_jct_s=fmean(small_jct_s or [0.0]),
+        large_wait_s=fmean(large_waits_s or [0.0]),
+        longest_large_wait_s=max(large_waits_s, default=0.0),
         gpu_hours=gpu_seconds / 3600,
-        plan_ms_p99=float(np.percentile(plan_s, 99) * 1000) if plan_s else 0.0,
     )

@@ -15,7 +15,7 @@ from slurm_miso.model.pool import LeaseRequest, LeaseTerm, Lender, Pool, WholeGp
 from slurm_miso.model.snapshot import Gpu, Node, Snapshot
 from slurm_miso.policies import PlanRefused
 from slurm_miso.simulator.engine import Engine, EngineSettings, JobState, Segment
-from slurm_miso.simulator.traces.jobs import TraceJob
+from slurm_miso.simulator.results import JobTimes, times_of
 from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse, Resources
 from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
@@ -35,6 +35,7 @@ class SiteSchedule:
     figures: SiteFigures
     segments: list[Segment]  # a job of several GPUs has one on each; `place.gpu` counts across the site
     restarts: dict[str, int]  # of the jobs that ran on slices
+    jobs: list[JobTimes]
     routing: RoutingFigures | None = None
 
     def summary(self) -> dict[str, float]:
@@ -91,12 +92,11 @@ class SiteEngine(Engine):
                 self._submit(arrivals.popleft())
                 self._has_news = True
             self._settle()
-        starts_s = {it.job_id: it.start_s for it in reversed(self._result.segments)}
-        ends_s = {it.job_id: it.end_s for it in self._result.segments}
         held_s = self._slurm.gpu_seconds(self._now_s) + self._site.dedicated * (self._now_s - first_s)
         restarts = self._result.restarts
-        figures = figures_of(jobs, starts_s, ends_s, sum(restarts.values()), held_s, self._result.plan_s)
-        return SiteSchedule(figures, self._result.segments, restarts)
+        times = times_of((job.traced for job in jobs), self._result.segments, restarts)
+        scored = [own for own, job in zip(times, jobs, strict=True) if job.is_scored]
+        return SiteSchedule(figures_of(scored, held_s, self._result.plan_s), self._result.segments, restarts, times)
 
     def _submit(self, job: SiteJob) -> None:
         if self._site.uses_slices(job):
@@ -161,7 +161,7 @@ class SiteEngine(Engine):
         return room > shown // 2  # otherwise the policy had plenty to choose from
 
     def _slice_state_of(self, job: SiteJob) -> JobState:
-        run = self._state_of(TraceJob(job.id, job.submit_s, job.duration_s, job.workload))
+        run = self._state_of(job.traced)
         run.cpus, run.ram_mib = job.needs
         return run
 

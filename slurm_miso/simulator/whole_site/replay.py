@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from slurm_miso.policies import PlanRefused
 from slurm_miso.simulator.experiment import settings_and_policy
-from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import PINNED_SHARE_OF_GPU, Site, SiteJob
 from slurm_miso.simulator.whole_site.engine import SiteEngine, SiteSchedule
 from slurm_miso.simulator.whole_site.routed_engine import RoutedEngine
@@ -23,7 +22,7 @@ def simulate_site(site: Site, jobs: Sequence[SiteJob], on_finish: Callable[[], o
 
 def _engine_for_mig_jobs(site: Site, jobs: Sequence[SiteJob]) -> SiteEngine:
     on_slices = [(position, job) for position, job in enumerate(jobs) if site.uses_slices(job)]
-    traced = [TraceJob(job.id, job.submit_s, job.duration_s, job.workload) for _, job in on_slices]
+    traced = [job.traced for _, job in on_slices]
     settings, policy = settings_and_policy(site.setup, site.policy, traced)
     settings = replace(
         settings,

@@ -20,7 +20,6 @@ from slurm_miso.policies.routing.router import Grant, Router
 from slurm_miso.policies.routing.useful import Host, useful
 from slurm_miso.simulator.engine import JobState
 from slurm_miso.simulator.experiment import priors_without_own_curve, settings_and_policy
-from slurm_miso.simulator.traces.jobs import TraceJob
 from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteJob
 from slurm_miso.simulator.whole_site.engine import SiteEngine, SiteSchedule
 from slurm_miso.simulator.whole_site.node_use import Resources
@@ -36,10 +35,12 @@ _WHOLE_WORK_RATE = 0.1  # less than any slice can do, so that only the ratio of 
 class RoutedEngine(SiteEngine):
     def __init__(self, site: Site, jobs: Sequence[SiteJob]) -> None:
         self._jobs = {job.id: job for job in (*site.watched, *jobs) if job.gpus == 1 and job.workload and job.kind}
-        traced = [_traced(job) for job in self._jobs.values()]
+        self._asking = {job.id: job for job in jobs if site.uses_slices(job)}  # these need no router
+        on_slices = self._jobs | self._asking
+        traced = [job.traced for job in on_slices.values()]
         settings, policy = settings_and_policy(site.setup, site.policy, traced)
-        limits_s = {job.id: job.planned_s for job in self._jobs.values() if job.limit_s is not None}
-        super().__init__(site, replace(settings, pinned=frozenset(self._jobs), limits_s=limits_s), policy)
+        limits_s = {job.id: job.planned_s for job in on_slices.values() if job.limit_s is not None}
+        super().__init__(site, replace(settings, pinned=frozenset(on_slices), limits_s=limits_s), policy)
         priors = priors_without_own_curve(site.setup, traced)
         routers = {workload: Router(site.max_slowdown, prior) for workload, prior in priors.items()}
         self._desk = RoutingDesk(settings.model, {job.id: routers[job.workload] for job in traced}.__getitem__)
@@ -57,12 +58,16 @@ class RoutedEngine(SiteEngine):
         schedule = super().replay(jobs, on_finish)
         singles = max(1, sum(job.gpus == 1 for job in jobs))
         whole = self._settings.model.whole.name
-        speeds = {it.job_id: it.speed for it in schedule.segments if it.place.profile != whole and not it.has_failed}
+        routed = (it for it in schedule.segments if it.place.profile != whole and it.job_id in self._jobs)
+        speeds = {it.job_id: it.speed for it in routed if not it.has_failed}
         slowed = sum(1 / speed > self._site.max_slowdown * (1 + RATE_NOISE) for speed in speeds.values())
         figures = RoutingFigures(len(speeds) / singles, slowed / singles, len(self._failed) / singles)
         return replace(schedule, routing=figures)
 
     def _submit(self, job: SiteJob) -> None:
+        if job.id in self._asking:
+            super()._submit(job)
+            return
         queued = self._queue_for_whole_gpus(job)
         if job.id in self._jobs:
             self._routable[job.id] = queued
@@ -74,13 +79,16 @@ class RoutedEngine(SiteEngine):
     def _plan(self) -> None:
         """Pinned jobs never move, so a plan is needed only for a waiting job or an ending lease."""
         is_due = self._review_at_s <= self._now_s
-        if self._grants or is_due or self._planned_for != (len(self._active), len(self._borrowed)):
+        if self._grants or self._asking or is_due or self._planned_for != (len(self._active), len(self._borrowed)):
             super()._plan()
             self._planned_for = None if self._grants else (len(self._active), len(self._borrowed))
             self._review_at_s = self._wake_at_s
         self._wake_at_s = self._review_at_s
 
     def _show_more_jobs(self) -> bool:
+        return super()._show_more_jobs() | self._route()
+
+    def _route(self) -> bool:
         """Shows the planner the jobs that may have a slice. Returns whether they have changed."""
         waiting = map(self._requests.__getitem__, islice(self._routable, _JOBS_JUDGED))
         is_useful = cache(self._is_useful)
@@ -120,10 +128,13 @@ class RoutedEngine(SiteEngine):
             if not self._grants:
                 self._slurm.leases = []
         if self._routable.pop(job.id, None):
-            self._schedule(self._now_s + min(job.duration_s, WATCH_S), self._watch, self._state_of(_traced(job)))
+            self._schedule(self._now_s + min(job.duration_s, WATCH_S), self._watch, self._slice_state_of(job))
 
     def _move(self, change: Change) -> None:
         run, model = self._active[change.job_id], self._settings.model
+        if run.job.id in self._asking:
+            super()._move(change)
+            return
         if not change.place:
             return
         queued = self._routable.pop(run.job.id)
@@ -139,6 +150,9 @@ class RoutedEngine(SiteEngine):
             self._schedule(self._now_s + WATCH_S, self._watch, run)
 
     def _finish(self, run: JobState) -> None:
+        if self._asking.pop(run.job.id, None):
+            super()._finish(run)
+            return
         if self._jobs[run.job.id].fails:  # a node cannot tell that the slice was not the cause
             self._fail(run)
             return
@@ -155,6 +169,7 @@ class RoutedEngine(SiteEngine):
         self._result.segments[first:] = [it._replace(has_failed=True) for it in self._result.segments[first:]]
         del self._active[run.job.id]
         self._failed.add(run.job.id)
+        self._has_news = True
         self._has_news = True
         self._queue_for_whole_gpus(replace(self._jobs[run.job.id], submit_s=self._now_s))
 
@@ -193,7 +208,3 @@ class RoutedEngine(SiteEngine):
 def _request_of(job: SiteJob) -> GpuRequest:
     array, is_task, _ = job.id.partition("_")
     return GpuRequest(job.id, job.kind, Candidate(job.numbers, array if is_task else "", job.limit_s))
-
-
-def _traced(job: SiteJob) -> TraceJob:
-    return TraceJob(job.id, job.submit_s, job.duration_s, job.workload)

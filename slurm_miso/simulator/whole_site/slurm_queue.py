@@ -9,7 +9,6 @@ from itertools import islice
 from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse, Resources
 
@@ -107,20 +106,6 @@ class SlurmQueue:
             self.set_end(gpu, _FREE)
             self._node_use.release(node, gpu)
             self.free_count += 1
-
-    def free_by_node(self) -> NDArray[np.int_]:
-        return np.asarray((self._ends_s == _FREE).sum(axis=1))
-
-    def take_one(self, now_s: float) -> int:
-        """A free GPU, for a lease that no waiting job competes with. The caller sets its end."""
-        lease = Queued(now_s, 1, 1, math.inf, None)
-        return self._take(lease, self._find(lease, lambda _: True), now_s)[0]
-
-    def first_nodes_for(self, job: Queued) -> tuple[set[int], float]:
-        """The nodes that can hold the job soonest, and when all of them can."""
-        nodes_s = np.sort(self._ends_s, axis=1)[:, job.per_node - 1]
-        nodes = np.argpartition(nodes_s, job.node_count - 1)[: job.node_count]
-        return set(nodes.tolist()), float(nodes_s[nodes].max())
 
     def nodes_that_keep_leases_waiting(self) -> set[int]:
         """The nodes that have a free GPU, and on which a waiting lease could run."""

@@ -7,6 +7,7 @@ import pytest
 
 from slurm_miso import catalogue
 from slurm_miso.simulator.experiment import Setup, simulate
+from slurm_miso.simulator.results import times_of
 from slurm_miso.simulator.schedule import plot_data_of, schedule_on_slices
 from slurm_miso.simulator.traces.jobs import TraceJob
 from tests.helpers import miso
@@ -30,15 +31,11 @@ def test_the_page_needs_no_other_file_and_keeps_names_as_text(folder):
     assert re.findall(r'(?:src|href)="([^;"]*)', page) == ["data:image/svg+xml"] * 4
 
 
-def test_the_page_tells_the_pools_answer(folder):
+def test_the_page_has_what_a_director_needs(folder):
     page = (folder / "advice.html").read_text()
-    assert "Run the 2 GPUs as one pool" in page and page.count(">best fixed split<") == page.count(">one pool<") == 3
-
-
-def test_the_plots_of_an_estimated_history_say_that_they_show_a_stretch(tmp_path):
-    miso("advise", history(tmp_path / "history", 60), "--gpus", 2000, "--report", tmp_path / "advice.html")
-    page = (tmp_path / "advice.html").read_text()
-    assert ">estimate<" in page and "over time: a replay of 50 jobs of a busy period" in page
+    assert re.search(r'class="headline">With no job changed[^<]*assumed GPU memory', page)
+    assert all(it in page for it in ("2025-03-01", "GPU-hours freed", "Mean JCT, min", "not run on hardware"))
+    assert not re.search(r"<td>[^<]*\d (s|min|h|d)</td>", page)
 
 
 def test_the_plots_are_saved_as_png_or_pdf(folder):
@@ -62,7 +59,8 @@ def test_the_plots_are_saved_as_png_or_pdf(folder):
 def test_the_series_follow_the_schedule():
     setup = Setup(catalogue.gpu_model("A100-40GB"), 1)
     jobs = [TraceJob("a", 0, 100, "bert_8"), TraceJob("b", 50, 100, "bert_8"), TraceJob("c", 300, 100, "bert_8")]
-    schedule = schedule_on_slices(setup, jobs, simulate(setup, "whole", jobs))
+    segments = simulate(setup, "whole", jobs).segments
+    schedule = schedule_on_slices(setup, times_of(jobs, segments, {}), segments, [0])
     it = plot_data_of(schedule, schedule.job_times)
     assert [(it.wanted_gpus[at], it.free_gpus[at]) for at in (10, 60, 150, 250)] == [(1, 0), (2, 0), (1, 0), (0, 1)]
     assert (it.jct_s, [bar[:2] for bar in it.bars]) == ([100, 100, 150], [(0, 100), (100, 200), (300, 400)])

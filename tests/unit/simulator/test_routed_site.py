@@ -85,10 +85,8 @@ def test_the_auditor_accepts_a_random_site_and_gives_the_same_figures(tmp_path):
     [
         ([], "--route needs --pool"),
         (["--policy=backfill"], "--route needs --pool"),
-        (["--pool", "--estimate"], "no model of routing"),
         (["--pool", "--resizable=all"], "no job is resizable"),
         (["--pool", "--policy=whole"], "under the policy adaptive"),
-        (["--pool"], "the column kind"),
     ],
 )
 def test_what_cannot_be_routed_is_refused(tmp_path, options, words):

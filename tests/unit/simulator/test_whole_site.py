@@ -1,4 +1,4 @@
-"""A whole site in the simulator: Slurm's queue, the leases, the estimate and the command."""
+"""A whole site in the simulator: Slurm's queue, the leases and the command."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.profiles import miso_curves
-from slurm_miso.simulator.whole_site import Site, SiteJob, estimate_site, simulate_site
+from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site
 from tests.benchmarks import site as benchmark
 from tests.helpers import SHARED, miso
 
@@ -88,28 +88,6 @@ def test_nor_a_stream_of_large_jobs_a_small_one():
     stream = [SiteJob(str(at), 50.0 * at, 100, 4, 100) for at in range(100)]
     jobs = [*stream, SiteJob("small", 120, 500, 1, 1000, "resnet_64")]
     assert starts(Site(Setup(A100, 4)), jobs)["small"] == 300
-
-
-def test_the_estimate_is_exact_for_backfill():
-    site, jobs = Site(Setup(A100, 8), "backfill"), random_jobs(7, 300)
-    assert estimate_site(site, jobs) == simulate_site(site, jobs).figures
-
-
-@pytest.mark.parametrize("resizable", ["none", "half", "all"])
-@pytest.mark.parametrize(("sharing", "dedicated"), [("pool", 0), ("split", 4)])
-def test_the_estimate_is_near_the_planner(resizable, sharing, dedicated):
-    """The estimate errs high, most of all on a site as crowded with large jobs as this one."""
-    site, traces = Site(Setup(A100, 16), sharing, resizable, dedicated), [random_jobs(seed, 80) for seed in (8, 9, 10)]
-    planned_s = sum(simulate_site(site, jobs).figures.mean_jct_s for jobs in traces)
-    assert 0.9 < sum(estimate_site(site, jobs).mean_jct_s for jobs in traces) / planned_s < 1.3
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_the_estimate_ends_every_job_no_sooner_than_it_can(seed):
-    site = Site(Setup(A100, 8 + seed % 3), "pool", ["none", "half", "all"][seed % 3], dedicated=seed % 3 * (seed % 2))
-    jobs, finished = random_jobs(seed, 200, limits=seed % 5 > 0), []
-    figures = estimate_site(site, jobs, lambda: finished.append(1))
-    assert figures.mean_jct_s >= sum(job.duration_s for job in jobs) / len(jobs) and len(finished) == len(jobs)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,10 @@ _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")  # sacct writes who
 _NO_TIME = {"unknown", "none", "", "n/a"}
 _SHORTEST_TIME = len("20241113T0830")
 _USAGE = ("tresusageinmax", "tresusageinave", "tresusageintot")
-_FORMAT = "JobID,Submit,Start,End,ElapsedRaw,TimelimitRaw,State,Partition,AllocTRES,TRESUsageInMax,AdminComment,JobName"
+_FORMAT = (
+    "JobID,User,Submit,Start,End,ElapsedRaw,TimelimitRaw,State,Partition,NodeList,AllocTRES,TRESUsageInMax,"
+    "AdminComment,JobName"
+)
 _NEEDED = (("JobID", "JobIDRaw"), ("Start",), ("End", "ElapsedRaw", "Elapsed"), ("AllocTRES", "AllocGRES"))
 
 
@@ -28,6 +31,7 @@ class Step(NamedTuple):
     job_id: str
     memory_mib: float
     utilisation: float
+    is_batch: bool
 
 
 class Columns:
@@ -41,6 +45,7 @@ class Columns:
         self.has_submit = position("Submit") >= 0
         self.has_name = position("JobName") >= 0
         self._limit, self._comment = position("TimelimitRaw", "Timelimit"), position("AdminComment")
+        self._user, self._nodes = position("User", "UID"), position("NodeList")
         self._has_end = position("End") >= 0
         self._id, self._cluster = position("JobID", "JobIDRaw"), position("Cluster")
         self._usage = [number for number, name in enumerate(names) if name in _USAGE]
@@ -59,7 +64,7 @@ class Columns:
         job_id = f"{cluster}:{found[1]}" if (cluster := cells[self._cluster].strip()) else found[1]
         usage = ",".join([cells[number] for number in self._usage])
         if found[2]:
-            return Step(job_id, *(usage_in(usage) if "gpumem" in usage else (0.0, 0.0)))
+            return Step(job_id, *(usage_in(usage) if "gpumem" in usage else (0.0, 0.0)), found[2].lower() == ".batch")
         submit, start, end, state, name, partition, tres, gres, elapsed = map(str.strip, self._run(cells))
         submit_s, start_s, end_s = _instant_s(submit), _instant_s(start), _instant_s(end)
         if submit_s is None:
@@ -77,9 +82,12 @@ class Columns:
             elapsed_s = _elapsed_s(elapsed)
         elif (elapsed_s := end_s - start_s) < 0:
             raise ValueError("it ends before it starts")
-        given = allocation_in(tres if "gres/" in tres else gres)
+        given = allocation_in(tres if "gres/" in tres else f"{tres},{gres}")
         state, limit_s, comment = known_state[1].upper(), _limit_s(cells[self._limit].strip()), cells[self._comment]
-        return SacctRun(job_id, submit_s, start_s, elapsed_s, state, given, name, partition, limit_s, comment)
+        user, nodes = cells[self._user].strip(), cells[self._nodes].strip()
+        return SacctRun(
+            job_id, submit_s, start_s, elapsed_s, state, given, name, partition, limit_s, comment, user, nodes
+        )
 
 
 @lru_cache(maxsize=4096)

@@ -36,6 +36,9 @@ class _Tres(Struct):
     name: str | None = None
     count: int | None = None
 
+    def __str__(self) -> str:
+        return f"{self.type}/{self.name}={self.count}" if self.name else f"{self.type}={self.count}"
+
 
 class _Usage(Struct, frozen=True):
     max: tuple[_Tres, ...] = ()
@@ -46,7 +49,12 @@ class _StepTres(Struct, frozen=True):
     requested: _Usage = _Usage()  # despite its name, this is TRESUsageIn
 
 
+class _StepName(Struct, frozen=True):
+    name: str | None = None
+
+
 class _Step(Struct):
+    step: _StepName = _StepName()
     tres: _StepTres = _StepTres()
 
 
@@ -68,6 +76,8 @@ class _Job(Struct):
     state: _State
     tres: _JobTres
     name: str | None = None
+    user: str | None = None
+    nodes: str | None = None
     cluster: str | None = None
     partition: str | None = None
     steps: list[_Step] | None = None
@@ -90,7 +100,8 @@ def read_json(path: Path, text: str) -> History:
         merger.add(_run(job_id, job))
         for step in job.steps or ():
             used = (*step.tres.requested.max, *step.tres.requested.average)
-            merger.add_usage(job_id, _most(used, "gpumem") / 2**20, _most(used, "gpuutil") / 100)
+            memory_mib, utilisation = _most(used, "gpumem") / 2**20, _most(used, "gpuutil") / 100
+            merger.add_step(job_id, memory_mib, utilisation, step.step.name == "batch")
     return merger.finish()
 
 
@@ -103,11 +114,13 @@ def _run(job_id: str, job: _Job) -> SacctRun:
         start_s or None,
         (elapsed_s or max(0.0, end_s - start_s)) if end_s else None,
         state.upper(),
-        allocation_in(",".join(f"{it.type}/{it.name}={it.count}" for it in job.tres.allocated or ())),
+        allocation_in(",".join(map(str, job.tres.allocated or ()))),
         job.name or "",
         job.partition or "",
         60 * _value(job.time.limit) or None,
         (job.comment and job.comment.administrator) or "",
+        job.user or "",
+        job.nodes or "",
     )
 
 

@@ -1,5 +1,6 @@
 """Joins the runs that `sacct --duplicates` lists into jobs."""
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from slurm_miso.simulator.traces.sacct.jobstats import use_in
 from slurm_miso.simulator.traces.sacct.tres import Allocation
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
+_FAILED = ("FAILED", "OUT_OF_MEMORY")
 _NO_GPU_TRES = (
     "No job has a GPU in its AllocTRES. If the site has GPUs, Slurm is not recording them: "
     "add gres/gpu to AccountingStorageTRES in slurm.conf."
@@ -18,6 +20,7 @@ _ONLY_SLICES = (
     "The export shows slurm-miso's slices but no gres/gpu, so any job on whole GPUs is missing. "
     "Add gres/gpu to AccountingStorageTRES in slurm.conf."
 )
+_ONE_NODE = re.compile(r"[\w.-]{1,80}")
 _MAX_REQUEUE_GAP_S = 30 * 86400.0
 
 
@@ -38,6 +41,8 @@ class SacctRun(NamedTuple):
     partition: str
     limit_s: float | None = None
     admin_comment: str = ""
+    user: str = ""
+    node_list: str = ""
 
 
 class RunMerger:
@@ -46,7 +51,7 @@ class RunMerger:
         self._jobs: dict[str, TraceRecord] = {}
         self._left_out: dict[str, str] = {}
         self._starts: dict[str, set[float]] = {}  # only of jobs that come more than once
-        self._has_gpu_tres = self._has_whole_gpus = False
+        self._has_gpu_tres = self._has_whole_gpus = self._has_batch_steps = False
         self._measured_s: dict[str, float] = {}  # for how long `mean_use` was measured
         self._empty_summaries = 0
 
@@ -72,6 +77,7 @@ class RunMerger:
         else:
             self._left_out.pop(job_id, None)
             job = self._jobs[job_id] = self._joined(job, run, run.start_s, run.elapsed_s)
+            job.has_failed = run.state in _FAILED
             if run.admin_comment and given.gpus == 1:
                 self._add_jobstats(job, run.admin_comment, run.elapsed_s)
 
@@ -86,9 +92,13 @@ class RunMerger:
             job.mean_use = ((job.mean_use or 0.0) * before_s + used.mean_use * elapsed_s) / (before_s + elapsed_s)
             self._measured_s[job.id] = before_s + elapsed_s
 
-    def add_usage(self, job_id: str, memory_mib: float, utilisation: float) -> None:
-        """Slurm records 0 when it could not measure, so a step with no memory use is ignored."""
-        if memory_mib and (job := self._jobs.get(job_id)):
+    def add_step(self, job_id: str, memory_mib: float, utilisation: float, is_batch: bool) -> None:
+        """Slurm records 0 when it could not measure, so a memory use of 0 is ignored."""
+        self._has_batch_steps |= is_batch
+        if not (job := self._jobs.get(job_id)):
+            return
+        job.may_route |= is_batch
+        if memory_mib:
             job.memory_mib = max(job.memory_mib or 0.0, memory_mib)
             job.utilisation = min(1.0, max(job.utilisation or 0.0, utilisation)) or None
 
@@ -99,6 +109,9 @@ class RunMerger:
                 self._jobs.pop(job_id, None)
                 history.skip(reason)
         history.records.extend(self._jobs.values())
+        if not self._has_batch_steps:  # the export leaves out steps, so any job may be a batch job
+            for job in history.records:
+                job.may_route = True
         if history.jobs and not self._has_gpu_tres:
             history.notes.append(_NO_GPU_TRES)
         elif not self._has_whole_gpus and (history.skipped[NO_GPU] or history.skipped[LEASE]):
@@ -127,12 +140,19 @@ class RunMerger:
                 partition=_deduplicated(run.partition),
                 limit_s=run.limit_s,
                 nodes=given.nodes,
+                may_route=False,
+                user=_deduplicated(run.user[:80]),
+                node=_deduplicated(run.node_list) if _ONE_NODE.fullmatch(run.node_list) else "",
+                cpus=given.cpus,
+                ram_mib=given.ram_mib,
             )
         self._starts[job.id].add(start_s)
+        job.node = ""
         job.submit_s = min(job.submit_s, submit_s)
         job.wait_s = min(self._starts[job.id]) - job.submit_s
         if elapsed_s > job.duration_s:  # a replay uses the allocation that the job had for most of its time
             job.gpus, job.slice, job.gpu_type, job.nodes = given.gpus, given.slice, given.gpu_type, given.nodes
+            job.cpus, job.ram_mib = given.cpus, given.ram_mib
         job.duration_s += elapsed_s
         job.gpu_seconds += elapsed_s * given.share
         return job

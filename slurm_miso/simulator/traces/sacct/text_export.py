@@ -47,7 +47,7 @@ def read_text(path: Path, lines: Iterable[str], header_line: int = 0) -> History
         if isinstance(entry, SacctRun):
             merger.add(entry)
         else:
-            merger.add_usage(*entry)
+            merger.add_step(*entry)
     merger.finish()
     if rows.first_problem and not history.records and history.skipped[UNREADABLE] >= history.jobs:
         raise MisoError(f"{path}, {rows.first_problem}.")
@@ -145,15 +145,13 @@ class _Rows:
                 readings.append(self._columns.read([*cells[:at], joined, *cells[at + surplus + 1 :]]))
             except ValueError as error:
                 problems.append(f", and {error}")
-        if (
-            len(
-                {
-                    it._replace(name="", partition="", admin_comment="") if isinstance(it, SacctRun) else it
-                    for it in readings
-                }
-            )
-            != 1
-        ):
+        if len(set(map(_without_text, readings))) != 1:
             cause = problems[0] if problems and not readings else ""
             raise ValueError(f"it has {len(cells)} values, but the header has {self._width}{cause}")
         return readings[0]
+
+
+def _without_text(entry: SacctRun | Step) -> SacctRun | Step:
+    if isinstance(entry, Step):
+        return entry
+    return entry._replace(name="", partition="", admin_comment="", user="", node_list="")

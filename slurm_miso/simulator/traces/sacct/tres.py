@@ -1,4 +1,4 @@
-"""Parses the GPUs and their usage from a list of Slurm's trackable resources (TRES)."""
+"""Parses a job's GPUs, CPUs and RAM, and its use of the GPUs, from a list of Slurm's trackable resources (TRES)."""
 
 import re
 from functools import lru_cache
@@ -10,6 +10,8 @@ from slurm_miso.simulator.traces.records import Slice
 _GPU = re.compile(r"(?:gres[/:])?gpu(?::([^:=(]+))?[:=](\d{1,6})(?:\(.*)?")
 _OUR_SLICE = re.compile(r"gres/mig=([1-8])")
 _NODES = re.compile(r"(?:^|,)node=(\d{1,6})(?:,|$)")
+_CPUS = re.compile(r"(?:^|,)\s*cpu=(\d{1,9})\s*(?:,|$)", re.IGNORECASE)
+_RAM = re.compile(r"(?:^|,)\s*mem=(\d{1,12}(?:\.\d+)?)([KMGT]?)\s*(?:,|$)", re.IGNORECASE)
 _PROFILE = re.compile(r"(?<![a-z0-9])([1-8])g[._](\d+)gb")
 _FOUR_SLICES = re.compile(r"a30(?!\d)|rtx.?pro|^(1g.6gb|2g.12gb|4g.24gb)")
 _MEMORY = re.compile(r"gres/gpumem=(\d+(?:\.\d+)?)([KMGT]?)")
@@ -23,6 +25,8 @@ class Allocation(NamedTuple):
     slice: Slice | None = None
     share: float = 0.0  # in whole GPUs
     nodes: int = 0
+    cpus: int = 0
+    ram_mib: int = 0
 
     @property
     def is_our_slice(self) -> bool:
@@ -31,6 +35,14 @@ class Allocation(NamedTuple):
 
 @lru_cache(maxsize=1 << 14)
 def allocation_in(tres: str) -> Allocation:
+    cpus, ram = _CPUS.search(tres), _RAM.search(tres)
+    return _gpus_in(tres)._replace(
+        cpus=int(cpus[1]) if cpus else 0,
+        ram_mib=round(float(ram[1]) * _MIB[ram[2].upper() or "M"]) if ram else 0,
+    )
+
+
+def _gpus_in(tres: str) -> Allocation:
     untyped, typed = None, dict[str, int]()
     for entry in map(str.strip, tres.lower().split(",")):
         if found := _GPU.fullmatch(entry):

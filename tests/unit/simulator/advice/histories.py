@@ -3,15 +3,16 @@
 import random
 from datetime import datetime, timedelta
 
-HEADER = "JobID|Submit|Start|End|State|Partition|AllocTRES|TRESUsageInMax|JobName\n"
+HEADER = "JobID|User|Submit|Start|End|State|Partition|NodeList|AllocTRES|TRESUsageInMax|JobName\n"
 
 
-def job_rows(number, submit_s, duration_s, tres="gres/gpu=1", usage="", name="train", partition="gpu"):
+def job_rows(number, submit_s, duration_s, tres="gres/gpu=1", usage="", name="train", user="ann", node="", step="0"):
     start, end = (
         (datetime(2025, 3, 1) + timedelta(seconds=it)).isoformat() for it in (submit_s, submit_s + duration_s)
     )
     times = f"{start}|{start}|{end}|COMPLETED"
-    return f"{number}|{times}|{partition}|{tres}||{name}\n" + f"{number}.0|{times}||{tres}|{usage}|step\n" * bool(usage)
+    rows = f"{number}|{user}|{times}|gpu|{node}|{tres}||{name}\n"
+    return rows + f"{number}.{step}||{times}||{node}|{tres}|{usage}|step\n" if usage else rows
 
 
 def history(path, count=40, gap_s=200, large_every=0, **fields):
