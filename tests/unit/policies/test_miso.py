@@ -3,13 +3,15 @@
 from itertools import permutations
 
 import pytest
+from msgspec.structs import replace
 
 from slurm_miso import catalogue
-from slurm_miso.model.snapshot import Floor, Job, Rate
+from slurm_miso.model.snapshot import Floor, Gpu, Job, Rate
 from slurm_miso.policies.baselines.miso import optimise
 from slurm_miso.policies.packing import grid_of
 from slurm_miso.policies.speed.estimator import Prior
 from slurm_miso.simulator.traces.profiles import miso_curves
+from tests.unit.policies.scenes import plan, running
 
 A100, H100 = catalogue.gpu_model("A100-40GB"), catalogue.gpu_model("H100-80GB")
 SLOWDOWNS = {  # on 1g, 2g, 3g and 4g
@@ -74,3 +76,11 @@ def test_the_belief_passes_through_what_was_seen_and_learns_from_it():
 def test_the_belief_is_nothing_below_the_floor_and_carries_over_by_share():
     assert believed(A100, floor=Floor(9000)).speeds[0] == 0
     assert believed(H100, ("3g.20gb", 5), ("7g.40gb", 10)).speeds[2] == pytest.approx(0.52, abs=0.02)
+
+
+@pytest.mark.parametrize("allows_caps", [True, False])
+def test_jobs_are_profiled_under_mps_only_on_a_card_that_allows_caps(allows_caps):
+    facts = {"resizable": True, "movable": True, "may_share": True}
+    jobs = running("a", "4g.20gb", **facts), running("b", "3g.20gb", 4, **facts)
+    made = plan(*jobs, gpus=[Gpu("n", 0, replace(A100, allows_mps_caps=allows_caps))], policy="miso")
+    assert any(change.place.shared for change in made.changes) == allows_caps
