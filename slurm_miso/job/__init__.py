@@ -22,9 +22,9 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, NoReturn, TypeVar
+from typing import Callable, Iterable, Iterator, NoReturn, Sized, TypeVar
 
-from slurm_miso.job import _allocator, _folders, _requests
+from slurm_miso.job import _allocator, _disk, _folders, _requests
 
 __all__ = [
     "advance",
@@ -32,6 +32,7 @@ __all__ = [
     "begin",
     "checkpoint_dir",
     "is_being_preempted",
+    "items",
     "pin",
     "report_memory",
     "save_and_exit",
@@ -58,6 +59,20 @@ def steps(
     if save is not None:
         _given(save, 0)  # report a wrong signature now rather than at the first resize
     return _steps(items, save, total, done) if _wrapper() else iter(items)
+
+
+def items(work: Iterable[T]) -> Iterator[T]:
+    """Yields the items of a list of work. A resumed job goes on with the first item that it had not saved.
+
+    The program needs no code to save: its variables and its files are carried over. An iterator is read to its end
+    before the first item.
+    """
+    listed = work if isinstance(work, Sized) and not isinstance(work, Iterator) else list(work)
+    if not _wrapper():
+        return iter(listed)
+    from slurm_miso.job._resume import work_list
+
+    return work_list.over(listed)  # type: ignore[arg-type]
 
 
 def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | None, done: int | None) -> Iterator[T]:
@@ -162,7 +177,7 @@ def save_and_exit(save: Callable[[], object] = lambda: None) -> None:
         _leaving.flush_files()
     except Exception as error:
         traceback.print_exc()
-        wrapper.flag, wrapper.can_go_back = False, lambda: False  # the last checkpoint may be half replaced
+        wrapper.flag = False
         pin(f"its save failed ({type(error).__name__})")
         return
     wrapper.confirm_saved()
@@ -230,13 +245,14 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         with draft.open("rb+") as written:  # Windows can flush only a file that is open for writing
             os.fsync(written.fileno())
         draft.replace(target)
+        _disk.flush(target.parent)
     finally:
         with contextlib.suppress(FileNotFoundError):
             draft.unlink()
 
 
 class _Session:
-    """Sends the wrapper JSON packets. It answers "save", "cancel" and "exit"."""
+    """Sends the wrapper JSON packets. It answers "save", "cancel" and "exit", and "checkpoint" to an adapter."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
@@ -249,7 +265,9 @@ class _Session:
         self.pinned_because = self.resumed_from = self.adapters_dir = ""
         # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
         self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
-        self.can_go_back: Callable[[], bool] = lambda: False  # an adapter's, about its files
+        self.shared_file: Callable[[], str] = str  # an adapter's: a file that keeps it from going back to a checkpoint
+        self.is_checkpoint_due = False  # the adapter is to save, and the program to go on
+        self._order = b""  # the latest that `still_wanted` has not seen
         self.is_below_request = os.environ.get("SLURM_MISO_BELOW_REQUEST") == "1"
         self.has_checked_start = False
         self.due = 0.0
@@ -271,6 +289,9 @@ class _Session:
         if self.can_save and not self.finished and not (self.signal and signal.getsignal(self.signal) is self.handler):
             self._listen()
         self.due = time.monotonic() + _REPORT_S
+        if self.adapters_dir and not saved:
+            self._read_orders()
+        shared_file = self.shared_file()
         state = {
             "at_s": time.monotonic(),
             "batches": self.batches,
@@ -287,7 +308,8 @@ class _Session:
             "spans_runs": self.spans_runs,
             "in_step": "SLURM_STEP_ID" in os.environ,
             "is_adapted": bool(self.adapters_dir),
-            "sees_failed_allocations": _allocator.counts_failures() and self.can_go_back(),
+            "sees_failed_allocations": _allocator.counts_failures() and bool(self.adapters_dir) and not shared_file,
+            "shared_file": _requests.as_unicode(shared_file[:100]),
             "saved": saved,
             "finished": self.finished,
         }
@@ -331,13 +353,18 @@ class _Session:
         if _gets_sigterm_when_preempted() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _on_sigterm)
 
-    def still_wanted(self) -> bool:
-        last = b""
+    def _read_orders(self) -> None:
         with contextlib.suppress(OSError):
             for packet in iter(lambda: self.channel.recv(16, socket.MSG_DONTWAIT), b""):
-                last = packet
-            last = b"cancel"  # the wrapper is gone, so nothing would restart the program
-        self.flag = last != b"cancel"
+                if packet == b"checkpoint":
+                    self.is_checkpoint_due = True
+                else:
+                    self._order = packet
+            self._order = b"cancel"  # the wrapper is gone, so nothing would restart the program
+
+    def still_wanted(self) -> bool:
+        self._read_orders()
+        self.flag, self._order = self._order != b"cancel", b""
         return self.flag
 
     def confirm_saved(self) -> None:

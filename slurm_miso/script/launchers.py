@@ -31,7 +31,7 @@ _TAKES_A_VALUE = {
     "pixi run": "-e|--environment",
 }
 _SHORT_NAMES = {"-n": "--ntasks", "-o": "--output", "-e": "--error", "-i": "--input"}
-_RUN_TAKES_A_VALUE = "--(stage|signal|saved-exit|saved-file|progress|total|preset)"
+_RUN_TAKES_A_VALUE = "--(stage|signal|saved-exit|saved-file|progress|total|preset|continue|save-every)"
 
 
 @dataclass

@@ -22,6 +22,7 @@ from slurm_miso.wrapper.continuity.run_ids import RunIds, RunState
 from slurm_miso.wrapper.inherited import drop_inherited
 from slurm_miso.wrapper.journal import Journal
 from slurm_miso.wrapper.log import say
+from slurm_miso.wrapper.outlasting.keeper import Keeper
 from slurm_miso.wrapper.pins import Pins, put_script_to_the_test
 from slurm_miso.wrapper.plain_job import journal_of_plain_job
 from slurm_miso.wrapper.program.program import PYTHON_IGNORES, environment_for
@@ -61,6 +62,7 @@ class _Line:
                 self.output.keep()
                 self._note_output()
                 self.marker.touch()
+                self.journal.note_progress()
         except OSError as error:
             say(f"cannot record that this command has finished, so a requeue would repeat it: {error}")
 
@@ -89,11 +91,11 @@ class _Line:
 def run(spec: Spec) -> NoReturn:
     drop_inherited()
     is_interactive = os.isatty(0) and os.isatty(1)  # `srun --unbuffered` makes only the output a terminal
-    if is_interactive or "SLURM_MISO_SOCKET" in os.environ:
-        _become(spec.command, environment_for(spec))
-    rule = _preemption_rule()
-    journal = Journal.of_this_job() or _plain_journal(rule)
+    is_left_alone = is_interactive or "SLURM_MISO_SOCKET" in os.environ
+    journal = None if is_left_alone else _journal()
     if not journal:
+        if spec.periods or spec.save_every_s:
+            say("--continue and --save-every have no effect here: they need a batch job with one wrapper on one node")
         _become(spec.command, environment_for(spec))
     as_typed, run_ids = spec, RunIds(journal)
     with ExitStack() as stack:
@@ -108,12 +110,14 @@ def run(spec: Spec) -> NoReturn:
             if _is_alone(journal, stack):
                 test = put_script_to_the_test(as_typed, earlier, journal, marker.with_name(f"script.{marker.name}"))
                 continuity = Continuity(spec, journal, marker.with_name(f"continuity.{marker.name}"), test.files)
-                supervision = Supervision(spec, Pins(journal, redirects, test.failed_because), continuity, run_ids)
+                keeper = Keeper(spec, journal, marker, redirects, in_slurm="SLURM_JOB_ID" in os.environ)
+                pins = Pins(journal, redirects, test.failed_because)
+                supervision = Supervision(spec, pins, continuity, run_ids, keeper)
         except (OSError, MisoError) as error:
-            say(f"cannot use the spool: {error}. The program runs, but the job will not be resized.")
+            say(f"cannot use the spool: {error}. The program runs, but the job will not be saved or resized.")
             _become(spec.command, environment_for(spec))
         if supervision:
-            status = supervision.run(rule)
+            status = supervision.run(_preemption_rule())
             if supervision.is_being_requeued:
                 _end_with(status)
             was_terminated = supervision.was_terminated
@@ -145,14 +149,15 @@ def _preemption_rule() -> PreemptionRule:
     return PreemptionRule.NEVER
 
 
-def _plain_journal(rule: PreemptionRule) -> Journal | None:
-    return journal_of_plain_job(OwnJobClient(), rule) if "SLURM_JOB_ID" in os.environ else None
+def _journal() -> Journal | None:
+    with_slice = Journal.of_this_job()
+    return with_slice or (journal_of_plain_job(OwnJobClient()) if "SLURM_JOB_ID" in os.environ else None)
 
 
 def once(command: Sequence[str]) -> NoReturn:
     drop_inherited()
     environment = dict(os.environ)
-    journal = Journal.of_this_job() or _plain_journal(_preemption_rule())
+    journal = _journal()
     if not journal:
         _become(command, environment)
     try:
@@ -190,7 +195,7 @@ def _is_alone(journal: Journal, stack: ExitStack) -> bool:
     except LockBusy:
         journal.pin(_CROWDED)
         journal.note_concurrent_wrappers()
-        say(f"the job will not {'be resized' if journal.spool else 'save when it is preempted'}: {_CROWDED}")
+        say(f"the job will not {'be resized' if journal.spool else 'be saved'}: {_CROWDED}")
         return False
     return True
 

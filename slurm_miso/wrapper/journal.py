@@ -88,6 +88,23 @@ class Journal:
     def has_concurrent_wrappers(self) -> bool:
         return (self.directory / f"concurrent.{self.run}").exists()
 
+    def has_finished_lines(self) -> bool:
+        return any(self.directory.glob("finished.*"))
+
+    def times_continued(self) -> int:
+        """How often --continue has given the job another period of its time limit."""
+        return len(list(self.directory.glob("continued.*")))
+
+    def note_continued(self) -> None:
+        (self.directory / f"continued.{self.run}").touch()
+
+    def note_progress(self) -> None:
+        """This period has finished a line of the script, or has saved new work."""
+        (self.directory / f"progressed.{self.times_continued()}").touch()
+
+    def has_progressed(self) -> bool:
+        return (self.directory / f"progressed.{self.times_continued()}").exists()
+
     def pin(self, reason: str) -> None:
         """Pins the job for the rest of this run, also under later wrappers. The first reason is kept."""
         replace_file(self.directory / f"pinned.{self.run}", (self.pinned_because() or reason).encode(), mode=0o600)

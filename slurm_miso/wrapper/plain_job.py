@@ -1,4 +1,4 @@
-"""The wrapper in a job that has no slice and no spool. It supervises such a job only for the sake of preemption."""
+"""The wrapper in a job that has no slice and no spool. It keeps its records in the job's directory."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_miso.errors import MisoError
 from slurm_miso.job import _folders
 from slurm_miso.model.messages import WAITING, Instruction, Report, Verb
-from slurm_miso.slurm.own_job import OwnJob, OwnJobClient, PreemptionRule
+from slurm_miso.slurm.own_job import OwnJob, OwnJobClient
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.wrapper.journal import RECORDS_FOLDER, Journal
 from slurm_miso.wrapper.log import say
@@ -26,26 +26,22 @@ class FirstRun:
     run_id: str
 
 
-def journal_of_plain_job(slurm: OwnJobClient, rule: PreemptionRule) -> Journal | None:
-    """None unless this is a batch job on one node that Slurm may preempt, or that it has preempted before."""
-    was_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    is_one_of_several = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
-    if is_one_of_several or (rule is PreemptionRule.NEVER and not was_requeued):
+def journal_of_plain_job(slurm: OwnJobClient) -> Journal | None:
+    """None unless this is a batch job on one node, and the wrapper is not one of a step's several tasks."""
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return None
     try:
         own = slurm.describe()
         if not (own and own.is_batch and own.nodes == 1):
             return None
         folder = Path(own.work_dir if os.access(own.work_dir, os.W_OK) else _folders.records().parent) / RECORDS_FOLDER
-        if rule is PreemptionRule.NEVER and not (folder / f"{own.id}.json").exists():
-            return None
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.environ |= {"SLURM_MISO_WORK_DIR": own.work_dir, "SLURM_MISO_RUN": str(own.run)}
         first = _first_run(own, folder / f"{own.id}.json")
         journal = Journal(folder / f"{own.id}-{first.submitted_s}", own.id, own.run, first.submitted_s, first.run_id)
         journal.directory.mkdir(mode=0o700, exist_ok=True)
     except (OSError, MisoError) as error:
-        say(f"the command runs without supervision, so it will not save or resume around a preemption: {error}")
+        say(f"the command runs without supervision, so it will not be saved or resumed: {error}")
         return None
     return journal
 
@@ -78,7 +74,7 @@ class PlainLink:
         return self._instruction
 
     def pinned_because(self) -> str:
-        """A requeue after a preemption repeats the script just as a resize does."""
+        """Any requeue repeats the script just as a resize does."""
         if time.monotonic() > self._read_s + _PIN_POLL_S:
             self._read_s = time.monotonic()
             with suppress(OSError):

@@ -17,6 +17,7 @@ class Effect(Enum):
     REQUEUE = auto()  # the daemon has not requeued the job, so ask Slurm directly
     FINISH = auto()
     AWAIT_SLURM = auto()  # the job is being preempted, and its program has stopped
+    AT_LIMIT = auto()  # its time is up, and its program has stopped
 
 
 class Exit(Enum):
@@ -35,6 +36,7 @@ class WrapperState:
     asked: bool = False  # this start of the program has been asked to save
     interrupted: bool = False  # a signal from outside still awaits its save
     preempted: bool = False  # Slurm's grace time has begun, so the daemon's instructions no longer count
+    out_of_time: bool = False  # the program is stopped for the time limit, so they do not count either
 
 
 Step = tuple[WrapperState, Effect]
@@ -43,6 +45,7 @@ Step = tuple[WrapperState, Effect]
 def on_instruction(state: WrapperState, instruction: Instruction, *, can_save: bool, now_s: float) -> Step:
     if (
         state.preempted
+        or state.out_of_time
         or state.phase in (Phase.PARKED, Phase.ENDED)
         or instruction.move < state.taken
         or instruction.move <= state.answered
@@ -87,7 +90,7 @@ def on_interrupt(state: WrapperState) -> WrapperState:
 
 def on_preempted(state: WrapperState) -> Step:
     """The program is asked to save as soon as it can, and is never started again in this run."""
-    if state.preempted or state.phase in (Phase.PARKED, Phase.ENDED):
+    if state.preempted or state.phase in (Phase.PARKED, Phase.ENDED, Phase.OUT_OF_TIME):
         return state, Effect.NONE
     state = replace(state, preempted=True, interrupted=True, deadline_s=None)
     return _await_slurm(state) if state.phase in WAITING else (state, Effect.NONE)
@@ -96,6 +99,31 @@ def on_preempted(state: WrapperState) -> Step:
 def _await_slurm(state: WrapperState) -> Step:
     """Slurm 22.05 takes a job that exits in its grace time for finished or failed, and does not requeue it."""
     return replace(state, phase=Phase.PREEMPTED), Effect.AWAIT_SLURM
+
+
+def on_time_up(state: WrapperState) -> Step:
+    """The program is asked to save, and this save overrides any move."""
+    if state.preempted or state.phase not in (Phase.RUNNING, Phase.SAVING, Phase.SAVED):
+        return state, Effect.NONE
+    state = replace(state, out_of_time=True, interrupted=True, deadline_s=None)
+    if state.phase is Phase.SAVED:
+        return replace(state, phase=Phase.OUT_OF_TIME), Effect.AT_LIMIT
+    return state, Effect.NONE
+
+
+def on_more_time(state: WrapperState) -> Step:
+    """The limit has been extended."""
+    if not state.out_of_time or state.preempted:
+        return state, Effect.NONE
+    phase = Phase.SAVED if state.phase is Phase.OUT_OF_TIME else state.phase
+    return _carry_on(replace(state, phase=phase, out_of_time=False, interrupted=False))
+
+
+def on_restart_due(state: WrapperState) -> Step:
+    """--save-every, for a program that saves only as it exits."""
+    if state.phase is not Phase.RUNNING or state.interrupted:
+        return state, Effect.NONE
+    return replace(state, phase=Phase.SAVING, move=0, asked=True), Effect.ASK
 
 
 def on_tick(state: WrapperState, *, can_save: bool, now_s: float) -> Step:
@@ -112,7 +140,9 @@ def on_tick(state: WrapperState, *, can_save: bool, now_s: float) -> Step:
 
 def on_cannot_save(state: WrapperState) -> Step:
     """The program can no longer be resized, or its save has failed."""
-    return _carry_on(replace(state, interrupted=False)) if state.phase is Phase.SAVING else (state, Effect.NONE)
+    if state.phase is not Phase.SAVING:
+        return state, Effect.NONE
+    return _carry_on(replace(state, interrupted=False, out_of_time=False))
 
 
 def on_exit(state: WrapperState, how: Exit, *, now_s: float) -> Step:
@@ -122,9 +152,11 @@ def on_exit(state: WrapperState, how: Exit, *, now_s: float) -> Step:
     if state.preempted:
         return _await_slurm(state)
     if how is Exit.OUT_OF_MEMORY:
-        return replace(unprompted, phase=Phase.OUT_OF_MEMORY), Effect.NONE
+        return replace(unprompted, phase=Phase.OUT_OF_MEMORY, out_of_time=False), Effect.NONE
+    if state.out_of_time:
+        return replace(state, phase=Phase.OUT_OF_TIME), Effect.AT_LIMIT
     if state.phase is Phase.SAVING and state.move:
         return replace(state, phase=Phase.SAVED), Effect.NONE
-    if state.asked and not state.interrupted:
-        return replace(state, asked=False), Effect.RESTART  # it saved for a move that has been called off
+    if state.asked and not state.interrupted:  # it saved for --save-every, or for a move that has been called off
+        return replace(state, phase=Phase.RUNNING, asked=False), Effect.RESTART
     return replace(unprompted, phase=Phase.SAVED), Effect.NONE

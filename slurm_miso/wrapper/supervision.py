@@ -12,6 +12,7 @@ from slurm_miso.wrapper.continuity.continuity import Continuity
 from slurm_miso.wrapper.continuity.run_ids import RunIds, RunState
 from slurm_miso.wrapper.link import SpoolLink
 from slurm_miso.wrapper.log import say
+from slurm_miso.wrapper.outlasting.keeper import Keeper
 from slurm_miso.wrapper.pins import Pins
 from slurm_miso.wrapper.plain_job import PlainLink
 from slurm_miso.wrapper.preemption import PreemptionWatch
@@ -21,15 +22,12 @@ from slurm_miso.wrapper.protocol import Exit
 from slurm_miso.wrapper.receipt import how_to_continue, receipt
 from slurm_miso.wrapper.supervisor import PASSED_ON, Supervisor
 
-# The variables by which the processes of this run of the job are recognized. A script may change SLURM_MISO_RUN_ID.
-_MARKS_WITH_A_SLICE = ("SLURM_MISO_JOB", "SLURM_MISO_RUN", "SLURM_MISO_SPOOL")
-_MARKS_WITHOUT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME", "SLURM_CONF")
-
 
 class Supervision:
-    def __init__(self, spec: Spec, pins: Pins, continuity: Continuity, run_ids: RunIds) -> None:
+    def __init__(self, spec: Spec, pins: Pins, continuity: Continuity, run_ids: RunIds, keeper: Keeper) -> None:
         self._spec, self._journal, self._pins = spec, pins.journal, pins
         self._continuity, self._run_ids, self._run_id = continuity, run_ids, os.environ["SLURM_MISO_RUN_ID"]
+        self._keeper, keeper.on_left_for_later = keeper, self._on_left_for_later
         self._first = self._first_report()
         self.is_being_requeued = self.was_terminated = False
 
@@ -48,14 +46,14 @@ class Supervision:
         """Returns the wrapper's exit status."""
         journal, spool = self._journal, self._journal.spool
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-        names = _MARKS_WITH_A_SLICE if spool else _MARKS_WITHOUT
-        marks = {name: os.environ[name] for name in names if name in os.environ}
+        marks = processes.marks_of_run()
         with ExitStack() as stack:
+            stack.callback(self._keeper.close)
             spool_link = preemption = None
             if spool:
                 spool_link = stack.enter_context(closing(SpoolLink(spool, self._pins, marks)))
             if rule is PreemptionRule.WITH_GRACE_TIME:
-                watch = PreemptionWatch(OwnJobClient(), journal, self._on_preempted)
+                watch = PreemptionWatch(OwnJobClient(), journal, self._on_left_for_later)
                 preemption = stack.enter_context(closing(watch))
             link = spool_link or PlainLink(self._pins)
             supervisor = Supervisor(
@@ -63,12 +61,13 @@ class Supervision:
                 link,
                 self._first,
                 continuity=self._continuity,
+                keeper=self._keeper,
                 preemption=preemption,
                 has_slice=bool(spool),
             )
             status = supervisor.run()
         self.was_terminated = bool(supervisor.ending_signal) or signal.SIGTERM in signal.sigpending()
-        self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED)
+        self.is_being_requeued = supervisor.report.phase in (Phase.PARKED, Phase.PREEMPTED, Phase.OUT_OF_TIME)
         if self.is_being_requeued:
             processes.end_batch_script(marks)
             return status
@@ -82,7 +81,8 @@ class Supervision:
             processes.end_batch_script(marks)
         return status
 
-    def _on_preempted(self) -> None:
+    def _on_left_for_later(self) -> None:
+        """The program has saved, and Slurm is about to end or requeue the job."""
         self._run_ids.mark(self._run_id, RunState.PREEMPTED)
         say(how_to_continue(self._run_id))
 

@@ -7,13 +7,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 from slurm_miso.job import SAVED_EXIT
+from slurm_miso.job._requests import path_of
 from slurm_miso.model.messages import WAITING, Instruction, Phase, Report, Verb
 from slurm_miso.wrapper import protocol, reports
 from slurm_miso.wrapper.continuity.continuity import Continuity
 from slurm_miso.wrapper.continuity.file_requests import answer_about_file
+from slurm_miso.wrapper.outlasting.keeper import Due, Keeper
 from slurm_miso.wrapper.preemption import PreemptionWatch
 from slurm_miso.wrapper.program import processes, sharing
 from slurm_miso.wrapper.program.channel import Member, ProgramRequest
@@ -27,9 +30,10 @@ _WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}  # with which Slurm
 _TICK_S = 0.1
 _REPORT_S = 0.25
 _PREEMPTED = "Slurm is preempting it"
+_OUT_OF_TIME = "its time limit is near"
 _NO_WAY_TO_SAVE = (
     "its program has declared no way to save (Lightning and the Trainer need nothing; "
-    "otherwise use slurm_miso.job.torch.epochs, job.steps, or `slurm-miso run --signal`)"
+    "otherwise use slurm_miso.job.torch.epochs, job.items, job.steps, or `slurm-miso run --signal`)"
 )
 _PATIENCE_S = 300.0  # for a program to declare its save
 _WORTH_A_NOTICE_S = 10.0  # the wrapper waits for the daemon to read a notice, which a short command should not
@@ -47,6 +51,20 @@ class Link(Protocol):
     def requeue(self) -> None: ...
 
 
+def _why_left_alone(state: WrapperState) -> str:
+    if state.preempted:
+        return _PREEMPTED
+    return _OUT_OF_TIME if state.out_of_time else ""
+
+
+def _why_restarted(before: WrapperState, daemons_reason: str) -> str:
+    if before.phase is Phase.SAVED:
+        return daemons_reason
+    if before.phase is Phase.OUT_OF_TIME:
+        return "Slurm has given the job more time"
+    return "it has saved for --save-every" if before.phase is Phase.SAVING else "it saved after its move was called off"
+
+
 class Supervisor:
     """The signals of `PASSED_ON` must be blocked before any thread starts."""
 
@@ -57,11 +75,15 @@ class Supervisor:
         first: Report,
         *,
         continuity: Continuity | None = None,
+        keeper: Keeper | None = None,
         preemption: PreemptionWatch | None = None,
         has_slice: bool = True,
     ) -> None:
         """`first` carries over the run, the batches done, and the instructions that an earlier stage has seen."""
         self._continuity, self._preemption, self._has_slice = continuity, preemption, has_slice
+        self._keeper, self._cannot = keeper, "be resized" if has_slice else "be saved"
+        self._decisive_file = ""  # of the checkpoint that an adapter is writing
+        self._is_cut_short = False  # we have ended the program at the time limit, and its last checkpoint must do
         self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
         self._restarting_since_s: float | None = None
         self._checked_move = 0
@@ -79,11 +101,15 @@ class Supervisor:
         self._status: int | None = None
         self._stopped_because = self._no_restart_because = ""
         self._began_s = time.monotonic()
+        if keeper and continuity:
+            keeper.before_first_start(goes_back=bool(continuity.adapters_folder))
         self.program = self._start_program()
 
     def _start_program(self) -> Program:
         variables = {"SLURM_MISO_HAS_SAVED": "1" if self.report.run else ""}
         variables |= self._continuity.before_start() if self._continuity else {}
+        if self._keeper and self._continuity:
+            self._keeper.before_start(self._continuity.adapters_folder)
         variables |= {"SLURM_MISO_GRACE": "1"} if self._preemption else {}
         # A start that is refused ends as any other does, with its last report and its receipt.
         spec = replace(self._spec, command=("/bin/sh", "-c", "exit 1")) if self.stopped_because else self._spec
@@ -126,13 +152,52 @@ class Supervisor:
             self._obey(instruction, now_s)
         if self.program.pinned_because or (self._pinned_because() and not self._state.interrupted):
             self._take(protocol.on_cannot_save(self._state))
+        if self._keeper and not self._state.preempted and not self.ending_signal:
+            self._save_when_due(self._keeper)
         # A pinned job saves when its owner signals it. If it is preempted, it is requeued as it would be without us.
         may_save = self.program.can_save() and not (self._state.preempted and self._pinned_because())
         self._take(protocol.on_tick(self._state, can_save=may_save, now_s=now_s))
-        if now_s > self._began_s + _PATIENCE_S:
+        limit_s = self._keeper.limit_s if self._keeper else None
+        if now_s > self._began_s + min(_PATIENCE_S, limit_s / 2 if limit_s else _PATIENCE_S):
             self._tell_if_it_cannot_save()
         if now_s > self._reported_s + _REPORT_S:
             self._publish()
+
+    def _save_when_due(self, keeper: Keeper) -> None:
+        program, state = self.program, self._state
+        if state.out_of_time and keeper.has_more_time() and not self._is_cut_short:
+            self._take(protocol.on_more_time(state))
+        elif self.exit is None and not self._is_cut_short and keeper.is_last_call() and self._may_cut_short(keeper):
+            self._is_cut_short = True
+            self._take(protocol.on_time_up(state))
+            program.end()
+        elif not state.out_of_time and state.phase in (Phase.RUNNING, Phase.SAVING, Phase.SAVED) and self._can_save():
+            due = keeper.due(program)
+            if due is Due.STOP or (due is not Due.NOTHING and state.phase is Phase.RUNNING and not state.interrupted):
+                self._begin_save(keeper, due)
+
+    def _begin_save(self, keeper: Keeper, due: Due) -> None:
+        if due is not Due.CHECKPOINT:  # an adapter asks for this check when it has reached its place
+            self._check_before_save()
+        if not self._can_save():
+            return
+        keeper.note_asked(due, self.program)
+        if due is Due.CHECKPOINT:
+            self.program.ask_for_checkpoint()
+        else:
+            self._take(protocol.on_time_up(self._state) if due is Due.STOP else protocol.on_restart_due(self._state))
+
+    def _may_cut_short(self, keeper: Keeper) -> bool:
+        """Whether the next period can start from an earlier checkpoint, or with a stage that has only just begun."""
+        program, continuity = self.program, self._continuity
+        if not continuity or self._pinned_because() or not keeper.has_progressed():
+            return False
+        is_starting = not program.meter.is_working and time.monotonic() < self._began_s + _PATIENCE_S
+        has_checkpoint = program.can_go_back and continuity.has_saved
+        if not (has_checkpoint or is_starting):
+            return False
+        self._no_restart_because = continuity.obstacle_to_restart(program)
+        return not self._no_restart_because
 
     def _follow_program(self, now_s: float) -> None:
         program = self.program
@@ -157,10 +222,9 @@ class Supervisor:
         if self.program.has_declared_a_save or self._pinned_because() or _NO_WAY_TO_SAVE in self._said_pins:
             return
         self._said_pins.add(_NO_WAY_TO_SAVE)
-        cannot = "be resized" if self._has_slice else "save when it is preempted"
-        self._link.say(f"the job cannot {cannot}: {_NO_WAY_TO_SAVE}")
+        self._link.say(f"the job cannot {self._cannot}: {_NO_WAY_TO_SAVE}")
         if time.monotonic() > self._began_s + _WORTH_A_NOTICE_S:
-            self._add_notice(f"it cannot {cannot}: {_NO_WAY_TO_SAVE}")
+            self._add_notice(f"it cannot {self._cannot}: {_NO_WAY_TO_SAVE}")
 
     def _obey(self, instruction: Instruction, now_s: float) -> None:
         if instruction.verb is Verb.SAVE and instruction.move > self._checked_move:
@@ -182,12 +246,14 @@ class Supervisor:
             case Effect.CANCEL:
                 self.program.cancel_save()
             case Effect.RESTART:
-                self._restart(why if before.phase is Phase.SAVED else "it saved after its move was called off")
+                self._restart(_why_restarted(before, why))
             case Effect.PARK:
                 self._link.say(why if self.exit is Exit.OUT_OF_MEMORY else self._saved_line(why))
                 self._link.park(self.report)
             case Effect.AWAIT_SLURM:
                 self._await_slurm()
+            case Effect.AT_LIMIT:
+                self._at_limit()
             case Effect.REQUEUE:
                 self._link.requeue()
             case Effect.FINISH:
@@ -212,6 +278,18 @@ class Supervisor:
         self._link.park(self.report)
         if self._preemption:
             self._preemption.on_parked()
+        if self._keeper and self.exit is Exit.SAVED:
+            self._keeper.keep_output()
+
+    def _at_limit(self) -> None:
+        """The script's next line must not run, so the wrapper stays until Slurm requeues the job or ends it."""
+        assert self._keeper
+        if self._is_cut_short:
+            stopped = "the program could not save before its time limit, and goes back to its last save"
+        else:
+            stopped = self._saved_line(f"because {_OUT_OF_TIME}")
+            self._link.park(self.report)
+        self._add_notice(self._keeper.at_limit(stopped, self._pinned_because()))
 
     def _add_notice(self, text: str) -> None:
         self.report = reports.with_notice(self.report, text)
@@ -221,7 +299,7 @@ class Supervisor:
         return why if why.startswith("saved") else f"saved {at}, {why}"
 
     def _restart(self, why: str) -> None:
-        self._link.say(f"resuming on the same slice: {why}")
+        self._link.say(f"resuming{' on the same slice' if self._has_slice else ''}: {why}")
         self._earlier_batches, self.exit, self._reached_program = self.report.batches, None, None
         self._restarting_since_s = self._restarting_since_s or self.program.stalled_since_s
         self.program = self._start_program()
@@ -237,10 +315,26 @@ class Supervisor:
             self._link.say(f"asked to save, the program ended with status {self.program.status} and no checkpoint")
         elif self.program.status == 0:
             self._tell_if_it_cannot_save()
+        if self._continuity and self._keeper and self.exit is not Exit.SAVED and not self.ending_signal:
+            self._note_ending(self._continuity, self._keeper)
         self._status = SAVED_EXIT if self.exit is Exit.SAVED else self.program.status
+
+    def _note_ending(self, continuity: Continuity, keeper: Keeper) -> None:
+        program = self.program
+        if program.status and program.status > 0:
+            continuity.after_failure()
+        # Lightning exits with 0 on SIGTERM, which in a step may not have reached us.
+        elif program.status == 0 and continuity.has_unused_checkpoint(program) and not keeper.is_job_ending():
+            continuity.discard_checkpoint()
+            keeper.after_finish()
 
     def _on_exit(self) -> None:
         self.exit = self.program.how_it_ended()
+        self._is_cut_short &= self.exit is not Exit.SAVED and self.program.status != 0
+        if self._is_cut_short:
+            self.exit = Exit.SAVED
+            self._take(protocol.on_exit(self._state, self.exit, now_s=time.monotonic()))
+            return
         if self._continuity:
             self._continuity.observe(self.program)
             if self.exit is Exit.SAVED:
@@ -253,8 +347,8 @@ class Supervisor:
             return
         if self._earlier_batches and self.program.was_warned_too_early:
             self.exit = Exit.SAVED  # its last checkpoint holds all that it has done
-        if self.exit is Exit.SAVED and self._asked_s:
-            self.report = replace(self.report, save_s=time.monotonic() - self._asked_s)
+        if self.exit is Exit.SAVED:
+            self._note_save()
         self._asked_s = self._instruction = None
         self._publish()
         how = Exit.OTHER if self.ending_signal else self.exit
@@ -263,6 +357,15 @@ class Supervisor:
         if is_unfinished and not self.ending_signal and self._is_in_grace_time():
             self._state, how = protocol.on_preempted(self._state)[0], Exit.SAVED
         self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
+
+    def _note_save(self) -> None:
+        save_s = time.monotonic() - self._asked_s if self._asked_s else None
+        self.report = replace(self.report, save_s=save_s or self.report.save_s)
+        if self._keeper:
+            self._keeper.after_exit(self.program, save_s)
+            is_on_a_signal = self._state.interrupted or not self._state.asked
+            if is_on_a_signal and not self._state.out_of_time and self._keeper.takes_save_for_limit():
+                self._state, _ = protocol.on_time_up(self._state)
 
     def _is_in_grace_time(self) -> bool:
         return bool(self._preemption and self._preemption.ask_slurm())
@@ -297,13 +400,26 @@ class Supervisor:
             case "start":
                 self._continuity.check_start(request.position, request.path)
             case "may_checkpoint":
-                self._check_before_save()
-                return b"no" if self._pinned_because() else b"yes"
+                return b"yes" if self._prepare_for_checkpoint(path_of(request.path)) else b"no"
+            case "checkpointed" | "not_checkpointed" if self._keeper:
+                position = request.position if request.topic == "checkpointed" else None
+                if position:
+                    self._continuity.after_checkpoint(self.program, position, self._decisive_file)
+                self._keeper.after_checkpoint(position.batches if position else None, request.seconds, self.program)
             case "forget":
                 self._continuity.forget()
             case "checkpoint_dir" if self.program.a_training_has_finished:
                 self._continuity.set_checkpoint_aside()
         return b"stop" if self.stopped_because else b"yes"
+
+    def _prepare_for_checkpoint(self, decisive_file: str) -> bool:
+        self._decisive_file = decisive_file
+        self._check_before_save()
+        if self._pinned_because():
+            return False
+        if self._keeper:
+            self._keeper.before_checkpoint(self.program, Path(decisive_file))
+        return True
 
     def _await_signals(self) -> None:
         while True:
@@ -319,7 +435,7 @@ class Supervisor:
             if number in _ENDING:
                 self._status = -number
             return
-        if number == signal.SIGUSR1 and self.program.has_its_own_use_for_sigusr1:
+        if number == signal.SIGUSR1 and self.program.has_its_own_use_for(number):
             if self._continuity and self.program.is_adapted:
                 self._continuity.forget()
         elif number == signal.SIGUSR1 and self._has_slice:
@@ -337,6 +453,8 @@ class Supervisor:
     def _publish(self) -> None:
         pinned_because = self._pinned_because()[:200]
         self._announce(pinned_because)
+        if self._keeper:
+            self._keeper.tell_outlook(self.program, can_save=self._can_save(), is_pinned=bool(pinned_because))
         program, state, before = self.program, self._state, self.report
         stalled_since_s = self._restarting_since_s or program.stalled_since_s
         self._reported_s = time.monotonic()
@@ -346,8 +464,8 @@ class Supervisor:
             phase=state.phase,
             move=state.move,
             answered=state.answered,
-            can_save=self._can_save() and not state.preempted,
-            pinned_because=_PREEMPTED if state.preempted else pinned_because,
+            can_save=self._can_save() and not (state.preempted or state.out_of_time),
+            pinned_because=_why_left_alone(state) or pinned_because,
             may_restart=bool(pinned_because) and self._can_go_back() and not state.preempted,
             sees_failed_allocations=program.sees_failed_allocations,
             stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
@@ -359,6 +477,5 @@ class Supervisor:
     def _announce(self, pinned_because: str) -> None:
         if pinned_because and pinned_because not in self._said_pins:
             self._said_pins.add(pinned_because)
-            outcome = "be resized" if self._has_slice else "save when it is preempted"
-            self._link.say(f"the job will not {outcome}: {pinned_because}")
-            self._add_notice(f"it will not {outcome}: {pinned_because}")
+            self._link.say(f"the job will not {self._cannot}: {pinned_because}")
+            self._add_notice(f"it will not {self._cannot}: {pinned_because}")

@@ -35,7 +35,8 @@ def install() -> None:
 
 
 def _applies() -> bool:
-    return not _depth and not _saves_by_itself()
+    training = sys.modules.get("slurm_miso.job._resume.training")
+    return not _depth and not (training and training.Training.is_inside_an_item) and not _saves_by_itself()
 
 
 def _saves_by_itself() -> bool:

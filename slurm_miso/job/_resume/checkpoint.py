@@ -8,7 +8,7 @@ import pickle
 import sys
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from slurm_miso import job
 from slurm_miso.job._resume import pickling, ranks
@@ -120,11 +120,15 @@ def _fills_its_storage(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes())
 
 
-def write(path: Path, state: dict[str, Any]) -> None:
-    """Each further rank writes a file of its own, which counts once the first rank's file names it."""
+def write(path: Path, state: dict[str, Any], prepare: Callable[[], None] = lambda: None) -> None:
+    """Each further rank writes a file of its own, which counts once the first rank's file names it.
+
+    That file is written only if `prepare` has succeeded on every rank.
+    """
     name = f"{path.name}.rank{ranks.own()}-{uuid.uuid4().hex[:8]}"
     failure = None
     try:
+        prepare()
         if ranks.own():
             _dump(state, path.with_name(name))
     except Exception as error:  # the other ranks must hear of it before it is raised
@@ -148,4 +152,5 @@ def _dump(content: dict[str, Any], path: Path) -> None:
 
 
 def files_of_further_ranks(path: Path) -> list[Path]:
-    return list(path.parent.glob(f"{glob.escape(path.name)}.rank*"))
+    """With the drafts of a save that was killed."""
+    return list(path.parent.glob(f"*{glob.escape(path.name)}.rank*"))

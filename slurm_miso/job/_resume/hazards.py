@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 from typing import Collection
 
-from slurm_miso import job
-from slurm_miso.job import _paths, _requests
+from slurm_miso.job import _paths
 from slurm_miso.job._resume.errors import NotResumable
 from slurm_miso.job._resume.folder_answers import MOST_ANSWERS
 from slurm_miso.job._resume.pytorch import IS_INSTALLED, torch
@@ -42,9 +41,6 @@ def check_before_save(startup: Startup, reopened: Collection[str]) -> None:
     if not startup.is_resuming:
         _check_used_up(startup)
         _check_temporary_folders(startup.files)
-    is_asked_for = job._session and job._session.flag
-    if not is_asked_for and _requests.ask("may_checkpoint") == b"no":
-        raise NotResumable("a restart would not repeat its start, for the reason above")
 
 
 def _check_creations(files: WrittenFiles, *, has_asked_git: bool) -> None:

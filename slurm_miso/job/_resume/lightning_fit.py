@@ -176,8 +176,9 @@ class _Fit:
         if not self._position:
             self._enter(fetcher)
         elif self._training.is_asked_to_save() and not ranks.on_any(not self._position.is_ready()):
-            self._training.save_and_exit(self._capture, self._write)
-            self._deliver_sigterm()  # the save has failed, so a preemption takes its usual course
+            self._training.save(self._path, self._capture, self._write)
+            if self._training.is_pinned:
+                self._deliver_sigterm()  # the save has failed, so a preemption takes its usual course
         assert self._position
         position, fetcher = self._position, self._fit_loop._data_fetcher
         completed = self._epoch_loop.batch_progress.total.completed
@@ -288,5 +289,11 @@ class _Fit:
         }
 
     def _write(self, state: dict[str, Any]) -> None:
-        self._trainer.strategy.checkpoint_io.teardown()  # waits for a checkpoint that is written in the background
-        self._training.write(self._path, state)
+        self._training.write(self._path, state, first=self._await_background_checkpoints)
+
+    def _await_background_checkpoints(self) -> None:
+        io = self._trainer.strategy.checkpoint_io
+        if self._training.is_asked_to_exit:
+            io.teardown()
+        elif executor := getattr(io, "_executor", None):  # it has one thread, and must stay usable
+            executor.submit(lambda: None).result()

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 from slurm_miso import job
-from slurm_miso.job import _folders, _paths, _requests
+from slurm_miso.job import _disk, _folders, _paths, _requests
 from slurm_miso.job._resume.clock_names import ClockNames
 from slurm_miso.job._resume.folder_answers import FolderAnswers
 from slurm_miso.job._resume.imports import after_import
 from slurm_miso.job._resume.outside_effects import OutsideEffects
-from slurm_miso.job._resume.written_files import WrittenFiles
+from slurm_miso.job._resume.written_files import WrittenFiles, forget_earlier_checkpoint
 
 T = TypeVar("T")
 _VERSION = 1
@@ -48,16 +48,17 @@ class Startup:
         self._name = f"startup-{zlib.crc32(self._identity.encode(errors='replace')):08x}"
         self.directory = directory = _folders.of_adapter(_folders.own_run_id(), job._stage())
         self._path = directory / f"{self._name}.pickle"
-        stored: dict[str, Any] = {}
-        # A process that starts after the training repeats nothing.
-        if _folders.is_own(self._path) and not (directory / begun_marker()).exists():
-            with _paths.for_ourselves():
-                stored = pickle.loads(self._path.read_bytes())
+        self._next_path = directory / f"{self._name}.next"
+        with _paths.for_ourselves():
+            # A process that starts after the training repeats nothing.
+            stored = {} if (directory / begun_marker()).exists() else self._read()
+            saved_s = self._path.stat().st_mtime if "files" in stored else 0.0
         self.is_resuming = "files" in stored
         self._earlier: dict[str, list[Any]] = stored.get("answers", {})
         self._answers: dict[str, list[Any]] = {}
         self.has_begun_training = False
-        self.files = WrittenFiles(directory, self._name, stored.get("files"))
+        self.files = WrittenFiles(directory, self._name, stored.get("files"), saved_s)
+        self._shared_file = self.files.undo_lost_work()
         self.folders = FolderAnswers(str(directory), stored.get("folders"), is_resuming=self.is_resuming)
         is_same_command = self.is_resuming or stored.get("arguments") == sys.argv
         self.clock = ClockNames(stored.get("clock", {}) if is_same_command else None)
@@ -66,6 +67,12 @@ class Startup:
         job._after_own_save.append(self._store_clock_names)
         if self.is_resuming:
             atexit.register(self.files.put_back_if_still_aside)
+
+    def _read(self) -> dict[str, Any]:
+        self._settle()
+        stored: dict[str, Any] = pickle.loads(self._path.read_bytes()) if _folders.is_own(self._path) else {}
+        is_gone = "checkpoint" in stored and not (self.directory / stored["checkpoint"]).exists()
+        return {} if is_gone else stored
 
     def same_as_first_run(self, question: str, answer: Callable[[], T]) -> T:
         """The answer that the first run got when it asked this question for the same time."""
@@ -86,7 +93,7 @@ class Startup:
         except FileExistsError:
             return "it trains a second model (give each its own `slurm-miso run --stage`)"
         if wrapper := job._wrapper():
-            wrapper.adapters_dir, wrapper.can_go_back = str(self.directory), self.files.can_go_back
+            wrapper.adapters_dir, wrapper.shared_file = str(self.directory), self.files.shared_file
         job._after_own_save[:] = [self.files.note_exit_after_save]
         return ""
 
@@ -103,8 +110,8 @@ class Startup:
     def end_replay(self) -> list[str]:
         """The program is back where it saved. Returns the files that it wrote before, and that are now missing."""
         missing = self.files.put_back()
-        if doubled := self.files.undo_lost_work():
-            job._stop(f"it has gone back to its last checkpoint, and would append the later rows to {doubled} again")
+        if name := self._shared_file:
+            job._stop(f"it has gone back to its last checkpoint, and would append the later rows to {name} again")
         return missing
 
     def disregard(self, path: str) -> None:
@@ -113,26 +120,52 @@ class Startup:
 
     def discard(self, checkpoints: list[Path]) -> None:
         """The program has a newer checkpoint of its own, so its next start is a first one."""
-        for path in (*checkpoints, self._path):
+        for path in (*checkpoints, self._path, self._next_path):
             path.unlink(missing_ok=True)
         _requests.ask("forget")
 
-    def store(self) -> None:
-        """With each checkpoint of an adapter."""
-        files = self.files.record()
-        self._write(answers=self._answers, files=files, folders=self.folders.record(), clock=self._clock_names())
+    def before_checkpoint(self, checkpoint: Path) -> None:
+        """Our record and the checkpoint must change together. So the new record counts once that file is replaced."""
+        self._write(
+            self._next_path,
+            checkpoint=checkpoint.name,
+            replaces=_disk.identity(checkpoint),
+            answers=self._answers,
+            files=self.files.record(),
+            folders=self.folders.record(),
+            clock=self._clock_names(),
+        )
+
+    def after_checkpoint(self) -> None:
+        """Also after one that has failed."""
+        with _paths.for_ourselves():
+            if stored := self._settle():
+                self.files.note_checkpoint(stored["files"], self._path.stat().st_mtime)
+
+    def _settle(self) -> dict[str, Any] | None:
+        """Returns the new record, if its checkpoint has been written."""
+        if not _folders.is_own(self._next_path):
+            return None
+        stored: dict[str, Any] = pickle.loads(self._next_path.read_bytes())
+        if _disk.identity(self.directory / stored["checkpoint"]) == stored["replaces"]:
+            self._next_path.unlink()
+            return None
+        forget_earlier_checkpoint(self.directory, self._name)
+        self._next_path.replace(self._path)
+        _disk.flush(self.directory)
+        return stored
 
     def _store_clock_names(self) -> None:
         """A program that saves by itself answers for its own first lines, but it too should keep its folder."""
         names = self._clock_names()
         if names and not _folders.make(self.directory, job._stage()):
-            self._write(clock=names, arguments=sys.argv)
+            self._write(self._path, clock=names, arguments=sys.argv)
 
     def _clock_names(self) -> object:
         return self.clock.record(it.path for it in self.files.creations)
 
-    def _write(self, **content: object) -> None:
-        with job.atomic_path(self._path) as draft:
+    def _write(self, path: Path, **content: object) -> None:
+        with job.atomic_path(path) as draft:
             draft.write_bytes(pickle.dumps({"version": _VERSION, **content}, protocol=4))
 
     def repeat_seeds(self) -> None:

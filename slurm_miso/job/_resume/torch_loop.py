@@ -100,7 +100,7 @@ class Loop:
         job.begin(self._done, total, ranks=ranks.count(), resumed_from=resumed_from)
 
     @property
-    def _numbers(self) -> range:
+    def _numbers(self) -> Any:
         """What the program's `for` statement counts."""
         return self._epochs if self._outer else self._loader
 
@@ -257,7 +257,7 @@ class Loop:
         return "" if is_same_place else "it draws batches at more than one line"
 
     def _save(self, batches: _Pass | None) -> None:
-        self._training.save_and_exit(lambda: self._capture(batches), lambda it: self._training.write(self._path, it))
+        self._training.save(self._path, lambda: self._capture(batches), lambda it: self._training.write(self._path, it))
 
     def _capture(self, batches: _Pass | None) -> dict[str, Any]:
         state: dict[str, Any] = {"epoch": self._epoch, "done": self._done, "numbers": self._numbers, "bookmark": None}

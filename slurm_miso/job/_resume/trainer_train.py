@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 from slurm_miso import job
+from slurm_miso.job import _disk, _paths
 from slurm_miso.job._resume import frames, loaders, ranks, training
 from slurm_miso.job._resume.checkpoint import files_of_further_ranks
 from slurm_miso.job._resume.errors import NotResumable
@@ -219,13 +220,14 @@ class _Train:
         is_asked = self._training.is_asked_to_save()
         if (is_asked or self._has_just_saved) and not is_epoch_over and self._waits_for_the_next_pass():
             return
-        if is_asked:
-            self._training.save_and_exit(lambda: self._capture(is_epoch_over), lambda it: self._write_own(name, it))
-        elif self._has_just_saved and not ranks.on_any(self._training.is_pinned):
+        if self._has_just_saved and not self._training.is_asked_to_exit:
             # A job that runs out of memory, or loses its node, then goes on from the user's checkpoint.
-            captured = self._training.try_capture(lambda: self._capture(is_epoch_over))
-            if captured:
-                self._note(Path(self._trainer.args.output_dir).absolute() / name, captured)
+            folder = Path(self._trainer.args.output_dir).absolute() / name
+        elif is_asked:
+            folder = self._training.directory / name
+        else:
+            return
+        self._training.save(self._list, lambda: self._capture(is_epoch_over), lambda it: self._write(folder, it))
 
     def _waits_for_the_next_pass(self) -> bool:
         assert self._position
@@ -258,22 +260,38 @@ class _Train:
             "running_loss": self._running_loss(),
         }
 
-    def _write_own(self, name: str, captured: dict[str, Any]) -> None:
-        trainer, folder = self._trainer, self._training.directory / name
+    def _write(self, folder: Path, captured: dict[str, Any]) -> None:
+        is_ours = self._training.is_asked_to_exit or not self._has_just_saved
+
+        def write_folder() -> None:
+            if is_ours:
+                self._write_own(folder)
+            with _paths.for_ourselves():
+                for path in (*folder.rglob("*"), folder):
+                    _disk.flush(path)
+
+        try:
+            # This also waits for every rank.
+            self._training.write(self._state_path(folder), captured, self._list, first=write_folder)
+        except Exception:
+            if is_ours and folder not in self._complete():
+                shutil.rmtree(folder, ignore_errors=True)  # the disk may be full
+            raise
+        if ranks.own() == 0:
+            self._note(folder)
+
+    def _write_own(self, folder: Path) -> None:
+        trainer = self._trainer
         trainer.save_model(str(folder), _internal_call=True)
         trainer._save_optimizer_and_scheduler(str(folder))
         trainer._save_scaler(str(folder))
         trainer._save_rng_state(str(folder))
         if trainer.args.should_save:
             trainer.state.save_to_json(str(folder / "trainer_state.json"))
-        if hasattr(trainer, "_finish_current_push"):
+        if self._training.is_asked_to_exit and hasattr(trainer, "_finish_current_push"):
             trainer._finish_current_push()
-        self._note(folder, captured)
 
-    def _note(self, written: Path, captured: dict[str, Any]) -> None:
-        self._training.write(self._state_path(written), captured)  # this also waits for every rank
-        if ranks.own():
-            return
+    def _note(self, written: Path) -> None:
         # The user's may be rotated away, so our latest stays behind it.
         directory = self._training.directory
         ours = [path for path in (written, *self._complete()) if path.parent == directory][:1]

@@ -7,11 +7,13 @@ import gc
 import json
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, NoReturn
+from typing import Any, Callable, Collection, Dict, Iterable, Iterator, Mapping, NoReturn
 
 from slurm_miso import job
+from slurm_miso.job import _leaving, _requests
 from slurm_miso.job._resume import (
     checkpoint,
     checksums,
@@ -28,15 +30,19 @@ from slurm_miso.job._resume import (
 )
 from slurm_miso.job._resume.contents import Aspect
 from slurm_miso.job._resume.digest import digest
-from slurm_miso.job._resume.errors import NotResumable
+from slurm_miso.job._resume.errors import NotResumable, say
 from slurm_miso.job._resume.pytorch import torch, uses_cuda
 from slurm_miso.job._resume.snapshot import ObjectSnapshot
+
+_Capture = Callable[[], Dict[str, Any]]
+_Write = Callable[[Dict[str, Any]], None]
+_NO_SAVE, _SAVE_AND_GO_ON, _SAVE_AND_EXIT = range(3)  # where ranks differ, the highest counts
 
 
 def begin() -> Training | None:
     """None outside the wrapper, and for any training after a program's first, which must not load the first's state."""
     observed = startup.observe()
-    if not observed:
+    if not observed or Training.is_inside_an_item:
         return None
     obstacle = observed.take_directory()
     if obstacle:
@@ -46,11 +52,15 @@ def begin() -> Training | None:
 
 
 class Training:
+    is_inside_an_item = False  # of a list of work, which is saved only between two
+
     def __init__(self, directory: Path, observed: startup.Startup) -> None:
         self.directory, self.startup = directory, observed
         self.snapshot = ObjectSnapshot({})
         self.has_worked = self._is_pinned = False
         self.checkpoint: checkpoint.Checkpoint | None = None  # while it is being resumed from
+        self._wanted, self._asked_s = _NO_SAVE, 0.0
+        self._has_told_of_a_failure = False
         self._reopened: set[str] = set()
         self._second_outputs: list[str] = []
         self._settings: dict[str, object] = {}
@@ -110,9 +120,16 @@ class Training:
         self.snapshot.keep_copies(of_tensors=False)  # what runs before the place of the save must be undone
         return self.checkpoint.state
 
-    def write(self, path: Path, state: dict[str, Any]) -> None:
-        self.startup.store()
-        checkpoint.write(path, state)
+    def write(
+        self, path: Path, state: dict[str, Any], decisive: Path | None = None, first: Callable[[], None] = lambda: None
+    ) -> None:
+        """The checkpoint counts once `decisive` has been replaced. `first` writes any other files that it needs."""
+
+        def prepare() -> None:
+            first()
+            self.startup.before_checkpoint(decisive or path)
+
+        checkpoint.write(path, state, prepare)
 
     def capture(
         self, other_loaders: Iterable[object] = (), calls: Mapping[str, Aspect] | None = None, **options: Any
@@ -234,9 +251,21 @@ class Training:
 
     def is_asked_to_save(self) -> bool:
         """All ranks get the same answer."""
-        return self.has_worked and ranks.on_any(not self.is_pinned and job.save_requested())
+        if not self.has_worked:
+            return False
+        wanted = _NO_SAVE
+        if not self.is_pinned and job.save_requested():
+            wanted = _SAVE_AND_EXIT
+        elif not self.is_pinned and job._session and job._session.is_checkpoint_due:
+            wanted = _SAVE_AND_GO_ON
+        self._wanted, self._asked_s = ranks.highest(wanted), time.monotonic()
+        return self._wanted != _NO_SAVE
 
-    def try_capture(self, capture: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+    @property
+    def is_asked_to_exit(self) -> bool:
+        return self._wanted == _SAVE_AND_EXIT
+
+    def _try_capture(self, capture: _Capture) -> dict[str, Any] | None:
         """None if any rank cannot be saved. The job is then pinned."""
         state = None
         with self._pinning_on_failure():
@@ -246,24 +275,63 @@ class Training:
             return None
         return state
 
-    def save_and_exit(self, capture: Callable[[], dict[str, Any]], write: Callable[[dict[str, Any]], None]) -> None:
-        """Returns if any rank cannot save. The job is then pinned, and all ranks train on."""
-        state = self.try_capture(capture)
+    def save(self, decisive: Path, capture: _Capture, write: _Write) -> None:
+        """Exits, if that was asked for. If any rank then cannot save, the job is pinned and all ranks train on."""
+        if not self.is_asked_to_exit:
+            self._save_and_go_on(decisive, capture, write)
+            return
+        state = self._try_capture(capture)
         if state is None:
             return
 
-        def write_on_every_rank() -> None:
-            try:
-                write(state)
-                self.write_digest()
-            except Exception:
-                ranks.on_any(True)
-                raise
-            if ranks.on_any(False):
-                raise RuntimeError("another rank could not save")
+        def write_all() -> None:
+            self._write_on_every_rank(write, state)
+            self.write_digest()
 
-        job.save_and_exit(write_on_every_rank)
+        job.save_and_exit(write_all)
         self._is_pinned = True
+
+    def _write_on_every_rank(self, write: _Write, state: dict[str, Any]) -> None:
+        failure = None
+        try:
+            write(state)
+        except Exception as error:  # the other ranks must hear of it before it is raised
+            failure = error
+        has_failed = ranks.on_any(failure is not None)
+        self.startup.after_checkpoint()
+        if has_failed:
+            raise failure or RuntimeError("another rank could not save")
+
+    def _save_and_go_on(self, decisive: Path, capture: _Capture, write: _Write) -> None:
+        """A write that fails, as on a full disk, costs only this save."""
+        if job._session:
+            job._session.is_checkpoint_due = False
+        is_saved = False
+        state = self._try_capture(capture) if self._may_go_on_from_here(decisive) else None
+        if state is not None:
+            try:
+                self._write_on_every_rank(write, state)
+                is_saved = True
+            except Exception as error:  # PyTorch reports a full disk as a RuntimeError
+                if not self._has_told_of_a_failure:
+                    say(f"a save has failed, and will be tried again later ({type(error).__name__}: {error})")
+            self._has_told_of_a_failure = not is_saved
+        if job._session:
+            job._session.report()
+        if ranks.own() == 0:
+            topic, batches = "checkpointed" if is_saved else "not_checkpointed", getattr(job._session, "batches", 0)
+            position = {"batches": batches, "spans_runs": True}
+            _requests.ask(topic, position=position, seconds=time.monotonic() - self._asked_s)
+
+    def _may_go_on_from_here(self, decisive: Path) -> bool:
+        """Whether a later run could come back to this place, and take back what has been written since."""
+        self.startup.files.look_for_other_writers()
+        with contextlib.suppress(OSError):  # the write will report a full disk
+            _leaving.flush_files()
+        if ranks.on_any(self.is_pinned or bool(self.startup.files.shared_file())):
+            return False
+        path = _requests.name_of(str(decisive))
+        return not ranks.on_any(ranks.own() == 0 and _requests.ask("may_checkpoint", path=path) == b"no")
 
     def write_digest(self, more: Iterable[tuple[str, object]] = ()) -> None:
         """For `slurm-miso rehearse`, which compares the state of two runs."""

@@ -3,6 +3,9 @@
 A resumed program runs its first lines again, and those may empty a log, write its header a second time or clear the
 output folder. An audit hook sees each such step before it happens and sets the file aside. When the program reaches the
 place where it saved, the files are put back.
+
+The loop may overwrite or remove a file after a checkpoint, and then die. So those files are set aside too, until the
+next checkpoint, and a resumed run puts them back before its first line.
 """
 
 from __future__ import annotations
@@ -20,8 +23,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from slurm_miso.job import _paths
-from slurm_miso.job._leaving import python_files
+from slurm_miso.job import _disk, _paths, _writers
+from slurm_miso.job._leaving import flush_files, python_files
 from slurm_miso.job._resume.lost_work import LostWork, checksum_before
 
 _EVENTS = frozenset(("open", "os.mkdir", "os.remove", "os.rmdir", "os.rename", "shutil.rmtree"))
@@ -45,8 +48,10 @@ class OpenFile(NamedTuple):
 
 
 class WrittenFiles:
-    def __init__(self, checkpoints: Path, name: str, record: dict[str, Any] | None) -> None:
-        """`record` is what `record()` returned when the program last saved."""
+    def __init__(self, checkpoints: Path, name: str, record: dict[str, Any] | None, saved_s: float = 0.0) -> None:
+        """`record` is what `record()` returned when the program last saved, at the time `saved_s` of the disk."""
+        self._saved_s = saved_s
+        self._on_disk: dict[str, tuple[tuple[int, int], int]] = {}  # the version that was flushed, and its checksum
         self._checkpoints, self._kept = str(checkpoints), checkpoints / f"{name}.kept"
         self._at_save: dict[str, tuple[int, int]] = record["sizes"] if record else {}
         self._names = {Path(path).name for path in self._at_save}
@@ -86,17 +91,32 @@ class WrittenFiles:
     def is_written_by_loop(self, path: str) -> bool:
         return path in self._written or any(file.path == path for file in self.open_for_writing())
 
-    def can_go_back(self) -> bool:
-        """Whether the files could be made as they were at the last checkpoint."""
-        return not self._lost_work.shares_a_file
+    def shared_file(self) -> str:
+        """The name of a file that could not be made as it was at the last checkpoint, if there is one."""
+        return self._lost_work.shared_file
+
+    def look_for_other_writers(self) -> None:
+        with _paths.for_ourselves():
+            self._lost_work.look_for_other_writers()
 
     def note_exit_after_save(self) -> None:
         self._lost_work.note_none()
 
     def undo_lost_work(self) -> str:
-        """Returns the name of a file for which that cannot be done, if there is one."""
+        """Makes the files as they were at the checkpoint. Returns the name of one for which that cannot be done."""
         with _paths.for_ourselves():
-            return self._lost_work.undo(self._at_save)
+            if not self._lost_work.may_exist():
+                return ""
+            if shared := self._lost_work.undo(self._at_save):
+                return shared
+            for kept, file in self._kept_files():
+                if not file.exists():
+                    self._put_back(kept, file)
+                elif not _writers.has_others(str(file)):
+                    shutil.copy2(file, self._lost_work.place_for(file))
+                    self._put_back(kept, file)
+            shutil.rmtree(self._kept, ignore_errors=True)
+        return ""
 
     def outputs_and_their_folders(self) -> set[str]:
         """The files that the loop has written or holds open, and their folders apart from the working directory."""
@@ -136,18 +156,24 @@ class WrittenFiles:
             self._before_open(path, arguments[2])
         elif event == "os.mkdir":
             self._before_creation(path, fails_if_it_exists=False)
+            if self._is_in_loop and not _paths.is_temporary(path):
+                self._lost_work.note_new(path)
         elif event == "shutil.rmtree" or arguments[1] in (-1, None):
             self._note_removal(path)
             if self.is_replaying:
                 self._before_removal(Path(path))
             else:
-                self._keep_for_going_back(Path(path))
+                self._keep_for_going_back(Path(path), may_link=True)
 
-    def _keep_for_going_back(self, path: Path) -> None:
+    def _keep_for_going_back(self, path: Path, *, may_link: bool) -> None:
         """A run that goes back to the last checkpoint needs the files that were there then, such as the best model."""
-        for file in (path, *path.rglob("*")) if self._at_save and path.is_dir() else (path,):
-            if str(file) in self._at_save and file.is_file():
-                self._set_aside(file, may_link=True)
+        if not self._saved_s or _paths.is_temporary(str(path)):
+            return
+        for file in path.rglob("*") if path.is_dir() else (path,):
+            with contextlib.suppress(OSError):  # a full disk must not fail the program
+                is_older = str(file) in self._at_save or file.stat().st_mtime < self._saved_s
+                if is_older and file.is_file() and not file.is_symlink():
+                    self._set_aside(file, may_link=may_link)
 
     def _note_removal(self, path: str) -> None:
         is_its_own = path in self._written_first or any(path == it.path for it in self.creations[-1000:])
@@ -162,6 +188,8 @@ class WrittenFiles:
                 self._set_aside(Path(path), may_link=False)
             elif flags & os.O_APPEND:
                 self._appended_from.setdefault(path, Path(path).stat().st_size)
+        elif not self.is_replaying and not flags & (os.O_APPEND | os.O_EXCL) and Path(path).is_file():
+            self._keep_for_going_back(Path(path), may_link=False)
         self._note_written(path)
         if flags & os.O_APPEND and not self._is_in_loop:
             self.appended_first.add(path)
@@ -173,9 +201,13 @@ class WrittenFiles:
     def _before_rename(self, source: str, target: str) -> None:
         for path in filter(self._is_output, (source, target) if self.is_replaying else ()):
             self._before_removal(Path(path), may_link=False)
+        for path in filter(self._is_output, () if self.is_replaying else (source, target)):
+            self._keep_for_going_back(Path(path), may_link=True)
         if self._is_output(target):
             self._note_written(target)
             self._lost_work.note_open(target, os.O_CREAT, self.stable_names, is_in_loop=self._is_in_loop)
+            for inner in Path(source).rglob("*") if self._is_in_loop and Path(source).is_dir() else ():
+                self._lost_work.note_new(str(target / inner.relative_to(source)))
 
     def _before_creation(self, path: str, fails_if_it_exists: bool) -> None:
         if not self._is_in_loop and not os.path.lexists(path):
@@ -196,11 +228,26 @@ class WrittenFiles:
             return
         shutil.rmtree(place, ignore_errors=True)
         place.mkdir(parents=True)
-        if may_link and file.stat().st_dev == place.stat().st_dev:
-            os.link(file, place / "content")
-        else:
-            shutil.copy2(file, place / "content")
-        (place / "path").write_text(quote(os.fsencode(file)))
+        try:
+            if may_link and file.stat().st_dev == place.stat().st_dev:
+                os.link(file, place / "content")
+            else:
+                shutil.copy2(file, place / "content")
+                _disk.flush(place / "content")
+            (place / "path").write_text(quote(os.fsencode(file)))
+            _disk.flush(place / "path")
+        except OSError:
+            shutil.rmtree(place, ignore_errors=True)
+            raise
+
+    def _kept_files(self) -> list[tuple[Path, Path]]:
+        """Each copy, and its file. A run that was killed as it put them back has already moved some."""
+        found = []
+        for label in self._kept.glob("*/path"):
+            name = unquote(label.read_text(), errors="surrogateescape")
+            if name and label.with_name("content").exists():
+                found.append((label.with_name("content"), Path(name)))
+        return found
 
     def put_back(self) -> list[str]:
         """Undoes what the repeated lines have done to the files. Returns those that are missing all the same."""
@@ -210,8 +257,9 @@ class WrittenFiles:
     def _put_all_back(self) -> list[str]:
         self.is_replaying = False
         flush_open_files()
-        for label in self._kept.glob("*/path"):
-            self._put_back(label.with_name("content"), Path(unquote(label.read_text(), errors="surrogateescape")))
+        self._lost_work.note_resumed()
+        for kept, file in self._kept_files():
+            self._put_back(kept, file)
         shutil.rmtree(self._kept, ignore_errors=True)
         for path, size in self._appended_from.items():
             _drop_repeated_lines(Path(path), size)
@@ -248,16 +296,33 @@ class WrittenFiles:
         return found
 
     def record(self) -> dict[str, Any]:
-        flush_open_files()
+        """Flushes the files to their disks, since the checkpoint that is to follow counts on them."""
+        flush_files()
         own = {file.path for file in self.open_for_writing() if (file.path, file.descriptor) not in self.inherited}
         only_first = {it for it in self._written_first - self._written - own if not _paths.is_temporary(it)}
         files = (Path(path) for path in self._written | own | only_first)
-        sizes = {file: file.stat().st_size for file in files if file.is_file()}
         with _paths.for_ourselves():
-            endings = {str(file): (size, checksum_before(file, size)) for file, size in sizes.items()}
-            shutil.rmtree(self._kept, ignore_errors=True)
-        self._at_save = endings
+            endings = {str(file): self._ending_on_disk(file) for file in files if file.is_file()}
         return {"sizes": endings, "only_first": sorted(only_first), **self._lost_work.record(own)}
+
+    def _ending_on_disk(self, file: Path) -> tuple[int, int]:
+        status = file.stat()
+        version, known = (status.st_size, status.st_mtime_ns), self._on_disk.get(str(file))
+        if not known or known[0] != version:
+            _disk.flush(file)
+            known = self._on_disk[str(file)] = version, checksum_before(file, status.st_size)
+        return status.st_size, known[1]
+
+    def note_checkpoint(self, record: dict[str, Any], saved_s: float) -> None:
+        self._at_save, self._saved_s = record["sizes"], saved_s
+        self._lost_work.note_checkpoint()
+
+
+def forget_earlier_checkpoint(checkpoints: Path, name: str) -> None:
+    """Removes what was kept in order to go back to it."""
+    shutil.rmtree(checkpoints / f"{name}.kept", ignore_errors=True)
+    for ending in ("later", "exited"):
+        (checkpoints / f"{name}.{ending}").unlink(missing_ok=True)
 
 
 def flush_open_files() -> None:

@@ -5,6 +5,7 @@ What is known before a save pins the job. What shows only after a restart stops 
 
 import glob
 import os
+import shutil
 import threading
 import time
 from collections.abc import Sequence
@@ -41,6 +42,7 @@ class SaveRecord:
     is_adapters: bool = False
     was_preempted: bool = False
     has_been_resumed: bool = False  # after that, the program may replace it with later checkpoints of its own
+    went_on: bool = False  # the program did not exit, so a run that resumes from here does some work again
 
     def is_gone(self) -> bool:
         return bool(self.files) and not self.has_been_resumed and not any(map(version_of, self.files))
@@ -57,6 +59,7 @@ class StageRecord:
     inputs: dict[str, Input] = field(default_factory=dict)
     command: tuple[str, ...] = ()
     places: list[str] = field(default_factory=list)  # where its directory and the files of its command really are
+    has_failed: bool = False  # the program's last start ended with an error of its own
 
     def all_inputs(self) -> dict[str, Input]:
         digested = {path: Input(digest=it) for path, it in self.digests.items() if path not in self.outputs}
@@ -73,7 +76,7 @@ class Continuity:
         """`script_files` are those that the batch script sources or starts."""
         self._spec, self._journal, self._path, self._script_files = spec, journal, path, script_files
         self._record = read_message(path, StageRecord, max_bytes=1 << 27) or StageRecord()
-        self._disks = Disks(journal.spool.root, _folders.work_dir(), os.environ) if journal.spool else None
+        self._disks = Disks(journal.spool.root if journal.spool else journal.directory, _folders.work_dir(), os.environ)
         by_its_links = os.environ.get("PWD", "")
         is_current = Path(by_its_links).is_dir() and Path(by_its_links).samefile(".")
         self._directory = by_its_links if is_current else "."
@@ -95,6 +98,12 @@ class Continuity:
         return self._record.last_save is not None
 
     @property
+    def adapters_folder(self) -> str:
+        """Empty unless an adapter's checkpoint awaits the next start."""
+        save = self._record.last_save
+        return save.directory if save and save.is_adapters and not save.is_gone() else ""
+
+    @property
     def pinned_because(self) -> str:
         if self._lost_inputs:
             return f"{_names(self._lost_inputs)} changed after the job read it, and a restart would use the new version"
@@ -106,7 +115,7 @@ class Continuity:
         """Returns the variables that tell `slurm_miso.job` what to report. It may set `stopped_because`."""
         last_save = self._record.last_save
         is_gone = bool(last_save and last_save.is_gone())
-        if last_save and last_save.was_preempted and is_gone:
+        if last_save and (last_save.was_preempted or last_save.went_on) and is_gone:
             self.forget()  # without us, the job would have started again from its beginning too
         elif is_gone:
             self.stopped_because = "the checkpoint that it saved is gone"
@@ -117,6 +126,7 @@ class Continuity:
             self.inputs.note_named([*self._script_files, *sources.named_in(self._spec.command, self._spec.saved_file)])
         else:
             self.stopped_because = self.stopped_because or self._difference_from_first_start()
+        self._record = replace(self._record, has_failed=False)
         self._try_to_write_record()
         return {"SLURM_MISO_WATCHED": self.inputs.variable(), "SLURM_MISO_HAS_SAVED": "1" if self.has_saved else ""}
 
@@ -125,10 +135,18 @@ class Continuity:
             return "its command line is not the first run's"
         if self._record.places not in ([], self._places()) and not self._spec.rerunnable:
             return _MOVED
-        lost = self.inputs.lost(self.inputs.edited(is_adapted=True))
+        edited = self.inputs.edited(is_adapted=True)
+        lost = self.inputs.lost(edited)
         if self._spec.rerunnable:  # its owner has vouched that the script copies these to the node again
             lost = [path for path in lost if self._is_shared(path)]
-        return f"{_names(lost)} changed or was removed while the job waited" if lost else ""
+        if lost:
+            return f"{_names(lost)} changed or was removed while the job waited"
+        code = list(filter(is_code, edited))
+        if code and self._record.has_failed:
+            return f"it failed and {_names(code)} was then edited, but a requeued job keeps its code (submit a new job)"
+        if code:
+            say(f"{_names(code)} has been edited. The job keeps the version that it began with; a new job would not.")
+        return ""
 
     def _command(self) -> tuple[str, ...]:
         return tuple(map(ascii, self._spec.command))
@@ -139,7 +157,7 @@ class Continuity:
         return [ascii(os.path.realpath(path)) for path in (self._directory, *code)]
 
     def _is_shared(self, path: str) -> bool:
-        return not self._disks or self._disks.is_shared(path)
+        return self._disks.is_shared(path)
 
     def note_read(self, path: str, version: tuple[int, int] | None, *, may_keep: bool) -> None:
         """The shell would read an edited script file in spite of any copy."""
@@ -244,6 +262,28 @@ class Continuity:
             self.inputs.disregard(path for path in changed if not is_code(path))
         with suppress(OSError, MisoError):  # the link reports trouble with the spool
             self._store_inputs(program)
+
+    def after_checkpoint(self, program: Program, position: Position | None, decisive: str) -> None:
+        """An adapter has saved, and its program goes on. `decisive` is the file that makes the checkpoint count."""
+        files = {decisive: version} if decisive.isprintable() and (version := version_of(decisive)) else {}
+        save = SaveRecord(position, self._checkpoint_dir(program), files, [], is_adapters=True, went_on=True)
+        self._record = replace(self._record, last_save=save)
+        self._try_to_write_record()
+
+    def after_failure(self) -> None:
+        self._record = replace(self._record, has_failed=True)
+        self._try_to_write_record()
+
+    def has_unused_checkpoint(self, program: Program) -> bool:
+        """Whether the program has saved only as it went, and has never had to resume."""
+        save = self._record.last_save
+        return bool(save and save.went_on and not program.resumed_from)
+
+    def discard_checkpoint(self) -> None:
+        folder = Path(self.adapters_folder)
+        self.forget()
+        if _folders.records() in folder.parents:  # any other folder holds the program's own files too
+            shutil.rmtree(folder, ignore_errors=True)
 
     def obstacle_to_restart(self, program: Program) -> str:
         """For a program that has run out of GPU memory, and would go back to its last checkpoint or its beginning."""

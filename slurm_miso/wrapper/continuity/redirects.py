@@ -23,7 +23,7 @@ class Redirects:
         streams = (1,) if os.path.sameopenfile(1, 2) else (1, 2)
         self._starts = {stream: os.lseek(stream, 0, os.SEEK_CUR) for stream in streams if _is_rewritten(stream)}
         self._copy, self._list = copy, copy.with_name("redirected.json")
-        self._paths = [str(Path(f"/proc/self/fd/{stream}").readlink()) for stream in self._starts]
+        self.paths = [str(Path(f"/proc/self/fd/{stream}").readlink()) for stream in self._starts]
         # The files of the finished lines, as those lines left them.
         self._finished = read_message(self._list, dict[str, _Version], max_bytes=1 << 22) or {}
 
@@ -35,17 +35,25 @@ class Redirects:
             if self._copy_of(stream).exists():
                 _write(stream, self._copy_of(stream).read_bytes())
 
+    def discard(self) -> None:
+        for stream in self._starts:
+            self._copy_of(stream).unlink(missing_ok=True)
+
+    def seek_to_end(self) -> None:
+        for stream in self._starts:
+            os.lseek(stream, 0, os.SEEK_END)
+
     def is_too_much(self) -> bool:
         return any(os.lseek(stream, 0, os.SEEK_CUR) - start > MAX_BYTES for stream, start in self._starts.items())
 
     def note_finished(self) -> None:
-        if self._paths:
-            write_message(self._list, self._finished | {path: _version(path) for path in self._paths}, mode=0o600)
+        if self.paths:
+            write_message(self._list, self._finished | {path: _version(path) for path in self.paths}, mode=0o600)
 
     def pinned_because(self) -> str:
         if self.is_too_much():
             return TOO_MUCH
-        earlier = {path: version for path, version in self._finished.items() if path not in self._paths}
+        earlier = {path: version for path, version in self._finished.items() if path not in self.paths}
         return _CHANGED if any(_version(path) != version for path, version in earlier.items()) else ""
 
     def keep(self) -> None:

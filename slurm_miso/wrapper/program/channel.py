@@ -40,6 +40,7 @@ class Packet:
     checkpoint_dir: str = ""
     is_adapted: bool = False  # an adapter saves for it
     sees_failed_allocations: bool = False
+    shared_file: str = ""  # it appends to this, whose rows could not be taken back after a crash
     in_step: bool = False  # it runs under srun, so Slurm signals it directly
 
 
@@ -56,7 +57,9 @@ class ProgramRequest:
         "copy",
         "disregard",  # the file may change
         "start",  # it is about to do its first batch after a restart
-        "may_checkpoint",  # nobody has asked for this one
+        "may_checkpoint",  # an adapter is about to save and go on; the save counts once `path` has been replaced
+        "checkpointed",
+        "not_checkpointed",
         "forget",  # it has a checkpoint of its own, and requeues itself
         "stop",
         "failed_allocation",
@@ -69,6 +72,7 @@ class ProgramRequest:
     is_in_loop: bool = False
     position: Position | None = None
     cause: str = ""
+    seconds: float = 0.0  # that a save has taken
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Meter:
         self.latest = 0
         self.second: int | None = None  # the first count that differs from `first`
         self.has_gone_back = False
+        self.longest_s = 0.0  # between two counts
         self._mark: tuple[float, int] | None = None
         self._stretches: deque[tuple[float, int]] = deque(maxlen=_STRETCHES_KEPT)
 
@@ -33,6 +34,7 @@ class Meter:
         elif self._mark is None or batches < self._mark[1]:  # a bar that starts again with each epoch
             self._mark = (at_s, batches) if batches != self.first or self._mark else None
         elif batches > self._mark[1] and at_s - self._mark[0] >= _SHORTEST_STRETCH_S:
+            self.longest_s = max(self.longest_s, at_s - self._mark[0])
             self._stretches.append((at_s - self._mark[0], batches - self._mark[1]))
             self._mark = at_s, batches
 

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 _TAIL_BYTES = 1 << 16
 _LINE_BYTES = 4096
@@ -58,6 +59,7 @@ class Relay:
         self._wake, self._waker = os.pipe()
         self._line = b""
         self.tail = b""
+        self._passing = threading.Lock()
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
     def start(self) -> None:
@@ -69,6 +71,11 @@ class Relay:
         os.close(self._waker)
         self._thread.join()
         os.close(self._wake)
+
+    def has_passed_all_on(self) -> bool:
+        with self._passing, suppress(OSError):  # the program has closed the pipe
+            return not (self._thread.is_alive() and select.select([self._source], [], [], 0)[0])
+        return True
 
     def _copy(self) -> None:
         try:
@@ -86,6 +93,10 @@ class Relay:
             os.close(self._source)
 
     def _pass_on(self) -> bool:
+        with self._passing:
+            return self._pass_on_a_chunk()
+
+    def _pass_on_a_chunk(self) -> bool:
         chunk = os.read(self._source, 1 << 16)
         self.tail = (self.tail + chunk)[-_TAIL_BYTES:]
         if self._pattern:

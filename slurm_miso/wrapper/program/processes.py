@@ -16,6 +16,16 @@ import psutil
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _EXIT_GRACE_S = 30.0
 _SCRIPT_GRACE_S = 1.0
+# A script may change SLURM_MISO_RUN_ID, so that is none of these.
+_MARKS_WITH_A_SLICE = ("SLURM_MISO_JOB", "SLURM_MISO_RUN", "SLURM_MISO_SPOOL")
+_MARKS_WITHOUT = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_CLUSTER_NAME", "SLURM_CONF")
+
+
+def marks_of_run() -> dict[str, str]:
+    """The variables by which the processes of this run of the job are recognized."""
+    has_slice = all(name in os.environ for name in _MARKS_WITH_A_SLICE)
+    names = _MARKS_WITH_A_SLICE if has_slice else _MARKS_WITHOUT
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def send(pid: int, number: int) -> None:
@@ -66,6 +76,15 @@ def _marked_ancestors(pid: int, marks: Mapping[str, str]) -> list[psutil.Process
             ancestors.pop()
         return ancestors
     return []
+
+
+def batch_script() -> int | None:
+    """The process that Slurm started for the job's script."""
+    for process in _marked(marks_of_run()) if "SLURM_JOB_ID" in os.environ else ():
+        with suppress(psutil.Error):
+            if _name(process.ppid()) == "slurmstepd" and not is_in_step(process.pid):
+                return process.pid
+    return None
 
 
 def is_in_step(pid: int) -> bool:
@@ -147,10 +166,10 @@ def watch_hidden_status(child: int, listener: int, marks: Mapping[str, str], tel
     except (psutil.Error, StopIteration):
         return None
     with suppress(psutil.Error):
-        _wait_until(lambda: shell.status() == psutil.STATUS_STOPPED, _SCRIPT_GRACE_S)
+        wait_until(lambda: shell.status() == psutil.STATUS_STOPPED, _SCRIPT_GRACE_S)
 
     def watch() -> None:
-        _wait_until(lambda: not _is_alive(program), math.inf)
+        wait_until(lambda: not _is_alive(program), math.inf)
         with suppress(OSError, ValueError):
             tell(os.waitstatus_to_exitcode(int(Path(f"/proc/{program.pid}/stat").read_bytes().split()[-1])))
         _signal_all([shell], signal.SIGCONT)
@@ -178,12 +197,12 @@ def end_callers_at_requeue(marks: Mapping[str, str], requeue: Callable[[], None]
     signal.signal(signal.SIGTSTP, lambda *_: requeue())  # Slurm is suspending the job, and would resume it with SIGCONT
     _signal_all(callers, signal.SIGSTOP)
     with suppress(psutil.Error):
-        _wait_until(lambda: all(it.status() == psutil.STATUS_STOPPED for it in callers), _SCRIPT_GRACE_S)
+        wait_until(lambda: all(it.status() == psutil.STATUS_STOPPED for it in callers), _SCRIPT_GRACE_S)
     _signal_all(callers, signal.SIGTERM)
 
     def follow() -> None:
         """proctrack/linuxproc loses sight of a process whose script has died, and would leave us running."""
-        _wait_until(lambda: not _is_alive(callers[0]), math.inf)
+        wait_until(lambda: not _is_alive(callers[0]), math.inf)
         send(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=follow, daemon=True).start()
@@ -212,7 +231,7 @@ def _signal_all(processes: Iterable[psutil.Process], number: int) -> None:
 
 
 def _await_or_kill(processes: Collection[psutil.Process], grace_s: float) -> None:
-    _wait_until(lambda: not any(map(_is_alive, processes)), grace_s)
+    wait_until(lambda: not any(map(_is_alive, processes)), grace_s)
     _signal_all(filter(_is_alive, processes), signal.SIGKILL)
 
 
@@ -222,7 +241,7 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def _wait_until(holds: Callable[[], bool], limit_s: float) -> None:
+def wait_until(holds: Callable[[], bool], limit_s: float) -> None:
     deadline = time.monotonic() + limit_s
     while not holds() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,6 +1,7 @@
 """One start of the user's program: its process, its progress, and whether it can save."""
 
 import glob
+import math
 import os
 import signal
 import threading
@@ -21,6 +22,7 @@ from slurm_miso.wrapper.protocol import Exit
 Defer = Callable[[Callable[[], None]], None]  # runs a call in the wrapper's main thread
 PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 _SEARCH_S = 0.5
+_THROUGH_SRUN_S = 0.2
 _PORTABLE = str(Path(__file__).parents[2] / "portable")
 _SECOND_TRAINING = (
     "its command starts a second training, which has the same checkpoint directory as the first "
@@ -218,12 +220,25 @@ class Program:
         return bool(self._lead and self._lead.sees_failed_allocations)
 
     @property
-    def has_its_own_use_for_sigusr1(self) -> bool:
-        """As Lightning has, which saves and requeues the job on it. `job` has then taken another signal."""
+    def shared_file(self) -> str:
+        return next((packet.shared_file for packet in self._members.values() if packet.shared_file), "")
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether it can save without exiting, and a later run can take back what it writes after that."""
+        return self.is_adapted and not self.shared_file
+
+    def seconds_to_finish(self) -> float:
+        """At its steady speed. Infinite if that or its end is unknown."""
+        end, (rate, _) = self.stop or self.total, self.meter.rate()
+        return max(0, end - self.meter.latest) / rate if end and rate else math.inf
+
+    def has_its_own_use_for(self, number: int) -> bool:
+        """As Lightning has for SIGUSR1, on which it saves and requeues the job. `job` has then taken another signal."""
         registered = {member.pid: packet.signal for member, packet in self._members.items() if packet.signal}
         if not registered:
-            return not self.can_save() and processes.catches(self.pid, signal.SIGUSR1)
-        return any(it != signal.SIGUSR1 and processes.catches(pid, signal.SIGUSR1) for pid, it in registered.items())
+            return not self.can_save() and processes.catches(self.pid, number)
+        return any(it != number and processes.catches(pid, number) for pid, it in registered.items())
 
     def end(self) -> None:
         """For a resumed run that must not train on."""
@@ -290,6 +305,17 @@ class Program:
             self._stopped = processes.watch_hidden_status(self.pid, self._listener, self._marks, self._statuses.append)
             if has_had != self._spec.signal:
                 processes.send(self._listener, self._spec.signal)
+
+    def ask_for_checkpoint(self) -> None:
+        """Only one rank is asked. It tells the others, which would otherwise ask for a second save."""
+        if self._members:
+            next(iter(self._members)).send(b"checkpoint")
+
+    def await_output(self) -> None:
+        """While the program waits: returns when what it has printed is in its files."""
+        if self._is_in_step:
+            time.sleep(_THROUGH_SRUN_S)
+        processes.wait_until(lambda: all(relay.has_passed_all_on() for relay in self._relays.values()), _SEARCH_S)
 
     def pass_on(self, number: int) -> None:
         processes.send(self.pid, number)

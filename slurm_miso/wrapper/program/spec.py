@@ -1,5 +1,6 @@
 """What the user told `slurm-miso run` about their program."""
 
+import math
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ from slurm_miso.errors import MisoError, unknown_choice
 from slurm_miso.job import SAVED_EXIT
 
 _CATCHABLE = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "XCPU", "URG")
+_UNITS_S = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
+_TIME_PART = rf"([0-9]+(?:\.[0-9]+)?)({'|'.join(_UNITS_S)})"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Spec:
     total: int | None = None
     stage: str = ""
     rerunnable: bool = False  # its owner vouches that the batch script can run again
+    periods: int = 0  # how often the job may be continued at its time limit
+    save_every_s: float | None = None  # None leaves it to the cost of a save
 
 
 class CannotStart(MisoError):
@@ -43,6 +48,18 @@ def parse_signal(typed: str) -> int:
     if name not in numbers:
         raise unknown_choice("signal", typed, _CATCHABLE)
     return numbers[name]
+
+
+def parse_interval(typed: str) -> float:
+    """A bare number is refused, since it means minutes to Slurm and seconds to `sleep`."""
+    text = typed.lower().replace(" ", "")
+    if text == "never":
+        return math.inf
+    parts = re.findall(_TIME_PART, text) if re.fullmatch(f"(?:{_TIME_PART})+", text) else []
+    seconds = sum(float(number) * _UNITS_S[unit] for number, unit in parts)
+    if not seconds:
+        raise MisoError(f"--save-every {typed!r}: expected a time with its unit, such as 90s, 30m or 1h30m, or never.")
+    return seconds
 
 
 def parse_progress(typed: str) -> re.Pattern[str]:

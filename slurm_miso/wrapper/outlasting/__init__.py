@@ -1,0 +1,1 @@
+"""Lets a job outlast its time limit and a crash."""
