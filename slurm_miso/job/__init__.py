@@ -70,9 +70,8 @@ def items(work: Iterable[T]) -> Iterator[T]:
     listed = work if isinstance(work, Sized) and not isinstance(work, Iterator) else list(work)
     if not _wrapper():
         return iter(listed)
-    from slurm_miso.job._resume import work_list
-
-    return work_list.over(listed)  # type: ignore[arg-type]
+    work_list = importlib.import_module(f"{__name__}._resume.work_list")  # which imports PyTorch, if that is installed
+    return work_list.over(listed)  # type: ignore[no-any-return]
 
 
 def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | None, done: int | None) -> Iterator[T]:
