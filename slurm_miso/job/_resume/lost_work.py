@@ -103,7 +103,8 @@ class LostWork:
         self._set_owner(path, path in self._begun or _is_named_for_this_job(path, stable_names))
 
     def _mark(self, path: str) -> None:
-        if path not in self._marked and len(self._marked) < _MOST_MARKED:
+        is_in_a_job = "SLURM_MISO_WATCHED" in os.environ  # and not in a rehearsal
+        if is_in_a_job and path not in self._marked and len(self._marked) < _MOST_MARKED:
             self._marked.add(path)
             _writers.note(path)
 

@@ -1,6 +1,7 @@
 """Says when the program is to save, so that the job outlasts a crash and its time limit. The supervisor acts on it."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from slurm_miso.wrapper.outlasting.limit_watch import LimitWatch
 from slurm_miso.wrapper.outlasting.output_files import OutputFiles
 from slurm_miso.wrapper.outlasting.periods import Periods
 from slurm_miso.wrapper.outlasting.timing import SaveTimes
-from slurm_miso.wrapper.program.program import Program
+from slurm_miso.wrapper.program.program import THROUGH_SRUN_S, Program
 from slurm_miso.wrapper.program.spec import Spec
 
 _LAST_CALL_S = 4.0
@@ -209,6 +210,8 @@ class Keeper:
         self.keep_output()
 
     def keep_output(self) -> None:
+        if "SLURM_STEP_ID" in os.environ:
+            time.sleep(THROUGH_SRUN_S)
         with self._despite_the_disk():
             self._output.keep()
             self._flush_journal()

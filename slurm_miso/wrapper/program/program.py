@@ -21,8 +21,8 @@ from slurm_miso.wrapper.protocol import Exit
 
 Defer = Callable[[Callable[[], None]], None]  # runs a call in the wrapper's main thread
 PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
+THROUGH_SRUN_S = 0.2  # nothing tells when srun has written a step's output
 _SEARCH_S = 0.5
-_THROUGH_SRUN_S = 0.2
 _PORTABLE = str(Path(__file__).parents[2] / "portable")
 _SECOND_TRAINING = (
     "its command starts a second training, which has the same checkpoint directory as the first "
@@ -314,7 +314,7 @@ class Program:
     def await_output(self) -> None:
         """While the program waits: returns when what it has printed is in its files."""
         if self._is_in_step:
-            time.sleep(_THROUGH_SRUN_S)
+            time.sleep(THROUGH_SRUN_S)
         processes.wait_until(lambda: all(relay.has_passed_all_on() for relay in self._relays.values()), _SEARCH_S)
 
     def pass_on(self, number: int) -> None:
