@@ -79,7 +79,7 @@ def test_a_list_ends_with_the_files_the_output_and_the_total_of_an_undisturbed_r
         ),
         pytest.param(
             "",
-            'os.rename(f"to-do/{item}", f"{item}.done"); print(Path(f"{item}.done").read_text(), file=open("rows", "a"))',
+            'os.rename(f"to-do/{item}", f"{item}.in"); print(Path(f"{item}.in").read_text(), file=open("rows", "a"))',
             id="moves its inputs",
         ),
     ],
