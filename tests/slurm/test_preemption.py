@@ -55,11 +55,11 @@ def test_scancel_ends_a_job_that_could_be_preempted_without_a_save(start_cluster
     assert not list(cluster.directory.glob("checkpoints/*/done"))
 
 
-def test_a_job_that_cannot_be_preempted_and_has_no_slice_is_left_as_it_is(start_cluster):
+def test_a_job_that_cannot_be_preempted_and_has_no_slice_starts_no_step_to_watch_for_it(start_cluster):
     cluster = start_cluster(slurm_lines=PARTITIONS)
     job = cluster.submit("slurm-miso run -- env", "--partition=owner", gres=None)
     assert cluster.ended(job) == "COMPLETED"
-    assert "SLURM_MISO_SOCKET" not in cluster.log(job) and not list(cluster.directory.glob(".slurm-miso*"))
+    assert "SLURM_MISO_SOCKET" in cluster.log(job) and "SLURM_MISO_GRACE" not in cluster.log(job)
 
 
 @pytest.mark.frameworks
