@@ -8,6 +8,47 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The daemon is down or stalled. Running jobs continue, but new MIG jobs will not start.
+      - alert: SlurmMisoGateMissing
+        expr: slurm_miso_gate_shut == 0 or slurm_miso_gres_offered == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Slurm's configuration has lost the licence, its reservation or the GRES mig. Run `slurm-miso install --edit-slurm`.
+      - alert: SlurmMisoSubmitPluginMissing
+        expr: slurm_miso_submit_plugin_loaded == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Slurm no longer runs slurm-miso's job_submit.lua. Run `slurm-miso install --edit-slurm`.
+      - alert: SlurmMisoHooksMissing
+        expr: slurm_miso_hooks_loaded == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "slurmd on {{ $labels.node }} has not loaded the SPANK plugin, as after an upgrade of Slurm. Run `slurm-miso doctor` there."
+      - alert: SlurmMisoWatcherDown
+        expr: slurm_miso_watcher_alive == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The watcher of {{ $labels.node }} is silent, so no job is routed there. Restart slurm-miso-watch."
+      # For a site that scrapes the watchers too, as one without a daemon must, in a job named slurm-miso-watch.
+      - alert: SlurmMisoWatcherStalled
+        expr: up{job="slurm-miso-watch"} == 0 or time() - slurm_miso_watch_last_look_timestamp_seconds > 600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The watcher at {{ $labels.instance }} is down or stalled. Restart slurm-miso-watch."
+      - alert: SlurmMisoJobsLost
+        expr: increase(slurm_miso_lost_jobs_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Slurm showed jobs as running that had no process. The daemon requeues them, and its log names them.
+      - alert: SlurmMisoNoGain
+        expr: increase(slurm_miso_gpu_seconds_total[7d]) > 86400 + increase(slurm_miso_job_seconds_total[7d])
+        labels: {severity: info}
+        annotations:
+          summary: This week, slices have run less than one job for each GPU that they took from whole-GPU jobs.
       - alert: SlurmMisoPlansRefused
         expr: increase(slurm_miso_refused_plans_total[2m]) > 0
         for: 5m

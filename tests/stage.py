@@ -46,7 +46,9 @@ class Stage:
     def instruct(self, verb):
         self.move += verb is Verb.SAVE
         since = int(self.environment["SLURM_MISO_SINCE"])
-        self.spool.write_instruction("7", Instruction(0, self.move, verb, "a test", wait_s=600, since=since))
+        self.spool.write_instruction(
+            os.getuid(), "7", Instruction(0, self.move, verb, "a test", wait_s=600, since=since)
+        )
 
     def restart_in_place(self):
         self.report(lambda report: report.can_save and report.phase is Phase.RUNNING)

@@ -10,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
 from slurm_miso.config import Config
 from slurm_miso.daemon.control.leases.waiting_leases import EDITS
 from slurm_miso.daemon.control.reconcile import Decision, reconcile
@@ -141,8 +139,8 @@ class Daemon:
                 self._warn(f"{action}: not done: {error}")
         try:
             problems = self._publisher.publish(observed, decision, self._reload_error)
-            for job_id, since, event in self._departures.events(observed.cluster.jobs, observed.cluster.now_s):
-                self._publisher.log_event(job_id, since, event)
+            for job_id, since, uid, event in self._departures.events(observed.cluster.jobs, observed.cluster.now_s):
+                self._publisher.log_event(job_id, since, uid, event)
         except OSError as error:
             self._spool_failed_s = time.monotonic()
             problems = [f"cannot publish to {error.filename or self._config.spool}: {error.strerror}"]
@@ -150,8 +148,8 @@ class Daemon:
             problems = [f"cannot note how jobs ended: {error}"]
         for problem in problems:
             self._warn(problem)
-        self.metrics.pooled = self._config.pooled
-        self.metrics.note(observed, before, decision, self._config.restart_cost_s)
+        self.metrics.watchers = self._watched.heartbeats_s
+        self.metrics.note(observed, before, decision, self._config)
         return decision
 
     def _decide(self, observed: TickInput, ledger: Ledger) -> Decision:
@@ -175,12 +173,11 @@ class Daemon:
         return self._controls
 
     def _observe(self) -> TickInput:
-        controls = self._read_controls()
         cluster = self._slurm.cluster(self._tickets.restore)
+        # After the jobs, or one that was submitted just after a drain could be admitted to the drained GPU.
+        controls = self._read_controls()
         # After the pool has been taken out of the configuration, its last leases must still be ended.
         pool = self._slurm.pool(self._config) if self._config.pool or self._ledger.leases else PoolListing()
-        # Read again, or a job that was submitted just after a drain could be admitted to the drained GPU.
-        controls = msgspec.structs.replace(self._spool.read_controls(), reloads=controls.reloads)
         final_peaks = self._final_peaks(cluster)
         known_users = kinds.users_with_evidence(self._ledger.history)
         one_gpu = self._one_gpu_queue(cluster, known_users)
@@ -199,7 +196,7 @@ class Daemon:
                 pool=pool,
                 lease_refusals=self._lease_refusals,
                 reports=self._read_each(running, lambda job_id: self._spool.read_report(running[job_id], job_id)),
-                instructions=self._read_each(instructed, self._spool.read_instruction),
+                instructions=self._read_each(instructed, lambda it: self._spool.read_instruction(running[it], it)),
                 controls=controls,
                 final_peaks=final_peaks,
                 one_gpu=one_gpu,
@@ -216,7 +213,7 @@ class Daemon:
     def _one_gpu_queue(self, cluster: Cluster, users: set[int]) -> OneGpuQueue:
         """While the spool cannot be written, nodes cannot report their slices, so these jobs are left to Slurm."""
         is_spool_broken = time.monotonic() < self._spool_failed_s + _SPOOL_STALL_S
-        if not (self._config.routes and users) or is_spool_broken:
+        if not (self._config.routes and users) or is_spool_broken or cluster.drift.stops_jobs:
             return OneGpuQueue()
         return self._slurm.one_gpu_queue(self._config, cluster, users)
 
@@ -261,7 +258,8 @@ class Daemon:
             case Requeue():
                 self._slurm.requeue(action.job)
             case SendInstruction():
-                self._spool.write_instruction(action.job.id, action.instruction)
+                job = action.job
+                self._spool.write_instruction(job.uid, job.id, action.instruction, in_public=action.in_public)
             case Preempt(only_warns=True):
                 self._slurm.warn(action.job)
             case Preempt():

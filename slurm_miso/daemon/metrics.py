@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 
+from slurm_miso.config import Config
 from slurm_miso.daemon.control.learning.measurements import restart_cost_s
 from slurm_miso.daemon.control.reconcile import Decision
 from slurm_miso.daemon.control.tick import TickInput
@@ -20,11 +21,16 @@ from slurm_miso.model.geometry import GpuModel, gpu_key
 from slurm_miso.model.lease import LeaseState
 from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.managed import ManagedGpus
-from slurm_miso.model.messages import GpuReport, SliceState, Verb
+from slurm_miso.model.messages import GpuReport, HookState, SliceState, Verb
+from slurm_miso.model.privacy import Privacy
+from slurm_miso.model.watched import SILENT_S
 
 _PREFIX = "slurm_miso"
 _WAIT_BUCKETS_S = (2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400)
 _TICK_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
+_LONGEST_TICK_S = 60  # what happened in a longer gap is not known
+_NAMING_JOBS = (f"{_PREFIX}_job_slice", f"{_PREFIX}_lease_end_timestamp_seconds")
+_ONE_IF_WELL = ("gpu_usable", "hooks_loaded", "gres_offered", "watcher_alive")
 
 
 class Metrics:
@@ -35,7 +41,8 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.pooled = ManagedGpus({})
+        self.watchers: Mapping[str, float] = {}  # when each last wrote, by node
+        self._config = Config("")
         self._observed: TickInput | None = None
         self._ledger = Ledger()
         self._leases: tuple[LeaseStatus, ...] = ()
@@ -50,6 +57,10 @@ class Metrics:
         self._restarts = self._counter("restarts", "Restarts of MIG jobs.")
         self._restart_s = self._counter("restart_seconds", "Time lost to restarts, from each job's measured cost.")
         self._submitted_leases = self._counter("lease_submissions", "Leases that the daemon has tried to submit.")
+        self._lost = self._counter("lost_jobs", "Runs that Slurm showed as running, and that had no process.")
+        self._slice_s = self._counter("job_seconds", "Time for which jobs ran on slices, summed over the jobs.")
+        self._routed_s = self._counter("routed_job_seconds", "The part of it for jobs that had asked for a whole GPU.")
+        self._gpu_s = self._counter("gpu_seconds", "Time for which GPUs were borrowed or dedicated, summed over them.")
         self._last_tick = Gauge(
             f"{_PREFIX}_last_tick_timestamp_seconds", "When the last tick ended.", registry=self.registry
         )
@@ -68,8 +79,11 @@ class Metrics:
         except OSError as error:
             raise MisoError(f"no metrics: cannot listen on {address}: {error.strerror}.") from error
 
-    def note(self, observed: TickInput, before: Ledger, decision: Decision, default_restart_s: float) -> None:
-        self._observed, self._ledger, self._leases = observed, decision.ledger, decision.leases
+    def note(self, observed: TickInput, before: Ledger, decision: Decision, config: Config) -> None:
+        if last := self._observed:
+            self._note_gain(last, min(max(0.0, observed.cluster.now_s - last.cluster.now_s), _LONGEST_TICK_S))
+            self._lost.inc(len(_lost_runs(observed) - _lost_runs(last)))
+        self._observed, self._ledger, self._leases, self._config = observed, decision.ledger, decision.leases, config
         self._submitted_leases.inc(sum(isinstance(it, SubmitLease) for it in decision.actions))
         self._ticks.observe(time.time() - observed.cluster.now_s)
         self._last_tick.set_to_current_time()
@@ -85,15 +99,59 @@ class Metrics:
                 self._waits.observe(observed.cluster.now_s - record.since)
             elif earlier and earlier.run != record.run:
                 self._restarts.inc()
-                self._restart_s.inc(restart_cost_s(record.knowledge, default_restart_s))
+                self._restart_s.inc(restart_cost_s(record.knowledge, config.restart_cost_s))
+
+    def _note_gain(self, last: TickInput, elapsed_s: float) -> None:
+        running = [job for job in last.cluster.jobs if job.state is State.RUNNING]
+        self._slice_s.inc(elapsed_s * len(running))
+        self._routed_s.inc(elapsed_s * sum(bool(job.ticket.own) for job in running))
+        self._gpu_s.inc(elapsed_s * (len(self._config.dedicated) + sum(it.state != "waiting" for it in self._leases)))
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         if observed := self._observed:
-            yield from _of_jobs(observed)
             gpus = [(node.node, gpu) for node in observed.nodes.values() for gpu in node.gpus]
-            yield from _of_gpus(gpus, self.pooled)
-            yield from _of_failures(gpus, self._ledger)
-            yield from _of_leases(gpus, self._leases, self._ledger, observed.cluster.now_s)
+            families = (
+                *_of_jobs(observed),
+                *_of_gpus(gpus, self._config.pooled),
+                *_of_failures(gpus, self._ledger),
+                *_of_leases(gpus, self._leases, self._ledger, observed.cluster.now_s),
+                *_of_drift(observed, self._config, self.watchers),
+            )
+            yield from (_for_anyone(family, observed.cluster.privacy) for family in families)
+
+
+def _for_anyone(family: GaugeMetricFamily, privacy: Privacy) -> GaugeMetricFamily:
+    """Any user of this machine can read the port. Where nodes are hidden, a gauge has only its worst value."""
+    if family.name in _NAMING_JOBS and (privacy.hides_jobs or privacy.hides_nodes):
+        family.samples = []
+    elif privacy.hides_nodes and any("node" in it.labels for it in family.samples):
+        is_count = family.name.endswith(("slices", "free_compute"))
+        merge = min if family.name.endswith(_ONE_IF_WELL) else sum if is_count else max
+        family.samples = [family.samples[0]._replace(labels={}, value=merge(it.value for it in family.samples))]
+    return family
+
+
+def _lost_runs(observed: TickInput) -> set[tuple[str, int]]:
+    return {run for node in observed.nodes.values() for run in node.lost}
+
+
+def _of_drift(observed: TickInput, config: Config, watchers: Mapping[str, float]) -> Iterator[GaugeMetricFamily]:
+    cluster, drift = observed.cluster, observed.cluster.drift
+    is_shut = cluster.gate_until_s is not None and not drift.stops_jobs
+    yield _gauge("gate_shut", "1 if Slurm, and slurm.conf, have the gate that MIG jobs wait at.", "", {(): is_shut})
+    yield _gauge("submit_plugin_loaded", "1 if Slurm runs our job_submit.lua.", "", {(): not drift.lacks_submit_plugin})
+    managed = [cluster.nodes[name] for name in config.managed.nodes if name in cluster.nodes]
+    yield _gauge(
+        "gres_offered", "1 if Slurm has the GRES mig there.", "node", {(it.name,): it.has_mig for it in managed}
+    )
+    # Nothing runs on a node that is down or powered off, and Slurm already says so.
+    up = {name for name, node in cluster.nodes.items() if node.usable and not (node.asleep or node.booting)}
+    loaded = {name for name, report in observed.nodes.items() if report.hooks is HookState.PLUGIN}
+    hooks = {(name,): name in loaded for name in up.intersection(config.managed.nodes)}
+    yield _gauge("hooks_loaded", "1 if slurmd has loaded our SPANK plugin.", "node", hooks)
+    expected = watchers.keys() | set(config.pooled.nodes if config.routes else ())
+    alive = {(name,): watchers.get(name, 0) > cluster.now_s - SILENT_S for name in up & expected}
+    yield _gauge("watcher_alive", "1 if the node's watcher has written lately.", "node", alive)
 
 
 def _gauge(name: str, text: str, labels: str, values: Mapping[Any, float]) -> GaugeMetricFamily:

@@ -11,6 +11,7 @@ from slurm_miso.daemon.control.reconcile import Decision
 from slurm_miso.daemon.control.slurm_rules import start_estimates
 from slurm_miso.daemon.control.tick import TickInput
 from slurm_miso.daemon.submit_rules import RoutingRules, publish_gpu_defaults, publish_next_starts
+from slurm_miso.daemon.view_publisher import ViewPublisher
 from slurm_miso.model.daemon_status import DaemonStatus, Event, EventLog
 from slurm_miso.model.history import History, HistoryEntry
 from slurm_miso.model.messages import MISSING_HOOKS, HookState, NodeReport, SliceState
@@ -31,6 +32,7 @@ class Publisher:
         self._sweeper, self._swept_s = Sweeper(spool), 0.0
         self._estimates_stale_s = float("-inf")
         self._routing = RoutingRules(config, spool)
+        self._views = ViewPublisher(spool)
         self._history: dict[int, list[HistoryEntry]] = {}
 
     def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
@@ -39,8 +41,10 @@ class Publisher:
         publish_gpu_defaults(self._config, observed.cluster.gpu_defaults)
         self._routing.publish(observed.cluster)
         publish_sizes(self._config, observed.nodes.values())
+        if not self._spool.views.exist():
+            self._give_owners_their_event_logs(observed)
         for job, text in decision.events:
-            self.log_event(job.id, job.ticket.since, Event(now_s, text))
+            self.log_event(job.id, job.ticket.since, job.uid, Event(now_s, observed.for_owner(job, text)))
         problems = [*_problems(self._config, observed), *self._publish_history(decision.ledger.history)]
         problems += (it.text for it in decision.problems)
         notices = tuple(filter(None, (reload_error, *(it.text for it in decision.problems))))
@@ -59,6 +63,7 @@ class Publisher:
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)
             self._spool.write_daemon_status(self._status)
+        self._views.publish(observed, decision, self._status)
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
             self._sweeper.sweep(
@@ -92,12 +97,25 @@ class Publisher:
                 yield f"cannot publish the history of user {uid}: {error.strerror}"
         self._history = {uid: entries for uid, entries in of_user.items() if entries and uid not in unpublished}
 
-    def log_event(self, job_id: str, since: int, event: Event) -> None:
+    def log_event(self, job_id: str, since: int, uid: int | None, event: Event) -> None:
         event_log = None
         with suppress(BadMessage):
             event_log = self._spool.read_event_log(job_id)
-        events = event_log.events if event_log and event_log.since == since else ()
-        self._spool.write_event_log(job_id, EventLog(since, (*events, event)[-_EVENTS_KEPT:]))
+        if not (event_log and event_log.since == since):
+            event_log = EventLog(since)
+        events = (*event_log.events, event)[-_EVENTS_KEPT:]
+        self._spool.write_event_log(job_id, EventLog(since, events, event_log.uid if uid is None else uid))
+
+    def _give_owners_their_event_logs(self, observed: TickInput) -> None:
+        """Once, for the logs of an earlier release. A ticket's copy tells whose an ended job was."""
+        queued = {job.id: job for job in observed.cluster.jobs}
+        for job_id in self._spool.event_log_names():
+            with suppress(BadMessage):
+                event_log, job = self._spool.read_event_log(job_id), queued.get(job_id)
+                if not event_log or (job and job.ticket.since != event_log.since):
+                    continue
+                if known := job or self._spool.read_ticket_copy(job_id):
+                    self._spool.write_event_log(job_id, replace(event_log, uid=known.uid))
 
 
 def publish_sizes(config: Config, nodes: Iterable[NodeReport]) -> None:

@@ -2,17 +2,18 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from slurm_miso.config import Config
 from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster
-from slurm_miso.model.watched import WatchedRun
+from slurm_miso.model.watched import SILENT_S, WatchedRun
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
 _LEAST_NODES_PER_TICK, _MOST_TICKS_PER_ROUND = 16, 30
-_SILENT_S = 180  # three of a watcher's heartbeats
+_ROUND_S = 60
 _EARLIER_S = 7 * 86400
 
 
@@ -26,14 +27,15 @@ class WatchFeed:
         self._undelivered: set[WatchedRun] = set()
         self._routed: set[tuple[str, str]] = set()  # job ids and nodes
         self._turns: deque[str] = deque()
-        self._has_begun = False
+        self._has_begun, self._round_s = False, float("-inf")
 
     def watched_nodes(self, now_s: float) -> frozenset[str]:
-        return frozenset(node for node, at_s in self._written_s.items() if at_s > now_s - _SILENT_S)
+        return frozenset(node for node, at_s in self._written_s.items() if at_s > now_s - SILENT_S)
 
     def new_runs(self, config: Config, cluster: Cluster, *, knows_nothing: bool) -> tuple[WatchedRun, ...]:
         """The same runs come again until `acknowledge` is called. A site that has only watched so far starts ahead."""
         if not config.routes:
+            self._read_heartbeats(cluster)
             return ()
         if knows_nothing and not self._has_begun:
             self._read_earlier()
@@ -42,6 +44,20 @@ class WatchFeed:
         for node in {node for _, node in before - self._routed} | self._next_in_turn(cluster):
             self._read(node)
         return tuple(sorted(self._undelivered, key=lambda run: run.ended_s))
+
+    @property
+    def heartbeats_s(self) -> Mapping[str, float]:
+        """When each node's watcher last wrote, if it ever has."""
+        return dict(self._written_s)
+
+    def _read_heartbeats(self, cluster: Cluster) -> None:
+        """Without routing, only the metrics need the watchers, so a round of the nodes is made once a minute."""
+        if self._turns or cluster.now_s > self._round_s + _ROUND_S:
+            self._round_s = cluster.now_s
+            for node in self._next_in_turn(cluster):
+                with suppress(MisoError):  # its heartbeat then grows old
+                    if latest := self._store.read_latest(node):
+                        self._written_s[node] = latest.written_s
 
     def acknowledge(self) -> None:
         self._undelivered.clear()

@@ -46,6 +46,7 @@ class Update:
     limit_s: int | None = None
     nice: int | None = None
     start_now: bool = False
+    held: bool | None = None  # with `ticket` alone: places an administrator's hold, or releases it
     rebill_on: str | None = None  # the job's node; setting it again makes Slurm bill the job's current size
     in_comment: bool = True  # if false, `ticket` is kept only in the spool, and our text leaves AdminComment
     phase: ActionPhase = ActionPhase.JOBS
@@ -81,6 +82,7 @@ class SendInstruction:
     job: SlurmJob
     instruction: Instruction
     is_repeat: bool = False  # the spool has the instruction, but the wrapper has not read it
+    in_public: bool = False  # for a wrapper of an earlier release
     phase: ActionPhase = ActionPhase.INSTRUCTIONS
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.precedence import JobClass, Precedence
+from slurm_miso.model.privacy import Privacy
 from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import Ticket
 
@@ -125,6 +126,7 @@ class SlurmNode:
     used_gpus: int = 0
     gpu_types: frozenset[str] = frozenset()
     has_spare_tokens: bool = False  # each type's `mig` count is one more than its GPU has, as on Slurm 22.05
+    has_mig: bool = True  # whether Slurm knows the GRES `mig` on the node
 
     def mig_type(self, index: int) -> str:
         return mig_type_of(index) if mig_type_of(index) in self.mig_types else ""
@@ -158,6 +160,19 @@ class CpuRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Drift:
+    """What Slurm's configuration has lost since `install`."""
+
+    lacks_gate: bool = False  # Slurm runs without the licence, or without the GRES `mig`
+    will_lack_gate: bool = False  # it will when it next reads slurm.conf
+    lacks_submit_plugin: bool = False
+
+    @property
+    def stops_jobs(self) -> bool:
+        return self.lacks_gate or self.will_lack_gate
+
+
+@dataclass(frozen=True, slots=True)
 class Cluster:
     now_s: float  # the controller's clock, read before Slurm was asked
     jobs: tuple[SlurmJob, ...]
@@ -177,3 +192,5 @@ class Cluster:
     cpu_requests: frozenset[CpuRequest] = frozenset()
     free_licences: Mapping[str, int] = field(default_factory=dict)  # read only while a waiting job asks for one
     plain_running: frozenset[JobClass] = frozenset()  # of the running jobs without slices, where the site preempts
+    privacy: Privacy = field(default_factory=Privacy)
+    drift: Drift = Drift()

@@ -49,3 +49,4 @@ class EventLog(Struct, frozen=True):
 
     since: int  # the job's `Ticket.since`
     events: tuple[Event, ...] = ()
+    uid: int | None = None  # of the job's owner, who has a copy; earlier releases did not record it

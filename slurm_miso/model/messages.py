@@ -64,6 +64,7 @@ class Report:
     notices: Annotated[tuple[Notice, ...], Meta(max_length=MAX_NOTICES)] = ()  # for `explain`; a run only adds to them
     # Whether the program ends as OUT_OF_MEMORY on any failed allocation, even one that its own code would catch.
     sees_failed_allocations: bool = False
+    reads_own_directory: bool = False  # for its instructions; a wrapper of an earlier release reads orders/
 
 
 class Verb(StrEnum):
@@ -146,6 +147,7 @@ class NodeReport(Struct, frozen=True):
     gpus: tuple[GpuReport, ...]
     failures: tuple[SliceFailure, ...] = ()  # only the most recent ones
     hooks: HookState = HookState.MISSING
+    lost: tuple[tuple[str, int], ...] = ()  # the jobs and runs that are running in Slurm, and have no script here
 
 
 def memory_needed_mib(peak_mib: int, is_exact: bool) -> int:

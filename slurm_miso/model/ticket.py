@@ -72,6 +72,7 @@ class Ticket:
     below_request: bool = False  # the assigned slice has less memory than the job asked for, or than its default
     own: OwnRequest | None = None  # for a job that Slurm can have back; `similar_digest` is then that of its kind
     proved_peak_mib: int = 0  # with `own`: the GPU memory that jobs of its kind have used
+    held: bool = False  # the daemon holds the job, because slurm.conf has lost the gate
     cleared_gres: tuple[str, ...] = ()  # the job's other GRES, which Slurm lacks between the two edits of an admission
 
     @property
@@ -123,6 +124,7 @@ def read_ticket(comment: str) -> Ticket | None:
             below_request="below" in fields,
             own=_read_own_request(fields) if "own" in fields else None,
             proved_peak_mib=int(fields.get("peak", 0)),
+            held="held" in fields,
             cleared_gres=tuple(_unescaped(fields["gres"]).split(",")) if "gres" in fields else (),
         )
     except (KeyError, ValueError):
@@ -167,6 +169,7 @@ def write_ticket(ticket: Ticket, comment: str = "") -> str:
         "programs": ticket.programs,
         "below": int(ticket.below_request),
         "peak": ticket.proved_peak_mib,
+        "held": int(ticket.held),
         "gres": _escaped(",".join(ticket.cleared_gres)),
     }
     fields |= {key: value for key, value in options.items() if value}

@@ -8,6 +8,9 @@ from msgspec import Struct
 from slurm_miso.model.job_kind import JobKind
 from slurm_miso.model.script_verdict import ScriptVerdict
 
+SILENT_S = 180  # three of a watcher's heartbeats
+_AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
+
 
 class RunEnd(StrEnum):
     RUNNING = "running"
@@ -96,3 +99,8 @@ class NodeWatch(Struct, frozen=True):
 def kind_of(name: str) -> str:
     """A user's jobs are of one kind if their names differ only in their numbers."""
     return re.sub(r"\d+(?:\.\d+)?", "#", name)
+
+
+def peak_tolerance_mib(peak_mib: int) -> float:
+    """Peaks that are no further apart than this agree."""
+    return max(peak_mib * _AGREEMENT, _LEAST_AGREEMENT_MIB)

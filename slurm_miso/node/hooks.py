@@ -40,6 +40,7 @@ def prolog(config: Config, node: str, run: JobRun, refusal: str = "") -> None:
     place = run.ticket.place_in(run.number)
     node_dir = config.node_dir_of(node)
     with open_slices(config, node) as slices:
+        slices.contents.without_script = [it for it in slices.contents.without_script if it[0] != run.job_id]
         job_environment.remove(node_dir, run.slurm_id)
         job_logs.mark(node_dir, run.slurm_id, truncates=run.ticket.log == LOG_OPENED_BY_US and run.number == 0)
         try:

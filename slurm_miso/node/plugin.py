@@ -29,7 +29,7 @@ def is_loaded(hooks: Path, slurmd_wait_s: float) -> bool:
 
 
 def _is_mapped_in_slurmd(plugin: Path) -> bool:
-    for pid in _slurmd_pids():
+    for pid in pids_named("slurmd"):
         with suppress(OSError):  # the process has ended, or is another user's
             if bytes(plugin) in Path(f"/proc/{pid}/maps").read_bytes():
                 return True
@@ -38,12 +38,12 @@ def _is_mapped_in_slurmd(plugin: Path) -> bool:
 
 def _is_slurmd_listening() -> bool:
     listeners = {it.pid for it in psutil.net_connections("tcp") if it.status == psutil.CONN_LISTEN}
-    return not listeners.isdisjoint(_slurmd_pids())
+    return not listeners.isdisjoint(pids_named("slurmd"))
 
 
-def _slurmd_pids() -> Iterator[int]:
+def pids_named(name: str) -> Iterator[int]:
     for pid in psutil.pids():
         with suppress(OSError):  # the process has ended
             # psutil's name() may read the command line, which blocks while a process is stuck in a driver.
-            if Path(f"/proc/{pid}/comm").read_bytes() == b"slurmd\n":
+            if Path(f"/proc/{pid}/comm").read_bytes() == f"{name}\n".encode():
                 yield pid

@@ -75,6 +75,8 @@ class NodeRecords(Struct):
     pool_models: dict[str, GpuModel] = field(default_factory=dict)  # by UUID, as the driver gave them in MIG mode
     refusals: dict[int, str] = field(default_factory=dict)  # by GPU: why it must not be cut
     has_drained: bool = False  # for an overdue lease
+    # Of the runs that had no script at the last `node sync`: whether they had none at the one before either.
+    without_script: list[tuple[str, int, bool]] = field(default_factory=list)
 
 
 class RecordFile:
@@ -86,7 +88,7 @@ class RecordFile:
         return read_message(self._path, NodeRecords, max_bytes=1 << 20, owner=os.geteuid()) or NodeRecords()
 
     def write(self, contents: NodeRecords, *, durably: bool = False) -> None:
-        write_message(self._path, contents)
+        write_message(self._path, contents, mode=0o600)
         if not durably:
             return
         for path in (self._path, self._directory):
@@ -100,6 +102,7 @@ class RecordFile:
     def editing(self) -> Iterator[NodeRecords]:
         """Hold the node's lock, and save the records afterwards. The lock also serializes calls to the driver."""
         self._directory.mkdir(mode=0o755, parents=True, exist_ok=True)
+        self._directory.chmod(0o711)  # a job reads its own files by name, and must not list those of others
         with locked(self._directory / "lock", wait_s=_LOCK_WAIT_S):
             contents = self.read()
             try:

@@ -192,7 +192,8 @@ class Slices:
         indexes = sorted({*self._config.managed.indexes_on(self._node), *self.contents.leases})
         gpus = tuple(self._with_refusal(replace(self._report_gpu(it), lease=self._report_lease(it))) for it in indexes)
         kept = self.contents
-        return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks)
+        lost = tuple((job_id, run) for job_id, run, is_confirmed in kept.without_script if is_confirmed)
+        return NodeReport(self._node, kept.sequence, gpus, tuple(kept.failures), kept.hooks, lost)
 
     def _with_refusal(self, report: GpuReport) -> GpuReport:
         refusal = self.contents.refusals.get(report.index)

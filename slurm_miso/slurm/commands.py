@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from slurm_miso.config import Config
@@ -16,11 +16,13 @@ from slurm_miso.model.endings import Ending
 from slurm_miso.model.one_gpu_job import OLDEST_SLURM, OneGpuQueue
 from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.precedence import Precedence
+from slurm_miso.model.privacy import Privacy
 from slurm_miso.model.reservation import Reservation
 from slurm_miso.model.ticket import without_ticket, write_ticket
 from slurm_miso.slurm import listings, own_request
 from slurm_miso.slurm.accounting import Accounting, enforces_limits
 from slurm_miso.slurm.age import with_restored_age
+from slurm_miso.slurm.drift import DriftReader
 from slurm_miso.slurm.endings import recent_endings
 from slurm_miso.slurm.gpu_defaults import GpuDefaults
 from slurm_miso.slurm.gpu_requests import GpuRequests
@@ -29,7 +31,7 @@ from slurm_miso.slurm.leases import LeaseCommands
 from slurm_miso.slurm.node_notes import read_node_notes
 from slurm_miso.slurm.one_gpu_jobs import OneGpuJobs
 from slurm_miso.slurm.precedence import PrecedenceReader, preempts_by_qos
-from slurm_miso.slurm.shell import Shell
+from slurm_miso.slurm.shell import UNKNOWN_JOB, Shell
 
 GATE = "slurm-miso"
 _SETTINGS_KEPT_S = 10
@@ -42,7 +44,7 @@ _NOT_A_REFUSAL = re.compile(
     r"|Connection (refused|reset by peer|timed out)|Transport endpoint is not connected|Unable to connect to database"
     r"|Resource temporarily unavailable|Slurm temporarily unable to accept job|RPC rate limit exceeded"
     r"|Slurm backup controller in standby mode|Controller is in standby mode|Unable to create job record"
-    r"|Job can not be altered now|Job update not available right now|Invalid job id specified"
+    rf"|Job can not be altered now|Job update not available right now|{UNKNOWN_JOB}"
     r"|Job has already finished|Job/step already completing or completed"
     r"|Job is no longer pending execution|Job is not pending nor running"
 )
@@ -57,7 +59,7 @@ class SlurmCommands:
         self._gpu_defaults = GpuDefaults(self.shell)
         self._gpu_requests = GpuRequests(self.shell)
         self._precedence = PrecedenceReader(self.shell)
-        self._memo = JobMemo()
+        self._memo, self._drift = JobMemo(), DriftReader()
         self.one_gpu_jobs = OneGpuJobs(self.shell, self._accounting)
         self._leases = LeaseCommands(self.shell)
         self._settings: Mapping[str, str] = {}
@@ -85,8 +87,12 @@ class SlurmCommands:
         plain_running = listings.plain_running_of(rows if precedence.preempts_by else ())
         without_gpus = self._gpu_requests.left_out_of(listings.waiting_without_gres(rows))
         cluster = replace(cluster, cpu_requests=listings.cpu_requests_of(without_gpus), plain_running=plain_running)
-        cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings))
+        cluster = replace(cluster, gpu_defaults=self._gpu_defaults.read(settings), privacy=Privacy.of(settings))
         cluster = replace(cluster, withdraws_starts_without_prolog=listings.withdraws_starts_without_prolog(settings))
+        has_licence = cluster.gate_until_s is not None or LICENCE in self._read_licences()
+        cluster = replace(cluster, drift=self._drift.read(settings, has_licence=has_licence))
+        if cluster.drift.lacks_gate:
+            self._settings_read_s = float("-inf")  # so that a repair is seen at once
         return self._accounting.with_limits(cluster, settings)
 
     def settings(self) -> Mapping[str, str]:
@@ -128,7 +134,9 @@ class SlurmCommands:
             "StartTime": "now" if update.start_now else None,
         }
         edits = {name: str(value) for name, value in fields.items() if value is not None}
-        if job.is_only_offered:
+        if update.held is not None:
+            self._set_hold(job, edits["AdminComment"], held=update.held)
+        elif job.is_only_offered:
             self._replace_with_slice(job, edits)
         elif edits:
             changes_type = update.compute and update.mig_type != job.mig_type
@@ -139,6 +147,14 @@ class SlurmCommands:
             nodes = f"NodeList={update.rebill_on},{update.rebill_on}"
             with tempfile.TemporaryDirectory() as directory:  # scontrol leaves two scripts where it runs
                 self._run("scontrol", "update", f"JobId={job.id}", nodes, cwd=directory)
+
+    def _set_hold(self, job: SlurmJob, comment: str, *, held: bool) -> None:
+        """The ticket in `comment` says that the hold is ours, so it is marked for as long as the job is held."""
+        if held:
+            self._run("scontrol", "update", f"JobId={job.id}", "Priority=0", f"AdminComment={comment}")
+        else:
+            self._run("scontrol", "release", job.id)
+            self._run("scontrol", "update", f"JobId={job.id}", f"AdminComment={comment}")
 
     def _replace_with_slice(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         assert job.ticket.own
@@ -180,6 +196,10 @@ class SlurmCommands:
         self._run("scancel", "--quiet", "--signal=TERM", job.id)
 
     def node_notes(self) -> Mapping[str, tuple[str, ...]]:
+        if Privacy.of(self.settings()).hidden & {"nodes", "partitions"}:
+            with suppress(MisoError):  # Slurm answers only its operators
+                return read_node_notes(self.shell, self._reservations())
+            return {}
         return read_node_notes(self.shell, self._reservations())
 
     def pool(self, config: Config) -> PoolListing:
@@ -239,9 +259,10 @@ class SlurmCommands:
 
     def _free_licences(self, jobs: Iterable[SlurmJob]) -> Mapping[str, int]:
         is_needed = any(job.own_licences and job.waiting for job in jobs)
-        return (
-            listings.parse_free_licences(self._run("scontrol", "--oneliner", "show", "licenses")) if is_needed else {}
-        )
+        return self._read_licences() if is_needed else {}
+
+    def _read_licences(self) -> Mapping[str, int]:
+        return listings.parse_free_licences(self._run("scontrol", "--oneliner", "show", "licenses"))
 
     def _edit(self, job: SlurmJob, edits: Mapping[str, str]) -> None:
         self._run("scontrol", "update", f"JobId={job.id}", *(f"{name}={value}" for name, value in edits.items()))

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Collection
 
-from slurm_miso.errors import MisoError
 from slurm_miso.model.endings import Ending
 from slurm_miso.slurm import listings
-from slurm_miso.slurm.shell import Shell
+from slurm_miso.slurm.shell import Shell, unless_forgotten
 
 _FIELDS = ("JobArrayID", "State", "EndTime", "exit_code", "NodeList", "tres-per-node")
 _RUN_FIELDS = "JobID,State,End,ExitCode,NodeList,ReqTRES"
@@ -16,13 +15,10 @@ _MOST_NAMED = 200  # beyond this, one listing of all jobs is cheaper than a long
 def recent_endings(shell: Shell, job_ids: Collection[str]) -> dict[str, Ending]:
     """Leaves out the jobs that have not ended, and those that slurmctld has forgotten."""
     named = [f"--jobs={','.join(job_ids)}"] if len(job_ids) <= _MOST_NAMED else []
-    try:
-        options = "--noheader", "--all", "--array", "--states=all", f"--Format={listings.format_of(_FIELDS)}"
+    options = "--noheader", "--all", "--array", "--states=all", f"--Format={listings.format_of(_FIELDS)}"
+    listing = ""
+    with unless_forgotten():
         listing = shell.run("squeue", *options, *named)
-    except MisoError as error:
-        if "invalid job id" not in str(error).lower():
-            raise
-        return {}
     found = (_recent(row) for row in listings.rows_of(listing, _FIELDS) if row["EndTime"].isdecimal())
     return {it.job_id: it for it in found if it.job_id in job_ids and it.is_final}
 

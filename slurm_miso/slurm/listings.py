@@ -83,6 +83,10 @@ def is_a_stop(reason: str) -> bool:
     return bool(_STOPS.match(reason))
 
 
+def asks_for_mig(row: Row) -> bool:
+    return bool(_ASKS_FOR_MIG.search(row["tres-per-node"]))
+
+
 def format_of(fields: Sequence[str]) -> str:
     return ",".join(f"{name}:{SEPARATOR}" for name in fields)
 
@@ -106,7 +110,7 @@ def jobs_of(
     for row in rows:
         ticket = read_ticket(row["admin_comment"])
         is_heterogeneous = "+" in row["JobArrayID"]  # the submit plugin rejects those
-        if (ticket or _ASKS_FOR_MIG.search(row["tres-per-node"])) and not is_heterogeneous:
+        if (ticket or asks_for_mig(row)) and not is_heterogeneous:
             jobs.append(reader.job_of(row, ticket))
     return jobs
 
@@ -215,7 +219,7 @@ def cpu_requests_of(rows: Iterable[Row]) -> frozenset[CpuRequest]:
 
 
 def plain_running_of(rows: Iterable[Row]) -> frozenset[JobClass]:
-    running = (row for row in rows if row["State"] == "RUNNING" and not _ASKS_FOR_MIG.search(row["tres-per-node"]))
+    running = (row for row in rows if row["State"] == "RUNNING" and not asks_for_mig(row))
     return frozenset(JobClass((row["Partition"],), row.get("QOS", "")) for row in running)
 
 
@@ -261,6 +265,7 @@ def parse_nodes(listing: str, reservations: Sequence[Reservation]) -> tuple[dict
             reservations=frozenset(reserved[name]),
             mig_types=frozenset(re.findall(r"(?:^|,)mig:(\w+):\d", row["Gres"])),
             ram_mib=int(row["Memory"]),
+            has_mig=bool(re.search(r"(?:^|,)mig:", row["Gres"])),
             has_spare_tokens=bool(re.search(r"(?:^|,)mig:\w+:[58]\b", row["Gres"])),
             gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["Gres"])),
             used_gpus=sum(int(count) for _, count in _WHOLE_GPUS.findall(row["GresUsed"])),

@@ -4,13 +4,25 @@ import os
 import pwd
 import re
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from slurm_miso.errors import MisoError
 
 TIMEOUT_S = 30
+UNKNOWN_JOB = "Invalid job id"
 Submit = Callable[[Mapping[str, str], Sequence[str]], str]
+
+
+@contextmanager
+def unless_forgotten() -> Iterator[None]:
+    """Leaves the block quietly if Slurm does not know the job, which it forgets after MinJobAge."""
+    try:
+        yield
+    except MisoError as error:
+        if UNKNOWN_JOB not in str(error):
+            raise
 
 
 class Shell:

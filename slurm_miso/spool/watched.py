@@ -5,7 +5,6 @@ watched/NODE/latest.json        a `NodeWatch`
 users/UID/watched/NODE.json     that user's latest runs on the node
 """
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,7 +31,7 @@ class WatchedRuns:
         self._spool, self._root = spool, spool.root / "watched"
 
     def may_read_all(self) -> bool:
-        return os.geteuid() in (0, self._spool.owner())
+        return self._spool.may_read_all()
 
     def read_all(self, since_s: float = 0.0) -> list[WatchedRun]:
         """Everyone's runs that ended at or after `since_s`, and those still running, in order of their start.

@@ -10,8 +10,8 @@ from dataclasses import replace
 from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import WAITING, Instruction, Phase, Report, Verb
 from slurm_miso.slurm.own_job import OwnJobClient
-from slurm_miso.spool.files import write_message
-from slurm_miso.spool.layout import REPORT_NAME, Spool
+from slurm_miso.spool.files import read_message, write_message
+from slurm_miso.spool.layout import INSTRUCTION_NAME, REPORT_NAME, Spool
 from slurm_miso.wrapper.journal import Stint
 from slurm_miso.wrapper.log import say as say
 from slurm_miso.wrapper.pins import Pins
@@ -49,7 +49,7 @@ class SpoolLink:
             threading.Thread(target=self._await_mps, daemon=True).start()
 
     def publish(self, report: Report) -> None:
-        before, self._report = self._report, replace(report, under_mps=self._under_mps)
+        before, self._report = self._report, replace(report, under_mps=self._under_mps, reads_own_directory=True)
         if not before or (before.phase, before.move, before.can_save) != (report.phase, report.move, report.can_save):
             self._wake.set()
 
@@ -126,7 +126,7 @@ class SpoolLink:
             self._written = report
 
     def _read(self) -> None:
-        instruction = self._spool.read_instruction(self._journal.job_id)
+        instruction = read_message(self._journal.directory / INSTRUCTION_NAME, Instruction, max_bytes=4096)
         self._pinned_because = self._pins.reason()
         is_ours = instruction and (instruction.run, instruction.since) == (self._journal.run, self._journal.since)
         self._instruction = instruction if is_ours else None
@@ -135,7 +135,7 @@ class SpoolLink:
         """The daemon reads only running jobs' reports, so the notices of a very short run could miss `explain`."""
         report = self._written
         while report and report.notices and report.phase is Phase.ENDED:
-            story = self._spool.read_event_log(self._journal.job_id)
+            story = self._spool.views.read_event_log(self._journal.job_id)
             if not story or any(event.text.endswith(report.notices[-1]) for event in story.events):
                 return
             time.sleep(_WAITING_POLL_S)  # until `close` stops waiting

@@ -191,8 +191,8 @@ def test_p1_its_save_fails_and_it_trains_on(cluster):
 
 @contextmanager
 def mounted_over_the_spool(cluster, *options):
-    """A full or read-only file system, in place of the folder of instructions."""
-    folder = spool_of(cluster).root / "orders"
+    """A full or read-only file system, in place of the folder of the jobs' reports and instructions."""
+    folder = spool_of(cluster).root / "jobs"
     if subprocess.run(["mount", "-t", "tmpfs", *options, "tmpfs", folder], capture_output=True).returncode:
         pytest.skip("this user cannot mount a file system")
     try:

@@ -8,8 +8,10 @@ import time
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from slurm_miso.node.watch.metrics import WatchMetrics
 from tests.helpers import ROOT, WHOLE, assert_each_step_ran_once, text_of, wait_for
 
 pytestmark = pytest.mark.slurm
@@ -124,7 +126,10 @@ def test_metrics_and_site_commands_follow_a_resize(start_cluster, open_directory
     told = re.findall(r"(\w+) (\S+) MIG-", text_of(open_directory / "told"))
     assert told == [("made", WHOLE), ("going", WHOLE), ("made", "3g.20gb")]
     examples = (ROOT / "etc/alerts.yml").read_text() + json.dumps(json.loads((ROOT / "etc/grafana.json").read_text()))
-    assert set(re.findall(r"slurm_miso_\w+", examples)) <= set(re.findall(r"slurm_miso_\w+", metrics_page(address)))
+    served = metrics_page(address) + generate_latest(WatchMetrics().registry).decode()
+    assert set(re.findall(r"slurm_miso_\w+", examples)) <= set(re.findall(r"slurm_miso_\w+", served))
+    assert value("gate_shut") == value("submit_plugin_loaded") == value("hooks_loaded") == value("gres_offered") == 1
+    assert 0 < value("job_seconds_total") < value("gpu_seconds_total")
 
 
 def test_metrics_say_until_when_a_gpu_is_borrowed(start_cluster):

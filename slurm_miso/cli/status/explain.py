@@ -137,7 +137,9 @@ def _of_whole_gpu_job(found: Explanation, whole: WholeGpu) -> list[str]:
 
 
 def _of_queued_job(found: Explanation, now: JobStatus) -> list[str]:
-    where = f" on {now.profile} of {now.node} GPU {now.gpu}" if now.profile else ""
+    where = f" on {now.profile}" if now.profile else ""
+    if now.node:
+        where += f" of {now.node} GPU {now.gpu}"
     if now.state == "GATED":
         where += " (waiting for slurm-miso to give it a slice)"
     lines = [f"Job {now.job_id} ({found.asked}) is {now.state}{where}. Restarts so far: {now.restarts}."]

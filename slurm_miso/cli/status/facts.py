@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slurm_miso.config import Config
-from slurm_miso.model.cluster import SlurmJob, State
+from slurm_miso.model.cluster import SlurmJob, State, job_number
 from slurm_miso.model.controls import Controls
 from slurm_miso.model.daemon_status import DaemonStatus, LeaseStatus
-from slurm_miso.model.geometry import gpu_key
-from slurm_miso.model.messages import GpuReport, Phase, Report
+from slurm_miso.model.geometry import GpuId, gpu_key
+from slurm_miso.model.messages import GpuReport, Phase, Report, SliceState
+from slurm_miso.model.views import HIDDEN_NODE
 from slurm_miso.spool.files import BadMessage
 from slurm_miso.spool.layout import Spool
 
@@ -82,13 +83,15 @@ def gather(config: Config, jobs: Sequence[SlurmJob], node_notes: Mapping[str, tu
     with spool.as_service():
         daemon_status, controls = spool.read_daemon_status(), spool.read_controls()
         reported = spool.read_gpus(config.managed)
+        ordered = sorted(spool.restore_tickets(jobs), key=lambda job: job_number(job.id))
+        tenants = {(place.gpu_id, place.start): job.id for job in ordered if (place := job.place)}
         leases, pooled = list(daemon_status.leases if daemon_status else ()), config.pooled
         lease_on = {(it.node, it.gpu): it for it in leases}
         resting = {gpu_key(gpu_id) for gpu_id, it in reported.items() if it.fault}
         resting.update(daemon_status.resting if daemon_status else ())
         gpus = [
             replace(
-                _gpu(*gpu_id, reported.get(gpu_id)),
+                _gpu(*gpu_id, reported.get(gpu_id), tenants),
                 drained=gpu_key(gpu_id) in controls.drained,
                 resting=gpu_key(gpu_id) in resting,
                 pooled=gpu_id in pooled,
@@ -102,7 +105,6 @@ def gather(config: Config, jobs: Sequence[SlurmJob], node_notes: Mapping[str, tu
             *(daemon_status.notices if daemon_status else ()),
             *_operator_warnings(controls),
         ]
-        ordered = sorted(spool.restore_tickets(jobs), key=lambda job: [int(number) for number in job.id.split("_")])
         return Status(gpus, [_job(job, spool, daemon_status) for job in ordered], warnings, controls.paused, leases)
 
 
@@ -121,13 +123,16 @@ def _warnings(config: Config, daemon_status: DaemonStatus | None) -> list[str]:
     return [f"the daemon {since}: running jobs continue, but new jobs will not start"]
 
 
-def _gpu(node: str, index: int, report: GpuReport | None) -> GpuStatus:
+def _gpu(node: str, index: int, report: GpuReport | None, tenants: Mapping[tuple[GpuId, int], str]) -> GpuStatus:
+    """`tenants` names, by a slice's GPU and start, the user's own jobs in a report that names none."""
     if not report or not report.model:
         return GpuStatus(node, index, None, 0, [], report.problem if report else "the node has not reported this GPU")
-    slices = [
-        SliceStatus(it.profile, it.start, it.slots, it.job_id, it.state, it.note, it.sharers) for it in report.slices
-    ]
-    return GpuStatus(node, index, report.model.name, report.model.whole.slots, slices, "")
+    slices = []
+    for it in report.slices:
+        job_id = it.job_id or (tenants.get(((node, index), it.start)) if it.state is SliceState.READY else None)
+        slices.append(SliceStatus(it.profile, it.start, it.slots, job_id, it.state, it.note, it.sharers))
+    problem = report.problem if report.problem == HIDDEN_NODE else ""
+    return GpuStatus(node, index, report.model.name, report.model.whole.slots, slices, problem)
 
 
 def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> JobStatus:
@@ -140,7 +145,7 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
         job_id=job.id,
         uid=job.uid,
         state=_MOVING.get(current.phase, state) if current else state,
-        profile=job.place.profile if job.place else None,
+        profile=_profile(job, spool),
         node=job.place.node if job.place else None,
         gpu=job.place.gpu if job.place else None,
         restarts=job.run,
@@ -150,6 +155,14 @@ def _job(job: SlurmJob, spool: Spool, daemon_status: DaemonStatus | None) -> Job
         reason=_reason(job, daemon_status),
         start_estimate_s=daemon_status.start_estimates_s.get(job.id) if daemon_status and job.waiting else None,
     )
+
+
+def _profile(job: SlurmJob, spool: Spool) -> str | None:
+    """Slurm's operators and coordinators may see a job that we publish nothing of. They get the size that it shows."""
+    if job.place:
+        return job.place.profile
+    is_hidden = job.state in (State.RUNNING, State.PAUSED) and not (job.ticket_in_comment or spool.may_read_all())
+    return f"{job.compute}g" if is_hidden else None
 
 
 def _report(job: SlurmJob, spool: Spool) -> Report | None:
@@ -171,8 +184,8 @@ def _state(job: SlurmJob) -> str:
 
 def _reason(job: SlurmJob, daemon_status: DaemonStatus | None) -> str:
     reason = daemon_status.reasons.get(job.id, "") if daemon_status else ""
-    if job.waiting and not reason:
-        reason = "waiting for the daemon"
+    if job.waiting and not reason:  # Slurm shows the ticket's note to those who may see the job
+        reason = job.ticket.note if daemon_status and job.ticket.note else "waiting for the daemon"
     if job.ticket.rebuilt:
         return f"{reason}; {_REBUILT}" if reason else _REBUILT
     return reason

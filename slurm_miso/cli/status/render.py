@@ -13,6 +13,7 @@ from rich.text import Text
 
 from slurm_miso.cli.status.facts import GpuStatus, JobStatus, SliceStatus, Status
 from slurm_miso.model.daemon_status import LeaseStatus
+from slurm_miso.model.views import HIDDEN_NODE
 
 _BAR_COLUMNS = 48
 _WAITING_SHOWN, _LEASES_SHOWN = 30, 5
@@ -44,8 +45,8 @@ def describe_lease(lease: LeaseStatus) -> str:
     when = ""
     if lease.state == "waiting" and lease.start_s:
         when = f", and Slurm expects to start it at {clock(lease.start_s)}"
-    elif lease.state == "borrowed":
-        when = f" until {clock(lease.until_s)}" if lease.until_s else " with no time limit"
+    elif lease.state == "borrowed" and lease.until_s:
+        when = f" until {clock(lease.until_s)}"
     return f"{lease.state}{when}, because {lease.reason}"
 
 
@@ -53,7 +54,7 @@ def _state(gpu: GpuStatus) -> str:
     parts = []
     if gpu.lease:
         parts.append(f"lease {gpu.lease.lease_id} {describe_lease(gpu.lease)}")
-    elif gpu.pooled:
+    elif gpu.pooled and gpu.problem != HIDDEN_NODE:
         parts.append("Slurm's")
     if gpu.drained:
         parts.append("drained")
@@ -112,7 +113,7 @@ def _bar(gpu: GpuStatus) -> Text:
 
 
 def _label(found: SliceStatus, room: int) -> str:
-    name = found.job_id if found.state == "ready" and found.job_id else found.state
+    name = (found.job_id or "in use") if found.state == "ready" else found.state
     name = "+".join([name, *found.sharers])
     choices = f"{name} {found.profile}", f"{name} {found.profile.partition('.')[0]}", name
     return next((text for text in choices if len(text) <= room), name[-room:] if name == found.job_id else name[:room])

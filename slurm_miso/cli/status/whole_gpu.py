@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from slurm_miso.cli.status.history import remembered
 from slurm_miso.daemon.control.routing import kinds, rules
 from slurm_miso.daemon.settings import Settings
-from slurm_miso.errors import MisoError
 from slurm_miso.model.cluster import Cluster, SlurmJob
 from slurm_miso.model.history import Evidence
 from slurm_miso.model.one_gpu_job import OLDEST_SLURM, OneGpuJob
+from slurm_miso.model.privacy import Privacy
 from slurm_miso.model.ticket import Ticket
 from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.policies.routing.refusal import Refusal, Rule
@@ -24,6 +24,7 @@ from slurm_miso.policies.routing.useful import Host, useful
 from slurm_miso.slurm import listings, one_gpu_listing
 from slurm_miso.slurm.commands import SlurmCommands
 from slurm_miso.slurm.listings import Row
+from slurm_miso.slurm.shell import unless_forgotten
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
@@ -31,6 +32,10 @@ _HARMS = {RunEnd.FAILED: "failed, or seemed to, on", RunEnd.OUT_OF_MEMORY: "met 
 _AFTER_HARM = (
     "The second run found whatever files the first had left. "
     "Its kind gets no slice until you run `slurm-miso history --forget`."
+)
+_NODES_HIDDEN = (
+    "no slice has been chosen for it. The reason depends on the nodes, which Slurm's PrivateData hides. "
+    "`slurm-miso watched` shows what holds its kind back."
 )
 _MANY_GPUS = 10**6
 _NOBODY_SOONER = Refusal(Rule.USEFUL, "a slice would have started no job sooner")
@@ -58,6 +63,8 @@ def why_whole(settings: Settings, slurm: SlurmCommands, job_id: str) -> WholeGpu
     own = [run for run in runs if run.job_id == job_id]
     if not row and not (config.routes and own and not own[-1].profile):
         return None
+    if Privacy.of(slurm.settings()).hidden & {"nodes", "partitions"} and os.getuid():
+        return WholeGpu(state, str(_harm_of_slice(own) or _NODES_HIDDEN))
     cluster = slurm.cluster()
     asked = slurm.one_gpu_jobs.one(row, config, cluster, slurm.settings()) if row else _as_recorded(own[-1])
     if state == "PENDING":
@@ -71,12 +78,9 @@ def why_whole(settings: Settings, slurm: SlurmCommands, job_id: str) -> WholeGpu
 
 def _row_of(slurm: SlurmCommands, job_id: str) -> Row | None:
     """For a whole array, that of a task which waits, if any does."""
-    try:
+    rows = []
+    with unless_forgotten():
         rows = one_gpu_listing.read_rows(slurm.shell, "--states=all", "--array", f"--jobs={job_id}")
-    except MisoError as error:
-        if "invalid job id" in str(error).lower():
-            return None
-        raise
     return next((row for row in rows if row["State"] == "PENDING"), rows[0]) if rows else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from slurm_miso.config import Config
-from slurm_miso.daemon.control.gate import closing, comments, gpu_failures, refused_edits
+from slurm_miso.daemon.control.gate import closing, comments, drift, gpu_failures, lost_jobs, refused_edits
 from slurm_miso.daemon.control.learning import history, measurements, mps_samples
 from slurm_miso.daemon.control.leases import held_leases, lenders, pool_input, setbacks, waiting_leases
 from slurm_miso.daemon.control.leases import status as lease_status
@@ -66,7 +66,10 @@ def reconcile(
     tick, routed_sizes = tick.with_jobs(offered.jobs), offered.sizes
 
     # Carry on with what is under way.
+    held = drift.newly_held(tick)
+    tick = out.take(tick.with_jobs(held) if held else tick, drift.hold(held))
     tick = out.take(tick, closing.keep_closed(tick))
+    tick = out.take(tick, lost_jobs.recover(tick))
     tick = out.take(tick, protocol.advance(tick))
     capacity, admissions = arrivals.admit(tick, Capacity.observe(tick), routed_sizes)
     tick = out.take(tick, admissions)
@@ -109,6 +112,7 @@ def reconcile(
     # Tell the wrappers and the users.
     tick = out.take(tick, instructions.send(tick))
     tick = out.take(tick, reasons.of_moves(tick))
+    tick = out.take(tick, drift.release(tick, out.edited_jobs()))
     tick = out.take(tick, comments.tidy(tick, out.edited_jobs()))
     tick = out.take(tick, comments.post_notes(tick, out.reasons, out.edited_jobs()))
 
@@ -137,6 +141,8 @@ def _is_busy(tick: Tick, capacity: Capacity, actions: Iterable[Action]) -> bool:
 def _problems(tick: Tick, snapshot: Snapshot, refusal: str) -> tuple[Problem, ...]:
     return (
         *policy_call.problems(refusal),
+        *drift.problems(tick),
+        *lost_jobs.problems(tick),
         *gpu_failures.problems(tick),
         *refused_edits.problems(tick),
         *policy_input.problems(tick),

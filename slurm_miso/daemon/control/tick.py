@@ -29,6 +29,7 @@ from slurm_miso.model.pool_listing import PoolListing
 from slurm_miso.model.snapshot import LENGTHS_KEPT
 from slurm_miso.model.watched import WatchedRun
 
+_ALL = -1  # as the owner of a lease, which serves every user
 _blank_record = lru_cache(maxsize=1 << 15)(JobRecord)  # most waiting jobs have no record of their own
 
 
@@ -49,6 +50,21 @@ class TickInput:
     watched_nodes: frozenset[str] = frozenset()  # those whose watcher is at work
     # For each job with a `JobRecord.command` that has just completed, the peaks of its stages; none if it has failed.
     final_peaks: Mapping[str, tuple[Peak, ...]] = field(default_factory=dict)
+
+    @property
+    def may_requeue(self) -> bool:
+        """Whether running jobs may be asked to make way. Without the gate they could not wait for another slice."""
+        return not (self.controls.paused or self.cluster.drift.stops_jobs)
+
+    def for_owner(self, job: SlurmJob, text: str) -> str:
+        """The text without what Slurm hides from the job's owner."""
+        if not self.cluster.privacy.hidden:
+            return text
+        return self.cluster.privacy.censored(text, lambda it: self._owners.get(it) in (job.uid, _ALL), job.reservation)
+
+    @cached_property
+    def _owners(self) -> dict[str, int]:
+        return {job.id: job.uid for job in self.cluster.jobs} | {lease.id: _ALL for lease in self.pool.leases}
 
 
 @dataclass(frozen=True)
@@ -162,7 +178,7 @@ class Tick:
         is_set_aside = gpu_key(gpu_id) in self.ledger.resting or gpu_key(gpu_id) in self.input.controls.drained
         has_hooks = gpu and self.input.nodes[gpu_id[0]].hooks is not HookState.MISSING
         can_be_cut = gpu and gpu.model and not gpu.fault and not gpu.is_refused
-        return bool(node and node.usable and can_be_cut and has_hooks and not is_set_aside)
+        return bool(node and node.usable and node.has_mig and can_be_cut and has_hooks and not is_set_aside)
 
     def model_of(self, place: Place | None) -> GpuModel | None:
         """The model of the place's GPU, or None if that GPU is unusable or has no such profile."""

@@ -11,12 +11,12 @@ from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, warning
 from slurm_miso.install.doctor.settings import REINSTALL
 from slurm_miso.model.one_gpu_job import OLDEST_SLURM
+from slurm_miso.model.watched import SILENT_S
 from slurm_miso.slurm.accounting import bills_only_gpus, enforces_limits, has_database, read_partitions
 from slurm_miso.slurm.listings import release
 from slurm_miso.spool.layout import Spool
 from slurm_miso.spool.watched import WatchedRuns
 
-_SILENT_S = 180
 _GPU_VARIABLE = re.compile("SLURM_JOB_GPUS|CUDA_VISIBLE_DEVICES")
 
 
@@ -71,7 +71,7 @@ def _unwatched_nodes(context: CheckContext) -> Findings:
         return
     for node in context.config.managed.nodes:
         latest = store.read_latest(node)
-        if not latest or latest.written_s < time.time() - _SILENT_S:
+        if not latest or latest.written_s < time.time() - SILENT_S:
             yield warning(
                 f"{node} is not being watched, so no gpu:1 job gets a slice there",
                 "Run this on the node: systemctl enable --now slurm-miso-watch",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from slurm_miso.model.watched import RunEnd
+from slurm_miso.model.watched import RunEnd, peak_tolerance_mib
 
 # A program can catch any of these and go on with a smaller batch, or on the CPU.
 _LACK_OF_MEMORY = re.compile(
@@ -20,14 +20,13 @@ _FAILURE = re.compile(
     r"|Segmentation fault|core dumped|\bAborted\b|terminate called|(?i:cuda error)|CU[A-Z]+_(ERROR|STATUS)_(?!SUCCESS)"
 )
 _LAST_LINES = 40
-_AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
 
 
 def end_by_peak(peak_mib: int | None, proved_mib: int, slice_mib: int, *, hides_failure: bool) -> RunEnd:
     """A program that halves its batch until it fits may print nothing, but it ends up with over half of the slice."""
     if peak_mib is None:
         return RunEnd.COMPLETED
-    if peak_mib > max(slice_mib / 2, proved_mib + max(proved_mib * _AGREEMENT, _LEAST_AGREEMENT_MIB)):
+    if peak_mib > max(slice_mib / 2, proved_mib + peak_tolerance_mib(proved_mib)):
         return RunEnd.OUT_OF_MEMORY
     never_reached_its_work = hides_failure and peak_mib < proved_mib / 2
     return RunEnd.FAILED if never_reached_its_work else RunEnd.COMPLETED

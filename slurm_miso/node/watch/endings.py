@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from slurm_miso.errors import MisoError
 from slurm_miso.model.script_verdict import ScriptVerdict
 from slurm_miso.model.watched import RunEnd, WatchedRun
 from slurm_miso.node.watch.followed import with_verdict
 from slurm_miso.slurm import listings
-from slurm_miso.slurm.shell import Shell
+from slurm_miso.slurm.shell import Shell, unless_forgotten
 
 _FIELDS = ("JobID", "RestartCnt", "State")
 _ENDS = {
@@ -60,12 +59,9 @@ class Endings:
 
     def _read(self, raw_ids: Collection[str]) -> dict[str, listings.Row]:
         options = "--noheader", "--all", "--states=all", f"--Format={listings.format_of(_FIELDS)}"
-        try:
+        listing = ""
+        with unless_forgotten():
             listing = self._shell.run("squeue", *options, f"--jobs={','.join(raw_ids)}", timeout_s=_TIMEOUT_S)
-        except MisoError as error:
-            if "invalid job id" not in str(error).lower():  # Slurm forgets a job after MinJobAge
-                raise
-            return {}
         return {row["JobID"]: row for row in listings.rows_of(listing, _FIELDS)}
 
 

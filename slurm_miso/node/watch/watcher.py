@@ -244,7 +244,7 @@ class Watcher:
 
     @contextmanager
     def _sole_instance(self) -> Iterator[None]:
-        self._node_dir.mkdir(mode=0o755, parents=True, exist_ok=True)
+        self._node_dir.mkdir(mode=0o711, parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:  # a hook holds the lock for a moment, to see whether a watcher runs
                 stack.enter_context(locked(self._node_dir / "watch.lock", wait_s=1))

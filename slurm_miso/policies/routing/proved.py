@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from slurm_miso.model.geometry import GpuModel, Profile
 from slurm_miso.model.history import Evidence, SeenRun
+from slurm_miso.model.watched import peak_tolerance_mib
 from slurm_miso.policies.routing.candidate import Candidate
 from slurm_miso.policies.routing.refusal import Refusal, Rule
 
 WATCHED_JOBS = 5
 _MEMORY_MARGIN, _SPARE_MIB = 1.25, 512
-_AGREEMENT, _LEAST_AGREEMENT_MIB = 0.1, 256
 _CUT_SHORT = 0.1  # of the median length
 WHICH_JOBS_COUNT = (
     "Jobs are of one kind if they differ only in numbers, as an array's tasks do. "
@@ -36,8 +36,7 @@ class Proof(Struct, frozen=True, cache_hash=True):
 
     @property
     def tolerance_mib(self) -> float:
-        """Peaks that are no further apart than this agree."""
-        return max(self.peak_mib * _AGREEMENT, _LEAST_AGREEMENT_MIB)
+        return peak_tolerance_mib(self.peak_mib)
 
 
 def highest_peak_mib(size: Profile) -> int:

@@ -213,7 +213,7 @@ def test_a_running_job_of_the_first_release_keeps_its_spool_directory(stage, run
 
 def test_an_order_for_an_older_job_with_the_same_id_is_ignored(stage):
     become_job(stage, "7", "7-1700000000")
-    stage.spool.write_instruction("7", Instruction(0, 1, Verb.GO, "stale", since=1600000000))
+    stage.spool.write_instruction(os.getuid(), "7", Instruction(0, 1, Verb.GO, "stale", since=1600000000))
     stage.start(*STEP)
     assert stage.report(lambda report: report.batches > 20).answered == 0
 

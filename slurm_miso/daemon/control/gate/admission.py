@@ -67,7 +67,7 @@ def admit(tick: Tick, job: SlurmJob, place: Place, reason: str, waits_because: s
         budget=allowed,
         own_nice=job.ticket.own_nice if nice is None else own_nice(job),
         below_request=gpu_memory.is_below_request(tick, job, model, place),
-        note=waits_because or place.profile,
+        note=tick.input.for_owner(job, waits_because) or place.profile,
         claims=bool(waits_because),
     )
     if ticket.own:

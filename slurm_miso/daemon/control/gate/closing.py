@@ -22,6 +22,8 @@ _BEHIND_OTHERS = ("Priority", "Resources", "Nodes required", "ReqNodeNotAvail, M
 
 def keep_closed(tick: Tick) -> Results:
     until_s = tick.input.cluster.gate_until_s
+    if until_s is None and tick.input.cluster.drift.lacks_gate:  # Slurm would refuse each of these edits
+        return
     if until_s is None or until_s < tick.now_s + _RENEW_BEFORE_S:
         yield ShutGate("the reservation is missing" if until_s is None else "the reservation ends soon")
     for job in tick.jobs.values():

@@ -43,6 +43,6 @@ def _new_notes(tick: Tick, reasons: Mapping[str, str], edited: Set[str]) -> Resu
         # An edit clears Slurm's reason until its next pass, so a note on the reason that we infer would never settle.
         if job.stopped_by and job.reason == "None":
             continue
-        note = as_note(reasons[job.id])
+        note = as_note(tick.input.for_owner(job, reasons[job.id]))
         if note != job.ticket.note and not refused_edits.why_set_aside(tick, job):
             yield Update(job, "waits", note, ticket=replace(job.ticket, note=note), phase=ActionPhase.COMMENTS)

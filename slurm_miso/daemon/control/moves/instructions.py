@@ -4,6 +4,8 @@ An NFS client that uses directory delegations can miss a new file until the dire
 for them to be turned off, and writing again is such a change where they have not been.
 """
 
+from dataclasses import replace
+
 from slurm_miso.daemon.control.results import JobAmendment, Results, amend
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.actions import SendInstruction
@@ -23,11 +25,12 @@ def send(tick: Tick) -> Results:
         job, instruction = tick.jobs[job_id], record.instruction
         if not (instruction and instruction.run == job.run and job.state is State.RUNNING):
             continue
+        instruction = replace(instruction, reason=tick.input.for_owner(job, instruction.reason))
+        report = tick.report(job)
         is_written = instruction == tick.input.instructions.get(job_id)
-        if not is_written or (
-            tick.now_s > record.instruction_sent_s + _REPEAT_S and _is_unread(instruction, tick.report(job))
-        ):
-            yield SendInstruction(job, instruction, is_repeat=is_written)
+        if not is_written or (tick.now_s > record.instruction_sent_s + _REPEAT_S and _is_unread(instruction, report)):
+            in_public = bool(report and not report.reads_own_directory)
+            yield SendInstruction(job, instruction, is_repeat=is_written, in_public=in_public)
             yield amend(job, instruction_sent_s=tick.now_s)
 
 

@@ -187,4 +187,4 @@ def _can_move_now(tick: Tick, job: SlurmJob) -> bool:
     if not (report and report.can_save and report.phase is Phase.RUNNING and job.state is State.RUNNING):
         return False
     near_its_limit = job.limit_s is not None and job.limit_s - job.used_s < tick.config.save_timeout_s
-    return not near_its_limit and not tick.input.controls.paused and tick.now_s >= tick.record(job).backoff_until_s
+    return not near_its_limit and tick.input.may_requeue and tick.now_s >= tick.record(job).backoff_until_s

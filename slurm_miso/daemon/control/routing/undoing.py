@@ -41,6 +41,8 @@ def _follow_pending(tick: Tick, job: SlurmJob, replaced_s: int) -> Results:
 def _why_not_now(tick: Tick, job: SlurmJob, place: Place) -> str:
     if not tick.config.routes:
         return "routing has been turned off"
+    if tick.input.cluster.drift.stops_jobs:
+        return "slurm.conf has lost slurm-miso's lines"
     if job.id in tick.input.one_gpu.opted_out:
         return "its owner has asked for a whole GPU"
     if reason := stopped_by(tick, job):

@@ -19,7 +19,7 @@ from slurm_miso.model.plan import Change
 
 def carry_out(tick: Tick, job: SlurmJob, victims: Sequence[SlurmJob]) -> Results:
     """Victims that can save do so and return to the queue. The others are stopped once their grace time is over."""
-    if tick.input.controls.paused:
+    if not tick.input.may_requeue:
         return
     why = f"the site's rules let job {job.id} preempt it"
     busy = gpus_of(tick.legs)

@@ -12,7 +12,7 @@ from slurm_miso.model.ledger import Ledger
 from slurm_miso.model.messages import Phase
 from slurm_miso.model.plan import Plan
 from slurm_miso.policies import make_policy
-from tests.unit.daemon.control.scene import LEFT, RIGHT, WHOLE, Scene
+from tests.unit.daemon.control.scene import CONFIG, LEFT, RIGHT, WHOLE, Scene
 from tests.unit.policies.scenes import PRIOR
 
 
@@ -66,5 +66,5 @@ def test_a_limit_is_not_split_into_sizes_that_the_policy_never_cuts(scene, polic
 def test_refusals_are_counted():
     metrics, decision = Metrics(), Decision(Ledger(), (), (), {}, False)
     for refusal in ("why", "", "why"):
-        metrics.note(TickInput(Cluster(0, (), {}, {}, None)), Ledger(), replace(decision, refusal=refusal), 30)
+        metrics.note(TickInput(Cluster(0, (), {}, {}, None)), Ledger(), replace(decision, refusal=refusal), CONFIG)
     assert metrics.registry.get_sample_value("slurm_miso_refused_plans_total") == 2
