@@ -1,6 +1,8 @@
 """The `slurm-miso` command. Each module of `user/`, `admin/` and `research/` defines one subcommand, as `command`."""
 
+import errno
 import importlib
+import os
 import pkgutil
 from typing import Any
 
@@ -61,6 +63,9 @@ _SUMMARIES = {name: summary for section in SECTIONS.values() for name, summary i
     "sandbox down": "Stop a sandbox and remove its files.",
     "trace info": "Summarise the jobs in a trace.",
 }
+_OUT_OF_MEMORY = "ran out of memory. Use a smaller input, or a machine or a job with a higher limit (see ulimit -v)."
+# What the loader, threading and Python 3.11's own calls say when they get no memory.
+_SIGNS_OF_NO_MEMORY = ("failed to map segment", "Cannot allocate memory", "start new thread", "without exception set")
 _MODULES = {
     module.name: f"{package.__name__}.{module.name}"
     for package in (user, admin, research)
@@ -77,6 +82,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
+        if _MODULES[cmd_name].startswith(research.__name__):
+            # numpy would reserve memory for a thread on each core, which a login node's limit may not allow.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         command: click.Command = importlib.import_module(_MODULES[cmd_name]).command
         command.short_help = _SUMMARIES.get(cmd_name)
         if isinstance(command, click.Group):
@@ -95,11 +103,18 @@ class _Commands(click.Group):
         except MisoError as error:
             click.echo(f"slurm-miso: {error}", err=True)
             ctx.exit(error.exit_status)
-        except OSError as error:
-            if not error.filename:
+        except MemoryError:
+            problem = _OUT_OF_MEMORY  # printed below, once the traceback has let go of what filled the memory
+        except (ImportError, RuntimeError, SystemError) as error:
+            if not any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY):
                 raise
-            click.echo(f"slurm-miso: {error.filename}: {error.strerror}.", err=True)
-            ctx.exit(1)
+            problem = _OUT_OF_MEMORY
+        except OSError as error:
+            if error.errno != errno.ENOMEM and not error.filename:
+                raise
+            problem = _OUT_OF_MEMORY if error.errno == errno.ENOMEM else f"{error.filename}: {error.strerror}."
+        click.echo(f"slurm-miso: {problem}", err=True)
+        raise click.exceptions.Exit(1)
 
 
 @click.group("slurm-miso", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,9 +1,11 @@
 """Runs many simulations in parallel, on all cores."""
 
 import os
+import pickle
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing import TimeoutError as PoolTimeout
 from multiprocessing import active_children, get_context
 from multiprocessing.pool import IMapIterator
@@ -29,12 +31,20 @@ def on_all_cores(work: Callable[[_Task], _Answer], tasks: Sequence[_Task]) -> It
         return
     others = set(active_children())
     with get_context("spawn").Pool(min(len(tasks), cores), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        workers, answers = set(active_children()) - others, pool.imap(work, tasks)
+        workers = set(active_children()) - others
+        answers = pool.imap(partial(_pickled_answer, work), map(pickle.dumps, tasks))
         for _ in tasks:
-            yield _next_answer(answers, workers, min(len(tasks), cores))
+            yield pickle.loads(_next_answer(answers, workers, min(len(tasks), cores)))
 
 
-def _next_answer(answers: "IMapIterator[_Answer]", workers: set[BaseProcess], count: int) -> _Answer:
+def _pickled_answer(work: Callable[[_Task], _Answer], task: bytes) -> bytes:
+    """If memory runs out while the pool itself unpickles something, it prints a traceback and hangs."""
+    with suppress(MemoryError):
+        return pickle.dumps(work(pickle.loads(task)))
+    raise MemoryError  # a new one, since the first one's traceback holds on to the memory
+
+
+def _next_answer(answers: "IMapIterator[bytes]", workers: set[BaseProcess], count: int) -> bytes:
     """A pool replaces a worker that dies, but would wait for that worker's task for ever."""
     while True:
         with suppress(PoolTimeout):

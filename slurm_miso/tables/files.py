@@ -38,9 +38,16 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_rest(path: Path, file: TextIO, limit_bytes: int) -> str:
-    if path.stat().st_size > limit_bytes or len(text := file.read(limit_bytes + 1)) > limit_bytes:
+    """Reads in pieces, since one read up to the limit would hold a file that is too large twice over."""
+    if path.stat().st_size > limit_bytes:
         raise too_large(path, limit_bytes)
-    return text
+    pieces, size = [], 0
+    while piece := file.read(MAX_LINE):
+        size += len(piece)
+        if size > limit_bytes:
+            raise too_large(path, limit_bytes)
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 def stream_lines(path: Path, head: Iterable[str], file: TextIO) -> Iterator[str]:

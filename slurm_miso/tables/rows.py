@@ -1,11 +1,11 @@
 """Reads and writes CSV files."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -80,9 +80,8 @@ def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
         raise MisoError(f"{path}, line {line}: this is not UTF-8 text. Save the file as 'CSV UTF-8'.")
     if text.count("\n") > MAX_LINES:
         raise MisoError(f"{path} has more than {MAX_LINES:,} lines. Remove any blank ones, or use a shorter period.")
-    lines = io.StringIO(text).readlines()
-    start, delimiter, columns = _header(path, lines, required)
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    start, delimiter, columns = _header(path, list(islice(_lines(text), HEADER_WITHIN)), required)
+    reader = csv.reader(islice(_lines(text), start + 1, None), delimiter=delimiter, skipinitialspace=True)
     try:
         for typed in reader:
             cells = [cell.strip() for cell in typed]
@@ -98,6 +97,11 @@ def rows_of(path: Path, text: str, required: Sequence[str]) -> Iterator[Row]:
         raise MisoError(f"{path}, line {start + 1 + reader.line_num}: {error}.") from error
 
 
+def _lines(text: str) -> Iterator[str]:
+    """One at a time, since a list of them takes several times the memory of the text."""
+    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
 def column_names(line: str, delimiter: str) -> list[str]:
     names = line.split() if delimiter == " " else line.split(delimiter)
     return [re.sub(r"[\s-]+", "_", name.strip().strip('"').lower()) for name in names]
@@ -106,7 +110,7 @@ def column_names(line: str, delimiter: str) -> list[str]:
 def _header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     candidates = (
         (number, delimiter, column_names(line, delimiter))
-        for number, line in enumerate(lines[:HEADER_WITHIN])
+        for number, line in enumerate(lines)
         for delimiter in DELIMITERS
     )
     best = max(candidates, key=lambda it: len(set(required) & set(it[2])), default=None)

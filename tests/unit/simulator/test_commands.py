@@ -1,6 +1,7 @@
 """`simulate`, `compare` and `sweep` across systems and formats."""
 
 import csv
+import gzip
 import json
 import os
 import signal
@@ -82,3 +83,11 @@ def test_a_sweep_carries_on_after_an_interruption(tmp_path):
 def test_a_sweep_sets_a_traces_load_and_reuses_no_run_of_other_settings(tmp_path):
     arguments = "sweep", "--trace", SIXTY, "--policy", "tiresias:fifo", "--loads", 59 * 3600 / 1779, "--out", tmp_path
     assert [round(as_json(*arguments, "--gpus", it)[0][0]["mean_jct_s"], 2) for it in (8, 16)] == [1556.48, 200.82]
+
+
+@pytest.mark.parametrize("command", [("trace", "info"), ("advise",), ("compare", "--gpus=8")])
+def test_a_trace_that_does_not_fit_in_memory_is_refused_in_one_line(tmp_path, command):
+    (tmp_path / "large.gz").write_bytes(gzip.compress(b'{"jobs": [') + gzip.compress(b'{"a":1},' * 2**20) * 100)
+    limited = "bash", "-c", 'ulimit -v 400000; exec "$@"', "-", *MISO, *command, tmp_path / "large.gz"
+    done = subprocess.run(limited, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "ran out of memory" in done.stderr
