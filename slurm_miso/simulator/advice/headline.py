@@ -13,6 +13,7 @@ from slurm_miso.simulator.whole_site.node_size import describe_node
 
 _WORTHWHILE = 0.05  # the smallest fall in mean JCT that counts as a gain
 _SMALL_SHARE = 0.05  # the least share of GPU time on slices that is worth a recommendation
+_NO_CHANGE = 0.005
 _LITTLE = "There is little to gain from slurm-miso"
 
 
@@ -50,8 +51,10 @@ class Verdict:
         split, pool = found.splits.get("half"), found.pools["half"]
         if split and gains(split, pool) and gains(split, found.today) and self._is_fair(split):
             choice, advice = "split", f"Dedicate {split.arrangement.dedicated:,} of the {gpus} to slices."
-        elif any(gains(it, found.today) for it in (found.routed, *found.pools.values())):
-            choice, advice = "pool", f"Run the {gpus} as one pool."
+        elif gains(found.routed, found.today):
+            choice, advice = "pool", f"Run the {gpus} as one pool, and turn routing on."
+        elif any(gains(it, found.today) for it in found.pools.values()):
+            choice, advice = "pool", f"Run the {gpus} as one pool, and have jobs ask for slices."
         else:
             choice, advice = "none", f"{_LITTLE}."
         sentences = [
@@ -88,16 +91,19 @@ class Verdict:
         if guesses:
             assumed += f", and a guess at {' and at '.join(guesses)}"
         if not any(it.figures["sliced"] for it in routed.results):
-            return f"With no job changed, routing would give no job a slice, {assumed}."
-        change = f"the mean time from submission to completion would {self._change(routed)}"
+            return f"With no job changed, routing would give no job a slice, in a simulation {assumed}."
+        change, mean = jct_change(routed, today), "the mean time from submission to completion"
+        gain = f"{'cut' if change < 0 else 'raise'} {mean} by {abs(change):.0%}"
+        if abs(change) < _NO_CHANGE:
+            gain = f"leave {mean} as it is"
         if len(routed.results) > 1:
-            change += f" ({percent_range(jct_changes(routed, today))} in {len(routed.results)} stretches)"
+            gain += f" ({percent_range(jct_changes(routed, today))} in {len(routed.results)} stretches)"
         hours = today.figures.gpu_hours
         freed = hours - routed.figures.gpu_hours
         digits = 0 if hours >= 100 else 1
         if round(freed, digits) > 0:
-            change += f", and {freed:,.{digits}f} of {hours:,.{digits}f} GPU-hours would be freed"
-        return f"With no job changed, {change}, {assumed}."
+            gain += f" and free {freed:,.{digits}f} of {hours:,.{digits}f} GPU-hours"
+        return f"With no job changed, slices would {gain}, in a simulation {assumed}."
 
     def _asking_for_slices(self, choice: str) -> str:
         outcomes = self.found.splits if choice == "split" else self.found.pools
@@ -146,7 +152,7 @@ class Verdict:
 
     def _change(self, outcome: Outcome) -> str:
         change = jct_change(outcome, self.found.today)
-        if abs(change) < 0.005:
+        if abs(change) < _NO_CHANGE:
             return "stay the same"
         return f"{'fall' if change < 0 else 'rise'} by {abs(change):.0%}"
 

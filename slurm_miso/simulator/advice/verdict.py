@@ -24,8 +24,8 @@ _NAMES = {
 }
 _ROWS = (
     "Unchanged jobs ask for whole GPUs, and the daemon's own router gives one a slice once five of its kind have shown "
-    "that one will do. In the other rows, every job that could use a slice asks for one. A resizable job saves and "
-    "resumes under `slurm-miso run`. Any other keeps the slice on which it starts."
+    "that one will do. In the other rows, every job that could use a slice asks for one. A resizable job can save "
+    "and resume on another slice. Any other keeps the slice on which it starts."
 )
 _CURVES = (
     "The history has no speeds on slices, so each kind of job draws a measured workload's. With no recorded memory, it "

@@ -16,6 +16,7 @@ from slurm_miso.simulator.schedule import PlotData
 
 JCT_MEANING = "A job's completion time (JCT) is the time from its submission to its end."
 CHANGE_MEANING = "Change is that of its mean, against today."
+_SLICE_MEANING = "A slice is a part of a GPU, with memory of its own, that runs one job."
 _LARGEST_JOBS = 10
 _RELATIVE_LOAD = "Arrival rate, relative to the trace"
 Curves = Mapping[str, Sequence[tuple[float, float]]]
@@ -59,7 +60,7 @@ def advice_report(search: Search, found: Findings, advice: Advice) -> ReportCont
     if len(advice.stretches) > 1:
         plotted = f"the busiest stretch, {plotted}"
     tables = [
-        advice_table(f"Results for {advice.rows[0].gpu_hours:,.0f} GPU-hours of jobs", advice.rows),
+        advice_table(f"Results for jobs that take {advice.rows[0].gpu_hours:,.0f} GPU-hours today", advice.rows),
         advice_table("Under other assumptions", advice.other_assumptions),
     ]
     appendix = [
@@ -70,7 +71,7 @@ def advice_report(search: Search, found: Findings, advice: Advice) -> ReportCont
     return ReportContent(
         title=f"What MIG slices would gain: {search.site.path.name}, {advice_title(advice)}",
         headline=advice.findings[0],
-        lead=[*advice.findings[1:], f"{describe_shares(advice)} {JCT_MEANING} {CHANGE_MEANING}"],
+        lead=[*advice.findings[1:], f"{_SLICE_MEANING} {describe_shares(advice)}", f"{JCT_MEANING} {CHANGE_MEANING}"],
         tables=[table for table in tables if table.rows],
         plot_data={plotted: {name_of(it): data for it in found.main if (data := it.results[at].plot_data)}},
         load_label=_RELATIVE_LOAD,

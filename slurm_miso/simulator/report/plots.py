@@ -137,5 +137,6 @@ def _timelines(plot_data: Mapping[str, PlotData]) -> Figure:
         axes.set_yticks([tick + 0.5 for tick in ticks], [str(tick) for tick in ticks])
         axes.set(title=policy, ylabel="GPU", ylim=(shown, 0), xlim=(first_s / size, last_s / size))
     panels[-1].set_xlabel(f"Time, {name}")
-    figure.legend([legend[kind] for kind in sorted(legend)], sorted(legend), loc="outside right upper")
+    kinds = [kind for kind in _FILLS if kind in legend] + sorted(legend.keys() - _FILLS.keys())
+    figure.legend([legend[kind] for kind in kinds], kinds, loc="outside right upper")
     return figure

@@ -46,7 +46,9 @@ def test_it_leads_with_what_unchanged_jobs_gain(site):
         *((sharing, share) for sharing in ("split", "pool") for share in shares),
     ]
     today, routed, *_ = it.rows
-    assert it.findings[0].startswith("With no job changed") and f"fall by {-routed.jct_change:.0%}" in it.findings[0]
+    assert (
+        it.findings[0].startswith("With no job changed") and f"by {-routed.jct_change:.0%} and free" in it.findings[0]
+    )
     assert routed.gpu_hours_freed > 0 and today.multi_gpu_wait_s > 0 and it.recommendation == "pool"
     assert all("recorded GPU memory and assumed speeds" in one for one in sentences_with_figures(it))
     assert str(it.period) == "2025-03-01"
