@@ -86,6 +86,8 @@ def _steps(items: Iterable[T], save: Callable[..., object] | None, total: int | 
     wrapper.begin(done, total, can_save=save is not None, ranks=1, spans_runs=spans_runs)
     if save:
         wrapper.check_start()
+    while save and done is not None and _before_own_loop:
+        _before_own_loop.pop()(wrapper.batches)
     for count, item in enumerate(items, 1):
         yield item
         wrapper.batches += 1
@@ -388,6 +390,7 @@ _session: _Session | None = None
 _looked = False
 _used_checkpoint_dir = ""
 _at_loop_start: list[Callable[[], None]] = []  # each is called once, when the lines that every run repeats are over
+_before_own_loop: list[Callable[[int], None]] = []  # each gets the batch at which `steps` begins
 _after_own_save: list[Callable[[], None]] = []
 
 

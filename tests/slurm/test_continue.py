@@ -17,6 +17,16 @@ pytestmark = pytest.mark.slurm
 PROGRAMS = ROOT / "tests/programs/long"
 STEPS = 200
 AFTERWARDS = "echo $? >> after"
+STARTS_SLOWLY_AT_FIRST = 'import os, time; time.sleep(0 if os.getenv("SLURM_RESTART_COUNT") else 600)'
+STUCK_AT_FIRST = f"""
+from slurm_miso import job
+import time
+for item in job.items(range(9)):
+    print(item, file=open("rows", "a"))
+    time.sleep(0.3)
+    if item == 7:
+        {STARTS_SLOWLY_AT_FIRST}
+"""
 
 
 class Job:
@@ -141,6 +151,9 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
     unsafe = start("unsafe", f"rm -f x\nslurm-miso run --continue 5 {endless}")
     failing = start("failing", f"slurm-miso run --continue 5 {stepper('own', '--needs-mib=x')}\nexit 1")
     extended = start("extended", f"slurm-miso run {endless}")
+    stuck = start("stuck", f"slurm-miso run --continue 5 python -c '{STUCK_AT_FIRST}'")
+    stages = "slurm-miso run --stage a sh -c 'echo >> a'\nslurm-miso run --stage b --continue 1"
+    late = start("late", f"{stages} python -c '{STARTS_SLOWLY_AT_FIRST}'")
     cancelled = start("cancelled", f"slurm-miso run --continue 5 {endless}")
 
     wait_for(lambda: "At its time limit it saves and is requeued, up to 5 more times" in cancelled.log)
@@ -150,13 +163,17 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
     await_all(cluster, lambda _: "Slurm has given the job more time" in extended.log)
     (extended.folder / "own.stop").touch()
     states = await_all(cluster)
-    for job in (continued, by_default, own_save, once_more, refused, unsafe, extended):
+    for job in (continued, by_default, own_save, once_more, refused, unsafe, extended, stuck, late):
         print(job.folder.name, *re.findall("slurm-miso: .*", job.log), sep="\n")
 
     expected = undisturbed(cluster.directory / "undisturbed", "work_list.py")
     assert (states[continued.id], continued.after, results(continued.log)) == ("COMPLETED", "0\n", expected)
-    assert continued.restarts > 0 and cluster.field(continued.id, "BatchFlag") == "1"  # MaxBatchRequeue counts that
+    assert continued.log.count("is requeued for period") == continued.restarts > 0
+    assert cluster.field(continued.id, "BatchFlag") == "1"  # MaxBatchRequeue counts that
     assert (states[extended.id], extended.restarts, extended.after) == ("COMPLETED", 0, "0\n")
+    for job in (stuck, late):
+        assert (states[job.id], job.restarts, job.after) == ("COMPLETED", 1, "0\n")
+    assert text_of(stuck.folder / "rows").split() == list(map(str, range(9))) and text_of(late.folder / "a") == "\n"
     assert (states[failing.id], failing.restarts) == ("FAILED", 0)
     assert (states[cancelled.id], cancelled.restarts) == ("CANCELLED", 0)
     for job in (by_default, own_save, refused, unsafe):

@@ -28,7 +28,7 @@ def wait_without_slurms_delay(site, job, condition):
             site.head.attempt(f"scontrol update JobId={job} StartTime=now+5")
         return condition()
 
-    wait_for(holds, limit_s=1800, every_s=2)
+    wait_for(holds, every_s=2)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,11 @@ def test_it_resumes_on_the_other_node_after_a_power_cut(site, job):
 
 
 def test_it_ends_with_each_item_done_once_and_its_dependant_starts_once(site, job):
-    wait_without_slurms_delay(site, job, lambda: site.field(job, "State") in OVER)
+    def stage():
+        return site.field(job, "State"), site.field(job, "RestartCnt")
+
+    while (before := stage())[0] not in OVER:  # one wait may not last for several periods
+        wait_without_slurms_delay(site, job, lambda before=before: stage() != before)
     assert site.field(job, "State") == "COMPLETED" and int(site.field(job, "RestartCnt")) > 3
     plain = site.head.run("mkdir plain; cd plain; python3 ../work_list.py", user="alice")
     assert re.findall("RESULT.*", read(site, "work.out")) == plain.splitlines()

@@ -141,8 +141,11 @@ class _Fit:
             self._training.pin("its ckpt_path is not a local file (download it first)")
         elif chosen and self._trainer.is_global_zero:
             self._training.startup.disregard(chosen)
-            with job.atomic_path(kept) as draft:
-                shutil.copyfile(chosen, draft)
+            try:
+                with job.atomic_path(kept) as draft:
+                    shutil.copyfile(chosen, draft)
+            except OSError as error:
+                self._training.pin(f"its ckpt_path could not be copied for a later run ({error.strerror})")
         return chosen  # type: ignore[no-any-return]
 
     def _load_format_1(self, load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

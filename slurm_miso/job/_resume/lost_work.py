@@ -19,6 +19,7 @@ from slurm_miso.job import _writers
 
 _NAMED_FOR_ONE_RUN = re.compile(r"/version_\d+/|tfevents")
 _DATE_ALONE = re.compile(r"\d{4}\D?\d\d\D?\d\d|\d\d\D?\d\d\D?\d{4}")
+_LOST = -1  # in place of a size
 _MOST_MARKED = 100  # a program that writes to more files has one for each item
 
 
@@ -81,6 +82,13 @@ class LostWork:
         if not os.path.lexists(path):
             self._write_note(path, None, True)
 
+    def note_lost(self, path: str) -> None:
+        """The file is about to change, and no copy of it could be made."""
+        self._write_note(path, _LOST, False)
+
+    def appended_alone(self) -> list[str]:
+        return [path for path, is_ours_alone in self._appended.items() if is_ours_alone]
+
     def _write_note(self, path: str, size: int | None, is_ours_alone: bool) -> None:
         """`size` is None for a file that did not exist."""
         if self._has_checkpoint:
@@ -126,10 +134,12 @@ class LostWork:
         return self._is_recorded and not self._exit_mark.exists()
 
     def undo(self, at_save: Mapping[str, tuple[int, int]]) -> str:
-        """Returns the name of a shared file that has grown since the checkpoint, and then changes nothing."""
+        """Returns the name of a file that cannot be made as it was, and then changes nothing."""
         sizes: dict[str, int | None] = {path: at_save[path][0] for path in self._appended if path in at_save}
         ours = dict(self._appended)
         for path, size, is_ours_alone in self._read_notes():
+            if size == _LOST:
+                return Path(path).name
             ours[path] = ours.get(path, True) and is_ours_alone
             if path not in at_save or size is not None:
                 sizes.setdefault(path, size)
@@ -141,27 +151,31 @@ class LostWork:
             del later[path]
         for path, size in later.items():
             if size is None or path not in at_save or checksum_before(Path(path), size) == at_save[path][1]:
-                self.take_back(Path(path), size)
+                take_back(Path(path), size, self._notes.with_name("undone"))
         for folder in sorted((path for path, size in sizes.items() if size is None), reverse=True):
             with contextlib.suppress(OSError):  # it is a file's name, or others have put files there
                 Path(folder).rmdir()
         self._notes.unlink(missing_ok=True)
         return ""
 
-    def take_back(self, file: Path, size: int | None) -> None:
-        aside = self.place_for(file)
-        if size is None:
-            shutil.move(str(file), aside)
-            return
-        with file.open("rb") as rows, aside.open("wb") as copy:
-            rows.seek(size)
-            shutil.copyfileobj(rows, copy)
-        os.truncate(file, size)
+    def copy_aside(self, file: Path) -> None:
+        shutil.copy2(file, _place_for(file, self._notes.with_name("undone")))
 
-    def place_for(self, file: Path) -> Path:
-        folder = self._notes.with_name("undone")
-        folder.mkdir(exist_ok=True)
-        return folder / f"{zlib.crc32(os.fsencode(file)):08x}-{file.name[-200:]}"
+
+def take_back(file: Path, size: int | None, folder: Path) -> None:
+    """Moves what the file holds after `size` to the folder, or all of the file."""
+    if size is None:
+        shutil.move(str(file), _place_for(file, folder))
+        return
+    with file.open("rb") as rows, _place_for(file, folder).open("wb") as copy:
+        rows.seek(size)
+        shutil.copyfileobj(rows, copy)
+    os.truncate(file, size)
+
+
+def _place_for(file: Path, folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    return folder / f"{zlib.crc32(os.fsencode(file)):08x}-{file.name[-200:]}"
 
 
 def _has_grown(file: Path, size: int | None) -> bool:

@@ -22,7 +22,8 @@ from slurm_miso.job._resume.clock_names import ClockNames
 from slurm_miso.job._resume.folder_answers import FolderAnswers
 from slurm_miso.job._resume.imports import after_import
 from slurm_miso.job._resume.outside_effects import OutsideEffects
-from slurm_miso.job._resume.written_files import WrittenFiles, forget_earlier_checkpoint
+from slurm_miso.job._resume.own_rows import OwnRows
+from slurm_miso.job._resume.written_files import WrittenFiles, flush_open_files, forget_earlier_checkpoint
 
 T = TypeVar("T")
 _VERSION = 1
@@ -65,6 +66,9 @@ class Startup:
         self.effects = OutsideEffects(_program())
         job._at_loop_start.append(self._stop_observing)
         job._after_own_save.append(self._store_clock_names)
+        if "SLURM_MISO_WATCHED" in os.environ:  # and not in a rehearsal
+            self._rows = OwnRows(self._name)
+            job._before_own_loop.append(self._begin_own_loop)
         if self.is_resuming:
             atexit.register(self.files.put_back_if_still_aside)
 
@@ -111,7 +115,7 @@ class Startup:
         """The program is back where it saved. Returns the files that it wrote before, and that are now missing."""
         missing = self.files.put_back()
         if name := self._shared_file:
-            job._stop(f"it has gone back to its last checkpoint, and would append the later rows to {name} again")
+            job._stop(f"it has gone back to its last checkpoint, and cannot take back what it then wrote to {name}")
         return missing
 
     def disregard(self, path: str) -> None:
@@ -154,6 +158,15 @@ class Startup:
         self._next_path.replace(self._path)
         _disk.flush(self.directory)
         return stored
+
+    def _begin_own_loop(self, batches: int) -> None:
+        def note_rows() -> None:
+            assert job._session
+            flush_open_files()
+            self._rows.after_save(job._session.batches, self.files.appended_alone())
+
+        self._rows.before_loop(batches)
+        job._after_own_save.append(note_rows)
 
     def _store_clock_names(self) -> None:
         """A program that saves by itself answers for its own first lines, but it too should keep its folder."""

@@ -321,7 +321,8 @@ class Training:
         if ranks.own() == 0:
             topic, batches = "checkpointed" if is_saved else "not_checkpointed", getattr(job._session, "batches", 0)
             position = {"batches": batches, "spans_runs": True}
-            _requests.ask(topic, position=position, seconds=time.monotonic() - self._asked_s)
+            keeping_s, self.startup.files.keeping_s = self.startup.files.keeping_s, 0.0
+            _requests.ask(topic, position=position, seconds=time.monotonic() - self._asked_s + keeping_s)
 
     def _may_go_on_from_here(self, decisive: Path) -> bool:
         """Whether a later run could come back to this place, and take back what has been written since."""

@@ -51,6 +51,7 @@ class WrittenFiles:
     def __init__(self, checkpoints: Path, name: str, record: dict[str, Any] | None, saved_s: float = 0.0) -> None:
         """`record` is what `record()` returned when the program last saved, at the time `saved_s` of the disk."""
         self._saved_s = saved_s
+        self.keeping_s = 0.0  # spent on copies for going back, which is part of what a checkpoint costs
         self._on_disk: dict[str, tuple[tuple[int, int], int]] = {}  # the version that was flushed, and its checksum
         self._checkpoints, self._kept = str(checkpoints), checkpoints / f"{name}.kept"
         self._at_save: dict[str, tuple[int, int]] = record["sizes"] if record else {}
@@ -95,6 +96,9 @@ class WrittenFiles:
         """The name of a file that could not be made as it was at the last checkpoint, if there is one."""
         return self._lost_work.shared_file
 
+    def appended_alone(self) -> list[str]:
+        return self._lost_work.appended_alone()
+
     def look_for_other_writers(self) -> None:
         with _paths.for_ourselves():
             self._lost_work.look_for_other_writers()
@@ -113,7 +117,7 @@ class WrittenFiles:
                 if not file.exists():
                     self._put_back(kept, file)
                 elif not _writers.has_others(str(file)):
-                    shutil.copy2(file, self._lost_work.place_for(file))
+                    self._lost_work.copy_aside(file)
                     self._put_back(kept, file)
             shutil.rmtree(self._kept, ignore_errors=True)
         return ""
@@ -169,11 +173,24 @@ class WrittenFiles:
         """A run that goes back to the last checkpoint needs the files that were there then, such as the best model."""
         if not self._saved_s or _paths.is_temporary(str(path)):
             return
+        began_s = time.monotonic()
         for file in path.rglob("*") if path.is_dir() else (path,):
-            with contextlib.suppress(OSError):  # a full disk must not fail the program
-                is_older = str(file) in self._at_save or file.stat().st_mtime < self._saved_s
-                if is_older and file.is_file() and not file.is_symlink():
+            try:
+                if self._was_there_at_save(file, is_removed=may_link):
                     self._set_aside(file, may_link=may_link)
+            except FileNotFoundError:
+                continue
+            except OSError:  # a full disk must not fail the program
+                self._lost_work.note_lost(str(file))
+        self.keeping_s += time.monotonic() - began_s
+
+    def _was_there_at_save(self, file: Path, *, is_removed: bool) -> bool:
+        """Data that the program clears from another disk is too much to copy, unless it is the program's output."""
+        status = file.lstat()
+        if not stat.S_ISREG(status.st_mode) or str(file) in self._at_save:
+            return stat.S_ISREG(status.st_mode)
+        is_on_another_disk = status.st_dev != Path(self._checkpoints).stat().st_dev
+        return status.st_mtime < self._saved_s and not (is_removed and is_on_another_disk)
 
     def _note_removal(self, path: str) -> None:
         is_its_own = path in self._written_first or any(path == it.path for it in self.creations[-1000:])

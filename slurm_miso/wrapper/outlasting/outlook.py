@@ -19,7 +19,7 @@ def of_crash(spec: Spec, *, is_adapted: bool, shared_file: str, repeats_in: str)
     if not is_adapted and spec.save_every_s:
         return (
             "the program saves only as it exits, so --save-every also restarts it. After a crash it resumes from "
-            "its last save, and writes again what it has written since."
+            "its last save. Of what it has written since, only rows in files of its own can be taken back."
         )
     if not is_adapted:
         return "the program saves only as it exits, so a crash costs it all that it has not saved (see --save-every)."

@@ -143,7 +143,7 @@ def test_rows_that_another_job_has_appended_are_never_taken_back(stage):
     other = {"SLURM_MISO_JOB": "8", "SLURM_MISO_RUN_ID": "8-1"}
     stage.spool.create_job_dir(stage.directory.stat().st_uid, "8")
     assert start(stage, **other) == 0
-    assert start(stage) != 0 and "would append the later rows to rows again" in stage.log
+    assert start(stage) != 0 and "cannot take back what it then wrote to rows" in stage.log
     assert numbers(stage.directory / "rows") == [*range(7), *range(8)]
 
 
@@ -198,3 +198,25 @@ def test_a_save_of_the_programs_own_is_followed_by_an_exit_also_with_save_every(
     (stage.directory / "own.stop").touch()
     assert wrapper.wait() == 0 and "it has saved for --save-every" in stage.log
     assert_each_step_ran_once(stage.directory, "own")
+
+
+@pytest.mark.parametrize("has_a_later_checkpoint", [False, True])
+def test_rows_after_a_programs_own_save_are_taken_back_if_it_resumes_from_that_save(stage, has_a_later_checkpoint):
+    (stage.directory / "work.py").write_text("""
+import os, signal
+from pathlib import Path
+from slurm_miso import job
+done = Path("done")
+for step in job.steps(range(int(done.read_text()) if done.exists() else 0, 9), lambda n: done.write_text(str(n))):
+    print(step, file=open("rows", "a"))
+    if str(step) == os.environ.get("DIE_AT"):
+        os.killpg(0, signal.SIGKILL)
+""")
+    stage.environment |= {"SLURM_MISO_SAVE_AT": "3", "DIE_AT": "6"}
+    stage.start(sys.executable, "work.py", within=OWN_SESSION)
+    stage.resume_until_it_ends()
+    assert numbers(stage.directory / "rows") == list(range(7))
+    if has_a_later_checkpoint:
+        (stage.directory / "done").write_text("7")
+    assert start(stage, "--", SLURM_MISO_RUN="1", DIE_AT="") == 0
+    assert numbers(stage.directory / "rows") == list(range(9))
