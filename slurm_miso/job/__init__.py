@@ -267,6 +267,7 @@ class _Session:
         # A rehearsal names the batches after which to save, so that two runs can be compared at the same batch.
         self.save_at = sorted(int(point) for point in os.environ.get("SLURM_MISO_SAVE_AT", "").split(",") if point)
         self.shared_file: Callable[[], str] = str  # an adapter's: a file that keeps it from going back to a checkpoint
+        self.can_always_go_back: Callable[[], bool] = lambda: False
         self.is_checkpoint_due = False  # the adapter is to save, and the program to go on
         self._order = b""  # the latest that `still_wanted` has not seen
         self.is_below_request = os.environ.get("SLURM_MISO_BELOW_REQUEST") == "1"
@@ -292,7 +293,6 @@ class _Session:
         self.due = time.monotonic() + _REPORT_S
         if self.adapters_dir and not saved:
             self._read_orders()
-        shared_file = self.shared_file()
         state = {
             "at_s": time.monotonic(),
             "batches": self.batches,
@@ -309,8 +309,8 @@ class _Session:
             "spans_runs": self.spans_runs,
             "in_step": "SLURM_STEP_ID" in os.environ,
             "is_adapted": bool(self.adapters_dir),
-            "sees_failed_allocations": _allocator.counts_failures() and bool(self.adapters_dir) and not shared_file,
-            "shared_file": _requests.as_unicode(shared_file[:100]),
+            "sees_failed_allocations": _allocator.counts_failures() and self.can_always_go_back(),
+            "shared_file": _requests.as_unicode(self.shared_file()[:100]),
             "saved": saved,
             "finished": self.finished,
         }

@@ -48,6 +48,9 @@ class LostWork:
         self._is_recorded = record is not None and "appended" in record  # format 2 began without this
         self._appended: dict[str, bool] = dict(record.get("appended", {})) if record else {}  # whether it is ours alone
         self._begun: set[str] = set(record.get("begun", ())) if record else set()  # created or emptied by this job
+        self._emptied: set[str] = set()
+        # It appends to a file that is its alone only for having come first, as the first job of a sweep does.
+        self.may_come_to_share = bool(record and record.get("may_come_to_share"))
         self._marked: set[str] = set(record.get("marked", ())) if record else set()
         self._has_checkpoint = record is not None
         self.shared_file = ""  # the name of one whose later rows could not be taken back
@@ -64,6 +67,8 @@ class LostWork:
 
     def note_open(self, path: str, flags: int, stable_names: Iterable[str], *, is_in_loop: bool) -> None:
         is_new = bool(flags & os.O_CREAT) and not os.path.lexists(path)
+        if flags & os.O_TRUNC:
+            self._emptied.add(path)
         if is_new or flags & os.O_TRUNC:
             self._begun.add(path)
         if not is_in_loop:
@@ -108,7 +113,9 @@ class LostWork:
 
     def _note_appending(self, path: str, stable_names: Iterable[str]) -> None:
         self._mark(path)
-        self._set_owner(path, path in self._begun or _is_named_for_this_job(path, stable_names))
+        is_named = _is_named_for_this_job(path, stable_names)
+        self.may_come_to_share |= not (is_named or path in self._emptied or _may_repeat_lines(path))
+        self._set_owner(path, is_named or path in self._begun)
 
     def _mark(self, path: str) -> None:
         is_in_a_job = "SLURM_MISO_WATCHED" in os.environ  # and not in a rehearsal
@@ -118,7 +125,12 @@ class LostWork:
 
     def record(self, held_open: Collection[str]) -> dict[str, Any]:
         events = {path: True for path in held_open if "tfevents" in path}
-        return {"appended": {**self._appended, **events}, "begun": list(self._begun), "marked": list(self._marked)}
+        return {
+            "appended": {**self._appended, **events},
+            "begun": list(self._begun),
+            "marked": list(self._marked),
+            "may_come_to_share": self.may_come_to_share,
+        }
 
     def note_checkpoint(self) -> None:
         self._has_checkpoint = True

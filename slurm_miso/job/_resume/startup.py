@@ -98,6 +98,7 @@ class Startup:
             return "it trains a second model (give each its own `slurm-miso run --stage`)"
         if wrapper := job._wrapper():
             wrapper.adapters_dir, wrapper.shared_file = str(self.directory), self.files.shared_file
+            wrapper.can_always_go_back = self.files.can_always_go_back
         job._after_own_save[:] = [self.files.note_exit_after_save]
         return ""
 

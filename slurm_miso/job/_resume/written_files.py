@@ -96,6 +96,9 @@ class WrittenFiles:
         """The name of a file that could not be made as it was at the last checkpoint, if there is one."""
         return self._lost_work.shared_file
 
+    def can_always_go_back(self) -> bool:
+        return not (self._lost_work.shared_file or self._lost_work.may_come_to_share)
+
     def appended_alone(self) -> list[str]:
         return self._lost_work.appended_alone()
 
