@@ -285,7 +285,7 @@ class Supervisor:
         """The script's next line must not run, so the wrapper stays until Slurm requeues the job or ends it."""
         assert self._keeper
         if self._is_cut_short:
-            stopped = "the program could not save before its time limit, and goes back to its last save"
+            stopped = "the program has not saved in time for its limit, so its unsaved work will be done again"
         else:
             stopped = self._saved_line(f"because {_OUT_OF_TIME}")
             self._link.park(self.report)
