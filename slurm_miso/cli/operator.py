@@ -68,6 +68,7 @@ class Operator:
 
     def hold(self, jobs: Sequence[SlurmJob], job_id: str, size: str | None = None) -> SlurmJob:
         """Pins the job, or fixes it at `size`, and returns it."""
+        self._spool.require_operator()
         jobs = self._spool.restore_tickets(jobs)
         job = _find(jobs, job_id)
         if size and job.place and (why := self._why_pinned(job)):

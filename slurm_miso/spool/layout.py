@@ -211,9 +211,12 @@ class Spool:
             return self.views.read_controls()
         return self._read_private(self.root / "controls.json", Controls, _MAX_NODE_BYTES) or Controls()
 
-    def edit_controls(self, edit: Callable[[Controls], Controls]) -> Controls:
+    def require_operator(self) -> None:
         if not self.may_read_all():
             raise MisoError("this command is for an operator. Run it as root, or as the account that owns the spool.")
+
+    def edit_controls(self, edit: Callable[[Controls], Controls]) -> Controls:
+        self.require_operator()
         with self.as_service(), locked(self.root / "controls.lock", wait_s=10):
             edited = edit(self.read_controls())
             self._write_private(self.root / "controls.json", edited)

@@ -144,7 +144,12 @@ class VirtualCluster:
         commands += [
             (it, "journalctl -t slurm-miso -n 20 -o cat; tail -20 /var/log/slurm/slurmd.log") for it in self.gpu_nodes
         ]
-        commands += [(self.cpu1, "cd /srv/shared/slurm-miso && tail -n 99 orders/* jobs/*/report.json | tail -n 60")]
+        commands += [
+            (
+                self.cpu1,
+                "cd /srv/shared/slurm-miso && tail -n 99 jobs/*/instruction.json jobs/*/report.json | tail -n 60",
+            )
+        ]
         commands += [(self.cpu1, "tail -n 15 /srv/home/*/slurm-*.out | tail -n 100")]
         return "\n".join(f"--- {it.name}\n{it.attempt(command).output}" for it, command in commands)
 
