@@ -73,7 +73,7 @@ def write_history(path, count, gpus, load):
     path.write_text("\n".join(lines))
 
 
-def growth(count=200, gpus=32):
+def growth(count=300, gpus=32):
     """On one core, so that the fixed cost of starting workers is in neither time."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "history.csv"

@@ -119,11 +119,11 @@ class Search:
         tried = self.replay(first, "Replaying fixed splits")
         if not tried:
             return {}, []
-        factor = _best(tried).arrangement.dedicated / self._proportional_split
-        nearby = [
-            Arrangement("split", "half", it) for it in self._split_sizes([factor - _NEXT_STEP, factor + _NEXT_STEP])
-        ]
-        tried += self.replay([it for it in nearby if it not in first], "Replaying splits near the best")
+        if len(self.stretches) == 1:  # on several, a second round would take long and add less than they differ by
+            factor = _best(tried).arrangement.dedicated / self._proportional_split
+            sizes = self._split_sizes([factor - _NEXT_STEP, factor + _NEXT_STEP])
+            nearby = [Arrangement("split", "half", size) for size in sizes]
+            tried += self.replay([it for it in nearby if it not in first], "Replaying splits near the best")
         half = _best(tried)
         others = [replace(half.arrangement, resizable="none"), replace(half.arrangement, resizable="all")]
         none, every = self.replay(others, "Replaying the best split")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -16,10 +17,12 @@ from slurm_miso.simulator.workload import Workload
 
 STRETCHES = 5
 # A plan takes longer on a larger cluster, so the jobs of a stretch fall as the GPUs rise, within these bounds.
-_JOBS_TIMES_GPUS, _FEWEST_JOBS, _MOST_JOBS = 640_000, 500, 2000
+_JOBS_TIMES_GPUS, _FEWEST_JOBS, _MOST_JOBS = 512_000, 500, 1000
 _WHOLE_UP_TO = 7  # stretches; with their warm-up, five take as long
 _LEAD_IN = 0.25  # of a stretch's jobs
 _WATCHED_OF_A_KIND = 16
+# In overload the queue grows without end, and would make a stretch as slow to replay as the whole history.
+LONGEST_QUEUE = 3000
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Stretch:
     warm_up: Sequence[TraceRecord] = ()  # those that run or wait as it begins, and then some that come first
     watched: Sequence[TraceRecord] = ()  # earlier jobs of the same kinds, which routing has seen
     origin_s: float = 0.0  # the time in the history from which these jobs count
+    is_queue_cut: bool = False
+
+
+class _Block(NamedTuple):
+    """Consecutive jobs, with their means today. Blocks sort from the quietest to the busiest."""
+
+    wait_s: float
+    load: float
+    duration_s: float
+    first: int
 
 
 def stretch_length(gpus: int) -> int:
@@ -40,13 +53,9 @@ def sample(site: SiteWorkload) -> list[Stretch]:
     if len(site.history) <= _WHOLE_UP_TO * length:
         return [Stretch(site.history)]
     starts_s = _starts_today_s(site)
-    ranked = _by_busyness(site.history, starts_s, length)
-    firsts = []
-    for number in range(STRETCHES):
-        fifth = ranked[number * len(ranked) // STRETCHES : (number + 1) * len(ranked) // STRETCHES]
-        mean_wait_s = fmean(wait_s for wait_s, _, _ in fifth)
-        _, first = min((abs(wait_s - mean_wait_s), first) for wait_s, _, first in fifth)
-        firsts.append(first)
+    ranked = [it for it in _by_busyness(site.history, starts_s, length) if it.first]  # the first has no warm-up
+    fifths = (ranked[at * len(ranked) // STRETCHES : (at + 1) * len(ranked) // STRETCHES] for at in range(STRETCHES))
+    firsts = [_most_typical(fifth).first for fifth in fifths]
     return [_warmed_up(site.history, starts_s, first, length) for first in sorted(firsts)]
 
 
@@ -56,7 +65,7 @@ def one_stretch(site: SiteWorkload, length: int, busyness: float) -> Stretch:
         return Stretch(site.history)
     starts_s = _starts_today_s(site)
     ranked = _by_busyness(site.history, starts_s, length)
-    _, _, first = ranked[round(busyness * (len(ranked) - 1))]
+    first = ranked[round(busyness * (len(ranked) - 1))].first
     return _warmed_up(site.history, starts_s, first, length)
 
 
@@ -68,15 +77,23 @@ def _starts_today_s(site: SiteWorkload) -> list[float]:
     return [job.start_s for job in simulate_site(*on_site(today, Workload(site.path, site.history))).jobs]
 
 
-def _by_busyness(jobs: Sequence[TraceRecord], starts_s: Sequence[float], length: int) -> list[tuple[float, float, int]]:
-    """The mean wait, the load and the first job of each run of so many jobs."""
-    ranked = []
+def _by_busyness(jobs: Sequence[TraceRecord], starts_s: Sequence[float], length: int) -> list[_Block]:
+    blocks = []
     for first in range(0, len(jobs) - length + 1, length):
         own = jobs[first : first + length]
-        wait_s = fmean(starts_s[at] - job.submit_s for at, job in enumerate(own, first))
-        load = sum(map(gpu_seconds, own)) / max(1.0, own[-1].submit_s - own[0].submit_s)
-        ranked.append((wait_s, load, first))
-    return sorted(ranked)
+        block = _Block(
+            wait_s=fmean(starts_s[at] - job.submit_s for at, job in enumerate(own, first)),
+            load=sum(map(gpu_seconds, own)) / max(1.0, own[-1].submit_s - own[0].submit_s),
+            duration_s=fmean(job.duration_s for job in own),
+            first=first,
+        )
+        blocks.append(block)
+    return sorted(blocks)
+
+
+def _most_typical(blocks: Sequence[_Block]) -> _Block:
+    wait_s, duration_s = fmean(it.wait_s for it in blocks), fmean(it.duration_s for it in blocks)
+    return min(blocks, key=lambda it: abs(it.wait_s - wait_s) + abs(it.duration_s - duration_s))
 
 
 def _warmed_up(jobs: Sequence[TraceRecord], starts_s: Sequence[float], first: int, length: int) -> Stretch:
@@ -96,9 +113,9 @@ def _warmed_up(jobs: Sequence[TraceRecord], starts_s: Sequence[float], first: in
             ended.append(job)
     running.sort(key=lambda job: -job.gpus)
     arriving = [structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[lead : first + length]]
-    # In overload the queue grows without end, and would make a stretch as slow to replay as the whole history.
-    warm_up = [*running, *waiting[-max(length, _FEWEST_JOBS) :], *arriving[: first - lead]]
-    return Stretch(arriving[first - lead :], warm_up, _latest_of_their_kinds(ended, [*warm_up, *arriving]), origin_s)
+    warm_up = [*running, *waiting[-LONGEST_QUEUE:], *arriving[: first - lead]]
+    watched = _latest_of_their_kinds(ended, [*warm_up, *arriving])
+    return Stretch(arriving[first - lead :], warm_up, watched, origin_s, len(waiting) > LONGEST_QUEUE)
 
 
 def _latest_of_their_kinds(earlier: Sequence[TraceRecord], jobs: Sequence[TraceRecord]) -> list[TraceRecord]:

@@ -8,7 +8,7 @@ from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice import headline
 from slurm_miso.simulator.advice.search import Findings, Outcome
 from slurm_miso.simulator.advice.site import SiteWorkload
-from slurm_miso.simulator.advice.stretches import Stretch
+from slurm_miso.simulator.advice.stretches import LONGEST_QUEUE, Stretch
 from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.simulator.whole_site.inputs import notes_on_limits
 
@@ -201,10 +201,13 @@ def _coverage(site: SiteWorkload, stretches: Sequence[Stretch]) -> list[str]:
     which = "one stretch (see --jobs and --busyness)"
     if len(stretches) > 1:
         which = f"{len(stretches)} stretches, from quiet to busy, and a range is that of the stretches"
-    return [
+    notes = [
         f"The figures cover {count:,} of {len(site.history):,} jobs, in {which}. A stretch begins with today's running "
         "and waiting jobs, so it misses a gain that builds up over longer. --replay replays all of the history."
     ]
+    if any(it.is_queue_cut for it in stretches):
+        notes.append(f"A stretch began with over {LONGEST_QUEUE:,} waiting jobs, and only the latest so many are kept.")
+    return notes
 
 
 def _warnings(found: Findings, recorded_s: float | None) -> list[str]:
