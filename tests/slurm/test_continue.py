@@ -101,7 +101,8 @@ def test_four_kinds_of_program_outlast_three_time_limits_and_a_kill(start_cluste
     from tests.corpus.comparison import files_in
 
     def files(folder):
-        return {name: it for name, it in files_in(folder).items() if not name.startswith((".slurm-miso", "after"))}
+        shutil.rmtree(folder / f".slurm-miso-{os.getuid()}", ignore_errors=True)
+        return {name: it for name, it in files_in(folder).items() if name != "after"}
 
     pytest.importorskip("torch")
     limit_min, cluster = 2, start_cluster(gpus=2, pool=True, dedicated=1)

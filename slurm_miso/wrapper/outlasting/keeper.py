@@ -168,6 +168,8 @@ class Keeper:
     # What has happened
 
     def before_first_start(self, *, goes_back: bool) -> None:
+        if self._watch:
+            self._watch.start()
         if self._journal.run:
             with self._despite_the_disk():
                 self._output.restore(goes_back=goes_back)

@@ -17,6 +17,9 @@ class LimitWatch:
         self._slurm = slurm
         self.latest: TimeLimit | None = None
         self._closing = threading.Event()
+
+    def start(self) -> None:
+        """The wrapper must have blocked its signals, or this thread would die of them and take the wrapper along."""
         threading.Thread(target=self._watch, daemon=True).start()
 
     def left_s(self) -> float | None:
