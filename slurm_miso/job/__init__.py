@@ -442,6 +442,18 @@ def _forget_wrapper() -> None:
     _session, _looked = None, False
 
 
+def _drop_submitters_wrapper() -> None:
+    """A wrapped program without a slice has submitted this job, at a site that has no hook to drop its variables."""
+    submitter, own = os.environ.get("SLURM_MISO_WRAPPED_JOB"), os.environ.get("SLURM_JOB_ID")
+    if not (submitter and own) or submitter == own or "SLURM_MISO_SPOOL" in os.environ:
+        return
+    for name in ("SOCKET", "STAGE", "SIGNAL", "WRAPPED_JOB", "WATCHED", "GRACE", "HAS_SAVED", "RUN", "WORK_DIR"):
+        os.environ.pop(f"SLURM_MISO_{name}", None)
+    if os.environ.get("SLURM_MISO_RUN_ID", "").partition("-")[0] in ("", submitter):
+        os.environ.pop("SLURM_MISO_RUN_ID", None)
+
+
+_drop_submitters_wrapper()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_wrapper)
 # These modules install their hooks when they are imported, and only a supervised program needs them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from slurm_miso.job import _folders, _requests
 
+_ENDED = ".ended"
 _TOGETHER_S = 60  # jobs that begin a file within this time may each have found it missing
 
 
@@ -21,17 +23,26 @@ def note(path: str) -> None:
     with contextlib.suppress(OSError):  # it is there already, or the disk is full
         _folders.records().mkdir(mode=0o700, parents=True, exist_ok=True)
         mark.parent.mkdir(parents=True, exist_ok=True)
+        atexit.register(_note_end, mark)
+        mark.with_suffix(_ENDED).unlink(missing_ok=True)
         mark.touch(exist_ok=False)  # it keeps the time of the job's first write
+
+
+def _note_end(mark: Path) -> None:
+    with contextlib.suppress(OSError):
+        mark.with_suffix(_ENDED).touch()
 
 
 def has_others(path: str) -> bool:
     """An older mark is that of a job which had the file before this one began it anew."""
     mark = _own_mark(path)
     try:
-        since_s = mark.stat().st_mtime - _TOGETHER_S
-        return any(it != mark and it.stat().st_mtime > since_s for it in mark.parent.iterdir())
-    except OSError:
+        times_s = {it.name: it.stat().st_mtime for it in mark.parent.iterdir()}
+        since_s = times_s.pop(mark.name)
+    except (OSError, KeyError):
         return False
+    others = (name for name in times_s if not name.endswith(_ENDED) and times_s[name] > since_s - _TOGETHER_S)
+    return any(times_s.get(name + _ENDED, since_s) >= since_s for name in others)
 
 
 def is_named_for_this_job(path: str) -> bool:

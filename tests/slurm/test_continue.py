@@ -198,6 +198,14 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
         assert_each_step_ran_once(job.folder, "own")
 
 
+def test_a_job_that_a_wrapped_program_submits_has_a_wrapper_and_checkpoints_of_its_own(start_cluster):
+    cluster = start_cluster(plain=True, daemon=False)
+    (cluster.directory / "show.py").write_text("from slurm_miso import job; print(job.checkpoint_dir())")
+    submit = "sbatch --wait --wrap 'python show.py; slurm-miso run python show.py'"
+    assert cluster.ended(cluster.submit(f"slurm-miso run -- {submit}", gres=None)) == "COMPLETED"
+    assert re.findall(r"checkpoints/(.*)", cluster.log(2)) == ["2", "2"] and "cannot reach" not in cluster.log(2)
+
+
 @pytest.mark.timeout(600)
 def test_a_site_that_caps_continuing_and_does_not_requeue_by_default(start_cluster):
     cluster = start_cluster(settings={"max_continue": 1}, slurm_lines=("JobRequeue=0",))

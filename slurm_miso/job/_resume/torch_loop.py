@@ -21,6 +21,8 @@ from slurm_miso.job._resume.training import Training
 
 
 class Loop:
+    _PLAIN_FORM = "for step in steps(...)"
+
     def __init__(self, training: Training, loader: Any, parts: list[Any], epochs: range) -> None:
         self._training, self._loader, self._parts, self._epochs = training, loader, parts, epochs
         self._path = training.directory / "torch.pt"
@@ -233,7 +235,7 @@ class Loop:
         if not ranks.on_any(bool(obstacle)):
             self._save(batches)
         elif not self._outer:
-            self._training.pin(f"{obstacle} (write `for step in steps(...)`)")
+            self._training.pin(f"{obstacle} (write `{self._PLAIN_FORM}`)")
         else:
             self._waits_for_epoch_end = True
             if obstacle and not self._has_said_so:

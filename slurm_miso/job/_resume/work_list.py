@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import PurePath
 from typing import Any, Collection, Iterator
 
 from slurm_miso.job._resume import digest, training
@@ -14,11 +15,13 @@ def over(work: Collection[Any]) -> Iterator[Any]:
 
 
 class WorkList(Loop):
+    _PLAIN_FORM = "for item in job.items(...)"
+
     def __init__(self, begun: training.Training, work: Collection[Any]) -> None:
         super().__init__(begun, work, [], range(1))
         # A loader shows its items only by loading them. Its data and its first batch are compared as in a training.
         is_in_memory = type(work).__module__ == "builtins" and not isinstance(work, range)
-        content = digest.of_batch(list(work)) if is_in_memory else ""
+        content = digest.of_batch([str(it) if isinstance(it, PurePath) else it for it in work]) if is_in_memory else ""
         self._identity = work if isinstance(work, range) else (len(work), content)
 
     @property

@@ -147,6 +147,15 @@ def test_rows_that_another_job_has_appended_are_never_taken_back(stage):
     assert numbers(stage.directory / "rows") == [*range(7), *range(8)]
 
 
+def test_a_job_that_has_ended_has_no_claim_on_a_file_that_is_begun_anew(stage):
+    write(stage, 'print(item, file=open("rows", "a"))')
+    stage.spool.create_job_dir(stage.directory.stat().st_uid, "8")
+    assert start(stage, SLURM_MISO_JOB="8", SLURM_MISO_RUN_ID="8-1") == 0
+    (stage.directory / "rows").unlink()
+    crash(stage)
+    assert start(stage) == 0 and numbers(stage.directory / "rows") == list(range(8))
+
+
 def test_a_list_in_another_order_is_not_resumed(stage):
     write(stage, "pass", items='[0, 1, 2, 3, 4, 5, 6, 7, *map(int, os.environ.get("MORE", "89"))]')
     crash(stage)
