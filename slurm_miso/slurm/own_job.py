@@ -12,6 +12,7 @@ from functools import cached_property
 from slurm_miso.slurm.shell import Shell
 
 _TIMEOUT_S = 10
+_LARGEST_CLOCK_ERROR_S = 300  # munge refuses a node whose clock is further off
 _FIELDS = "JobID:|,JobArrayID:|,State:|,PreemptTime:|,RestartCnt:|,SubmitTime:|,BatchFlag:|,NumNodes:|,WorkDir:"
 _LIMIT_FIELDS = "JobID:|,State:|,TimeLimit:|,EndTime:|,Requeue:"
 
@@ -57,7 +58,10 @@ class OwnJobClient:
         """Slurm's configuration, and how far the controller's clock is ahead of `time.monotonic`."""
         listing = self._run("scontrol", "show", "config")
         heading = re.match(r"Configuration data as of (\d+)\n", listing)
-        return listing, (int(heading[1]) + 1 if heading else time.time()) - time.monotonic()
+        now_s = time.time()
+        if heading and abs(int(heading[1]) - now_s) < _LARGEST_CLOCK_ERROR_S:
+            now_s = int(heading[1]) + 1
+        return listing, now_s - time.monotonic()
 
     def _setting(self, name: str) -> str:
         found = re.search(rf"^{name}\s*= (.*)", self._config[0], re.MULTILINE)
