@@ -35,11 +35,6 @@ def test_an_overwritten_slurm_conf_loses_no_job_and_needs_no_release(start_clust
     assert cluster.ended(jobs[-1]) == "COMPLETED" and "slurm.conf has lost" in cluster.job(waiting[0])["reason"]
     make_progress(cluster, "a")
 
-    if "reconfigure" in reread:  # after that, `install` repairs a node's GRES only while no job has a GPU there
-        cluster.release("gpu", "a")
-        daemon.until(
-            lambda: not cluster.run("squeue", "-h", "-t", "running,completing", "-o", "%b").stdout.count("gres")
-        )
     cluster.run("slurm-miso", "install", "--edit-slurm")
     cluster.run("slurm-miso", "sandbox", "restart")
     cluster.run("slurm-miso", "install", "--edit-slurm")

@@ -154,6 +154,9 @@ class GresPlanner:
             if live:
                 plan.dangers += self._dangers(live, node)
             kinds = _differences(self.present, proposed, node)
+            if kinds == {"mig"} and live and self._has_only_lost_counts(live, proposed, node):
+                plan.changing[node] = set()  # no job is in the way: each holds the very GRES that returns
+                continue
             obstacle = _obstacle(live, node, kinds) if kinds and not unchecked else ""
             if obstacle:
                 plan.left.append(f"{node} is left as it is: {obstacle}")
@@ -175,6 +178,12 @@ class GresPlanner:
         if has_our_lines or not proposed.layout(node) or node not in live.nodes:
             return False
         return live.nodes[node].runs_with(proposed.gres_of[node])
+
+    def _has_only_lost_counts(self, live: LiveNodes, proposed: GresFiles, node: str) -> bool:
+        """Whether Slurm runs with a slurm.conf that has no `mig` for the node, although gres.conf still has."""
+        if node not in live.nodes or counts_of(live.nodes[node].gres, "mig"):
+            return False
+        return self.present.layout(node) == proposed.layout(node)
 
     def _dangers(self, live: LiveNodes, node: str) -> list[str]:
         if node not in live.nodes:
