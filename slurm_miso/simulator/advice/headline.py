@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slurm_miso.model.words import counted
-from slurm_miso.simulator.advice.arrangements import AMPLE
 from slurm_miso.simulator.advice.search import RESIZABLE, SHORT_WAIT, Findings, Outcome
 from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.kinds import Kinds
@@ -117,14 +116,9 @@ class Verdict:
     def _remarks(self, choice: str) -> list[str]:
         found, remarks = self.found, []
         assumed, pool, split = self._assumed(self._sliceable()), found.pools["half"], found.splits.get("half")
-        for outcome, whose in ((found.routed, "for unchanged jobs"), (pool, "in one pool with half resizable")):
-            ample = outcome and found.variant(outcome.arrangement.sharing, AMPLE)
-            if outcome and ample and gains(ample, outcome) and gains(ample, found.today):
-                remarks.append(
-                    f"Nodes of {describe_node(self.site.node_size)} limit the gain: with ample CPUs and RAM the time "
-                    f"would {self._change(ample)} {whose}, {assumed}."
-                )
-                break
+        if choice == "pool" and not self._is_fair(pool):
+            remarks.append("With half of them resizable, jobs of several GPUs would wait longer than today.")
+        remarks += self._limit_of_nodes()
         if choice == "pool" and gains(found.pools["none"], found.pools["all"]):
             remarks.append("Resizing does not pay here, with restarts as long as --restart-cost.")
         if choice == "pool" and split and gains(split, pool) and not self._is_fair(split):
@@ -136,6 +130,26 @@ class Verdict:
                     f"A static partition of {cut}, does better: the time would {self._change(it)}, {assumed}."
                 )
         return remarks
+
+    def _limit_of_nodes(self) -> list[str]:
+        found, site = self.found, self.site
+        assert found.routed
+        for outcome, whose in ((found.routed, "for unchanged jobs"), (found.pools["half"], "with half resizable")):
+            ample = found.with_ample_nodes(outcome)
+            if not ample or not gains(ample, found.baseline(ample)):
+                continue
+            if jct_change(ample, found.baseline(ample)) > jct_change(outcome, found.today) - _WORTHWHILE:
+                continue
+            remarks = [
+                f"Nodes of {describe_node(site.node_size)} limit the gain: on nodes with ample CPUs and RAM, the time "
+                f"would {self._change(ample)} {whose}, {self._assumed(self._sliceable())}."
+            ]
+            if site.is_node_size_inferred:
+                remarks.append(
+                    "If your nodes are larger than the history shows, give --cpus-per-node and --ram-per-node."
+                )
+            return remarks
+        return []
 
     def _sliceable(self) -> list[TraceRecord]:
         return [job for job in self.jobs if not self.site.whole_gpu_reason(job)]
@@ -151,7 +165,7 @@ class Verdict:
         return words
 
     def _change(self, outcome: Outcome) -> str:
-        change = jct_change(outcome, self.found.today)
+        change = jct_change(outcome, self.found.baseline(outcome))
         if abs(change) < _NO_CHANGE:
             return "stay the same"
         return f"{'fall' if change < 0 else 'rise'} by {abs(change):.0%}"

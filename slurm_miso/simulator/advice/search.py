@@ -60,10 +60,14 @@ class Findings:
     def main(self) -> list[Outcome]:
         return [it for it in (self.today, self.routed, self.splits.get("half"), self.pools.get("half")) if it]
 
-    def variant(self, sharing: str, name: str) -> Outcome | None:
-        return next(
-            (it for it in self.variants if (it.arrangement.sharing, it.arrangement.variant) == (sharing, name)), None
-        )
+    def with_ample_nodes(self, outcome: Outcome) -> Outcome | None:
+        wanted = replace(outcome.arrangement, variant=AMPLE)
+        return next((it for it in self.variants if it.arrangement == wanted), None)
+
+    def baseline(self, outcome: Outcome) -> Outcome:
+        """Today on the same nodes, so that a gain from more CPUs is not put down to slices."""
+        ample = self.with_ample_nodes(self.today)
+        return ample if ample and outcome.arrangement.variant == AMPLE else self.today
 
 
 @dataclass(frozen=True)
@@ -78,13 +82,11 @@ class Search:
         [today] = self.replay([TODAY], "Replaying today")
         if all(self.site.whole_gpu_reason(job) for it in self.stretches for job in it.scored):
             return Findings(today)
-        names = []
+        pools, variants = {it: Arrangement("pool", it) for it in RESIZABLE}, []
         if today.has_queue and not self.site.names_curves:
-            names += [CAUTIOUS, HOPEFUL]
+            variants += [replace(it, variant=name) for it in (ROUTED, pools["half"]) for name in (CAUTIOUS, HOPEFUL)]
         if today.has_queue and self.site.node_size != NOTHING:
-            names.append(AMPLE)
-        pools = {it: Arrangement("pool", it) for it in RESIZABLE}
-        variants = [replace(it, variant=name) for it in (ROUTED, pools["half"]) for name in names]
+            variants += [replace(it, variant=AMPLE) for it in (TODAY, ROUTED, pools["half"])]
         wanted = [ROUTED, *pools.values(), *variants]
         found = dict(zip(wanted, self.replay(wanted, "Replaying routing and one pool"), strict=True))
         splits, tried = self._search_splits()
@@ -130,14 +132,20 @@ class Search:
         return {"none": none, "half": half, "all": every}, sorted(tried, key=lambda it: it.arrangement.dedicated)
 
     def _search_layouts(self) -> list[Outcome]:
+        """Tries every layout on the middle size, and the best of them on the other sizes."""
         sizes, model = self._split_sizes(_FIRST_SPLITS), self.site.model
-        apart = [Arrangement("apart", dedicated=size) for size in sizes]
-        # A job that is too large for a layout's slices needs a whole GPU to be left.
-        sizes = sorted({*sizes, *(size - 1 for size in sizes if size == self.site.gpus > 1)})
+        if not sizes:
+            return []
+        apart = self.replay([Arrangement("apart", dedicated=size) for size in sizes], "Replaying GPUs set apart")
+        if self.site.gpus > 1 and sizes == [self.site.gpus]:
+            sizes.insert(0, self.site.gpus - 1)  # for the jobs that are too large for a layout's slices
+        middle = sizes.pop((len(sizes) - 1) // 2)
         cuts = layouts(model, [it.compute for it in model.profiles[:-1]])
-        static = [Arrangement("static", dedicated=size, layout=layout) for layout in cuts for size in sizes]
-        found = self.replay(apart, "Replaying GPUs set apart"), self.replay(static, "Replaying static layouts")
-        return [_best(it) for it in found if it]
+        static = self.replay([Arrangement("static", dedicated=middle, layout=it) for it in cuts], "Replaying layouts")
+        if static:
+            resized = [replace(_best(static).arrangement, dedicated=size) for size in sizes]
+            static += self.replay(resized, "Replaying the best layout")
+        return [_best(it) for it in (apart, static) if it]
 
     @cached_property
     def _proportional_split(self) -> float:

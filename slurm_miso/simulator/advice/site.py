@@ -54,6 +54,7 @@ class SiteWorkload:
     model: GpuModel
     gpus_per_node: int
     node_size: Resources
+    is_node_size_inferred: bool
     kinds: Kinds
     names_curves: bool  # whether each job has the name of one of the profiles
     notes: tuple[str, ...]
@@ -135,6 +136,7 @@ def site_of(history: History, given: Given, profiles: Container[str]) -> SiteWor
         model=model,
         gpus_per_node=per_node,
         node_size=node_size,
+        is_node_size_inferred=not given.node_size.holds(node_size),
         kinds=add_kinds(fitting),
         names_curves=history.format in (OWN, SITE) and all(job.workload in profiles for job in jobs if job.workload),
         notes=(*notes, note),

@@ -135,7 +135,7 @@ def advise(site: SiteWorkload, stretches: Sequence[Stretch], found: Findings) ->
         whole_gpu_shares=shares,
         recorded_mean_wait_s=recorded_wait_s,
         rows=[_row(it, found.today, jobs) for it in shown if it],
-        other_assumptions=[_row(it, found.today, jobs) for it in found.variants],
+        other_assumptions=[_row(it, found.baseline(it), jobs) for it in found.variants],
         sizes_tried=[_row(it, found.today, jobs, "split") for it in found.splits_tried],
         assumptions=_assumptions(site, found, jobs),
         notes=[*_coverage(site, stretches), *site.notes, *_warnings(found, recorded_wait_s)],

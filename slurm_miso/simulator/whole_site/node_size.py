@@ -41,7 +41,7 @@ def node_size_of(jobs: Sequence[TraceRecord], gpus: int, gpus_per_node: int, giv
     node = Resources(size(lambda job: job.cpus, given.cpus), size(lambda job: job.ram_mib, given.ram_mib))
     if node == NOTHING:
         return node, "The history has no CPUs or RAM, so they are assumed never to run out."
-    if (node.cpus and not given.cpus) or (node.ram_mib and not given.ram_mib):
+    if not given.holds(node):
         return node, (
             f"Each node is taken to have {describe_node(node)}. The history shows that it has at least so much; "
             "--cpus-per-node and --ram-per-node give the real size."
