@@ -33,6 +33,12 @@ def percent_range(changes: Sequence[float]) -> str:
     return f"{min(changes):+z.0%} to {max(changes):+z.0%}".replace("+0%", "0%")
 
 
+def _less_or_more(change: float) -> str:
+    if abs(change) < _NO_CHANGE:
+        return "no change"
+    return f"{abs(change):.0%} {'less' if change < 0 else 'more'}"
+
+
 @dataclass(frozen=True)
 class Verdict:
     site: SiteWorkload
@@ -96,7 +102,10 @@ class Verdict:
         if abs(change) < _NO_CHANGE:
             gain = f"leave {mean} as it is"
         if len(routed.results) > 1:
-            gain += f" ({percent_range(jct_changes(routed, today))} in {len(routed.results)} stretches)"
+            changes = jct_changes(routed, today)
+            gain += (
+                f" (from {_less_or_more(min(changes))} to {_less_or_more(max(changes))} in {len(changes)} stretches)"
+            )
         hours = today.figures.gpu_hours
         freed = hours - routed.figures.gpu_hours
         digits = 0 if hours >= 100 else 1

@@ -93,7 +93,8 @@ def _stretches(advice: Advice, found: Findings) -> Table:
     for row in advice.rows:
         if row.sharing == "routed" or row.resizable == "half":
             numbers[row.name.capitalize()] = list(map(_percent, row.jct_changes))
-    return table_of("The change in each stretch", {"Submitted": list(map(str, advice.stretches))}, numbers)
+    days = {"From": [it.first_day for it in advice.stretches], "To": [it.last_day for it in advice.stretches]}
+    return table_of("The change in each stretch", days, numbers)
 
 
 def _largest_jobs(site: SiteWorkload) -> Table:
