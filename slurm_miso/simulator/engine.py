@@ -23,6 +23,7 @@ from slurm_miso.simulator.traces.jobs import TraceJob
 
 NODE = "sim"
 _EPSILON = 1e-7
+_SHOWN_BEYOND_FREE_SLICES = 200  # as in the daemon, the policy sees only the front of a long queue
 _MAX_IDLE_PLANS = 100_000  # ends a run whose policy keeps asking to be woken, with no job running or yet to arrive
 
 
@@ -95,6 +96,7 @@ class Engine:
         self._settings, self._policy = settings, policy
         self._gpus = tuple(Gpu(NODE, index, settings.model) for index in range(settings.gpus))
         self._active: dict[str, JobState] = {}
+        self._unseen: deque[JobState] = deque()
         self._mps_jobs: defaultdict[GpuId, list[JobState]] = defaultdict(list)
         self._events: list[tuple[float, int, Callable[[JobState], None], JobState, int]] = []
         self._order = count()
@@ -108,11 +110,12 @@ class Engine:
 
     def run(self, jobs: Sequence[TraceJob], on_finish: Callable[[], object] = lambda: None) -> SimulationResult:
         for job in sorted(jobs, key=lambda job: job.submit_s):
-            self._schedule(job.submit_s, self._arrive, self._state_of(job))
+            self._schedule(job.submit_s, self._queue, self._state_of(job))
         memory: Memory = {}
         wake_at_s: float | None = None
         idle_plans = 0
         while idle_plans < _MAX_IDLE_PLANS and self._advance(wake_at_s, on_finish):
+            self._show_the_front_of_the_queue()
             snapshot = Snapshot(self._now_s, self._gpus, self._views(), lengths_s=self._lengths_s)
             plan = self._checked_plan(snapshot, memory)
             memory, wake_at_s = plan.memory, plan.wake_at_s
@@ -123,6 +126,15 @@ class Engine:
             stuck = next(iter(self._active.values())).job
             raise MisoError(f"job {stuck.id} ({stuck.workload}) fits no slice that this policy makes.")
         return self._result
+
+    def _show_the_front_of_the_queue(self) -> None:
+        room = len(self._unseen)
+        if room and len(self._active) + room > _SHOWN_BEYOND_FREE_SLICES:
+            shares = [run.share for run in self._active.values() if run.place]
+            free_slices = round((self._settings.gpus - sum(shares)) * self._settings.model.whole.compute)
+            room = min(room, free_slices + _SHOWN_BEYOND_FREE_SLICES - (len(self._active) - len(shares)))
+        for _ in range(room):
+            self._arrive(self._unseen.popleft())
 
     def _state_of(self, job: TraceJob) -> JobState:
         curve = self._settings.curves[job.workload]
@@ -161,6 +173,13 @@ class Engine:
                 if handler == self._finish:
                     on_finish()
         return True
+
+    def _queue(self, run: JobState) -> None:
+        if run.job.id in self._settings.urgent:
+            self._show_the_front_of_the_queue()
+            self._arrive(run)
+        else:
+            self._unseen.append(run)
 
     def _arrive(self, run: JobState) -> None:
         self._active[run.job.id] = run

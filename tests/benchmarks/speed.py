@@ -1,16 +1,21 @@
-"""How fast the software is: `python -m tests.benchmarks.speed`. Run it on an otherwise idle machine."""
+"""How fast the software is: `python -m tests.benchmarks.speed [steps] [large] [mixed] [tick]`.
+
+Run it on an otherwise idle machine. `mixed` and `tick` also time the first release, which they take from git.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tests.helpers import MISO, miso
+from tests.helpers import MISO, ROOT, SHARED, miso
 from tests.stage import Stage
 
+RELEASE = "e6250e5"
 STEPS = """
 import time
 from slurm_miso import job
@@ -28,23 +33,68 @@ ARRIVALS = {
 }
 
 
-def simulate(directory, jobs, *arrivals):
-    trace = directory / "trace.csv"
-    trace.write_text(miso("generate", "--jobs", jobs, "--seed", 9000, *arrivals).stdout)
-    child = subprocess.Popen([*MISO, "simulate", "--trace", trace, "--gpus", "40", "--json"], stdout=subprocess.PIPE)
+def simulate(*options, checkout=ROOT):
+    """The run's CPU seconds and peak megabytes, and its summary."""
+    command = [*MISO, "simulate", *map(str, options), "--json"]
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, cwd=checkout)
     summary, usage = json.loads(child.stdout.read()), os.wait4(child.pid, 0)[2]
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, summary["plan_ms_p99"]
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, summary
 
 
-def main():
+@contextmanager
+def released_checkout():
+    """`python -m` finds its code when it is run there."""
+    with tempfile.TemporaryDirectory() as name:
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", name], input=archive, check=True)
+        yield Path(name)
+
+
+def steps():
     with tempfile.TemporaryDirectory() as name, closing(Stage(Path(name))) as stage:
         print(f"job.steps, under the wrapper: {float(stage.run(sys.executable, '-c', STEPS).stdout):.2f} µs a step")
-        for title, arrivals in ARRIVALS.items():
-            seconds, megabytes, plan_ms = simulate(stage.directory, 1000, *arrivals)
-            print(f"1,000 jobs, {title}: {seconds:.1f} s of CPU, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
-            longer_s, megabytes, _ = simulate(stage.directory, 10_000, *arrivals)
-            print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB", flush=True)
+
+
+def large():
+    def generated(jobs, arrivals):
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
+            print(miso("generate", "--jobs", jobs, "--seed", 9000, *arrivals).stdout, file=trace, flush=True)
+            return simulate("--trace", trace.name, "--gpus", 40)
+
+    for title, arrivals in ARRIVALS.items():
+        seconds, megabytes, summary = generated(1000, arrivals)
+        plan_ms = summary["plan_ms_p99"]
+        print(f"1,000 jobs, {title}: {seconds:.1f} s of CPU, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
+        longer_s, megabytes, _ = generated(10_000, arrivals)
+        print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB", flush=True)
+
+
+def mixed():
+    trace = SHARED.resolve() / "data/sites/mixed.csv"
+    if not trace.exists():
+        print("mixed: skipped, since it needs the traces in ../shared")
+        return
+    options = "--trace", trace, "--gpus", 60, "--pool", "--resizable", "all"
+    seconds, megabytes, _ = simulate(*options)
+    with released_checkout() as checkout:
+        released_s, _, _ = simulate(*options, checkout=checkout)
+    ratio = f"{seconds / released_s:.2f} of the {released_s:.1f} s of {RELEASE}"
+    print(f"`mixed`, all resizable: {seconds:.1f} s of CPU, {ratio}; {megabytes:.0f} MB", flush=True)
+
+
+def tick():
+    def timed(checkout):
+        command = sys.executable, "-m", "tests.benchmarks.scale", "ticks"
+        last_line = subprocess.check_output(command, cwd=checkout, text=True).splitlines()[-1]
+        return last_line, float(re.search(r"([\d.]+) s of CPU", last_line)[1])
+
+    line, seconds = timed(ROOT)
+    with released_checkout() as checkout:
+        _, released_s = timed(checkout)
+    print(f"{line}; {seconds / released_s:.2f} of the {released_s:.2f} s of {RELEASE}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    for part in (steps, large, mixed, tick):
+        if part.__name__ in sys.argv or len(sys.argv) == 1:
+            part()

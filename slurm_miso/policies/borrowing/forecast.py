@@ -2,9 +2,10 @@
 
 import heapq
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool import WholeGpuJob
@@ -24,8 +25,7 @@ class Earmark(NamedTuple):
     soonest_s: float  # when it could start if only pinned jobs and the jobs ahead of it were in its way
 
 
-@dataclass(slots=True)
-class _Card:
+class _Card(Struct, gc=False):
     node: str
     gpu_id: GpuId | None  # None while a whole-GPU job holds it
     free_s: float | None  # None for a GPU with slices on it, where the answer depends on who asks
@@ -52,19 +52,18 @@ class Forecast:
         if not waiting:
             return
         self._cards = self._cards_by_node()
-        # Both hold an answer, and the rank from which it no longer holds because another MIG job is then ahead.
+        # An answer, and the rank from which it no longer holds because another MIG job is then ahead.
         self._release_s: dict[GpuId, tuple[Rank, float]] = {}
-        self._node_times_s: dict[str, tuple[Rank, list[float]]] = {}
+        self._valid_to: dict[str, Rank] = {}  # for the readiness of nodes that have GPUs with slices
+        self._stale = set(self._cards)
+        self._readiness: dict[int, dict[str, tuple[float, int]]] = {job.gpus_per_node: {} for job in waiting[:_DEPTH]}
+        self._suiting: dict[object, list[str]] = {}
         unmarked = sum(card.gpu_id is not None for cards in self._cards.values() for card in cards)
         unpackable: set[object] = set()  # nothing frees a GPU during a forecast, so what fails once fails again
         for job in waiting[:_DEPTH]:
             if len(self.earmarks) == unmarked:
                 return
-            nodes = [
-                node
-                for node, cards in self._cards.items()
-                if len(cards) >= job.gpus_per_node and (job.nodes is None or node in job.nodes)
-            ]
+            nodes = self._nodes_for(job)
             if nodes and job.gpus_per_node > 0:
                 # A job that needs more nodes than the pool has gets the rest elsewhere.
                 shape, packed = (job.gpus_per_node, job.node_count, job.nodes), len(self.packed_for)
@@ -75,13 +74,12 @@ class Forecast:
 
     def _cards_by_node(self) -> dict[str, list[_Card]]:
         holdings, now_s = self._holdings, self._holdings.now_s
-        cards = {
-            lender.node: [
-                *(_Card(lender.node, gpu_id, now_s) for gpu_id in free_gpu_ids(lender.node, lender.free_gpus)),
-                *(_Card(lender.node, None, max(until_s, now_s + 1)) for until_s in lender.busy_until_s),
-            ]
-            for lender in holdings.pool.lenders
-        }
+        cards: dict[str, list[_Card]] = {}
+        for lender in holdings.pool.lenders:
+            node = lender.node
+            cards[node] = [_Card(node, gpu_id, now_s) for gpu_id in free_gpu_ids(node, lender.free_gpus)]
+            for until_s in lender.busy_until_s:
+                cards[node].append(_Card(node, None, max(until_s, now_s + 1)))
         for gpu_id in holdings.leases:
             if gpu_id[0] in cards:
                 cards[gpu_id[0]].append(_Card(gpu_id[0], gpu_id, None if holdings.residents[gpu_id] else now_s))
@@ -114,23 +112,43 @@ class Forecast:
         )
         return max((math.inf if job.ends_by_s is None else job.ends_by_s for job in staying), default=holdings.now_s)
 
-    def _times_s(self, node: str, rank: Rank) -> list[float]:
-        """When each of the node's GPUs is free for a job of this rank, soonest first."""
-        valid_to, times_s = self._node_times_s.get(node, (rank, []))
-        if rank >= valid_to:
-            times_s = sorted([self._free_s(card, rank) for card in self._cards[node]])
-            borrowed = (card.gpu_id for card in self._cards[node] if card.gpu_id and card.free_s is None)
-            valid_to = min((self._release_s[gpu_id][0] for gpu_id in borrowed), default=LAST)
-            self._node_times_s[node] = valid_to, times_s
-        return times_s
+    def _nodes_for(self, job: WholeGpuJob) -> list[str]:
+        request = job.gpus_per_node, job.nodes
+        if request not in self._suiting:
+            self._suiting[request] = [
+                node
+                for node, cards in self._cards.items()
+                if len(cards) >= job.gpus_per_node and (job.nodes is None or node in job.nodes)
+            ]
+        return self._suiting[request]
+
+    def _readiness_for(self, size: int, rank: Rank) -> dict[str, tuple[float, int]]:
+        """When each node has so many GPUs for a job of this rank, and how many it has now.
+
+        Of nodes that are ready together, Slurm takes the one that leaves the fewest GPUs over.
+        """
+        self._stale.update([node for node, valid_to in self._valid_to.items() if rank >= valid_to])
+        for node in self._stale:
+            cards = self._cards[node]
+            times_s = sorted([self._free_s(card, rank) if card.free_s is None else card.free_s for card in cards])
+            free_now = times_s.count(self._holdings.now_s)
+            for gpus, by_node in self._readiness.items():
+                if 0 < gpus <= len(cards):
+                    by_node[node] = times_s[gpus - 1], free_now
+            ranks = [self._release_s[card.gpu_id][0] for card in cards if card.gpu_id and card.free_s is None]
+            if ranks and min(ranks) < LAST:
+                self._valid_to[node] = min(ranks)
+            else:
+                self._valid_to.pop(node, None)
+        self._stale.clear()
+        return self._readiness[size]
 
     def _reserve(self, job: WholeGpuJob, nodes: list[str], count: int, may_pack: bool) -> float:
         """Returns when the job starts."""
         now_s, rank, size = self._holdings.now_s, rank_and_age(job), job.gpus_per_node
-        times_s = {node: self._times_s(node, rank) for node in nodes}
-        # Of nodes that are ready together, Slurm takes the one that leaves the fewest GPUs over.
-        chosen = heapq.nsmallest(count, nodes, key=lambda it: (times_s[it][size - 1], times_s[it].count(now_s)))
-        at_s = times_s[chosen[-1]][size - 1]
+        readiness = self._readiness_for(size, rank)
+        chosen = heapq.nsmallest(count, nodes, key=readiness.__getitem__)
+        at_s = readiness[chosen[-1]][0]
         if at_s > now_s and may_pack and (cards := self._pack_for(job, nodes, count)):
             at_s = now_s
         else:
@@ -144,7 +162,7 @@ class Forecast:
             card.free_s = at_s + max(1.0, math.inf if job.limit_s is None else job.limit_s)
             if card.gpu_id:
                 self.earmarks.setdefault(card.gpu_id, earmark)
-            self._node_times_s.pop(card.node, None)
+            self._stale.add(card.node)
         return at_s
 
     def _pack_for(self, job: WholeGpuJob, nodes: list[str], count: int) -> list[_Card]:

@@ -142,6 +142,8 @@ class Holdings:
         """The nodes on which another GPU would let the job run. None is all of the pool's."""
         if self.is_over_quota(job):
             return frozenset()
+        if job.nodes is None and not self._nodes_differ and len(self.smallest(job)) == len(self.models):
+            return None
         kind = (
             job.floor,
             job.nodes,
@@ -155,6 +157,11 @@ class Holdings:
             nodes = frozenset(it.node for it in self.pool.lenders if it.model in models and self._suits(job, it))
             self._helpful[kind] = None if nodes and len(nodes) == len(self.pool.lenders) else nodes
         return self._helpful[kind]
+
+    @cached_property
+    def _nodes_differ(self) -> bool:
+        """Whether anything but its model can make a lender unfit for a job that may run anywhere."""
+        return bool(self.snapshot.nodes or self.preemptible_nodes or not self.pool.lenders)
 
     def _suits(self, job: Job, lender: Lender) -> bool:
         if job.nodes is not None and lender.node not in job.nodes:
