@@ -47,7 +47,7 @@ class Forecast:
         self.earmarks: dict[GpuId, Earmark] = {}
         self.emptied: dict[GpuId, WholeGpuJob] = {}  # the GPUs whose jobs move off now, so that this job can start
         self.packed_for: list[WholeGpuJob] = []
-        self.room = 0.0  # the GPUs that the packed jobs' floors leave over
+        self.room = 0.0  # the GPUs that the packed jobs' due shares leave over
         waiting = holdings.pool.waiting
         if not waiting:
             return
@@ -168,6 +168,8 @@ class Forecast:
     def _pack_for(self, job: WholeGpuJob, nodes: list[str], count: int) -> list[_Card]:
         """The GPUs on which the job could start now with the fewest moves, if their jobs have room elsewhere."""
         holdings, options = self._holdings, []
+        if self._room_without(set()) < -1e-6:
+            return []
         for node in nodes:
             ready = [
                 (len(holdings.residents.get(card.gpu_id, ())), card)
@@ -182,7 +184,7 @@ class Forecast:
         options.sort(key=lambda ready: sum(moves for moves, _ in ready))
         cards = [card for ready in options[:count] for _, card in ready]
         taken = {card.gpu_id for card in cards if card.gpu_id}
-        room = self._room_without(taken, rank_and_age(job))
+        room = self._room_without(taken)
         if room < (holdings.failed_packing[1] + _MORE_ROOM if holdings.failed_packing else -1e-6):
             return []
         self.emptied |= {gpu_id: job for gpu_id in sorted(taken) if holdings.residents.get(gpu_id)}
@@ -190,16 +192,16 @@ class Forecast:
         self.room = room
         return cards
 
-    def _room_without(self, taken: set[GpuId], rank: Rank) -> float:
-        """The GPUs left over if every job had its floor. This saves asking the policy about most hopeless cases."""
+    def _room_without(self, taken: set[GpuId]) -> float:
+        """The GPUs left over if every MIG job, running or waiting, had its due share."""
         holdings = self._holdings
         gone = taken | {gpu_id for gpu_id, earmark in self.earmarks.items() if earmark.at_s <= holdings.now_s}
-        room = len(holdings.gpus.keys() - gone) - holdings.least_load
+        room = len(holdings.gpus.keys() - gone) - holdings.due_load
         for job in holdings.queue:
             if room < -1e-6:
                 break
-            if rank_and_age(job) <= rank and holdings.nodes_that_help(job) != frozenset():
-                room -= holdings.least_share(job)
+            if holdings.nodes_that_help(job) != frozenset():
+                room -= holdings.due_share(job)
         return room
 
     def _earmark_the_rest(self, jobs: tuple[WholeGpuJob, ...]) -> None:

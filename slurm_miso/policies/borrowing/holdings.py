@@ -16,6 +16,7 @@ from slurm_miso.policies.queue import OfferedSizes, run_limit_s
 
 MEMORY_KEY = "borrowing"
 FAR_S = 1e18  # stands for infinity, which JSON cannot hold
+_DUE_SHARE = 1 / 3  # of a GPU; that is a 2g slice, and on less most jobs lose over half of their speed
 ROUNDING_S = 60.0  # Slurm's time limits are whole minutes
 
 Rank = tuple[float, float, float, float]  # see `queue.rank_and_age`; lower goes first
@@ -45,7 +46,7 @@ class Holdings:
         self.term_s = max(rules.lease_s, 2 * self.least_stay_s)
         remembered = memory.get(MEMORY_KEY, {})
         known = remembered.get("lease_ends_s", {})
-        # When packing last failed, and the room that the jobs' floors would then have left.
+        # When packing last failed, and the room that the jobs' due shares would then have left.
         self.failed_packing: list[float] = remembered.get("failed_packing", [])
         if self.failed_packing and not 0 <= self.now_s - self.failed_packing[0] < self.term_s / 4:
             self.failed_packing = []
@@ -103,15 +104,19 @@ class Holdings:
             self._shares[job.floor] = min(starmap(share_taken, self.smallest(job).items()), default=1.0)
         return self._shares[job.floor]
 
+    def due_share(self, job: Job) -> float:
+        """What the job counts for against whole-GPU jobs. That it could run on less must not cost it its room."""
+        return max(self.least_share(job), _DUE_SHARE) if job.resizable else self.least_share(job)
+
     @cached_property
-    def least_load(self) -> float:
-        """The GPUs that the running jobs would fill, if those that can be moved had their smallest slices."""
+    def due_load(self) -> float:
+        """The GPUs that the running jobs would fill, if those that can be moved had their due shares."""
         load, last = 0.0, last_restart(self.rules)
         for gpu_id, jobs in self.residents.items():
             for job in jobs:
                 assert job.place
                 if job.movable and job.resizable and job.restarts < last:
-                    load += self.least_share(job)
+                    load += self.due_share(job)
                 else:
                     load += share_taken(self.gpus[gpu_id].model, job.place.billed_profile(self.gpus[gpu_id].model))
         return load

@@ -36,13 +36,13 @@ def _spare(holdings: Holdings, job: Job) -> LeaseRequest:
 
 
 def _queued(answer: Answer) -> list[LeaseRequest]:
-    """One lease for each GPU that the waiting jobs would fill at their smallest sizes."""
+    """One lease for each GPU that the waiting jobs would fill at their due shares."""
     holdings = answer.holdings
     requests: list[LeaseRequest] = []
     room: dict[frozenset[str] | None, list[float]] = {}
     declined: dict[object, bool] = {}
     for job in answer.unserved:
-        nodes, share = answer.offer.nodes_to_ask_for(job), holdings.least_share(job)
+        nodes, share = answer.offer.nodes_to_ask_for(job), holdings.due_share(job)
         if nodes is not None and not nodes:
             continue
         if answer.unused and (shown := answer.shown.get(job.id)):

@@ -5,7 +5,7 @@ import math
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.pool import LeaseChange
 from slurm_miso.model.snapshot import Job
-from slurm_miso.policies.borrowing.holdings import ROUNDING_S
+from slurm_miso.policies.borrowing.holdings import FAR_S, ROUNDING_S
 from slurm_miso.policies.borrowing.offer import Answer
 from slurm_miso.policies.queue import rank_and_age, run_limit_s
 
@@ -59,6 +59,9 @@ def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | No
     options = []
     if needed_s > until_s:
         options.append((needed_s, f"job {last} cannot be moved, and may run until then"))
+    backfilled_s = _backfilled_until_s(answer, gpu_id, jobs)
+    if backfilled_s > until_s + ROUNDING_S:
+        options.append((backfilled_s, "a job on it ends before any job that is ahead of it could start"))
     if is_due and len(known_s) < len(ends_s):
         options.append((term_end_s, "a job on it cannot be moved, and has no time limit"))
     if is_due and len(ends_s) < len(jobs):
@@ -70,9 +73,21 @@ def _new_end(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> LeaseChange | No
         options.append((now_s + notice_s + ROUNDING_S, "a job on it cannot save yet"))
     if options:
         return LeaseChange(gpu_id, *max(options))
-    if until_s > max(needed_s, term_end_s) + 3 * ROUNDING_S:
-        return LeaseChange(gpu_id, max(needed_s, term_end_s), "its jobs no longer need so long a lease")
+    enough_s = max(needed_s, backfilled_s, term_end_s)
+    if until_s > enough_s + 3 * ROUNDING_S:
+        return LeaseChange(gpu_id, enough_s, "its jobs no longer need so long a lease")
     return None
+
+
+def _backfilled_until_s(answer: Answer, gpu_id: GpuId, jobs: list[Job]) -> float:
+    """A pinned job that fits before a waiting whole-GPU job keeps its GPU to its end. So does a resizable one."""
+    holdings, earmark = answer.holdings, answer.offer.forecast.earmarks.get(gpu_id)
+    if not earmark:
+        return holdings.now_s
+    latest_s = min(max(earmark.soonest_s, holdings.leases[gpu_id].until_s + ROUNDING_S), FAR_S)
+    behind = (job for job in jobs if rank_and_age(job) > earmark.rank and not _is_pinned(answer, job))
+    ends_s = (_end_s(answer, job) + holdings.pool.notice_s for job in behind)
+    return max((end_s for end_s in ends_s if end_s <= latest_s), default=holdings.now_s)
 
 
 def _is_pinned(answer: Answer, job: Job) -> bool:

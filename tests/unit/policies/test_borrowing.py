@@ -91,13 +91,13 @@ def test_a_job_waits_for_a_free_gpu_only_where_slurm_lends_at_once(at_once, star
     ("count", "floor", "max_leases", "leases"),
     [
         (4, HALF, None, 2),
-        (7, Floor(), None, 1),
-        (8, Floor(), None, 2),
+        (3, Floor(), None, 1),
+        (7, Floor(), None, 3),
         (9, WHOLE, 3, 3),
         (10_000, HALF, None, MAX_QUEUED),
     ],
 )
-def test_a_busy_pool_is_asked_for_what_the_floors_need(count, floor, max_leases, leases):
+def test_a_busy_pool_is_asked_for_what_the_jobs_are_due(count, floor, max_leases, leases):
     jobs = [waiting(str(number), floor=floor) for number in range(count)]
     made = planned(scene(jobs, [], [lender("n", 0, [HOUR_S] * 4)], max_leases=max_leases))
     assert len(made.lease_requests) == leases and made.lease_requests[0].job_id == "0"
@@ -218,11 +218,39 @@ def test_the_node_without_a_pinned_job_is_the_one_emptied():
     [
         pytest.param(WHOLE, [], id="they do not fit"),
         pytest.param(HALF, [waiting("x", floor=WHOLE, submitted_s=EARLY_S)], id="an earlier MIG job waits"),
+        pytest.param(HALF, [waiting("x", floor=WHOLE, submitted_s=LATE_S)], id="a later one waits"),
     ],
 )
 def test_nothing_is_packed_at_a_jobs_expense(floor, extra):
     jobs = [on(f"{node}{gpu}", node, gpu, floor=floor) for node in "mn" for gpu in (0, 1)]
     assert None not in ends(planned(two_nodes(*jobs, *extra, queue=[whole(gpus=2)]))).values()
+
+
+@pytest.mark.parametrize(("count", "is_packed"), [(6, True), (7, False)])
+def test_jobs_are_packed_to_no_more_than_three_a_gpu(count, is_packed):
+    places = [(node, gpu, "3g.20gb", start) for start in (0, 4) for node in "mn" for gpu in (0, 1)]
+    jobs = [on(str(number), *place) for number, place in enumerate(places[:count])]
+    assert (None in ends(planned(two_nodes(*jobs, queue=[whole(gpus=2)]))).values()) == is_packed
+
+
+@pytest.mark.parametrize("resizable", [False, True])
+def test_a_job_that_ends_before_a_whole_gpu_job_could_start_keeps_its_gpu_until_then(resizable):
+    job = waiting("a", floor=WHOLE, submitted_s=LATE_S, limit_s=3 * HOUR_S, resizable=resizable)
+    made = planned(scene([job], [borrowed("n", 0)], [lender("n", 0, [5 * HOUR_S])], [whole(gpus=2)]))
+    assert gpus_after(made) == {"a": ("n", 0)} and 3 * HOUR_S < ends(made)["n", 0] < 3.1 * HOUR_S
+
+
+def test_a_quiet_pool_lists_few_free_gpus_and_counts_the_rest():
+    class Watching:
+        def plan(self, snapshot, memory):
+            seen.append((len(snapshot.gpus), snapshot.gpu_count))
+            return Plan()
+
+    seen, lenders = [], [lender(f"n{number}", 4) for number in range(20)]
+    PoolPlanner(Rules(), Watching()).plan(scene([waiting("a")], [], lenders), {})
+    assert seen == [(8, 80)]
+    made = planned(scene([waiting("a", nodes=frozenset({"n19"}))], [], lenders))
+    assert "being borrowed" in made.waiting["a"]
 
 
 def test_a_later_job_does_not_refill_a_gpu_that_a_whole_gpu_job_can_have_now():
@@ -323,7 +351,7 @@ def test_every_plan_keeps_the_lease_rules(policy, snapshot, is_new):
             assert left_s is None
 
 
-@pytest.mark.parametrize(("policy", "leases"), [("adaptive", 1), ("static", 3), ("whole", 7)])
+@pytest.mark.parametrize(("policy", "leases"), [("adaptive", 3), ("static", 3), ("whole", 7)])
 def test_leases_are_queued_for_the_sizes_that_the_policy_cuts(policy, leases):
     jobs = [waiting(name) for name in "abcdefg"]
     assert len(planned(scene(jobs, [], [lender("n", busy_s=[HOUR_S] * 8)]), policy).lease_requests) == leases

@@ -16,7 +16,7 @@ from slurm_miso.model.plan import Rules
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.profiles import miso_curves
-from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site
+from slurm_miso.simulator.whole_site import Site, SiteJob, engine, simulate_site
 from tests.benchmarks import site as benchmark
 from tests.helpers import SHARED, miso
 
@@ -33,6 +33,26 @@ def random_jobs(seed, count=50, limits=True):
         workload = draw.choice(sorted(miso_curves())) if gpus == 1 and number % 9 else ""
         jobs.append(SiteJob(str(number), now_s, duration_s, gpus, 2 * duration_s if limits else None, workload))
     return jobs
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_more_resizable_jobs_are_not_crowded_out_by_a_large_one(seed):
+    draw, workloads = random.Random(seed), sorted(miso_curves())
+    jobs = [SiteJob(str(n), 150 * n, draw.uniform(3000, 9000), 1, 20_000, draw.choice(workloads)) for n in range(30)]
+    jobs.append(SiteJob("large", 2000, 30_000, 4, 60_000))
+    sites = (Site(Setup(A100, 8), resizable=it) for it in ("none", "half", "all"))
+    none_s, half_s, all_s = (simulate_site(site, jobs).figures.mean_jct_s for site in sites)
+    assert all_s < half_s < none_s
+
+
+def test_sharing_plans_among_events_changes_little(monkeypatch):
+    site, jobs = (
+        Site(Setup(A100, 8)),
+        [replace(job, submit_s=job.submit_s / 4) for job in random_jobs(0) if job.workload],
+    )
+    shared = simulate_site(site, jobs).figures.mean_jct_s
+    monkeypatch.setattr(engine, "PLAN_GAP_SHARE", 0)
+    assert shared == pytest.approx(simulate_site(site, jobs).figures.mean_jct_s, rel=0.02)
 
 
 def starts(site, jobs):
