@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -229,3 +230,22 @@ for step in job.steps(range(int(done.read_text()) if done.exists() else 0, 9), l
         (stage.directory / "done").write_text("7")
     assert start(stage, "--", SLURM_MISO_RUN="1", DIE_AT="") == 0
     assert numbers(stage.directory / "rows") == list(range(9))
+
+
+def test_arrays_objects_and_large_lists_are_carried_over_a_crash(stage):
+    before = """
+import collections, dataclasses, subprocess, numpy
+@dataclasses.dataclass
+class Tally:
+    seen: int = 0
+tally, counts, table = Tally(), collections.Counter(), numpy.zeros((8, 20_000))
+records, noise = [{"n": n} for n in range(3000)], numpy.random.default_rng(1)
+"""
+    body = "tally.seen += 1; counts[item % 2] += 1; table[item] += noise.random(); records[item]['n'] *= 2; "
+    body += "last = records[item]; ran = subprocess.run(['true']); latest = table[item] + 1"
+    after = "print('RESULT', tally, counts, table.sum(), sum(it['n'] for it in records), last is records[7])"
+    write(stage, body, before=before, after=after)
+    plain = subprocess.check_output([sys.executable, "work.py"], cwd=stage.directory, text=True)
+    crash(stage)
+    assert start(stage) == 0 and "resumed at batch" in stage.log
+    assert stage.printed == plain
