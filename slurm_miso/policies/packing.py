@@ -62,10 +62,13 @@ class Grid:
         """The table's best score if a slice of each size is left free within these slots, and last, if none is."""
         return np.maximum.reduceat(table.take(self._rest_of_set[within]), self._first_of_size)
 
-    def best(self, jobs: Sequence[Values], within: int, empty: Values | None = None) -> tuple[float, list[int | None]]:
-        """The highest total score, and the number of each job's place in that layout, or None if it is left out."""
-        tables = [self.table() if empty is None else empty]
-        for choices in jobs[:-1]:
+    def best(self, jobs: Sequence[Values], within: int, known: Sequence[Values] = ()) -> tuple[float, list[int | None]]:
+        """The highest total score, and the number of each job's place in that layout, or None if it is left out.
+
+        `known` are the tables for none, one and more of the first jobs, as far as the caller has them.
+        """
+        tables = list(known) or [self.table()]
+        for choices in jobs[len(tables) - 1 : -1]:
             tables.append(self.added(tables[-1], choices))
         total, chosen = tables[0].item(within), list[int | None]()
         for table, choices in reversed(list(zip(tables, jobs, strict=False))):

@@ -4,6 +4,7 @@ The answer depends only on the GPU's jobs and their scores, and scores change in
 looked up for as long as the GPU stays as it is.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from slurm_miso.policies.packing import Grid, Values
 
 _FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
-_CACHED = 1 << 13
+_CACHED_ROOMS, _CACHED_TABLES = 1 << 13, 1 << 12
 ELSEWHERE = -1
 
 # A movable job: its `packed_scores`, the number of its place in the plan so far, and that of the place in which it
@@ -25,7 +26,7 @@ class Room(NamedTuple):
     resident_scores: tuple[float, ...]  # in the plan so far
     present: float  # the GPU's score in the plan so far
     # The change in that score if a slice of each size is left free, and last, if none is.
-    gains: tuple[float, ...]
+    gains: Values
 
 
 def packed_scores(entering: Values, staying: Values, unplaced: Values) -> list[bytes]:
@@ -35,7 +36,15 @@ def packed_scores(entering: Values, staying: Values, unplaced: Values) -> list[b
     return packed
 
 
-def choice_scores(grid: Grid, resident: Resident) -> Values:
+def best_layout(
+    grid: Grid, within: int, residents: tuple[Resident, ...], newcomers: Sequence[Values]
+) -> tuple[float, list[int | None]]:
+    """As `Grid.best`, for the residents and then the newcomers, which are given by their choices."""
+    tables = [_table_of(grid, residents[:count]) for count in range(len(residents) + 1)]
+    return grid.best([*(_choices(grid, it) for it in residents), *newcomers], within, tables)
+
+
+def _choices(grid: Grid, resident: Resident) -> Values:
     """The job's score in each place, and last, if it is left out."""
     packed, _, origin = resident
     return np.frombuffer(packed).take(_columns(grid, origin))
@@ -52,7 +61,7 @@ def _columns(grid: Grid, origin: int) -> NDArray[np.int_]:
 
 
 @lru_cache(maxsize=64)
-def empty_table(grid: Grid) -> Values:
+def _empty_table(grid: Grid) -> Values:
     """A small score for each set of free slots. It favours sets that are contiguous and waste no compute slice."""
     computes = np.array([grid.model.profiles[size].compute for size in grid.sizes], float)
     table = grid.table()
@@ -61,14 +70,21 @@ def empty_table(grid: Grid) -> Values:
     return _FREE_SLOT_SCORE * table
 
 
-@lru_cache(maxsize=_CACHED)
+@lru_cache(maxsize=_CACHED_TABLES)
+def _table_of(grid: Grid, residents: tuple[Resident, ...]) -> Values:
+    """A new job is added last, and changes more often than the others, so the tables without it are worth keeping."""
+    if not residents:
+        return _empty_table(grid)
+    return grid.added(_table_of(grid, residents[:-1]), _choices(grid, residents[-1]))
+
+
+@lru_cache(maxsize=_CACHED_ROOMS)
 def room_on(grid: Grid, within: int, residents: tuple[Resident, ...]) -> Room:
     """`within` are the slots that are not blocked, reserved, or held by a job that cannot be moved."""
-    table, free, scores = empty_table(grid), within, []
-    for resident in residents:
-        choices, number = choice_scores(grid, resident), resident[1]
-        table = grid.added(table, choices)
-        scores.append(choices.item(number))
+    free, scores = within, []
+    for packed, number, origin in residents:
+        scores.append(memoryview(packed).cast("d")[_columns(grid, origin).item(number)])
         free &= ~grid.masks[number]
-    present = sum(scores) + empty_table(grid).item(free)
-    return Room(tuple(scores), present, tuple((grid.best_beside_each_size(table, within) - present).tolist()))
+    present = sum(scores) + _empty_table(grid).item(free)
+    best = grid.best_beside_each_size(_table_of(grid, residents), within)
+    return Room(tuple(scores), present, best - present)

@@ -9,7 +9,6 @@ carried out changes nothing.
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, count
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +16,7 @@ from numpy.typing import NDArray
 from slurm_miso.model.geometry import GpuId
 from slurm_miso.model.snapshot import Gpu
 from slurm_miso.policies.adaptive.job_table import Flags
-from slurm_miso.policies.adaptive.room import (
-    ELSEWHERE,
-    Resident,
-    Room,
-    choice_scores,
-    empty_table,
-    packed_scores,
-    room_on,
-)
+from slurm_miso.policies.adaptive.room import ELSEWHERE, Resident, Room, best_layout, packed_scores, room_on
 from slurm_miso.policies.adaptive.scoring import Scores
 from slurm_miso.policies.builder import PlanBuilder, Step
 from slurm_miso.policies.packing import NEVER, Values, grid_of
@@ -35,15 +26,8 @@ _SINGLE_DROPS = 4  # after this many, a long queue of similar candidates is drop
 _MAX_STEPS = 100  # limits the length of a tick when a large cluster starts empty; the next tick continues
 
 _Whereabouts = tuple[frozenset[str] | None, frozenset[GpuId]]  # a job's `nodes` and `barred_gpus`
-
-
-class _Layout(NamedTuple):
-    """A GPU's movable jobs in the plan so far."""
-
-    rows: list[int]
-    residents: tuple[Resident, ...]
-    within: int  # the slots that they may occupy
-    room: Room
+# A GPU's movable jobs in the plan so far: their rows, their scores and places, the slots open to them, its room.
+_Layout = tuple[list[int], tuple[Resident, ...], int, Room]
 
 
 class _GpuGroup:
@@ -102,17 +86,17 @@ class Search:
             rows.append(row)
             residents.append((group.packed[row], number, origin))
         within, movable = grid.all & ~closed, tuple(residents)
-        return _Layout(rows, movable, within, room_on(grid, within, movable))
+        return rows, movable, within, room_on(grid, within, movable)
 
     def _tabulate(self, group: _GpuGroup, columns: Sequence[int]) -> None:
         """Brings the arrays of these GPUs up to date."""
-        layouts = [self._layout(group, group.gpus[n]) for n in columns]
-        group.layouts.update(zip(columns, layouts, strict=True))
-        gains = np.fromiter(chain.from_iterable([it.room.gains for it in layouts]), float)
-        group.room_gains[columns] = gains.reshape(len(layouts), -1)
-        rows = np.array([row for it in layouts for row in it.rows], int)
-        self._current[rows] = [score for it in layouts for score in it.room.resident_scores]
-        group.size_of[rows] = group.grid.sizes.take([number for it in layouts for _, number, _ in it.residents])
+        current, size_of, places = self._current, group.size_of, group.grid.places
+        for column in columns:
+            rows, residents, _, room = group.layouts[column] = self._layout(group, group.gpus[column])
+            group.room_gains[column] = room.gains
+            for position, row in enumerate(rows):
+                current[row] = room.resident_scores[position]
+                size_of[row] = places[residents[position][1]][0]
 
     def _promising(self, group: _GpuGroup) -> Iterable[tuple[float, _GpuGroup, int]]:
         """Each GPU that may gain, and at most how much. This ignores nodes, CPUs, RAM and quotas."""
@@ -133,16 +117,16 @@ class Search:
 
     def _candidates(self, group: _GpuGroup, room: Room, gains: Values) -> list[int] | None:
         """The jobs that may enter a GPU, given what each would gain from each size. None if the GPU cannot gain."""
-        firsts = enumerate(gains.argmax(axis=1).tolist())
-        chosen = {row for size, row in firsts if gains.item(size, row) + room.gains[size] > _MIN_GAIN}
-        if not chosen and room.gains[-1] <= _MIN_GAIN:
+        firsts, room_gains = enumerate(gains.argmax(axis=1).tolist()), room.gains.tolist()
+        chosen = {row for size, row in firsts if gains.item(size, row) + room_gains[size] > _MIN_GAIN}
+        if not chosen and room_gains[-1] <= _MIN_GAIN:
             return None
         waiting = self._is_waiting.nonzero()[0]
         if len(waiting) > len(chosen):  # several of them together may do better than the best one
             of_waiting = gains.take(waiting, axis=1)
             orders = np.argsort(-of_waiting, axis=1, kind="stable")[:, : group.model.whole.compute].tolist()
             for size, profile in enumerate(group.model.profiles):
-                if room.gains[size] > NEVER:
+                if room_gains[size] > NEVER:
                     best = orders[size][: profile.max_count]
                     chosen.update(waiting.item(it) for it in best if of_waiting.item(size, it) > _MIN_GAIN)
         return sorted(chosen)
@@ -162,9 +146,7 @@ class Search:
             if kept := self._kept_slots.get(gpu.id):
                 barred = np.array([row in self._barred_from_kept for row in candidates], bool)
                 choices[np.ix_(barred, np.array([*grid.masks, 0]) & grid.compressed(kept) > 0)] = NEVER
-            total, chosen = grid.best(
-                [*(choice_scores(grid, it) for it in residents), *choices], within, empty_table(grid)
-            )
+            total, chosen = best_layout(grid, within, residents, list(choices))
             if total <= room.present + _MIN_GAIN:
                 return []
             places = [None if number is None else grid.place(gpu.id, number) for number in chosen]

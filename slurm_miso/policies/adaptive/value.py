@@ -82,7 +82,7 @@ def _pinned_factor(table: JobTable, model: GpuModel) -> Values:
 
     The factor is 1 on the job's floor.
     """
-    crowding = np.clip(len(table.jobs) / table.snapshot.gpu_count - _CROWDED_JOBS_PER_GPU, 0, 1)
+    crowding = min(max(len(table.jobs) / table.snapshot.gpu_count - _CROWDED_JOBS_PER_GPU, 0), 1)
     squared_shares = np.array([model.share(profile) ** 2 for profile in model.profiles])
     speeds = table.speeds[model]
     factors = (1 - _PINNED_DISCOUNT * crowding * squared_shares) * np.maximum(speeds, _LEAST_SPEED)
