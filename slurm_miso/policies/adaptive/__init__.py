@@ -7,6 +7,7 @@ Each plan goes through these modules in turn. docs/planner.md explains them.
     value         how much work a job would get done on each size, after the cost of a restart
     priority      how much each job counts, and which jobs must start first
     scoring       the product of the three: one score for each job and size
+    room          what each GPU can gain, by itself or from one more job
     search        the layout with the highest total score, which decides each job's size
 """
 
