@@ -1,7 +1,7 @@
 """Chooses the stretches of a history that are replayed, and sets the scene for each."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -34,6 +34,11 @@ class Stretch:
     is_queue_cut: bool = False
 
 
+class _Today(NamedTuple):
+    starts_s: Sequence[float]  # of each job of the history
+    gpus: Mapping[str, int]  # by job id, the number of one of its GPUs
+
+
 class _Block(NamedTuple):
     """Consecutive jobs, with their means today. Blocks sort from the quietest to the busiest."""
 
@@ -52,29 +57,30 @@ def sample(site: SiteWorkload) -> list[Stretch]:
     length = stretch_length(site.gpus)
     if len(site.history) <= _WHOLE_UP_TO * length:
         return [Stretch(site.history)]
-    starts_s = _starts_today_s(site)
-    ranked = [it for it in _by_busyness(site.history, starts_s, length) if it.first]  # the first has no warm-up
+    today = _today(site)
+    ranked = [it for it in _by_busyness(site.history, today.starts_s, length) if it.first]  # the first has no warm-up
     fifths = (ranked[at * len(ranked) // STRETCHES : (at + 1) * len(ranked) // STRETCHES] for at in range(STRETCHES))
     firsts = [_most_typical(fifth).first for fifth in fifths]
-    return [_warmed_up(site.history, starts_s, first, length) for first in sorted(firsts)]
+    return [_warmed_up(site.history, today, first, length) for first in sorted(firsts)]
 
 
 def one_stretch(site: SiteWorkload, length: int, busyness: float) -> Stretch:
     """`busyness` is 0 for the quietest stretch, and 1 for the busiest."""
     if len(site.history) <= length:
         return Stretch(site.history)
-    starts_s = _starts_today_s(site)
-    ranked = _by_busyness(site.history, starts_s, length)
+    today = _today(site)
+    ranked = _by_busyness(site.history, today.starts_s, length)
     first = ranked[round(busyness * (len(ranked) - 1))].first
-    return _warmed_up(site.history, starts_s, first, length)
+    return _warmed_up(site.history, today, first, length)
 
 
-def _starts_today_s(site: SiteWorkload) -> list[float]:
+def _today(site: SiteWorkload) -> _Today:
     """Whole GPUs need no planner, so all of a history is quick to replay. Recorded waits include holds as well."""
     if any(job.slice for job in site.history):
-        return [job.start_s for job in site.history]
-    today = Site(Setup(site.model, site.gpus), "backfill", gpus_per_node=site.gpus_per_node, node_size=site.node_size)
-    return [job.start_s for job in simulate_site(*on_site(today, Workload(site.path, site.history))).jobs]
+        return _Today([job.start_s for job in site.history], {})
+    plain = Site(Setup(site.model, site.gpus), "backfill", gpus_per_node=site.gpus_per_node, node_size=site.node_size)
+    run = simulate_site(*on_site(plain, Workload(site.path, site.history)))
+    return _Today([job.start_s for job in run.jobs], {it.job_id: it.place.gpu for it in run.segments})
 
 
 def _by_busyness(jobs: Sequence[TraceRecord], starts_s: Sequence[float], length: int) -> list[_Block]:
@@ -96,13 +102,13 @@ def _most_typical(blocks: Sequence[_Block]) -> _Block:
     return min(blocks, key=lambda it: abs(it.wait_s - wait_s) + abs(it.duration_s - duration_s))
 
 
-def _warmed_up(jobs: Sequence[TraceRecord], starts_s: Sequence[float], first: int, length: int) -> Stretch:
+def _warmed_up(jobs: Sequence[TraceRecord], today: _Today, first: int, length: int) -> Stretch:
     """The jobs that were running come at 0 s, and those that waited at 1 s, so that each finds its GPUs again."""
     lead = max(0, first - int(_LEAD_IN * length))
     now_s = jobs[lead].submit_s
     origin_s = now_s - 2
     running, waiting, ended = [], [], []
-    for job, start_s in zip(jobs[:lead], starts_s, strict=False):
+    for job, start_s in zip(jobs[:lead], today.starts_s, strict=False):
         if start_s > now_s:
             waiting.append(structs.replace(job, submit_s=1.0))
         elif start_s + job.duration_s > now_s:
@@ -111,7 +117,8 @@ def _warmed_up(jobs: Sequence[TraceRecord], starts_s: Sequence[float], first: in
             running.append(structs.replace(job, submit_s=0.0, duration_s=left_s, limit_s=allowed_s))
         else:
             ended.append(job)
-    running.sort(key=lambda job: -job.gpus)
+    # In this order they keep their neighbours, which decide when a whole node comes free.
+    running.sort(key=lambda job: (today.gpus.get(job.id, 0), -job.gpus, job.node))
     arriving = [structs.replace(job, submit_s=job.submit_s - origin_s) for job in jobs[lead : first + length]]
     warm_up = [*running, *waiting[-LONGEST_QUEUE:], *arriving[: first - lead]]
     watched = _latest_of_their_kinds(ended, [*warm_up, *arriving])
