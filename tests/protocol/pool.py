@@ -22,6 +22,7 @@ class HeldLease:
     has_had_prolog: bool = False
     is_recalled: bool = False
     idle_since_s: float = math.inf
+    renewed_s: float = 0.0
 
     def edit(self, **facts):
         self.record = replace(self.record, **facts)
@@ -83,7 +84,7 @@ class PoolSite(Site):
             case CancelLease() if not action.only_if_waiting:
                 lease.edit(stage=LeaseStage.ENDING)
             case RenewLease():
-                lease.idle_since_s = math.inf
+                lease.renewed_s = self.now_s
             case ReturnLease():
                 promise(not self._jobs_on(lease.gpu) or self.has_had_faults, "P10: a GPU was given back under a job")
                 lease.is_recalled = lease.has_had_prolog
@@ -160,7 +161,7 @@ class PoolSite(Site):
             lease.idle_since_s = min(lease.idle_since_s, self.now_s)
             has_idled = self.now_s > lease.idle_since_s + IDLE_S
             promise(not has_idled or self.has_had_faults, "P10: a lease outlived its use, with the daemon running")
-            if has_idled or lease.is_recalled:
+            if (has_idled and self.now_s > lease.renewed_s + IDLE_S) or lease.is_recalled:
                 self.end_lease(lease)
 
     def end_lease(self, lease, *, was_preempted=False):
