@@ -64,9 +64,9 @@ class Job:
         script, *others = sorted(found, key=psutil.Process.create_time)
         for process in others:
             process.kill()
+        # A script that is dead already would fail the job. This one dies of the SIGCONT with which a requeue begins.
+        script.terminate()
         self.cluster.run("scontrol", "requeue", self.id)
-        with suppress(psutil.Error):
-            script.kill()
 
 
 def states_of(cluster):
@@ -127,12 +127,12 @@ def test_four_kinds_of_program_outlast_three_time_limits_and_a_kill(start_cluste
         print(name, job.restarts, *re.findall("slurm-miso: .*", job.log), sep="\n")
     assert not unkilled and {states[job.id] for job in jobs.values()} == {"COMPLETED"}
     await_all(cluster)
+    assert {name: text_of(cluster.directory / f"{name}.dependant") for name in jobs} == dict.fromkeys(jobs, "0\n")
     for name, job in jobs.items():
         plain = cluster.directory / f"{name}-undisturbed"
         assert results(job.log) == undisturbed(plain, f"{name}.py")
         assert files(job.folder) == files(plain)
         assert job.restarts == job.log.count("is requeued for period") + 1 > 3
-        assert text_of(cluster.directory / f"{name}.dependant") == "0\n"
 
 
 @pytest.mark.timeout(600)
