@@ -162,7 +162,24 @@ class Offer:
         return self._unmarked[key]
 
     def put_to(self, policy: Policy, memory: Memory) -> "Answer":
+        """Where a node has the RAM for one job only, the policy may put it on a free GPU beside an empty borrowed one.
+
+        That lease would be given back and asked for again without end, so the policy is asked once more without them.
+        """
         snapshot = self._snapshot()
+        answer = self._ask(policy, snapshot, memory)
+        if not (snapshot.nodes and answer.on_free_gpus):
+            return answer
+        nodes = {node for node, _ in answer.on_free_gpus}
+        passed_over = {gpu.id for gpu in answer.unused if gpu.node in nodes and not is_free_gpu(gpu.id)}
+        if not passed_over:
+            return answer
+        nodes = {node for node, _ in passed_over}
+        gpus = tuple(gpu for gpu in snapshot.gpus if not (gpu.node in nodes and is_free_gpu(gpu.id)))
+        again = self._ask(policy, replace(snapshot, gpus=gpus), memory)
+        return again if any(it.place and it.place.gpu_id in passed_over for it in again.changes) else answer
+
+    def _ask(self, policy: Policy, snapshot: Snapshot, memory: Memory) -> "Answer":
         made = policy.plan(snapshot, memory) if snapshot.gpus and snapshot.jobs else Plan(memory=memory)
         check_targets(snapshot, made)
         return Answer(self, made, snapshot)

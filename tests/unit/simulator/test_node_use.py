@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from slurm_miso import catalogue
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site
 from slurm_miso.simulator.whole_site.node_use import Resources
@@ -53,3 +54,10 @@ def test_no_node_gives_out_more_than_it_has(site):
         at_s = one.start_s + 1e-6
         there = {it.job_id for it in segments if it.place.node == one.place.node and it.start_s <= at_s < it.end_s}
         assert NODE.holds(Resources(*map(sum, zip(*(jobs[it].needs for it in there), strict=True))))
+
+
+def test_jobs_that_have_waited_long_and_each_need_all_of_a_nodes_ram_run_in_turn():
+    first = SiteJob("first", 0, 40_000, 2, 40_000)
+    hungry = [SiteJob(str(it), 1, 100, 1, it, "mobilenet_64", needs=Resources(1, 1000)) for it in (6000, 3600)]
+    site = Site(Setup(catalogue.gpu_model("A30"), 2), resizable="none", gpus_per_node=2, node_size=NODE)
+    assert len(set(starts(site, [first, *hungry]).values())) == 3
