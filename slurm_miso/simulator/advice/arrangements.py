@@ -64,7 +64,8 @@ def site_and_jobs(run: Run) -> tuple[Site, list[SiteJob]]:
             job = replace(job, workload="", duration_s=record.duration_s)
         jobs[at] = replace(job, is_scored=at >= first_scored)
     floors = _pinned_floors(records, jobs, site)
-    return replace(site, pinned_floors=floors, watched=jobs[: len(watched)]), jobs[len(watched) :]
+    earlier = [job for job in jobs[: len(watched)] if job.workload]
+    return replace(site, pinned_floors=floors, watched=earlier), jobs[len(watched) :]
 
 
 def _site(run: Run) -> Site:

@@ -39,3 +39,10 @@ def test_a_short_history_is_replayed_whole_and_a_long_one_gives_a_range(site, mo
     routed = it.rows[1]
     assert (it.jobs, it.replayed_jobs, len(routed.jct_changes)) == (40, 20, 5)
     assert min(routed.jct_changes) < routed.jct_change < max(routed.jct_changes) and "in 5 stretches" in it.findings[0]
+
+
+def test_an_earlier_job_on_a_card_without_mig_teaches_routing_nothing(site):
+    crowded = site(3, count=60, tres="gres/gpu:v100=1")
+    stretch = one_stretch(crowded, 20, 1)
+    result = replay(Run(crowded, Setup(crowded.model, 3), stretch, Arrangement("routed")))
+    assert stretch.watched and result.figures["sliced"] == 0
