@@ -15,6 +15,7 @@ from slurm_miso.daemon.control.planning.capacity import Capacity
 from slurm_miso.daemon.control.tick import Tick
 from slurm_miso.model.ticket_copy import Proposal
 from slurm_miso.wrapper import protocol
+from tests.protocol.schedule import FAULTS
 from tests.protocol.site import Broken
 from tests.protocol.soak import is_pooled, run
 
@@ -63,6 +64,10 @@ POOL_RULES = {
     ),
 }
 RULES |= POOL_RULES
+# With the usual chances, hardly a schedule loses the requeue of a parked job for a whole minute.
+LIKELIER = {
+    "a parked wrapper never restarts": {"call is dropped": 0.5, "daemon crashes": 0.1, "daemon is down for long": 1}
+}
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(it, marks=pytest.mark.faults) for it in (100, 200, 300))])
@@ -86,5 +91,7 @@ def test_without_a_rule_its_promise_is_seen_to_break(rule, monkeypatch):
     assert source.count(text) == 1
     exec(source.replace(text, instead), function.__globals__, scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    for fault, chance in LIKELIER.get(rule, {}).items():
+        monkeypatch.setitem(FAULTS, fault, chance)
     errors = (error for seed in range(1000) if is_pooled(seed) == (rule in POOL_RULES) for _, error in run([seed])[1])
     assert any(isinstance(error, Broken) and str(error).startswith(promise) for error in errors)
