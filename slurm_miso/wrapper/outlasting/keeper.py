@@ -249,7 +249,7 @@ class Keeper:
             say(f"{text}.")
             self.keep_output()
             try:
-                self._periods.begin_next(self._slurm)
+                self._periods.begin_next(self._slurm, (self._left_s() or 0.0) - _LAST_CALL_S)
                 self.is_continuing = True
                 return text
             except OSError as error:

@@ -14,6 +14,7 @@ from slurm_miso.wrapper.program import processes
 
 _CONFIG = "/etc/slurm-miso/slurm-miso.toml"
 _RETRY_S = 5.0
+_FOR_THE_DAEMON_S = 3.0
 
 
 def allowed_by_site(wanted: int) -> int:
@@ -42,13 +43,15 @@ class Periods:
             return f"it has --no-requeue (undo that with: scontrol update JobId={self._journal.job_id} Requeue=1)"
         return ""
 
-    def begin_next(self, slurm: OwnJobClient) -> None:
+    def begin_next(self, slurm: OwnJobClient, spare_s: float) -> None:
         """Slurm answers by ending this run."""
         self._journal.note_continued()
         processes.end_callers_at_requeue(processes.marks_of_run(), lambda: slurm.requeue(self._journal.job_id))
-        threading.Thread(target=self._requeue, args=(slurm,), daemon=True).start()
+        threading.Thread(target=self._requeue, args=(slurm, spare_s), daemon=True).start()
 
-    def _requeue(self, slurm: OwnJobClient) -> None:
+    def _requeue(self, slurm: OwnJobClient, spare_s: float) -> None:
+        if self._journal.spool:  # the daemon reads only a running job's report, and `explain` needs this one
+            time.sleep(max(0.0, min(_FOR_THE_DAEMON_S, spare_s)))
         said = ""
         while True:
             try:
