@@ -33,6 +33,7 @@ class Publisher:
         self._estimates_stale_s = float("-inf")
         self._routing = RoutingRules(config, spool)
         self._views = ViewPublisher(spool)
+        self._uncopied: dict[int, set[str]] = {}  # the jobs with event logs, of each user who has no directory yet
         self._history: dict[int, list[HistoryEntry]] = {}
 
     def publish(self, observed: TickInput, decision: Decision, reload_error: str) -> list[str]:
@@ -63,6 +64,7 @@ class Publisher:
         if daemon_status != self._status or now_s > daemon_status.written_s + _HEARTBEAT_S:
             self._status = replace(daemon_status, written_s=now_s)
             self._spool.write_daemon_status(self._status)
+        self._copy_late_event_logs()
         self._views.publish(observed, decision, self._status)
         if now_s > self._swept_s + _SWEEP_S:
             self._swept_s = now_s
@@ -104,7 +106,19 @@ class Publisher:
         if not (event_log and event_log.since == since):
             event_log = EventLog(since)
         events = (*event_log.events, event)[-_EVENTS_KEPT:]
+        with self._spool.as_service():
+            if uid is not None and not self._spool.views.has_directory(uid):
+                self._uncopied.setdefault(uid, set()).add(job_id)
         self._spool.write_event_log(job_id, EventLog(since, events, event_log.uid if uid is None else uid))
+
+    def _copy_late_event_logs(self) -> None:
+        """A user's first job is seen to start before its prolog has made that user's directory."""
+        with self._spool.as_service():
+            for uid in list(filter(self._spool.views.has_directory, self._uncopied)):
+                for job_id in self._uncopied.pop(uid):
+                    with suppress(BadMessage):
+                        if event_log := self._spool.read_event_log(job_id):
+                            self._spool.write_event_log(job_id, event_log)
 
     def _give_owners_their_event_logs(self, observed: TickInput) -> None:
         """Once, for the logs of an earlier release. A ticket's copy tells whose an ended job was."""

@@ -33,6 +33,9 @@ class Views:
     def exist(self) -> bool:
         return (self._root / "public.json").exists()
 
+    def has_directory(self, uid: int) -> bool:
+        return self._jobs_path(uid).parent.is_dir()
+
     def read_jobs(self) -> Mapping[str, JobView]:
         return self._with_own_jobs(self._read_public())
 

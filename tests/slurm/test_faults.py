@@ -148,7 +148,7 @@ def test_f12_two_users_report_whatever_their_umask_and_see_only_their_own(cluste
     wait_for(lambda: all(cluster.job(job)["batches"] for job in jobs.values()) and len(slices(cluster)) == 2)
     wait_for(lambda: all(cluster.job(job)["state"] == "RUNNING" for job in jobs.values()))
     assert cluster.job(jobs[1], user=1)["batches"] and cluster.job(jobs[2], user=1)["batches"] is None
-    assert "Started on" in cluster.run("slurm-miso", "explain", jobs[1], user=1).stdout
+    wait_for(lambda: "Started on" in cluster.run("slurm-miso", "explain", jobs[1], user=1).stdout)
     theirs = cluster.layout.directory / f"spool/jobs/2.{jobs[2]}"
     for attempt in (
         ["cat", theirs / "report.json"],

@@ -85,3 +85,13 @@ def test_an_earlier_releases_files_become_private_and_owners_keep_their_event_lo
     assert spool.views.read_event_log("7").events == events
     Sweeper(spool).sweep({"8"}, event_logs_before_s=float("inf"))
     assert spool.views.read_event_log("7") is None
+
+
+def test_an_event_from_before_a_user_had_a_directory_reaches_them(tmp_path):
+    spool, event = Spool(tmp_path), Event(5, "Started")
+    spool.create()
+    publisher = Publisher(Config(str(tmp_path), state_dir=str(tmp_path)), spool)
+    publisher.log_event("7", 1, os.getuid(), event)
+    spool.create_job_dir(os.getuid(), "7")
+    publisher.publish(TickInput(Cluster(9, (), {})), Decision(Ledger(), (), (), {}, False), "")
+    assert spool.views.read_event_log("7").events == (event,)
