@@ -37,7 +37,7 @@ DIGESTS = {
     ("static-up", "pinned"): "f027824c3af7c14a",
     ("whole", "plain"): "ad89d04286b019f2",
     ("whole", "pinned"): "ad89d04286b019f2",
-    ("adaptive", "capped"): "127d85b7d68e470c",
+    ("adaptive", "capped"): "0748a6572a66c314",
     ("adaptive", "growing"): "0dd78ab02373b235",
     ("adaptive", "overdue"): "5f0a00aad1664fdc",
     ("adaptive", "urgent"): "4c91f4ab00507776",
