@@ -1,4 +1,4 @@
-# The form of an Open OnDemand app that runs a notebook on a MIG slice. See docs/ondemand.md.
+# The form of an Open OnDemand app that runs a notebook on a MIG slice. See docs/operating.md.
 ---
 cluster: "my_cluster"  # as in /etc/ood/config/clusters.d/my_cluster.yml
 
@@ -11,12 +11,14 @@ attributes:
     help: "A slice usually starts sooner than a whole GPU. Choose the smallest whose memory holds your model."
     value: "mig:1g.10gb"
     # Each value is given to --gres. These are the profiles of an H100 or an A100 of 80 GB.
+    # Name profiles: a request such as mig:10gb may get more, and would keep it all day. A slice has no OpenGL.
     options:
       - ["10 GB slice", "mig:1g.10gb"]
       - ["20 GB slice", "mig:2g.20gb"]
       - ["40 GB slice", "mig:3g.40gb"]
       - ["Whole GPU", "gpu:1"]
       - ["No GPU", "none"]
+  # Above about a seventh of a GPU's share of the node, cores and memory run out before the slices do.
   cores:
     widget: number_field
     label: "CPU cores"

@@ -1,4 +1,4 @@
-"""The GPUs that stay Slurm's, as a policy sees them, and what a plan may ask of their leases. See docs/pool.md."""
+"""The GPUs that stay Slurm's, as a policy sees them, and what a plan may ask of their leases."""
 
 from msgspec import Struct
 

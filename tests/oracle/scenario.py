@@ -141,6 +141,6 @@ class Story:
     def _reserve(self):
         self._reserved_for = self._random.choice(USERS)
         flags = self._random.choice(["ignore_jobs", "ignore_jobs,magnetic"])
-        users = ",".join({self._reserved_for: None, LEASE_USER: None})  # as docs/pool.md asks
+        users = ",".join({self._reserved_for: None, LEASE_USER: None})  # as docs/slurm-rules.md asks
         terms = "StartTime=now", "Duration=5-0", f"Nodes={self.node}", f"Users={users}", f"Flags={flags}"
         return Event(("scontrol", "create", "reservation", f"ReservationName={self.node}own", *terms))

@@ -31,7 +31,7 @@ def runs_of(cluster, count):
 
 @pytest.fixture
 def watching_site(start_cluster):
-    """Installed as docs/routing.md says: no GPU is managed, and Slurm's files are as they were."""
+    """Installed as docs/quickstart-admin.md says: no GPU is managed, and Slurm's files are as they were."""
     cluster = start_cluster(plain=True, pool=True, gpus=8, models=("H100-80GB",))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

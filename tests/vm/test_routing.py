@@ -1,4 +1,4 @@
-"""A site that first only watches and then routes, by the steps of docs/routing.md. Nobody changes a job."""
+"""A site that first only watches and then routes, by the steps of docs/quickstart-admin.md. Nobody changes a job."""
 
 import json
 

@@ -34,14 +34,21 @@ _shape_options = together(
         show_default=True,
         help="The GPU model. The models of a comma-separated list are assigned to the GPUs in turn.",
     ),
-    click.option("--accounting", is_flag=True, help="Also start slurmdbd on MariaDB, and enforce its limits."),
+    click.option(
+        "--accounting",
+        is_flag=True,
+        help="Also start slurmdbd on MariaDB, and enforce its limits. "
+        "This needs the packages slurmdbd, slurm-wlm-mysql-plugin and mariadb-server.",
+    ),
     click.option("--plain", is_flag=True, help="Start Slurm without slurm-miso, so that you can install it yourself."),
     click.option("--slurm", "slurm_lines", multiple=True, metavar="LINE", help="Add a line to slurm.conf."),
     option_group(
         "How slurm-miso is set up",
         click.option("--pool", is_flag=True, help="Start with every GPU in Slurm's hands, to be borrowed for slices."),
         click.option("--watch", is_flag=True, help="Measure the jobs' GPU memory and use, for `slurm-miso watched`."),
-        click.option("--route", is_flag=True, help="Serve requests for one GPU with slices, in all partitions."),
+        click.option(
+            "--route", is_flag=True, help="Watch, and serve requests for one GPU with slices. Use with --pool."
+        ),
         click.option("--policy", help="The daemon's policy: a built-in one, or one from an installed package."),
         click.option("--no-daemon", is_flag=True, help="Do not start the daemon, so that you can run it yourself."),
         click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key of slurm-miso.toml."),
@@ -75,7 +82,12 @@ def _announce(shape: Shape, directory: Path) -> None:
 
 @click.group("sandbox")
 def command() -> None:
-    """A private, real Slurm with emulated GPUs, to try slurm-miso without a cluster."""
+    """A private, real Slurm with emulated GPUs, to try slurm-miso without a cluster.
+
+    Its nodes are n1, n2 and so on, its logs are in $SLURM_MISO_SANDBOX/log, and its timers are about a tenth of the
+    defaults. Jobs run on the CPU, at the same speed on every slice. Only a sandbox that root has started can run
+    other users' jobs.
+    """
 
 
 @command.command(cls=GroupedCommand, context_settings=PASS_THROUGH)

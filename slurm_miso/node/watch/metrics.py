@@ -1,4 +1,4 @@
-"""A watcher's Prometheus metrics. They name no user and no job. docs/routing.md lists them."""
+"""A watcher's Prometheus metrics. They name no user and no job. docs/operating.md lists them."""
 
 import time
 from collections.abc import Iterable

@@ -23,7 +23,7 @@ from slurm_miso.model.snapshot import Job, Snapshot
 _REPEAT_S = 2.0  # the signal is lost if it comes before the lease's script has started
 _LAST_MINUTE_S = 60.0
 _RENEW_S = 3.0
-_UNUSABLE_FIX = "Check the GPU with nvidia-smi. If it needs a reset to change mode, dedicate it: see docs/pool.md."
+_UNUSABLE_FIX = "Check the GPU with nvidia-smi. If it needs a reset to change mode, dedicate it: see docs/install.md."
 
 
 def record_failures(tick: Tick) -> Results:

@@ -11,7 +11,7 @@ from slurm_miso.model.ledger import Setback
 _MAX_DOUBLINGS = 4
 REFUSED_FIX = (
     "The lease user must be able to run a --gres=gpu:1 job there, as many times as there are GPUs to borrow. "
-    "See docs/pool.md."
+    'See "What leases need" in docs/install.md.'
 )
 
 
