@@ -84,6 +84,7 @@ class Supervisor:
         self._keeper, self._cannot = keeper, "be resized" if has_slice else "be saved"
         self._decisive_file = ""  # of the checkpoint that an adapter is writing
         self._is_cut_short = False  # we have ended the program at the time limit, and its last checkpoint must do
+        self._failed_save = ""  # why an adapter's last save failed. It is not resized until one succeeds.
         self._stalled_s = first.stalled_s or 0.0  # in the stalls that are over
         self._restarting_since_s: float | None = None
         self._checked_move = 0
@@ -133,6 +134,9 @@ class Supervisor:
     def _can_save(self) -> bool:
         return not self.ending_signal and not self._pinned_because() and self.program.can_save()
 
+    def _can_move(self) -> bool:
+        return self._can_save() and not self._failed_save
+
     def _never_restarted_because(self) -> str:
         return self._link.pinned_because() or self.program.pinned_because or self._no_restart_because
 
@@ -175,6 +179,8 @@ class Supervisor:
             due = keeper.due(program)
             if due is Due.STOP or (due is not Due.NOTHING and state.phase is Phase.RUNNING and not state.interrupted):
                 self._begin_save(keeper, due)
+        if self.exit is None and not self._is_cut_short and keeper.is_last_call() and self._can_save():
+            keeper.tell_of_missed_save()
 
     def _begin_save(self, keeper: Keeper, due: Due) -> None:
         if due is not Due.CHECKPOINT:  # an adapter asks for this check when it has reached its place
@@ -221,6 +227,8 @@ class Supervisor:
     def _tell_if_it_cannot_save(self) -> None:
         if self.program.has_declared_a_save or self._pinned_because() or _NO_WAY_TO_SAVE in self._said_pins:
             return
+        if self._continuity and self._continuity.has_saved:  # this start has yet to reach its loop
+            return
         self._said_pins.add(_NO_WAY_TO_SAVE)
         self._link.say(f"the job cannot {self._cannot}: {_NO_WAY_TO_SAVE}")
         if time.monotonic() > self._began_s + _WORTH_A_NOTICE_S:
@@ -233,7 +241,7 @@ class Supervisor:
         before, self._instruction = self._state, instruction
         if instruction.verb is Verb.GO and self._link.pinned_because():
             instruction = replace(instruction, verb=Verb.STAY)
-        self._take(protocol.on_instruction(self._state, instruction, can_save=self._can_save(), now_s=now_s))
+        self._take(protocol.on_instruction(self._state, instruction, can_save=self._can_move(), now_s=now_s))
         if self._state.answered == before.answered:
             self._instruction = None
 
@@ -359,6 +367,7 @@ class Supervisor:
         self._take(protocol.on_exit(self._state, how, now_s=time.monotonic()))
 
     def _note_save(self) -> None:
+        self._failed_save = ""
         save_s = time.monotonic() - self._asked_s if self._asked_s else None
         self.report = replace(self.report, save_s=save_s or self.report.save_s)
         if self._keeper:
@@ -401,9 +410,12 @@ class Supervisor:
                 self._continuity.check_start(request.position, request.path)
             case "may_checkpoint":
                 return b"yes" if self._prepare_for_checkpoint(path_of(request.path)) else b"no"
+            case "save_failed":
+                return b"noted" if self._goes_on_after_failed_save(request.cause) else b"no"
             case "checkpointed" | "not_checkpointed" if self._keeper:
                 position = request.position if request.topic == "checkpointed" else None
                 if position:
+                    self._failed_save = ""
                     self._continuity.after_checkpoint(self.program, position, self._decisive_file)
                 self._keeper.after_checkpoint(position.batches if position else None, request.seconds, self.program)
             case "forget":
@@ -411,6 +423,14 @@ class Supervisor:
             case "checkpoint_dir" if self.program.a_training_has_finished:
                 self._continuity.set_checkpoint_aside()
         return b"stop" if self.stopped_because else b"yes"
+
+    def _goes_on_after_failed_save(self, cause: str) -> bool:
+        if not self._keeper or self._state.preempted:
+            return False
+        self._failed_save = f"its save failed ({cause})"
+        self._keeper.after_failed_save()
+        self._take(protocol.on_cannot_save(self._state))
+        return True
 
     def _prepare_for_checkpoint(self, decisive_file: str) -> bool:
         self._decisive_file = decisive_file
@@ -464,9 +484,9 @@ class Supervisor:
             phase=state.phase,
             move=state.move,
             answered=state.answered,
-            can_save=self._can_save() and not (state.preempted or state.out_of_time),
-            pinned_because=_why_left_alone(state) or pinned_because,
-            may_restart=bool(pinned_because) and self._can_go_back() and not state.preempted,
+            can_save=self._can_move() and not (state.preempted or state.out_of_time),
+            pinned_because=_why_left_alone(state) or pinned_because or self._failed_save,
+            may_restart=bool(pinned_because or self._failed_save) and self._can_go_back() and not state.preempted,
             sees_failed_allocations=program.sees_failed_allocations,
             stalled_s=self._stalled_s + (time.monotonic() - stalled_since_s if stalled_since_s else 0.0),
         )

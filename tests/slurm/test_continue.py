@@ -27,6 +27,16 @@ for item in job.items(range(9)):
     if item == 7:
         {STARTS_SLOWLY_AT_FIRST}
 """
+DISK_FILLS_AT_FIRST = """
+from slurm_miso import job
+import os, resource, time
+for item in job.items(range(900)):
+    ballast = os.urandom(99999)
+    if item == 150 and not os.getenv("SLURM_RESTART_COUNT"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9999, -1))
+    time.sleep(0 if os.getenv("SLURM_RESTART_COUNT") else 0.1)
+"""
+NEVER_SAVES = "from slurm_miso import job; import time\nfor item in job.items([1, 2]): time.sleep(600)"
 
 
 class Job:
@@ -155,6 +165,8 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
     stuck = start("stuck", f"slurm-miso run --continue 5 python -c '{STUCK_AT_FIRST}'")
     stages = "slurm-miso run --stage a sh -c 'echo >> a'\nslurm-miso run --stage b --continue 1"
     late = start("late", f"{stages} python -c '{STARTS_SLOWLY_AT_FIRST}'")
+    full = start("full", f"slurm-miso run --continue 5 python -c '{DISK_FILLS_AT_FIRST}'")
+    hung = start("hung", f"srun slurm-miso run --continue 5 python -c '{NEVER_SAVES}' | cat")
     cancelled = start("cancelled", f"slurm-miso run --continue 5 {endless}")
 
     wait_for(lambda: "At its time limit it saves and is requeued, up to 5 more times" in cancelled.log)
@@ -172,9 +184,12 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
     assert continued.log.count("is requeued for period") == continued.restarts > 0
     assert cluster.field(continued.id, "BatchFlag") == "1"  # MaxBatchRequeue counts that
     assert (states[extended.id], extended.restarts, extended.after) == ("COMPLETED", 0, "0\n")
-    for job in (stuck, late):
+    for job in (stuck, late, full):
         assert (states[job.id], job.restarts, job.after) == ("COMPLETED", 1, "0\n")
     assert text_of(stuck.folder / "rows").split() == list(map(str, range(9))) and text_of(late.folder / "a") == "\n"
+    assert "a save has failed" in full.log and "no way to save" not in continued.log + once_more.log
+    assert (states[hung.id], hung.restarts) == ("TIMEOUT", 0) and "no new checkpoint to go on from" in hung.log
+    assert "in the pipe that it prints to twice" in hung.log and "twice" not in continued.log
     assert (states[failing.id], failing.restarts) == ("FAILED", 0)
     assert (states[cancelled.id], cancelled.restarts) == ("CANCELLED", 0)
     for job in (by_default, own_save, refused, unsafe):

@@ -276,20 +276,37 @@ class Training:
         return state
 
     def save(self, decisive: Path, capture: _Capture, write: _Write) -> None:
-        """Exits, if that was asked for. If any rank then cannot save, the job is pinned and all ranks train on."""
+        """Exits, if that was asked for. If any rank then cannot save, all ranks train on."""
         if not self.is_asked_to_exit:
             self._save_and_go_on(decisive, capture, write)
             return
         state = self._try_capture(capture)
         if state is None:
             return
-
-        def write_all() -> None:
+        if job._session:
+            job._session.check_allocations()
+        try:
             self._write_on_every_rank(write, state)
-            self.write_digest()
-
-        job.save_and_exit(write_all)
+        except Exception as error:
+            self._go_on_after(error)
+            return
+        job.save_and_exit(self.write_digest)
         self._is_pinned = True
+
+    def _go_on_after(self, error: Exception) -> None:
+        """The last checkpoint is intact, so the job is pinned only if the wrapper will not ask for another."""
+        if job._session:
+            job._session.flag = False
+        if _requests.ask("save_failed", cause=type(error).__name__) == b"noted":
+            self._tell_of_failure(error)
+        else:
+            traceback.print_exc()
+            self.pin(f"its save failed ({type(error).__name__})")
+
+    def _tell_of_failure(self, error: Exception) -> None:
+        if not self._has_told_of_a_failure:
+            say(f"a save has failed, and will be tried again later ({type(error).__name__}: {error})")
+        self._has_told_of_a_failure = True
 
     def _write_on_every_rank(self, write: _Write, state: dict[str, Any]) -> None:
         failure = None
@@ -311,11 +328,9 @@ class Training:
         if state is not None:
             try:
                 self._write_on_every_rank(write, state)
-                is_saved = True
+                is_saved, self._has_told_of_a_failure = True, False
             except Exception as error:  # PyTorch reports a full disk as a RuntimeError
-                if not self._has_told_of_a_failure:
-                    say(f"a save has failed, and will be tried again later ({type(error).__name__}: {error})")
-            self._has_told_of_a_failure = not is_saved
+                self._tell_of_failure(error)
         if job._session:
             job._session.report()
         if ranks.own() == 0:

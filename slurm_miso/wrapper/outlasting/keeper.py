@@ -25,6 +25,7 @@ from slurm_miso.wrapper.program.program import THROUGH_SRUN_S, Program
 from slurm_miso.wrapper.program.spec import Spec
 
 _LAST_CALL_S = 4.0
+_AFTER_FAILURE_S = 5.0
 _OVERRUN_S = 75.0  # Slurm acts on a limit within 30 s. A job that is still running after this has an OverTimeLimit.
 _EXTENSION_S = 30.0  # limits are whole minutes
 _AFTER_OWN_WARNING_S = 25.0  # Slurm's --signal comes a minute before the limit, or earlier
@@ -52,7 +53,8 @@ class Keeper:
         self._asked_s: float | None = None  # for a checkpoint that is still to come
         self._acted_for_end_s = -math.inf  # the end of the time limit for which it has been asked to save
         self._is_for_limit = self._has_told = self._has_told_of_file = self._has_warned = False
-        self._flushed_s = 0.0
+        self._has_told_of_pin = self._has_told_of_missed_save = False
+        self._flushed_s = self._retry_s = 0.0
         self.is_continuing = False
         self.on_left_for_later: Callable[[], None] = lambda: None
 
@@ -92,6 +94,8 @@ class Keeper:
 
     def due(self, program: Program) -> Due:
         """For a program that can save."""
+        if time.monotonic() < self._retry_s:
+            return Due.NOTHING
         if self._saved_s is None and (program.meter.is_working or program.meter.first is None):
             self._saved_s = time.monotonic()
         if (for_limit := self._due_for_limit(program)) is not Due.NOTHING:
@@ -123,7 +127,7 @@ class Keeper:
             return Due.CHECKPOINT if self._end_s() > self._acted_for_end_s + _EXTENSION_S else Due.NOTHING
         if left_s > _AFTER_OWN_WARNING_S and any(map(program.has_its_own_use_for, (signal.SIGUSR1, signal.SIGUSR2))):
             return Due.NOTHING  # it may requeue itself, as submitit's programs do
-        return Due.NOTHING if program.seconds_to_finish() < left_s - lead_s / 2 else Due.STOP
+        return Due.NOTHING if program.seconds_to_finish() < left_s else Due.STOP
 
     def note_asked(self, due: Due, program: Program) -> None:
         self._is_for_limit = self._due_for_limit(program) is not Due.NOTHING
@@ -201,6 +205,10 @@ class Keeper:
             say(f"saved at batch {batches}, because its time limit is near. It runs on until then.")
             self._tell_how_to_go_on(self._obstacle())
 
+    def after_failed_save(self) -> None:
+        """The program was to save and exit, but goes on."""
+        self._saved_s, self._retry_s = time.monotonic(), time.monotonic() + _AFTER_FAILURE_S
+
     def after_exit(self, program: Program, save_s: float | None) -> None:
         """The program has saved and exited."""
         if save_s is not None and not (program.is_adapted and self._times.saves_s):  # that includes its wait
@@ -263,14 +271,22 @@ class Keeper:
             say(f"the job is not continued: {obstacle}")
         self.on_left_for_later()
 
+    def tell_of_missed_save(self) -> None:
+        if not self._has_told_of_missed_save:
+            self._has_told_of_missed_save = True
+            say(outlook.MISSED_SAVE)
+
     def tell_outlook(self, program: Program, *, can_save: bool, is_pinned: bool) -> None:
-        """Once, as soon as it is known what the job will survive."""
+        """As soon as it is known what the job will survive, and again if that changes."""
         if not (self._watch and self._watch.latest):
             return
-        if not self._has_told and (can_save or is_pinned):
-            self._has_told, self._has_told_of_file = True, bool(program.shared_file)
-            say(outlook.PINNED if is_pinned else self._outlook(program))
-        elif self._has_told and can_save and program.shared_file and not self._has_told_of_file:
+        if is_pinned and not self._has_told_of_pin:
+            self._has_told, self._has_told_of_pin = False, True
+            say(outlook.PINNED)
+        elif can_save and not self._has_told:
+            self._has_told, self._has_told_of_pin, self._has_told_of_file = True, False, bool(program.shared_file)
+            say(self._outlook(program))
+        elif can_save and program.shared_file and not self._has_told_of_file:
             self._has_told_of_file = True
             say(outlook.of_crash(self._spec, is_adapted=True, shared_file=program.shared_file, repeats_in=""))
 

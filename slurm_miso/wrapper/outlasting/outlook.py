@@ -6,6 +6,7 @@ from slurm_miso.wrapper.outlasting.periods import Periods
 from slurm_miso.wrapper.program.spec import Spec
 
 PINNED = "for that reason, the job is not saved against a crash or before its time limit, and is not continued."
+MISSED_SAVE = "its time is up, and it has no new checkpoint to go on from. Unless it saves now, it is not continued."
 
 
 def of_crash(spec: Spec, *, is_adapted: bool, shared_file: str, repeats_in: str) -> str:

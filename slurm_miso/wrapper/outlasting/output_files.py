@@ -7,7 +7,6 @@ goes back to a checkpoint prints the later lines again, so the first ones are mo
 import os
 import re
 import shutil
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -96,7 +95,7 @@ class OutputFiles:
 
     def where_lines_may_repeat(self) -> str:
         """Names a place from which the lines after a checkpoint cannot be taken back, if there is one."""
-        if stat.S_ISFIFO(os.fstat(1).st_mode) and "SLURM_STEP_ID" not in os.environ:
+        if processes.prints_to_pipe():
             return "the pipe that it prints to"
         shared = (path for path in self._own or self._logs if path not in self._ours or _writers.has_others(path))
         return next((Path(path).name for path in shared), "")

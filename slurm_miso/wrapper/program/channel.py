@@ -60,6 +60,7 @@ class ProgramRequest:
         "may_checkpoint",  # an adapter is about to save and go on; the save counts once `path` has been replaced
         "checkpointed",
         "not_checkpointed",
+        "save_failed",  # an adapter that was to save and exit could not write, and goes on
         "forget",  # it has a checkpoint of its own, and requeues itself
         "stop",
         "failed_allocation",

@@ -1,5 +1,6 @@
 """A program's steady speed, from its batch counts."""
 
+import math
 import statistics
 from collections import deque
 
@@ -37,6 +38,13 @@ class Meter:
             self.longest_s = max(self.longest_s, at_s - self._mark[0])
             self._stretches.append((at_s - self._mark[0], batches - self._mark[1]))
             self._mark = at_s, batches
+
+    def seconds_until(self, end: int) -> float:
+        """Pauses count here, and one more may come. Infinite until the speed is known."""
+        if len(self._stretches) < 3:
+            return math.inf
+        each_s = sum(seconds for seconds, _ in self._stretches) / sum(batches for _, batches in self._stretches)
+        return max(0, end - self.latest) * each_s + self.longest_s
 
     def rate(self) -> tuple[float | None, float]:
         """Returns batches per second, and the seconds of steady work over which that was measured."""

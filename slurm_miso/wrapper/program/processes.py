@@ -87,6 +87,14 @@ def batch_script() -> int | None:
     return None
 
 
+def prints_to_pipe() -> bool:
+    """A task's output is always a pipe to Slurm, so in a step the answer is that of the job's `srun`."""
+    printers = [os.getpid()]
+    if "SLURM_STEP_ID" in os.environ:
+        printers = [process.pid for process in _marked(marks_of_run()) if _name(process.pid) == "srun"]
+    return any(Path(f"/proc/{pid}/fd/1").is_fifo() for pid in printers)
+
+
 def is_in_step(pid: int) -> bool:
     with suppress(psutil.Error):
         return "SLURM_STEP_ID" in psutil.Process(pid).environ()

@@ -229,9 +229,9 @@ class Program:
         return self.is_adapted and not self.shared_file
 
     def seconds_to_finish(self) -> float:
-        """At its steady speed. Infinite if that or its end is unknown."""
-        end, (rate, _) = self.stop or self.total, self.meter.rate()
-        return max(0, end - self.meter.latest) / rate if end and rate else math.inf
+        """Infinite if its end is unknown."""
+        end = self.stop or self.total
+        return self.meter.seconds_until(end) if end else math.inf
 
     def has_its_own_use_for(self, number: int) -> bool:
         """As Lightning has for SIGUSR1, on which it saves and requeues the job. `job` has then taken another signal."""

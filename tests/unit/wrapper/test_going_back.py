@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from slurm_miso.model.messages import Verb
 from tests.helpers import ROOT, assert_each_step_ran_once, stepper, text_of, wait_for
 
 OWN_SESSION = ("setsid",)  # the program kills its whole process group
@@ -129,6 +130,21 @@ def test_a_full_disk_costs_a_save_but_not_the_job(stage):
     assert stage.log.count("a save has failed") == 1 and not list(stage.directory.rglob(".draft*"))
     assert start(stage) == 0
     assert int(re.search(r"resumed at batch (\d+)", stage.log)[1]) > 6
+
+
+def test_a_save_for_a_resize_that_fails_does_not_end_the_saves_as_it_goes(stage):
+    limit = 'resource.setrlimit(resource.RLIMIT_FSIZE, (2000 if os.access("full", os.F_OK) else -1, -1))'
+    body = f"{limit}; ballast = os.urandom(9999); time.sleep(0.05)"
+    write(stage, body, items="range(9999)", before="import resource")
+    (stage.directory / "full").touch()
+    stage.start("--save-every=0.2s", sys.executable, "work.py")
+    stage.report(lambda it: it.can_save and it.batches > 1)
+    stage.instruct(Verb.SAVE)
+    assert stage.report(lambda it: it.pinned_because).pinned_because == "its save failed (OSError)"
+    assert not list(stage.directory.rglob("torch.pt"))
+    (stage.directory / "full").unlink()
+    stage.report(lambda it: it.can_save and not it.pinned_because)
+    assert list(stage.directory.rglob("torch.pt")) and "Traceback" not in stage.log
 
 
 def test_rows_of_a_file_that_was_there_before_are_never_taken_back(stage):

@@ -8,6 +8,7 @@ from slurm_miso.errors import MisoError
 from slurm_miso.model.messages import Instruction, Phase, Verb
 from slurm_miso.wrapper import protocol
 from slurm_miso.wrapper.outlasting.timing import SaveTimes, default_interval_s, lead_s
+from slurm_miso.wrapper.program.meter import Meter
 from slurm_miso.wrapper.program.spec import parse_interval
 from slurm_miso.wrapper.protocol import Effect, Exit, WrapperState
 
@@ -39,6 +40,15 @@ def test_the_lead_covers_the_save_and_the_wait_for_it_but_leaves_time_to_work():
     slow = SaveTimes().with_save(400).with_wait(100)
     assert lead_s(SaveTimes().with_save(1), HOUR_S) < 20 and 500 < lead_s(slow, HOUR_S) < 1000
     assert lead_s(slow, 600) == 300
+
+
+@pytest.mark.parametrize(("pause_s", "needed_s"), [(0, 11), (10, 31)])
+def test_the_time_to_finish_includes_the_pauses_for_evaluation(pause_s, needed_s):
+    meter = Meter()
+    assert meter.seconds_until(21) == math.inf
+    for batches in range(12):
+        meter.add(batches + (pause_s if batches > 5 else 0), batches)
+    assert meter.seconds_until(21) == pytest.approx(needed_s)
 
 
 def saving_for_the_limit():
