@@ -48,6 +48,7 @@ class _Line:
     output: Redirects | Piped
 
     def skip_if_finished(self, name: str) -> None:
+        RunIds(self.journal).inherit_line(self.marker)
         self.output.restore()
         if self.marker.exists():
             self._note_output()

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from slurm_miso.spool.files import read_message, replace_file, write_message
 from slurm_miso.spool.layout import Spool
 
 RECORDS_FOLDER = f".slurm-miso-{os.getuid()}"  # for records outside the spool, in a directory that a group may share
+_MARKER = re.compile(r"finished\.\w+\.\d+")  # a longer name is that of the line's output
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ class Stint:
 
 def _key(*words: str) -> str:
     return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16]
+
+
+def _commands_of(marker: Path) -> list[Path]:
+    """The files that tell which command a stage has run. The marker of a `once` tells that itself."""
+    _, key, occurrence = marker.name.split(".")
+    return list(marker.parent.glob(f"command.{key}.*.{occurrence}"))
+
+
+def _copy_line(marker: Path, folder: Path) -> None:
+    outputs = marker.parent.glob(f"{marker.name}.*")
+    for path in (*outputs, *_commands_of(marker), marker):  # the marker comes last, since it makes the others count
+        shutil.copy(path, folder)
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,19 @@ class Journal:
 
     def has_finished_lines(self) -> bool:
         return any(self.directory.glob("finished.*"))
+
+    def leave_finished_lines(self, folder: Path) -> None:
+        """For a new job that continues this one."""
+        folder.mkdir(mode=0o700, exist_ok=True)
+        for marker in self.directory.glob("finished.*"):
+            if _MARKER.fullmatch(marker.name) and not (folder / marker.name).exists():
+                _copy_line(marker, folder)
+
+    def inherit_line(self, marker: Path, folder: Path) -> None:
+        """The line counts as finished if the job that has left `folder` finished it with the same command."""
+        is_same = all((folder / command.name).exists() for command in _commands_of(marker))
+        if is_same and (folder / marker.name).exists():
+            _copy_line(folder / marker.name, self.directory)
 
     def times_continued(self) -> int:
         """How often --continue has given the job another period of its time limit."""

@@ -155,7 +155,8 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
         return Job(cluster, name, line, "--time=1", *options, step_s=step_s)
 
     continued = start("continued", f"srun slurm-miso run --continue 5 {work}")
-    by_default = start("by_default", f"slurm-miso run {work}", step_s=1)
+    first_lines = "name=$(slurm-miso once mktemp XXXX)\nslurm-miso run --stage a sh -c 'echo >> a'\necho named $name"
+    by_default = start("by_default", f"{first_lines}\nslurm-miso run {work}", step_s=1)
     own_save = start("own_save", f"slurm-miso run {endless}")
     once_more = start("once_more", f"slurm-miso run --continue 1 {endless}", "--array=3")
     refused = start("refused", f"slurm-miso run --continue 5 {endless}", "--no-requeue")
@@ -200,13 +201,16 @@ def test_what_happens_at_the_limit_on_a_site_without_slurm_miso(start_cluster):
     assert (states[task], cluster.field(task, "RestartCnt"), once_more.after) == ("TIMEOUT", "1", "")
     assert once_more.log.count("own from step") == 2 and "it has had the 1 further period" in once_more.log
 
-    def go_on(job, program):
+    def go_on(job, program, before=""):
         (export,) = re.findall("export SLURM_MISO_RUN_ID=.*", job.log)
-        return cluster.submit(f"{export}\nslurm-miso run {program}", gres=None, cwd=job.folder)
+        return cluster.submit(f"{export}\n{before}\nslurm-miso run {program}", gres=None, cwd=job.folder)
 
     saved = len(steps_of(own_save.folder, "own"))
     (own_save.folder / "own.stop").touch()
-    assert [cluster.ended(it) for it in (go_on(by_default, work), go_on(own_save, endless))] == ["COMPLETED"] * 2
+    new_jobs = go_on(by_default, work, first_lines), go_on(own_save, endless)
+    assert [cluster.ended(it) for it in new_jobs] == ["COMPLETED"] * 2
+    assert re.search("named .+", by_default.log)[0] in text_of(by_default.folder / f"slurm-{new_jobs[0]}.out")
+    assert text_of(by_default.folder / "a") == "\n"
     assert text_of(by_default.folder / "done.csv") == text_of(cluster.directory / "undisturbed/done.csv")
     assert len(steps_of(own_save.folder, "own")) == saved + 1
     for job in (own_save, once_more, extended):

@@ -22,6 +22,7 @@ from slurm_miso.wrapper.log import say
 
 _NAMES_A_JOB = re.compile(r"(?:.*-)?(\d+(?:_\d+)?)-\d{10}", re.DOTALL)  # a job's id and the time of its submission
 _FOLDER_PREFIX, _FILE_NAME = "claims-", "claim.json"  # as stored beside existing checkpoints
+_FINISHED_LINES = "lines"  # a folder beside a registration
 
 
 class RunState(StrEnum):
@@ -109,6 +110,26 @@ class RunIds:
                     )
             elif is_offered if is_default else not registration:
                 _add(run_id, number + 1, replace(self._own, state=state))
+            self._leave_finished_lines(run_id, is_offered=is_offered)
+
+    def _leave_finished_lines(self, run_id: str, *, is_offered: bool) -> None:
+        number, registration = _latest(run_id)
+        folder = _registrations_dir(run_id) / str(number) / _FINISHED_LINES
+        if registration and registration.owner == self._own.owner and (is_offered or folder.exists()):
+            self._journal.leave_finished_lines(folder)
+
+    def inherit_line(self, marker: Path) -> None:
+        """A job that continues another skips what that one has finished, until one of its stages takes the id."""
+        run_id = os.environ.get("SLURM_MISO_RUN_ID")
+        if not run_id or run_id == self._journal.default_run_id or marker.exists():
+            return
+        with suppress(OSError, MisoError):  # `choose` reports a directory that cannot be used
+            number, registration = _latest(run_id)
+            folder = _registrations_dir(run_id) / str(number) / _FINISHED_LINES
+            if not registration or registration.owner == self._own.owner or not folder.exists():
+                return
+            if may_continue(run_id, registration, self._own.job_id, OwnJobClient().queued_ids):
+                self._journal.inherit_line(marker, folder)
 
 
 def _registrations_dir(run_id: str) -> Path:
