@@ -1,6 +1,27 @@
 """Scheduling policies: pure functions that decide which job gets which slice, in the daemon and in the simulator.
 
-A policy in another package needs only the names exported here. See docs/writing-a-policy.md.
+A policy in another package needs only the names exported here. See docs/simulator.md.
+
+`plan` is shown only the front of a long queue, and may be called up to four times in a tick. Its `memory` is plain
+JSON that survives a restart of the daemon, and is empty after a change of policy. `speeds(job, model)` estimates the
+job's speed on each profile, relative to a whole GPU, and is 0 on a size that its floor rules out.
+
+In a pool, `borrowing` calls the policy. It replaces the plan's `lease_requests` and `lease_changes`, and keeps its
+notes under the key `borrowing` of `memory`. The policy then also sees these:
+
+A GPU with a negative `index`: It is free and could be borrowed. A job planned there waits for the lease, and the
+policy is asked again once that runs.
+
+`snapshot.gpu_count`: It also counts free GPUs that `gpus` leaves out, because those listed are more than the jobs
+could use.
+
+`job.barred_gpus`: The job may not be put on these GPUs, because of their leases. `PlanBuilder` respects this, and a
+change that does not is dropped.
+
+A job that ran a moment ago, with no `place`: Its GPU is going back to Slurm.
+
+`job.keeps_a_slice`: Jobs are being packed closer. If the plan leaves this job waiting, it is discarded and the policy
+is asked again without the packing.
 """
 
 from slurm_miso.model.geometry import GpuModel, Place, Profile

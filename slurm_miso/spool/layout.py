@@ -1,4 +1,8 @@
-"""The path of each file in the spool, and the identity with which it is read and written."""
+"""The path of each file in the spool, and the identity with which it is read and written.
+
+Slurm can reuse a job id, so reports and instructions carry the job's first submit time. `orders/` has the
+instructions for wrappers that an earlier release started.
+"""
 
 import os
 import stat

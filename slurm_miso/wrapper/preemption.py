@@ -3,6 +3,10 @@
 At the start of the grace time Slurm sends SIGTERM to the job's steps, and nothing to the batch script. So a wrapper
 that is not under `srun` starts an idle step to receive that signal, which spares the controller from being polled.
 `scancel` and a time limit send the same signal, so the wrapper then asks Slurm which of them it was.
+
+A preempted job is still RUNNING and has a PreemptTime, whereas one that is cancelled or out of time is COMPLETING.
+After the save the wrapper waits to be killed, because Slurm 22.05 does not requeue a job that exits in its grace
+time.
 """
 
 import os

@@ -2,6 +2,9 @@
 
 An epilog must not keep the GPU for long. If slurmd restarts meanwhile, Slurm hands the GPU on, and from `scontrol
 reconfigure` until the epilog ends, a newer slurmd answers nothing.
+
+PrologEpilogTimeout would kill a long epilog and drain the node, and under PrologFlags=Serial it would hold up the
+epilogs of the jobs that it waits for.
 """
 
 from collections.abc import Collection

@@ -1,4 +1,8 @@
-"""Slices kept for urgent jobs, which movable jobs use meanwhile. After DeepBoot (Chen et al., TPDS 2023)."""
+"""Slices kept for urgent jobs, which movable jobs use meanwhile. After DeepBoot (Chen et al., TPDS 2023).
+
+Urgent jobs are the interactive ones, and those of `urgent_partitions`. Up to the kept total they go before all
+others. They wait for as long as the job in their way takes to save, and longer if it fails to or moves are paused.
+"""
 
 from functools import lru_cache
 

@@ -2,6 +2,10 @@
 
 `Profiling` has the steps. Its two subclasses decide when profiling begins and ends: by measurements on a cluster,
 and by the paper's fixed duration in the simulator.
+
+On a cluster all jobs must be able to save, and none may have requested more than one compute slice. For any other
+mix, the layout is chosen from the prior. Profiling ends early if a job leaves, or if a cap has produced no rates
+within `horizon_s`.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,20 @@
 """Estimates a job's speed curve, as a mean of known curves weighted by how well each matches what is known of the job.
 
-docs/speed.md explains it.
+The prior: 32 measured curves, and the site's own if `prior` names a file. Each curve is weighted by how well it
+matches the job's minimum size, its step time, and the other three sources.
+
+A prediction: Each curve of the prior is moved 60% of the way toward the prediction. Only `policy = "miso"` makes
+predictions.
+
+History: The rates of similar jobs count as measurements on the sizes that this job has not run on.
+
+The job's own rates: The curve passes through them. Two sizes whose measured rates are within 3% count as equally
+fast.
+
+A rate counts as measured after `measure_s` of steady work. The measurement excludes the time before the second batch,
+and any period that is more than three times slower than the job's median, such as compilation, an evaluation or a
+stalled data loader. On another GPU model, the curve is read at each slice's share of the multiprocessors, until the
+job has been measured on that model.
 """
 
 from bisect import bisect_left, bisect_right

@@ -1,6 +1,9 @@
-"""Predicts step times on MIG slices from those of a mix of jobs under MPS. docs/speed.md has the method and errors.
+"""Predicts step times on MIG slices from those of a mix of jobs under MPS. docs/planner.md has the method and errors.
 
 The network treats a mix as a set: each job sees itself and the mean of all, so their order cannot matter.
+
+Inputs may be in any unit, and each job's three outputs are divided by the largest. The data name no workloads, so the
+benchmark gives each job the family of the nearest measured curve.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,11 @@
-"""Finds the right process to signal, and keeps its launchers from mistaking a save for the end of the program."""
+"""Finds the right process to signal, and keeps its launchers from mistaking a save for the end of the program.
+
+No later line may run as Slurm requeues the job. The wrapper outlives the shell that called it. `proctrack/linuxproc`,
+however, signals a sub-script or `srun` before the script that waits for it. So a parked wrapper sends such a script
+SIGSTOP and then SIGTERM, which stays pending until the SIGCONT with which Slurm begins a requeue. Resuming a
+suspended job sends SIGCONT too, so a wrapper that gets Slurm's SIGTSTP in those moments requeues its job at once.
+After an operator's `scontrol suspend`, that job then needs `scontrol release`.
+"""
 
 import math
 import os

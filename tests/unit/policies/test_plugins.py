@@ -1,4 +1,4 @@
-"""The policy of docs/writing-a-policy.md, and some faulty ones, installed as a package."""
+"""The policy of docs/simulator.md, and some faulty ones, installed as a package."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 
 from tests.helpers import ROOT, text_of, wait_for
 
-PAGE = (ROOT / "docs/writing-a-policy.md").read_text()
+PAGE = (ROOT / "docs/simulator.md").read_text()
 FAULTY = """
 class Crowds(GoodEnough):
     def plan(self, snapshot, memory):

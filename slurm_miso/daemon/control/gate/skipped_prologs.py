@@ -2,7 +2,11 @@
 
 Up to Slurm 23.02, slurmd runs no prolog for a job that it still remembers. It forgets a requeued job as that starts
 again, unless it has cleared its list within the last two seconds, which any launch or end on the node makes it do.
-The hooks see to it that no script starts without its Prolog: see docs/hooks.md.
+The hooks see to it that no script starts without its Prolog: see docs/architecture.md.
+
+With a Prolog and PrologFlags=Alloc, the daemon restarts a node's resized jobs one at a time, each 3 s after the last
+start or requeue of a MIG job there. After three skips, or after a requeue that was not ours, a job returns to the
+same node only once `slurmd` has forgotten it. That takes `cred_expire`, which is 120 s unless `AuthInfo` sets it.
 """
 
 from collections.abc import Set
