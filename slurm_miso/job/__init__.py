@@ -4,6 +4,10 @@
         train_one_batch()
 
 It talks only to `slurm-miso run`, over a local socket, and does nothing where there is no wrapper.
+
+A request to save comes as SIGUSR1, or as a free signal if that has a handler. Only the process that uses `job` is
+signalled. As it exits after a save, open files are flushed, threads that are not daemons get 25 s to finish, and
+gzip, zip, tar, HDF5 and Parquet files are closed.
 """
 
 from __future__ import annotations

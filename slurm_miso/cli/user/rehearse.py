@@ -57,6 +57,11 @@ def command(
     and in the files that it wrote. None of your files is changed, and no cluster is needed.
 
     If PROGRAM is a batch script, nothing is run. The verdict says whether a requeue can safely repeat the script.
+    Run it in the directory from which you submit.
+
+    The JSON has `verdict` (ready, not ready or not proven), `problem` and `notes`. For a script it adds `pins`, each
+    with `file`, `line`, `text`, `why` and `fix`. For a program it adds `differences`, `unchecked`, `compared`,
+    `compared_at`, `saved`, `saved_at`, `resumed_at`, `save_s`, `startup_s`, `restart_cost_s` and `batches_per_s`.
     """
     first, *arguments = options["program"]
     if not (options["signal"] or options["progress"]) and preview.is_batch_script(first):

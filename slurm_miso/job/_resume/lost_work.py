@@ -2,6 +2,9 @@
 
 That happens when a run dies, for lack of GPU memory or with its node. Its new files and rows are moved to a folder
 beside the checkpoint. The rows of a file that other jobs may append to cannot be told from theirs, and so stay.
+
+A file is the job's alone if the job created or emptied it, or its path holds the job's id, a Lightning version or the
+time of day, and no other wrapped job from the same directory has written to it.
 """
 
 from __future__ import annotations

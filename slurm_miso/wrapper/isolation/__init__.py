@@ -2,6 +2,10 @@
 
 In a mount namespace of its own every file system is read-only, and overlay mounts send writes to a temporary directory.
 This guards against accidents. It is not a security boundary.
+
+A directory of another user or group, or one with a mount point below it, is overlaid only if `--isolate`, the
+command, the environment or a link in the working directory names it. An automounted directory must be named likewise,
+or be mounted already. Setuid programs do not gain their privileges.
 """
 
 from slurm_miso.wrapper.isolation.files import files_under

@@ -1,4 +1,9 @@
-"""Decides what differs between the outputs of two runs. It reads no files and starts nothing."""
+"""Decides what differs between the outputs of two runs. It reads no files and starts nothing.
+
+Time stamps, durations and speeds are not differences, in a file or in its name. Nor is a checkpoint that only the
+interruption wrote, unless it has "best" in its name. A second time-stamped folder is one, because the results are
+then split in two.
+"""
 
 import re
 from dataclasses import dataclass, field
