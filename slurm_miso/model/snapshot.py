@@ -4,6 +4,7 @@ There is no field for a job's name, its true duration, its true curve or later a
 These are structs, since a tick builds and hashes thousands of them.
 """
 
+import math
 from collections.abc import Mapping
 
 from msgspec import Struct, field
@@ -107,6 +108,8 @@ class Node(Struct, frozen=True):
 
     free_cpus: int
     free_ram_mib: int
+    cpus_per_gpu: float = math.inf  # of the whole node, whether in use or not
+    ram_mib_per_gpu: float = math.inf
 
 
 class Snapshot(Struct, frozen=True):

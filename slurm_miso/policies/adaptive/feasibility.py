@@ -72,6 +72,8 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
     """
     snapshot, is_limited = table.snapshot, table.waiting & ~table.resizable
     needs = np.where(feasible.any(axis=1), shares[feasible.argmax(axis=1)], 0.0)
+    rows = np.flatnonzero(is_limited & ~table.keeps_to_its_floor)
+    needs[rows] = np.where(needs[rows] > 0, np.maximum(needs[rows], table.host_shares[rows]), 0.0)
     running = rows_where(~table.resizable & ~table.waiting)
     places = filter(None, [table.jobs[row].place for row in running])
     needs[running] = [_slot_share(place, table.model_of[place.node, place.gpu]) for place in places]
@@ -81,7 +83,6 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
     spare = 0.0 if is_contested else snapshot.gpu_count - reserve - needs.sum()
     # Among many GPUs, half of one is too little to hold other jobs up, so the scores alone decide up to that.
     largest = np.where(is_limited, np.maximum(needs, 0.5 if reserved_gpus and not is_contested else 0.0), 1.0)
-    rows = np.flatnonzero(is_limited & ~table.keeps_to_its_floor)
     for row in rows[np.argsort(table.pinned_limit_s[rows], kind="stable")].tolist():
         if spare < shares[0]:
             break

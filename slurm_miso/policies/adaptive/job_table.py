@@ -4,6 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -105,3 +106,17 @@ class JobTable:
         """The model of the place's GPU, and the column of its size."""
         model = self.model_of[place.gpu_id]
         return model, model.size_of(place.profile)
+
+    @cached_property
+    def host_shares(self) -> Values:
+        """The part of a GPU that a waiting pinned job's CPUs or RAM keep from other jobs, even on the roomiest node."""
+        shares, nodes = np.zeros(len(self.jobs)), self.snapshot.nodes.values()
+        cpus = max((node.cpus_per_gpu for node in nodes), default=0) or math.inf
+        ram_mib = max((node.ram_mib_per_gpu for node in nodes), default=0) or math.inf
+        if not nodes:
+            return shares
+        for row in rows_where(self.waiting & ~self.resizable):
+            job = self.jobs[row]
+            jobs_per_gpu = min(cpus / max(job.cpus, 1), ram_mib / max(job.ram_mib, 1))
+            shares[row] = 1 / max(np.floor(jobs_per_gpu), 1)
+        return shares

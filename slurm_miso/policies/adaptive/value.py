@@ -83,7 +83,7 @@ def _pinned_factor(table: JobTable, model: GpuModel) -> Values:
     The factor is 1 on the job's floor.
     """
     crowding = min(max(len(table.jobs) / table.snapshot.gpu_count - _CROWDED_JOBS_PER_GPU, 0), 1)
-    squared_shares = np.array([model.share(profile) ** 2 for profile in model.profiles])
+    squared_shares = np.maximum([model.share(profile) for profile in model.profiles], table.host_shares[:, None]) ** 2
     speeds = table.speeds[model]
     factors = (1 - _PINNED_DISCOUNT * crowding * squared_shares) * np.maximum(speeds, _LEAST_SPEED)
     on_floor = factors[np.arange(len(factors)), (speeds > 0).argmax(axis=1)]

@@ -180,7 +180,9 @@ class SiteEngine(Engine):
     def _shown_nodes(self) -> dict[str, Node]:
         if self._site.node_size == NOTHING:
             return {}
-        return {name: Node(*free) for name, free in zip(self._names, self._node_use.free, strict=True)}
+        cpus, ram_mib = (total / self._site.gpus_per_node for total in self._site.node_size)
+        free_on = zip(self._names, self._node_use.free, strict=True)
+        return {name: Node(free.cpus, free.ram_mib, cpus, ram_mib) for name, free in free_on}
 
     def _run_slurm(self) -> bool:
         """Returns whether the planner has news."""

@@ -92,6 +92,13 @@ def test_pinned_jobs_get_whole_gpus_only_from_what_is_spare(gpus, jobs, whole):
     assert len(made) == jobs and list(made.values()).count("7g") == whole
 
 
+@pytest.mark.parametrize(("needs", "whole"), [({"cpus": 16}, 4), ({"ram_mib": 1000}, 4), ({"cpus": 8}, 0)])
+def test_a_pinned_job_that_takes_a_gpus_cpus_or_ram_gets_all_of_that_gpu(needs, whole):
+    pinned = [waiting(str(number), resizable=False, floor=HALF, rates=STEEP, **needs) for number in range(12)]
+    gpus, nodes = [Gpu("n", index, A100) for index in range(4)], {"n": Node(64, 4000, 16, 1000)}
+    assert list(sizes(plan(*pinned, gpus=gpus, nodes=nodes)).values()).count("7g") == whole
+
+
 @pytest.mark.parametrize(
     ("job", "facts"),
     [

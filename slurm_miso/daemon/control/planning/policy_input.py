@@ -65,7 +65,7 @@ def view(tick: Tick, capacity: Capacity, queue: JobQueue, routed_sizes: RoutedSi
         now_s=tick.now_s,
         gpus=_gpus(tick, capacity),
         jobs=_with_qos_depths(tick, shown, depths),
-        nodes={name: Node(capacity.free_cpus[name], capacity.free_ram_mib[name]) for name in tick.models_on},
+        nodes={name: _node(tick, capacity, name) for name in tick.models_on},
         lengths_s=tick.ledger.lengths_s,
     )
     return View(
@@ -103,6 +103,15 @@ def _with_qos_depths(tick: Tick, jobs: Sequence[Job], depths: Counter[str]) -> t
     if not depths:
         return tuple(jobs)
     return tuple(replace(job, qos_depth=depths[tick.jobs[job.id].qos]) for job in jobs)
+
+
+def _node(tick: Tick, capacity: Capacity, name: str) -> Node:
+    free_cpus, free_ram_mib = capacity.free_cpus[name], capacity.free_ram_mib[name]
+    node = tick.input.cluster.nodes.get(name)
+    if not node:
+        return Node(free_cpus, free_ram_mib)
+    gpus = max(node.gpus, len(node.mig_types), 1)
+    return Node(free_cpus, free_ram_mib, node.cpus / gpus, node.ram_mib / gpus)
 
 
 def _gpus(tick: Tick, capacity: Capacity) -> tuple[Gpu, ...]:
