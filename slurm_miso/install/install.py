@@ -65,6 +65,7 @@ class Installation:
     changes: list[FileChange]
     slurm_changes: list[FileChange]
     site_edits: list[FileChange]  # where the site includes our fragments: the changes that are its own to make
+    as_fragments: bool
     manual_steps: list[str]
     site: Site
     gres: GresPlan
@@ -148,6 +149,7 @@ def plan(request: InstallRequest) -> Installation:
         changes=changes_to(wanted),
         slurm_changes=slurm_changes,
         site_edits=site_edits,
+        as_fragments=as_fragments,
         manual_steps=steps + edits.manual_steps,
         site=site,
         gres=gres,

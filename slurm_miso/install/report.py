@@ -18,6 +18,7 @@ class InstallReport:
         self._config_path, self._slurm_conf = installation.site.config_path, Path(installation.manifest.slurm_conf)
         self._edits_slurm, self.is_dry_run = edits_slurm, is_dry_run
         self.has_edited = edits_slurm and not is_dry_run
+        self._edit_option = "--fragments" if installation.as_fragments else "--edit-slurm"
         self._outdated = installation.outdated_paths()
         self._only_watches = not edits_slurm and only_watches(self._config, self._slurm_conf)
         self._slurm_changes = [] if self._only_watches else installation.slurm_changes
@@ -103,6 +104,8 @@ class InstallReport:
             yield f"Resumed {','.join(self._gres.loaded)}: Slurm now runs with the new GRES."
 
     def _heading_of_edits(self) -> str:
+        if not self._edits_slurm and self._installation.as_fragments:
+            return "Our files beside slurm.conf need these edits, which --fragments makes."
         if not self._edits_slurm:
             return "Slurm's files need these edits. Make them as shown, with the marker comments, or add --edit-slurm."
         if self.is_dry_run:
@@ -128,16 +131,21 @@ class InstallReport:
         yield from gres.left
         if self.dangers:
             return
-        if gres.changing and not self.has_edited:
+        if self._slurm_changes and not self.has_edited and (self._edits_slurm or self._installation.as_fragments):
+            yield f"Run `slurm-miso install {self._edit_option}` to make the edits above."
+        elif gres.changing and not self.has_edited:
             nodes = ",".join(gres.changing)
-            yield f"Before you make these edits by hand, {how_to_drain(nodes)}. --edit-slurm does that."
+            yield f"Before you make these edits by hand, {how_to_drain(nodes)}. {self._edit_option} does that."
+        if self._site_edits:
+            yield "Make the edits that your own files need, in your templates too, before Slurm is restarted."
         if self._needs_restart:
             yield "Copy Slurm's files to every machine. Stop slurmctld, restart each slurmd, and start slurmctld."
         drained = [*gres.changing, *gres.unloaded]
         if not self.has_edited:
             drained += gres.loaded
         if drained:
-            yield f"On the controller, run `slurm-miso install --edit-slurm` again, which resumes {','.join(drained)}."
+            nodes = ",".join(drained)
+            yield f"On the controller, run `slurm-miso install {self._edit_option}` again, which resumes {nodes}."
         if self._installation.changes or self._slurm_changes or gres.loaded:
             yield from self._steps_to_start()
 

@@ -43,6 +43,8 @@ def test_a_user_learns_all_of_their_own_jobs_and_nothing_of_others(start_cluster
     wait_for(lambda: "Resumed on" in said_to(cluster, OWNER, "explain", secret))
     wait_for(lambda: cluster.job(own, user=STRANGER)["profile"] == "3g.20gb")
     wait_for(lambda: cluster.job(waiting, user=NEWCOMER)["reason"] == cluster.job(waiting)["reason"])
+    assert "Estimated start: not published" in said_to(cluster, NEWCOMER, "explain", waiting)
+    assert "None of your jobs" in said_to(cluster, STRANGER, "watched")
     commands = ["status"], ["status", "--json"], ["explain", own], ["history"], ["watched"]
     seen = "".join(cluster.run("slurm-miso", *it, user=STRANGER).stdout for it in commands)
     seen += readable_by(cluster, STRANGER) + metrics_page(address) + cluster.log(own)

@@ -18,6 +18,10 @@ from slurm_miso.spool.layout import Spool
 
 _TASKS_NAMED = 5
 _SAME_EVENT_S = 60
+_NO_ESTIMATE_YET = (
+    "Estimated start: not published. Under PrivateData=jobs, only a job's owner gets one, "
+    "and only once a job of theirs has run on a GPU node."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Explanation:
     ending: str | None = None  # how the job ended, if it has and that is known
     lease: LeaseStatus | None = None  # the lease that the job runs under or waits for; or the job itself, if it is one
     whole_gpu: WholeGpu | None = None  # for a job that asked for one GPU, and has no slice
+    is_published: bool = True  # whether the reader gets the daemon's view of this job
 
 
 def check_job_id(job_id: str) -> str:
@@ -54,7 +59,8 @@ def explain(
         logged = event_log.events if event_log and event_log.since == job.ticket.since else ()
         events = _with_runs(logged, [run for run in runs if run.end_s >= job.ticket.since], has_ended=False)
         now = status.jobs[0]
-        return Explanation(job_id, _request(job), now, events, status.warnings, lease=_lease_of(now, status.leases))
+        lease, is_published = _lease_of(now, status.leases), spool.may_read_all() or job_id in spool.views.read_jobs()
+        return Explanation(job_id, _request(job), now, events, status.warnings, lease=lease, is_published=is_published)
     for lease in status.leases:
         if lease.lease_id == job_id:
             return Explanation(job_id, None, None, (), status.warnings, lease=lease)
@@ -147,6 +153,8 @@ def _of_queued_job(found: Explanation, now: JobStatus) -> list[str]:
         lines.append(f"Why {'it has this size' if now.profile else 'it waits'}: {now.reason}.")
     if now.start_estimate_s:
         lines.append(f"Estimated start: {clock(now.start_estimate_s)}, if the jobs ahead use their whole time limits.")
+    elif now.state == "GATED" and not found.is_published:
+        lines.append(_NO_ESTIMATE_YET)
     elif now.state == "GATED":
         lines.append("Estimated start: none. Slurm holds the job back, or the jobs ahead give no time to go by.")
     if found.lease:

@@ -176,15 +176,20 @@ def _report(job: SlurmJob, spool: Spool) -> Report | None:
     return report if report and report.since in (0, job.ticket.since) else None
 
 
+def _waits(job: SlurmJob) -> bool:
+    """A job that is held because slurm.conf has lost the gate has no licence to show that it waits."""
+    return job.waiting or (job.state is State.PENDING and job.ticket.held)
+
+
 def _state(job: SlurmJob) -> str:
-    if job.waiting:
+    if _waits(job):
         return "GATED"
     return "STARTING" if job.state is State.PENDING else job.state.upper()
 
 
 def _reason(job: SlurmJob, daemon_status: DaemonStatus | None) -> str:
     reason = daemon_status.reasons.get(job.id, "") if daemon_status else ""
-    if job.waiting and not reason:  # Slurm shows the ticket's note to those who may see the job
+    if _waits(job) and not reason:  # Slurm shows the ticket's note to those who may see the job
         reason = job.ticket.note if daemon_status and job.ticket.note else "waiting for the daemon"
     if job.ticket.rebuilt:
         return f"{reason}; {_REBUILT}" if reason else _REBUILT

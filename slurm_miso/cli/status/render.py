@@ -42,6 +42,8 @@ def clock(at_s: float, layout: str = "%b %d %H:%M") -> str:
 
 
 def describe_lease(lease: LeaseStatus) -> str:
+    if lease.state == "unusable":  # the reason says why the lease is there, and not what is wrong with the GPU
+        return f"on a GPU that takes no new job for now ({lease.reason})"
     when = ""
     if lease.state == "waiting" and lease.start_s:
         when = f", and Slurm expects to start it at {clock(lease.start_s)}"

@@ -66,6 +66,8 @@ def command(
     rows, total = grouped(runs, found, by, slowdown), summed(runs, found, slowdown)
     if as_json:
         echo_json({"rows": rows, "total": total, "max_slowdown": slowdown})
+    elif not runs and not store.may_read_all():
+        click.echo("None of your jobs was watched in this period. A job is listed once it has ended.")
     elif not runs:
         click.echo("No job has been watched in this period. The service slurm-miso-watch must run on the GPU nodes.")
     else:

@@ -90,7 +90,8 @@ def lease_jobs(context: CheckContext) -> Findings:
     if accounts:
         yield from _bills(accounts, partitions)
     if os.geteuid() not in (0, user.pw_uid):
-        yield skipped(f"only root or {user.pw_name} can try to submit a lease")
+        who = f"root or {user.pw_name}" if user.pw_uid else "root"
+        yield skipped(f"only {who} can try to submit a lease")
     wanted = min(len(config.pooled), config.max_leases or math.inf)
     if accounts and enforces_limits(context.settings):
         for limit, most in _limits_of(context, accounts):

@@ -169,7 +169,7 @@ class GresPlanner:
                 else:
                     plan.unloaded.append(node)
         plan.texts = self._texts(layouts)
-        self._require_unchanged(layouts.keys() - plan.changing.keys() - restored, plan.texts)
+        self._require_unchanged(layouts.keys() - plan.changing.keys() - restored, plan.texts, live)
         return plan
 
     def _restores(self, live: LiveNodes, proposed: GresFiles, node: str) -> bool:
@@ -196,13 +196,16 @@ class GresPlanner:
             f"with, so that would kill {_jobs(jobs)}. Undo that edit, or {how_to_drain(node)} and wait."
         ]
 
-    def _require_unchanged(self, nodes: Iterable[str], texts: Mapping[Path, str]) -> None:
+    def _require_unchanged(self, nodes: Iterable[str], texts: Mapping[Path, str], live: LiveNodes | None) -> None:
         result = GresFiles.read(self._slurm_conf, texts)
+        remedy = "Run this again on the controller when no job has a GPU or a slice on that node."
+        if not live:  # this run repairs nothing, however long the administrator waits
+            remedy = "First run `slurm-miso install --edit-slurm` on the controller, and follow its steps."
         for node in nodes:
             if _differences(self.present, result, node):
                 raise MisoError(
                     f"the GRES of {node} in slurm.conf or gres.conf no longer match what slurm-miso wrote, and cannot "
-                    "be repaired now. Run this again on the controller when no job has a GPU or a slice on that node."
+                    f"be repaired now. {remedy}"
                 )
 
     def _texts(self, layouts: Mapping[str, MigGres]) -> dict[Path, str]:

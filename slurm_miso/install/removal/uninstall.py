@@ -69,7 +69,8 @@ class Removal:
         slurm_conf = self._slurm_conf = Path(manifest.slurm_conf)
         self._slurm, self._node, self._offline = slurm_for(slurm_conf), node, offline
         planner = self._planner()
-        edits = reverts_for(slurm_conf, planner.plan({}, None).texts)  # the GRES stay for now: see `_plan_return`
+        gres = planner.plan({}, None, unchecked=offline)  # the GRES stay for now: see `_plan_return`
+        edits = reverts_for(slurm_conf, gres.texts)
         reverted, self._manual_steps = edits.files, edits.manual_steps
         named = any(self._refers_to_hooks(read_file(path)) for path in reverted)
         # If our hooks are not named and no uninstall has begun, any markers are another installation's.

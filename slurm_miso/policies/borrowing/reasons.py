@@ -41,7 +41,7 @@ class PoolWaitReasons(Mapping[str, str]):
         ahead = pool.waiting[0] if pool.waiting and rank_and_age(pool.waiting[0]) < rank_and_age(job) else None
         behind = f" behind whole-GPU job {ahead.id}" if ahead else ""
         if job.id in self._requested:
-            return f"no slice is free for this job, and its lease on another GPU waits in Slurm's queue{behind}"
+            return f"no slice is free for this job, and a lease for it waits in Slurm's queue{behind}"
         if self._requested:
             waits = "no slice is free for this job, and it waits for Slurm to lend more GPUs"
             return f"{waits},{behind}" if behind else waits

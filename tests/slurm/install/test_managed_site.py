@@ -29,6 +29,7 @@ def test_with_fragments_the_sites_own_files_are_never_written(start_cluster):
 
     report = install(site, "--fragments")
     assert site.files() == before
+    assert "your own files" in report["next"][0] and "--edit-slurm" not in " ".join(report["next"])
     assert "Licenses=mig_slice:1" in site.conf.with_name("slurm-miso.conf").read_text()
     assert "Name=mig Type=g1" in site.conf.with_name("gres-miso.conf").read_text()
     assert install(site, "--edit-slurm")["site_edits"] == report["site_edits"] and site.files() == before
@@ -76,6 +77,17 @@ def test_overwritten_files_are_repaired_under_running_jobs(start_cluster, overwr
         site.restart()
         for name, job in jobs.items():
             site.finish(name, job)
+
+
+def test_uninstall_has_a_way_out_when_gres_conf_was_overwritten(start_cluster):
+    site = PoolSite(start_cluster(plain=True, pool=True))
+    before, gres_conf = site.files(), site.conf.with_name("gres.conf")
+    own = gres_conf.read_text()
+    site.install()
+    gres_conf.write_text(own)
+    assert "First run `slurm-miso install --edit-slurm`" in site.miso("uninstall", status=1)
+    site.miso("uninstall", "--offline")
+    assert site.files() == before
 
 
 @pytest.mark.accounting
