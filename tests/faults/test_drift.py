@@ -33,6 +33,7 @@ def test_an_overwritten_slurm_conf_loses_no_job_and_needs_no_release(start_clust
     daemon.until(lambda: any("Slurm runs without" in text for text in cluster.status()["warnings"]))
     jobs.append(cluster.submit("true", gres=""))
     assert cluster.ended(jobs[-1]) == "COMPLETED" and "slurm.conf has lost" in cluster.job(waiting[0])["reason"]
+    assert cluster.job(waiting[0])["state"] == "GATED"
     make_progress(cluster, "a")
 
     cluster.run("slurm-miso", "install", "--edit-slurm")

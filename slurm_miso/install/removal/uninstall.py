@@ -44,11 +44,16 @@ class Awaited(StrEnum):
     ADMINISTRATOR = "administrator"
 
 
+def _stays_pending(job: SlurmJob) -> bool:
+    """Once Slurm has read a slurm.conf without the gate, only its hold shows that a job will not start."""
+    return job.waiting or (job.state is State.PENDING and job.reason.startswith("JobHeld"))
+
+
 def describe_outcome(job: SlurmJob) -> str:
     if job.state is not State.PENDING:
         size = f" on its {job.place.profile} slice" if job.place else ""
         return f"job {job.id} keeps running{size}, and will not be resized again."
-    if not job.gated:
+    if not _stays_pending(job):
         return f"job {job.id} has already been admitted. It will start, but will not be resized."
     if not job.batch:
         return f"job {job.id} is a pending srun or salloc, and is put on hold. Its owner should interrupt it."
@@ -264,13 +269,13 @@ class Removal:
         lease_ending.withdraw_waiting_leases(self._config, self._slurm.shell)
         while True:
             jobs = self._without_those_given_back(self._slurm.jobs(self._with_tickets))
-            self._slurm.hold(job.id for job in jobs if job.waiting and job.reason != "JobHeldAdmin")
+            self._slurm.hold(job.id for job in jobs if _stays_pending(job) and job.reason != "JobHeldAdmin")
             for job in filter(self._has_parked, jobs):
                 self._slurm.requeue(job)  # otherwise it would wait for the daemon, which has been stopped
             for outcome in (outcome for outcome in map(describe_outcome, jobs) if outcome not in told):
                 self._say(outcome)
                 told.add(outcome)
-            if all(job.waiting for job in jobs):
+            if all(map(_stays_pending, jobs)):
                 return lease_ending.end_leases(self._config, self._slurm.shell, self._say, wait=wait)
             if not wait:
                 self._say("New MIG jobs are rejected. Run this again when the running ones have ended, or add --wait.")

@@ -43,7 +43,7 @@ def test_with_fragments_the_sites_own_files_are_never_written(start_cluster):
     with site.daemon():
         site.finish("slice", site.running("slice", "mig:2"))
 
-    edited = site.files()
+    edited, waiting = site.files(), cluster.submit("true")
     report = json.loads(site.miso("uninstall", "--wait", "--json"))
     assert report["waits_for"] == "administrator" and site.files() == edited
     for diff in (message for message in report["messages"] if message.startswith("--- ")):
@@ -52,6 +52,7 @@ def test_with_fragments_the_sites_own_files_are_never_written(start_cluster):
     site.restart()
     assert json.loads(site.miso("uninstall", "--json"))["waits_for"] == "nothing"
     assert (site.node(), site.files()) == ((False, "gpu:2"), before)
+    assert cluster.field(waiting, "Reason") == "JobHeldAdmin"
     assert not [*site.conf.parent.glob("*-miso.conf"), *site.conf.parent.glob("*.lua")]
     site.finish("whole", whole)
 
