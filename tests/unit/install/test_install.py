@@ -59,7 +59,8 @@ def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
         run(root, "install", *options)
     finally:
         os.umask(umask)
-    assert all(path.stat().st_mode & 0o005 for path in tree(root).keys() - before)
+    closed = {path.name for path in tree(root).keys() - before if not path.stat().st_mode & 0o005}
+    assert closed == {"stories", "tickets"}
     assert list(load_config(root / "etc/slurm-miso/slurm-miso.toml").managed) == [("gpu02", 0), ("gpu02", 1)]
     assert not re.search("@[A-Z]", (root / "etc/systemd/system/slurm-miso.service").read_text())
     installed = tree(root, lambda status: (status.st_ino, status.st_mtime_ns))
