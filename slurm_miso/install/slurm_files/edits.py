@@ -12,7 +12,7 @@ from slurm_miso.install.files import LUA_OF
 from slurm_miso.install.gres.layout import GresFiles
 from slurm_miso.install.slurm_files.lua_loading import has_own_code, loading, script_path, without_our_lua
 from slurm_miso.install.slurm_files.undo import entry_name
-from slurm_miso.slurm.conf_files import ADDED, ConfFile, entries_of, logical_lines
+from slurm_miso.slurm.conf_files import ADDED, ConfFile, code_of, entries_of, logical_lines
 from slurm_miso.slurm.gres_syntax import counts_of
 
 _QUEUE_DEPTH = "default_queue_depth"
@@ -36,11 +36,28 @@ def edits_for(slurm_conf: Path, hooks: Path, base: Mapping[Path, str]) -> Edits:
             edits.manual_steps.append(f"Slurm was not running {path}, so its code is commented out until `uninstall`.")
     plugstack = plugin.plugstack_path(slurm_conf)
     texts[plugstack] = plugin.with_include(_without_our_lines(plugstack), hooks)
+    if _codes(texts[plugstack]) == _codes(_text_of(plugstack)):
+        texts[plugstack] = _text_of(plugstack)  # a comment may stand above our line
     _merge_settings(conf)
     if present.value("JobFileAppend") == "1":
         _set(conf, "JobFileAppend", conf.value("JobFileAppend") or "1")  # if it is ours, waiting jobs' logs rely on it
-    edits.files = as_files(texts | dict(base) | conf.texts())  # slurm.conf goes last: it refers to the others
+    for path, text in (dict(base) | conf.texts()).items():  # slurm.conf goes last: it refers to the others
+        texts[path] = _unless_only_moved(_text_of(path), text)
+    edits.files = as_files(texts)
     return edits
+
+
+def _codes(text: str) -> list[str]:
+    return list(filter(None, map(code_of, logical_lines(text))))
+
+
+def _unless_only_moved(present: str, wanted: str) -> str:
+    """Our lines are added last. If the site has since added its own below them, that is no reason to restart Slurm."""
+
+    def with_ours_last(text: str) -> list[str]:
+        return sorted(filter(None, text.splitlines()), key=lambda line: ADDED in line)
+
+    return present if with_ours_last(present) == with_ours_last(wanted) else wanted
 
 
 def reverts_for(slurm_conf: Path, base: Mapping[Path, str]) -> Edits:

@@ -48,6 +48,23 @@ def tree(root, stamp=lambda status: status.st_mode):
     return {path: (path.is_file() and path.read_bytes(), stamp(path.stat())) for path in root.rglob("*")}
 
 
+@pytest.mark.parametrize(
+    ("name", "above", "below", "status"),
+    [
+        ("slurm.conf", "", "PrivateData=jobs\n", 0),
+        ("slurm.conf", "", "# the last line has no end", 0),
+        ("slurm.conf", "", "JobSubmitPlugins=throttle\n", 3),
+        ("plugstack.conf", "# Ansible managed\n", "optional other.so\n", 0),
+        ("plugstack.conf", "required spank_pyxis.so\n", "", 3),
+    ],
+)
+def test_a_line_that_the_site_adds_is_drift_only_if_it_overrides_ours(root, name, above, below, status):
+    run(root, "install", "--edit-slurm")
+    path = root / "etc/slurm" / name
+    path.write_bytes(above.encode() + path.read_bytes() + below.encode())
+    run(root, "install", "--check", status=status)
+
+
 def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
     before, options = tree(root), ("--gpus=gpu02:0,1", "--edit-slurm")
     diff = run(root, "install", *options, "--dry-run")
