@@ -32,6 +32,7 @@ CHECKS: dict[str, Check] = {
     "mig-mode": machine.mig_mode,
     **_POOL_CHECKS,
     "routing": routing.routing,
+    "watchers": watching.watchers,
     "persistence": machine.persistence,
     "fencing": machine.fencing,
     "versions": machine.versions,

@@ -2,7 +2,6 @@
 
 import glob
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +10,8 @@ from slurm_miso.install.doctor.context import CheckContext
 from slurm_miso.install.doctor.findings import Findings, failed, warning
 from slurm_miso.install.doctor.settings import REINSTALL
 from slurm_miso.model.one_gpu_job import OLDEST_SLURM
-from slurm_miso.model.watched import SILENT_S
 from slurm_miso.slurm.accounting import bills_only_gpus, enforces_limits, has_database, read_partitions
 from slurm_miso.slurm.listings import release
-from slurm_miso.spool.layout import Spool
-from slurm_miso.spool.watched import WatchedRuns
 
 _GPU_VARIABLE = re.compile("SLURM_JOB_GPUS|CUDA_VISIBLE_DEVICES")
 
@@ -44,7 +40,6 @@ def routing(context: CheckContext) -> Findings:
     if enforces_limits(context.settings):
         yield from _limits(context)
     yield from _scripts_that_name_gpus(context)
-    yield from _unwatched_nodes(context)
 
 
 def _scripts_that_name_gpus(context: CheckContext) -> Findings:
@@ -63,19 +58,6 @@ def _text_of(pattern: str) -> str:
         with suppress(OSError):
             texts.append(Path(path).read_text(errors="replace"))
     return "\n".join(texts)
-
-
-def _unwatched_nodes(context: CheckContext) -> Findings:
-    store = WatchedRuns(Spool(Path(context.config.spool)))
-    if not store.may_read_all():
-        return
-    for node in context.config.managed.nodes:
-        latest = store.read_latest(node)
-        if not latest or latest.written_s < time.time() - SILENT_S:
-            yield warning(
-                f"{node} is not being watched, so no gpu:1 job gets a slice there",
-                "Run this on the node: systemctl enable --now slurm-miso-watch",
-            )
 
 
 def _listed(context: CheckContext, entity: str, fields: str) -> list[str]:
