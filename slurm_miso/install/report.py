@@ -136,6 +136,8 @@ class InstallReport:
         elif gres.changing and not self.has_edited:
             nodes = ",".join(gres.changing)
             yield f"Before you make these edits by hand, {how_to_drain(nodes)}. {self._edit_option} does that."
+        elif self._slurm_changes and not self.has_edited:
+            yield f"Make the edits to Slurm's files, by hand or with `slurm-miso install {self._edit_option}`."
         if self._site_edits:
             yield "Make the edits that your own files need, in your templates too, before Slurm is restarted."
         if self._needs_restart:

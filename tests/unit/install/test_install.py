@@ -65,6 +65,13 @@ def test_a_line_that_the_site_adds_is_drift_only_if_it_overrides_ours(root, name
     run(root, "install", "--check", status=status)
 
 
+def test_the_first_step_after_drift_is_the_repair_and_not_the_restart(root):
+    run(root, "install", "--gpus=gpu02:0", "--edit-slurm")
+    (root / "etc/slurm/plugstack.conf").write_text("")
+    steps = run(root, "install", "--check", status=3).partition("Next:")[2]
+    assert steps.index("install --edit-slurm") < steps.index("Stop slurmctld")
+
+
 def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
     before, options = tree(root), ("--gpus=gpu02:0,1", "--edit-slurm")
     diff = run(root, "install", *options, "--dry-run")
