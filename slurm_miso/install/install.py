@@ -31,7 +31,7 @@ from slurm_miso.install.slurm_files.lua_loading import force_reload
 from slurm_miso.model import hostlist
 from slurm_miso.node.plugin import PLUGIN_NAME
 from slurm_miso.nvidia.driver import DriverError
-from slurm_miso.slurm.conf_files import FETCHED_CONF, is_fetched
+from slurm_miso.slurm.conf_files import FETCHED_CONF
 from slurm_miso.spool.layout import Spool
 
 _SLURM_CONFS = ("etc/slurm/slurm.conf", "etc/slurm-llnl/slurm.conf", "usr/local/etc/slurm.conf")
@@ -122,14 +122,12 @@ def plan(request: InstallRequest) -> Installation:
         plugin.check_build_tools(site.slurm_bin)
     surveyed, steps = _survey(request, site)
     as_fragments = request.as_fragments or fragments.are_used(slurm_conf)
-    gres = _plan_gres(request, site, surveyed, as_fragments=as_fragments)
-    edits = edits_for(slurm_conf, site.hooks, gres.texts)
-    directories, handovers = [], []
-    if "controller" in manifest.roles:
+    gres, edits, directories, handovers = GresPlan(), Edits(), [], []
+    if "controller" in manifest.roles:  # other machines get Slurm's files from it
+        gres = _plan_gres(request, site, surveyed, as_fragments=as_fragments)
+        edits = edits_for(slurm_conf, site.hooks, gres.texts)
         directories = [path for path in map(Path, (config.spool, config.state_dir)) if not path.is_dir()]
         handovers = ownership.handovers(config, site.daemon_user, request.spool_owner)
-    elif is_fetched(slurm_conf) or not slurm_conf.exists():
-        edits = Edits()  # configless: this machine gets Slurm's files from the controller
 
     slurm_changes, site_edits = changes_to(edits.files), list[FileChange]()
     if as_fragments:
@@ -197,8 +195,6 @@ def _plan_gres(
     config, slurm_conf = site.config, Path(site.manifest.slurm_conf)
     read_inventory = cache(lambda node: surveyed.get(node) or inventory.read_inventory(config, node))
     planner = GresPlanner(slurm_conf, site.hooks, read_inventory, config, as_fragments=as_fragments)
-    if "controller" not in site.manifest.roles:
-        return planner.plan({}, None)
     wanted, left, managed, pooled = {}, [], config.managed, config.pooled
     for node in sorted({*config.managed.nodes, *planner.layouts}):
         try:

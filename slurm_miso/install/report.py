@@ -70,8 +70,10 @@ class InstallReport:
         yield from self._lines_on_own_files()
         if self._only_watches:
             yield "No GPU is managed yet, so Slurm's files stay as they are, and jobs can only be watched."
-        else:
+        elif "controller" in self._installation.manifest.roles:
             yield from self._lines_on_slurm()
+        else:
+            yield "Slurm's files are edited only on the controller, and are copied from there."
         if steps := self._steps():
             yield "\nNext:"
             yield from (f"{number}. {step}" for number, step in enumerate(steps, 1))

@@ -39,6 +39,7 @@ def playbook(booted_site):
     site.head.run(DATABASE)
     wait_for(lambda: site.head.attempt("sacctmgr -i add cluster site").status == 0)
     site.head.run("sacctmgr -i add account physics; sacctmgr -i add user alice,bob account=physics")
+    site.head.run("systemctl stop slurmctld; rm /var/lib/slurm/slurmctld/clustername")  # slurmdbd gives it a new id
     site.restart_slurm()
     return Playbook(site.directory, package)
 

@@ -72,6 +72,15 @@ def test_the_first_step_after_drift_is_the_repair_and_not_the_restart(root):
     assert steps.index("install --edit-slurm") < steps.index("Stop slurmctld")
 
 
+def test_a_node_with_its_own_gres_conf_installs_and_leaves_slurms_files_alone(root):
+    with (root / "etc/slurm/slurm.conf").open("a") as conf:
+        conf.write("NodeName=other Gres=gpu:1,mig:g0:7 # added by slurm-miso\n")
+    before = tree(root / "etc/slurm")
+    assert "only on the controller" in run(root, "install", "--role=node", "--gpus=other:0", "--edit-slurm")
+    assert tree(root / "etc/slurm") == before
+    run(root, "install", "--check")
+
+
 def test_a_dry_run_shows_a_diff_and_a_second_run_changes_nothing(root):
     before, options = tree(root), ("--gpus=gpu02:0,1", "--edit-slurm")
     diff = run(root, "install", *options, "--dry-run")
@@ -227,7 +236,7 @@ def test_the_plugin_comes_first_in_the_plugstack_that_slurm_conf_names(root):
     plugstack.write_text(theirs)
     with (root / "etc/slurm/slurm.conf").open("a") as conf:
         conf.write(f"PlugStackConfig={plugstack}\n")
-    run(root, "install", "--gpus=gpu02:0", "--role=login", "--edit-slurm")
+    run(root, "install", "--gpus=gpu02:0", "--role=controller", "--edit-slurm")
     hooks = root / "etc/slurm-miso/hooks"
     assert plugstack.read_text() == f"include {hooks}/plugstack*.conf # added by slurm-miso\n{theirs}"
     assert not list(hooks.glob("plugstack*.conf"))
