@@ -29,12 +29,13 @@ class Calibrator:
         """Chooses the most common GPU model whose name contains `typed`."""
         gpus = Spool(Path(config.spool)).read_gpus(list(config.managed))
         models = Counter(gpu.model for gpu in gpus.values() if gpu.model)
+        cards = {(node, gpu.model.name) for (node, _), gpu in gpus.items() if gpu.model}
         for model, _ in models.most_common():
             if (typed or "").lower() in model.name.lower():
-                own = {node for (node, _), gpu in gpus.items() if gpu.model == model}
-                others = {node for (node, _), gpu in gpus.items() if gpu.model not in (model, None)}
+                own = {node for node, card in cards if card == model.name}
+                others = {node for node, card in cards if card != model.name}
                 return cls(model, tuple(sorted(others if own - others else others - own)))
-        there = ", ".join(model.name for model in models)
+        there = ", ".join(sorted({card for _, card in cards}))
         raise MisoError(
             f"no GPU here is named {typed!r}. There are: {there}." if there else "no node has a usable GPU."
         )

@@ -84,13 +84,17 @@ class _Hosts:
         return self._by_model(self._eligibility.nodes(job))
 
     def _group_by_model(self, allowed: frozenset[str] | None) -> dict[GpuModel, frozenset[str]]:
-        """A node with several models is left out, since Slurm chooses which card a lease gets."""
-        names = defaultdict(set)
-        for name in self._open if allowed is None else self._open & allowed:
-            model, *others = self._tick.models_on[name]
+        """A node with several kinds of card is left out, since Slurm chooses which card a lease gets.
+
+        Cards are alike if their names are: one that was never borrowed has only the profiles that we expect of it.
+        """
+        nodes, models = defaultdict(set), defaultdict(set)
+        for node in self._open if allowed is None else self._open & allowed:
+            card, *others = {model.name for model in self._tick.models_on[node]}
             if not others:
-                names[model].add(name)
-        return {model: frozenset(it) for model, it in names.items()}
+                nodes[card].add(node)
+                models[card] |= self._tick.models_on[node]
+        return {min(models[card], key=_surest_first): frozenset(it) for card, it in nodes.items()}
 
     def _where_useful(
         self,
@@ -123,9 +127,13 @@ class _Hosts:
         for gpu_id, gpu in self._tick.gpus.items():
             taken = self._capacity.held[gpu_id] | self._capacity.blocked[gpu_id]
             has_room = any(not size.mask(start) & taken for start in size.starts)
-            if has_room and gpu.model == model and self._tick.is_in_service(gpu_id):
+            if has_room and gpu.model and gpu.model.name == model.name and self._tick.is_in_service(gpu_id):
                 nodes.add(gpu_id[0])
         return nodes
+
+
+def _surest_first(model: GpuModel) -> tuple[bool, int]:
+    return model.is_estimate, model.whole.memory_mib
 
 
 def _all_but(every: frozenset[str], some: frozenset[str]) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ class PoolScene(Scene):
         super().__init__()
         self.config, self.node = Config("/spool", pool={"n": [0, 1]}), replace(NODE, gpus=2, ram_mib=10**5)
         self.leases, self.lease_reports, self.gpu_jobs, self.refusals = {}, {}, (), {}
-        self.requests, self.lease_changes, self.router = (), (), None
+        self.requests, self.lease_changes, self.router, self.models = (), (), None, [A100, A100]
 
     def plan(self, snapshot, memory):
         self.snapshot, self.seen = snapshot, {job.id: job for job in snapshot.jobs}
@@ -48,8 +48,8 @@ class PoolScene(Scene):
         nodes = {"n": replace(self.node, used_gpus=used)}
         cluster = Cluster(self.now_s, tuple(self.jobs.values()), nodes, self.max_time_s, 10**9, **self.cluster_facts)
         gpus = tuple(
-            GpuReport(gpu, A100, tuple(self.slices.values()) if gpu == 0 else (), lease=self.lease_reports.get(gpu))
-            for gpu in range(2)
+            GpuReport(gpu, model, tuple(self.slices.values()) if gpu == 0 else (), lease=self.lease_reports.get(gpu))
+            for gpu, model in enumerate(self.models)
         )
         observed = TickInput(
             cluster,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from slurm_miso.model.actions import GiveBack, Requeue, SubmitLease, Update
 from slurm_miso.model.cluster import SlurmJob, State
@@ -67,6 +68,15 @@ def test_an_offer_changes_nothing_in_slurm_and_the_job_is_no_rival_of_its_own_sl
     assert set(scene.seen) == {"11", "12", "13"} and not scene.snapshot.pool.waiting
     assert not any(job.resizable or job.may_share for job in scene.seen.values())
     assert scene.seen["11"].submitted_s == 900  # though it was held until 990, as whole-GPU jobs may have been
+
+
+@pytest.mark.parametrize(
+    ("difference", "offered"),
+    [({"is_estimate": True}, 3), ({"allows_mps_caps": False}, 3), ({"name": "another card"}, 0)],
+)
+def test_a_card_that_was_never_borrowed_is_like_its_neighbour_of_the_same_name(scene, difference, offered):
+    scene.models[1] = structs.replace(scene.models[0], **difference)
+    assert len(scene.offered()) == offered
 
 
 def test_one_edit_gives_the_slice_and_keeps_the_own_request_where_a_node_finds_it(scene):
