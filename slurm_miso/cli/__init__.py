@@ -1,6 +1,7 @@
 """The `slurm-miso` command. Each module of `user/`, `admin/` and `research/` defines one subcommand, as `command`."""
 
 import errno
+import gc
 import importlib
 import os
 import pkgutil
@@ -85,6 +86,7 @@ class _Commands(click.Group):
         if _MODULES[cmd_name].startswith(research.__name__):
             # numpy would reserve memory for a thread on each core, which a login node's limit may not allow.
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+            gc.set_threshold(100_000)  # a replay makes many objects, and few cycles
         command: click.Command = importlib.import_module(_MODULES[cmd_name]).command
         command.short_help = _SUMMARIES.get(cmd_name)
         if isinstance(command, click.Group):

@@ -35,6 +35,7 @@ class Grid:
         rest = np.where(sets & masks == masks, sets & ~masks, self.all + 1)
         self._rest = np.pad(rest, ((0, 0), (0, 1)), constant_values=self.all + 1)
         self._rest_of_set = self._rest.T.copy()
+        self._rest_after_two = [self._rest.take(rests, axis=1) for rests in self._rest_of_set]
         self._first_of_size = np.searchsorted(self.sizes, np.arange(len(model.profiles) + 1))
 
     def compressed(self, slots: int) -> int:
@@ -58,9 +59,14 @@ class Grid:
         best: Values = np.maximum.reduce(options)
         return best
 
-    def best_beside_each_size(self, table: Values, within: int) -> Values:
-        """The table's best score if a slice of each size is left free within these slots, and last, if none is."""
-        return np.maximum.reduceat(table.take(self._rest_of_set[within]), self._first_of_size)
+    def best_beside_each_size(self, table: Values, choices: Values, within: int) -> Values:
+        """The best score with one more job, if a slice of each size is left free within these slots, or last, none.
+
+        It needs only a few of the entries that `added` would compute.
+        """
+        options = table.take(self._rest_after_two[within])
+        options += choices[:, None]
+        return np.maximum.reduceat(np.maximum.reduce(options), self._first_of_size)
 
     def best(self, jobs: Sequence[Values], within: int, known: Sequence[Values] = ()) -> tuple[float, list[int | None]]:
         """The highest total score, and the number of each job's place in that layout, or None if it is left out.

@@ -17,9 +17,9 @@ from slurm_miso.policies.growth import keeps_to_its_floor
 from slurm_miso.policies.packing import Values
 from slurm_miso.policies.speed.estimator import Speeds
 
-_MIN_CACHED, _MAX_CACHED = 1 << 9, 1 << 15
+_SPARE_ROWS = 512
 _lasting_facts = attrgetter(
-    "id", "floor", "rates", "like_rates", "predicted", "total", "resizable", "names_its_size", "quotas"
+    "floor", "rates", "like_rates", "predicted", "total", "resizable", "names_its_size", "quotas"
 )
 _pack_passing_facts = struct.Struct("11d").pack
 
@@ -42,15 +42,18 @@ class RowCache:
 
     def __init__(self, speeds: Speeds) -> None:
         self.speeds = speeds
-        self._cached: dict[GpuModel, dict[object, bytes]] = {}
+        self._cached: dict[GpuModel, dict[str, tuple[object, bytes]]] = {}
 
     def table(self, jobs: Sequence[Job], model: GpuModel) -> tuple[Values, Values]:
         """The columns of `_row`, and each job's speed on each of the model's sizes."""
-        cached = self._cached.setdefault(model, {})
-        if len(cached) > min(4 * len(jobs), _MAX_CACHED) + len(jobs) + _MIN_CACHED:
-            cached.clear()
-        keys = zip(jobs, map(_lasting_facts, jobs), strict=True)
-        rows = [cached.get(key) or cached.setdefault(key, self._row(job, model)) for job, key in keys]
+        cached, rows = self._cached.setdefault(model, {}), []
+        for job, facts in zip(jobs, map(_lasting_facts, jobs), strict=True):
+            known = cached.get(job.id)
+            if not known or known[0] != facts:
+                known = cached[job.id] = facts, self._row(job, model)
+            rows.append(known[1])
+        if len(cached) > 2 * len(jobs) + _SPARE_ROWS:
+            self._cached[model] = {job.id: cached[job.id] for job in jobs}
         table = np.frombuffer(b"".join(rows)).reshape(len(jobs), -1)
         return table[:, : -len(model.profiles)].T.copy(), table[:, -len(model.profiles) :].copy()
 

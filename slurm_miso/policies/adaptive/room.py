@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slurm_miso.policies.packing import Grid, Values
+from slurm_miso.policies.packing import NEVER, Grid, Values
 
 _FREE_SLOT_SCORE = 1e-8  # a tie-breaker, for each compute slice that the free slots could still hold
 _CACHED_ROOMS, _CACHED_TABLES = 1 << 13, 1 << 12
@@ -86,5 +86,6 @@ def room_on(grid: Grid, within: int, residents: tuple[Resident, ...]) -> Room:
         scores.append(memoryview(packed).cast("d")[_columns(grid, origin).item(number)])
         free &= ~grid.masks[number]
     present = sum(scores) + _empty_table(grid).item(free)
-    best = grid.best_beside_each_size(_table_of(grid, residents), within)
+    last = _choices(grid, residents[-1]) if residents else np.append(np.full(len(grid.masks), NEVER), 0.0)
+    best = grid.best_beside_each_size(_table_of(grid, residents[:-1]), last, within)
     return Room(tuple(scores), present, best - present)
