@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -29,7 +30,7 @@ def command(config_path: Path, as_json: bool, watch: bool) -> None:
     if as_json:
         echo_json(status)
     elif watch:
-        with Live(render(status), console=console, auto_refresh=False) as live:
+        with suppress(KeyboardInterrupt), Live(render(status), console=console, auto_refresh=False) as live:
             while True:
                 time.sleep(_WATCH_S)
                 live.update(render(gather(config, slurm.jobs(), slurm.node_notes())), refresh=True)
