@@ -28,7 +28,7 @@ import traceback
 from pathlib import Path
 from typing import Callable, Iterable, Iterator, NoReturn, Sized, TypeVar
 
-from slurm_miso.job import _allocator, _disk, _folders, _requests
+from slurm_miso.job import _allocator, _disk, _folders, _requests, _slurm_step
 
 __all__ = [
     "advance",
@@ -311,7 +311,7 @@ class _Session:
             "checkpoint_dir": _requests.as_unicode(self.adapters_dir or _used_checkpoint_dir),
             "began_at": self.began_at,
             "spans_runs": self.spans_runs,
-            "in_step": "SLURM_STEP_ID" in os.environ,
+            "in_step": _slurm_step.is_in_step(os.environ),
             "is_adapted": bool(self.adapters_dir),
             "sees_failed_allocations": _allocator.counts_failures() and self.can_always_go_back(),
             "shared_file": _requests.as_unicode(self.shared_file()[:100]),
@@ -417,7 +417,7 @@ def _wrapper() -> _Session | None:
 
 def _gets_sigterm_when_preempted() -> bool:
     """Slurm begins the grace time by sending SIGTERM to every process under `srun`."""
-    return "SLURM_MISO_GRACE" in os.environ and "SLURM_STEP_ID" in os.environ
+    return "SLURM_MISO_GRACE" in os.environ and _slurm_step.is_in_step(os.environ)
 
 
 def _save_if_preempted() -> bool:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from slurm_miso.errors import MisoError
+from slurm_miso.job import _slurm_step
 from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.wrapper.journal import Journal
 from slurm_miso.wrapper.log import say
@@ -60,7 +61,7 @@ class PreemptionWatch:
                 self._step.wait(_STEP_EXIT_S)
 
     def _watch(self) -> None:
-        if "SLURM_STEP_ID" in os.environ:
+        if _slurm_step.is_in_step(os.environ):
             self.ask_slurm()  # the signal may have come before this wrapper started
             return
         is_ready = False

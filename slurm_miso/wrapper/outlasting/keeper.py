@@ -10,7 +10,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from slurm_miso.errors import MisoError
-from slurm_miso.job import _disk
+from slurm_miso.job import _disk, _slurm_step
 from slurm_miso.slurm.own_job import OwnJobClient
 from slurm_miso.spool.files import read_message, write_message
 from slurm_miso.wrapper.continuity.redirects import Redirects
@@ -220,7 +220,7 @@ class Keeper:
         self.keep_output()
 
     def keep_output(self) -> None:
-        if "SLURM_STEP_ID" in os.environ:
+        if _slurm_step.is_in_step(os.environ):
             time.sleep(THROUGH_SRUN_S)
         with self._despite_the_disk():
             self._output.keep()

@@ -20,6 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from slurm_miso.job import _slurm_step
+
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _EXIT_GRACE_S = 30.0
 _SCRIPT_GRACE_S = 1.0
@@ -97,14 +99,14 @@ def batch_script() -> int | None:
 def prints_to_pipe() -> bool:
     """A task's output is always a pipe to Slurm, so in a step the answer is that of the job's `srun`."""
     printers = [os.getpid()]
-    if "SLURM_STEP_ID" in os.environ:
+    if _slurm_step.is_in_step(os.environ):
         printers = [process.pid for process in _marked(marks_of_run()) if _name(process.pid) == "srun"]
     return any(Path(f"/proc/{pid}/fd/1").is_fifo() for pid in printers)
 
 
 def is_in_step(pid: int) -> bool:
     with suppress(psutil.Error):
-        return "SLURM_STEP_ID" in psutil.Process(pid).environ()
+        return _slurm_step.is_in_step(psutil.Process(pid).environ())
     return False
 
 
@@ -235,7 +237,7 @@ def signal_family(number: int) -> None:
 
 def is_whole_job_signal(sender: int) -> bool:
     """Slurm signals every process of a step, the program included. Only a batch script can be signalled alone."""
-    is_the_script = "SLURM_STEP_ID" not in os.environ and sender == os.getppid()
+    is_the_script = not _slurm_step.is_in_step(os.environ) and sender == os.getppid()
     return _name(sender) == "slurmstepd" and not is_the_script
 
 

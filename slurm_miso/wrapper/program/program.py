@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from slurm_miso.job import _slurm_step
 from slurm_miso.wrapper.continuity.resume import Position
 from slurm_miso.wrapper.program import processes, sharing
 from slurm_miso.wrapper.program.channel import Channel, Member, Packet, ProgramRequest
@@ -50,7 +51,7 @@ class Program:
         self._advanced_s = 0.0  # when its count last changed
         self._asked_s: float | None = None
         self._is_cancelled, self._advances_since_cancel = False, 0
-        self._is_in_step = "SLURM_STEP_ID" in os.environ
+        self._is_in_step = _slurm_step.is_in_step(os.environ)
         self.a_training_has_finished = self.has_failed_an_allocation = False
         self.meter = Meter()
         self.total = spec.total

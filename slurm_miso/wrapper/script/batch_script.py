@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from slurm_miso.job import _slurm_step
 from slurm_miso.script.host import decoded
 from slurm_miso.slurm.shell import Shell
 
@@ -38,7 +39,7 @@ def _own_processes() -> Iterator[psutil.Process]:
     """The script is one of our ancestors, unless it has used `exec` or `srun`."""
     with suppress(psutil.Error):
         yield from psutil.Process().parents()
-    if "SLURM_STEP_ID" not in os.environ:
+    if not _slurm_step.is_in_step(os.environ):
         return
     for process in psutil.process_iter():
         with suppress(psutil.Error):
