@@ -1,5 +1,6 @@
 """What Slurm says about the cluster and its MIG jobs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -17,6 +18,12 @@ LICENCE = "mig_slice"
 def mig_type_of(index: int) -> str:
     """The type of the `mig` GRES that names the device file of a node's GPU."""
     return f"g{index}"
+
+
+def names_another_gpu(gres: str, index: int) -> bool:
+    """Whether a job's GRES, as squeue prints them, give it the device file of some other GPU of its node."""
+    typed = re.search(r"\bmig:(g\d+)", gres)
+    return typed is not None and typed[1] != mig_type_of(index)
 
 
 @lru_cache(maxsize=1 << 15)  # each tick sorts the same jobs

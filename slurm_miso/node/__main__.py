@@ -11,6 +11,7 @@ gc.disable()  # the process is short-lived, so garbage collection would only slo
 
 from slurm_miso.config import Config, load_config
 from slurm_miso.errors import MisoError
+from slurm_miso.model.cluster import names_another_gpu
 from slurm_miso.model.ticket import Ticket, read_ticket, without_ticket
 from slurm_miso.node import hooks
 from slurm_miso.node.config_fallback import load_config_or_cached
@@ -22,10 +23,10 @@ _EDIT_TIMEOUT_S = 5
 _SLURMD_WAIT_S = 20  # a sync waits before and after its work, all within the hooks' timeout
 
 
-def _prolog(config: Config, node: str, listing: str, refusal: str = "") -> None:
+def _prolog(config: Config, node: str, listing: str, refusal: str = "", gres: str = "") -> None:
     """`listing` is the job's line of squeue output, which the shell hook passes on so that squeue runs only once.
 
-    `refusal` is the shell hook's reason, if the job must not start.
+    `refusal` is the shell hook's reason, if the job must not start. `gres` is what Slurm has given the job.
     """
     slurm_id, job_id, restarts, comment = listing.split("|", 3)
     uid, in_comment = int(os.environ["SLURM_JOB_UID"]), read_ticket(comment)
@@ -35,6 +36,9 @@ def _prolog(config: Config, node: str, listing: str, refusal: str = "") -> None:
     if ticket.own:
         notes.begin(config.node_dir_of(node), slurm_id, job_id, uid, ticket)
     run = hooks.JobRun(job_id, slurm_id, int(restarts), uid, ticket)
+    # With the gate open, a job can start just before the edit that the copy of its ticket announces.
+    if (place := ticket.place_in(run.number)) and names_another_gpu(gres, place.gpu):
+        refusal = "Slurm started the job before the daemon had admitted it to this GPU"
     hooks.prolog(config, node, run, refusal)
     try:
         if in_comment and _copied_ticket(config, job_id, uid) == replace(in_comment, note=""):

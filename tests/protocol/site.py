@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from slurm_miso import catalogue
-from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State, mig_type_of
+from slurm_miso.model.cluster import Cluster, SlurmJob, SlurmNode, State, mig_type_of, names_another_gpu
 from slurm_miso.model.geometry import Place
 from slurm_miso.model.messages import (
     GpuReport,
@@ -226,6 +226,8 @@ class Site:
         record, job.has_had_prolog = job.record, True
         ticket = record.ticket if record.ticket_in_comment else self.copies[record.id].ticket_at_start(record.uid)
         place = ticket.place_in(record.run)
+        if place and names_another_gpu(f"mig:{record.mig_type}:{record.compute}", place.gpu):
+            place = None
         if place and not driver_fails and self.cut(place, SliceState.READY, record.id, record.run):
             has = A100.profile(place.profile).compute
             promise(has >= job.least_compute, f"P4: job {record.id} got less than it asked for")

@@ -76,6 +76,10 @@ def test_every_promise_holds_under_faults(first):
     assert failures == [] and resizes > 100
 
 
+def test_a_job_that_starts_just_before_its_next_admission_gets_no_slice_on_a_gpu_that_it_cannot_open():
+    assert run([3396])[1] == []
+
+
 def test_a_seed_replays_exactly():
     logs = [], []
     for log in logs:

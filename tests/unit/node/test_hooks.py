@@ -41,9 +41,9 @@ class Node:
         """What it complained of."""
         return self.python("-m", "slurm_miso.node", *arguments, job=job, **variables).stderr
 
-    def prolog(self, job, profile, start, gpu=0, run=0, assigned_run=0):
+    def prolog(self, job, profile, start, gpu=0, run=0, assigned_run=0, gres=""):
         ticket = Ticket("any", 1, assignment=Assignment(assigned_run, Place("n", gpu, profile, start)))
-        return self.hook("prolog", f"{job}|{job}|{run}|{write_ticket(ticket)}", job=job)
+        return self.hook("prolog", f"{job}|{job}|{run}|{write_ticket(ticket)}", "", gres, job=job)
 
     def slices(self, gpu=0):
         return [(it.job_id, it.profile, it.start, it.state) for it in self.spool.read_node("n").gpus[gpu].slices]
@@ -62,7 +62,7 @@ def test_every_model_is_read_from_the_driver_and_cut(node):
     for gpu, name in zip(node.spool.read_node("n").gpus, MODELS, strict=True):
         assert gpu.model.profiles == catalogue.gpu_model(name).profiles
         profile = gpu.model.profiles[1]
-        assert not node.prolog(str(gpu.index), profile.name, profile.starts[-1], gpu.index)
+        assert not node.prolog(str(gpu.index), profile.name, profile.starts[-1], gpu.index, gres=f"mig:g{gpu.index}:2")
         assert node.slices(gpu.index) == [(str(gpu.index), profile.name, profile.starts[-1], "ready")]
 
 
@@ -99,6 +99,8 @@ def test_a_foreign_slice_of_the_very_same_shape_is_not_taken_for_ours(node):
     [
         ({"gpu": len(MODELS)}, "does not list GPU"),
         ({"run": 1}, "had not admitted it"),
+        ({"gres": "gres/mig:g1:3"}, "before the daemon had admitted it to this GPU"),
+        ({"gres": "gres:nvme:1,gres:mig:g10:3", "gpu": 1}, "before the daemon had admitted it to this GPU"),
         ({"start": 2}, "Invalid Argument"),
         ({"profile": "5g.25gb"}, "has no profile"),
     ],
