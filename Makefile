@@ -120,7 +120,7 @@ manual: setup
 	$(BIN)/python -m slurm_miso.cli.manual --man build/man/man1 --markdown docs/commands.md
 
 benchmark: setup .venv-frameworks/ready benchmark-routing
-	for name in scheduling site speed latency fidelity scale replay advise unchanged watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
+	for name in scheduling site resizable speed latency fidelity scale replay advise unchanged watching; do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 	for name in snapshot first_lines; do .venv-frameworks/bin/python -m tests.benchmarks.$$name || exit; done
 
 # Lets the tests install today's newest libraries. PyTorch is left out because pyproject.toml pins it.

@@ -88,7 +88,8 @@ class _Hosts:
 
         Cards are alike if their names are: one that was never borrowed has only the profiles that we expect of it.
         """
-        nodes, models = defaultdict(set), defaultdict(set)
+        nodes: dict[str, set[str]] = defaultdict(set)
+        models: dict[str, set[GpuModel]] = defaultdict(set)
         for node in self._open if allowed is None else self._open & allowed:
             card, *others = {model.name for model in self._tick.models_on[node]}
             if not others:
