@@ -4,9 +4,10 @@ import heapq
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -25,6 +26,13 @@ NODE = "sim"
 _EPSILON = 1e-7
 _SHOWN_BEYOND_FREE_SLICES = 200  # as in the daemon, the policy sees only the front of a long queue
 _MAX_IDLE_PLANS = 100_000  # ends a run whose policy keeps asking to be woken, with no job running or yet to arrive
+# Under load, events that come close together share a plan. The gap between plans is a small share of the mean job's
+# length. Minor news, such as a measured rate or the end of a restart, seldom changes a plan, and waits several gaps.
+PLAN_GAP_SHARE, _MAX_PLAN_GAP_S, GAPS_FOR_MINOR_NEWS = 0.004, 60.0, 5
+
+
+def plan_gap_s(durations_s: Iterable[float]) -> float:
+    return min(PLAN_GAP_SHARE * fmean(durations_s), _MAX_PLAN_GAP_S)
 
 
 class Segment(NamedTuple):
@@ -101,6 +109,7 @@ class Engine:
         self._events: list[tuple[float, int, Callable[[JobState], None], JobState, int]] = []
         self._order = count()
         self._now_s = 0.0
+        self._has_news = False  # whether a job has come, started or ended since the last plan
         self._result = SimulationResult(urgent=settings.urgent)
         self._lengths_s: tuple[float, ...] = ()
         self._rates_by_workload: dict[str, tuple[Rate, ...]] = {}
@@ -112,13 +121,17 @@ class Engine:
         for job in sorted(jobs, key=lambda job: job.submit_s):
             self._schedule(job.submit_s, self._queue, self._state_of(job))
         memory: Memory = {}
-        wake_at_s: float | None = None
-        idle_plans = 0
+        wake_at_s, idle_plans = math.inf, 0
+        minor_news_waits_s = GAPS_FOR_MINOR_NEWS * plan_gap_s(job.duration_s for job in jobs) if jobs else 0.0
         while idle_plans < _MAX_IDLE_PLANS and self._advance(wake_at_s, on_finish):
             self._show_the_front_of_the_queue()
+            if self._unseen and not self._has_news and self._now_s < wake_at_s:
+                wake_at_s = min(wake_at_s, self._now_s + minor_news_waits_s)
+                continue
             snapshot = Snapshot(self._now_s, self._gpus, self._views(), lengths_s=self._lengths_s)
             plan = self._checked_plan(snapshot, memory)
-            memory, wake_at_s = plan.memory, plan.wake_at_s
+            memory, self._has_news = plan.memory, False
+            wake_at_s = math.inf if plan.wake_at_s is None else plan.wake_at_s
             for change in plan.changes:
                 self._move(change)
             idle_plans = 0 if self._events else idle_plans + 1
@@ -157,15 +170,15 @@ class Engine:
     def _schedule(self, at_s: float, handler: Callable[[JobState], None], run: JobState) -> None:
         heapq.heappush(self._events, (at_s, next(self._order), handler, run, run.version))
 
-    def _advance(self, wake_at_s: float | None, on_finish: Callable[[], object]) -> bool:
+    def _advance(self, wake_at_s: float, on_finish: Callable[[], object]) -> bool:
         """Advances the clock to the next event and handles it. Returns False if no event is left."""
         events = self._events
         while events and events[0][3].version != events[0][4]:
             heapq.heappop(events)
-        times = [at_s for at_s in (events[0][0] if events else None, wake_at_s) if at_s is not None]
-        if not times or not (events or self._active):
+        next_s = min(events[0][0], wake_at_s) if events else wake_at_s
+        if next_s == math.inf or not (events or self._active):
             return False
-        self._now_s = max(self._now_s, min(times))
+        self._now_s = max(self._now_s, next_s)
         while events and events[0][0] <= self._now_s + _EPSILON:
             _, _, handler, run, version = heapq.heappop(events)
             if version == run.version:
@@ -183,11 +196,13 @@ class Engine:
 
     def _arrive(self, run: JobState) -> None:
         self._active[run.job.id] = run
+        self._has_news = True
 
     def _finish(self, run: JobState) -> None:
         self._leave(run)
         self._result.restarts[run.job.id] = run.starts - 1
         del self._active[run.job.id]
+        self._has_news = True
         self._lengths_s = (*self._lengths_s[1 - LENGTHS_KEPT :], run.served_s)
         if self._uses_history(run):
             self._totals_by_workload[run.job.workload].append(run.job.duration_s / run.curve.step_s)

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import count, islice
-from statistics import fmean
 
 from slurm_miso.errors import MisoError
 from slurm_miso.model.geometry import Place
@@ -14,7 +13,7 @@ from slurm_miso.model.plan import Change, Memory, Plan, Policy
 from slurm_miso.model.pool import LeaseRequest, LeaseTerm, Lender, Pool, WholeGpuJob
 from slurm_miso.model.snapshot import Gpu, Node, Snapshot
 from slurm_miso.policies import PlanRefused
-from slurm_miso.simulator.engine import Engine, EngineSettings, JobState, Segment
+from slurm_miso.simulator.engine import GAPS_FOR_MINOR_NEWS, Engine, EngineSettings, JobState, Segment, plan_gap_s
 from slurm_miso.simulator.results import JobTimes, times_of
 from slurm_miso.simulator.whole_site.description import RoutingFigures, Site, SiteFigures, SiteJob, figures_of
 from slurm_miso.simulator.whole_site.node_use import NOTHING, NodeUse, Resources
@@ -22,10 +21,7 @@ from slurm_miso.simulator.whole_site.slurm_queue import Queued, SlurmQueue
 
 # The policy sees only the front of a long queue, so that an overloaded run takes time in proportion to its jobs.
 _SLICE_JOBS_SHOWN, _SHOWN_PER_GPU, _WHOLE_JOBS_SHOWN = 256, 8, 100
-# On a busy site, events that come close together share a plan, for which jobs then wait. The gap between plans is a
-# small share of the mean job's length. A measured rate or the end of a restart seldom changes a plan, and waits longer.
-PLAN_GAP_SHARE, _MAX_PLAN_GAP_S, _BUSY_FROM_JOBS = 0.004, 60.0, 12
-_GAPS_FOR_MINOR_NEWS = 5
+_BUSY_FROM_JOBS = 12  # on a quieter site, each event has a plan of its own
 _MAX_RETURNS = 8  # the plans that give GPUs back at one instant
 _MAX_IDLE_PLANS = 100_000
 
@@ -60,7 +56,6 @@ class SiteEngine(Engine):
         self._memory: Memory = {}
         self._wake_at_s = math.inf
         self._planned_s, self._plan_gap_s = -math.inf, 0.0
-        self._has_news = False  # whether a job has come, started or ended since the last plan
         self._lenders: dict[int, Lender] = {}
         self._sequence = count()
 
@@ -70,14 +65,14 @@ class SiteEngine(Engine):
 
     def replay(self, jobs: Sequence[SiteJob], on_finish: Callable[[], object]) -> SiteSchedule:
         arrivals = deque(sorted(jobs, key=lambda job: job.submit_s))
-        self._plan_gap_s = min(PLAN_GAP_SHARE * fmean(job.duration_s for job in jobs), _MAX_PLAN_GAP_S)
+        self._plan_gap_s = plan_gap_s(job.duration_s for job in jobs)
         first_s, idle_plans = arrivals[0].submit_s, 0
         while arrivals or self._whole_ends or self._active or self._backlog or self._borrowed:
             outside_s = min(
                 arrivals[0].submit_s if arrivals else math.inf, self._whole_ends[0][0] if self._whole_ends else math.inf
             )
             next_s = min(outside_s, self._wake_at_s)
-            if not self._advance(next_s if next_s < math.inf else None, on_finish):
+            if not self._advance(next_s, on_finish):
                 if next_s == math.inf:
                     idle_plans = _MAX_IDLE_PLANS
                 self._now_s = max(self._now_s, next_s)
@@ -117,16 +112,12 @@ class SiteEngine(Engine):
             del self._busy_until_s[gpu // self._site.gpus_per_node][gpu]
         self._has_news = True
 
-    def _finish(self, run: JobState) -> None:
-        super()._finish(run)
-        self._has_news = True
-
     def _settle(self) -> None:
         """Slurm acts at every event. The planner acts now, or is given a time at which to wake."""
         self._has_news |= self._run_slurm()
         jobs = len(self._active) + len(self._whole_ends) + len(self._slurm.waiting)
         gap_s = self._plan_gap_s if jobs >= _BUSY_FROM_JOBS else 0.0
-        due_s = self._planned_s + gap_s if self._has_news else self._now_s + _GAPS_FOR_MINOR_NEWS * gap_s
+        due_s = self._planned_s + gap_s if self._has_news else self._now_s + GAPS_FOR_MINOR_NEWS * gap_s
         self._wake_at_s = min(self._wake_at_s, due_s)
         if self._wake_at_s <= self._now_s:
             self._show_more_jobs()

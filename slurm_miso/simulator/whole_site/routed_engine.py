@@ -170,7 +170,6 @@ class RoutedEngine(SiteEngine):
         del self._active[run.job.id]
         self._failed.add(run.job.id)
         self._has_news = True
-        self._has_news = True
         self._queue_for_whole_gpus(replace(self._jobs[run.job.id], submit_s=self._now_s))
 
     def _watch(self, run: JobState, end: RunEnd = RunEnd.RUNNING) -> None:

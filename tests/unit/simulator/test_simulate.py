@@ -10,6 +10,7 @@ import pytest
 from slurm_miso import catalogue
 from slurm_miso.policies import NAMES
 from slurm_miso.policies.adaptive import Adaptive
+from slurm_miso.simulator import engine
 from slurm_miso.simulator.experiment import Setup, end_times, simulate, summarise
 from slurm_miso.simulator.traces.generator import generate
 from slurm_miso.simulator.traces.jobs import TraceJob, read_trace
@@ -126,6 +127,16 @@ def test_every_gpu_model_finishes_a_trace_with_all_its_work_done(model):
         for job in jobs
     }
     assert work == pytest.approx({job.id: job.duration_s for job in jobs})
+
+
+def test_behind_a_long_queue_minor_news_shares_a_plan_and_changes_little(monkeypatch):
+    workloads = sorted(miso_curves())
+    jobs = [TraceJob(str(n), 2 * n, 100 + 37 * n % 900, workloads[n % len(workloads)]) for n in range(600)]
+    shared = simulate(Setup(A100, 8), "adaptive", jobs)
+    monkeypatch.setattr(engine, "PLAN_GAP_SHARE", 0)
+    prompt = simulate(Setup(A100, 8), "adaptive", jobs)
+    assert len(shared.plan_s) < 0.85 * len(prompt.plan_s)
+    assert summarise(jobs, shared).mean_jct_s == pytest.approx(summarise(jobs, prompt).mean_jct_s, rel=0.02)
 
 
 def test_the_outputs_agree_with_each_other(trace, tmp_path):

@@ -13,10 +13,11 @@ import pytest
 from slurm_miso import catalogue
 from slurm_miso.errors import MisoError
 from slurm_miso.model.plan import Rules
+from slurm_miso.simulator import engine
 from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.profiles import miso_curves
-from slurm_miso.simulator.whole_site import Site, SiteJob, engine, simulate_site
+from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site
 from tests.benchmarks import site as benchmark
 from tests.helpers import SHARED, miso
 
