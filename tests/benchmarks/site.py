@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,6 +31,7 @@ from slurm_miso.simulator.traces.profiles import miso_curves
 from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site, site_jobs
 from slurm_miso.simulator.workload import read_workload
 from tests.benchmarks.scheduling import header, row
+from tests.benchmarks.side_by_side import side_by_side
 from tests.helpers import MISO, SHARED
 
 A100 = catalogue.gpu_model("A100-40GB")
@@ -104,10 +106,14 @@ def overload(count):
     return jobs
 
 
+def overload_cpu_s(count):
+    return cpu_s_of(simulate_site, Site(Setup(A100, 16), resizable="half"), overload(count))
+
+
 def growth():
-    site = Site(Setup(A100, 16), resizable="half")
-    few_s, many_s = (cpu_s_of(simulate_site, site, overload(count)) for count in (1000, 10_000))
-    print(f"in overload: 1,000 jobs in {few_s:.1f} s, 10,000 in {many_s:.1f} s")
+    runs_s, many_s = side_by_side(partial(overload_cpu_s, 1000), partial(overload_cpu_s, 10_000))
+    few_s = statistics.fmean(runs_s)
+    print(f"in overload: 1,000 jobs in {few_s:.1f} s, and 10,000 in {many_s / few_s:.1f} times as long")
 
 
 def philly(gpus=640):

@@ -10,8 +10,11 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 
+from tests.benchmarks.side_by_side import side_by_side
 from tests.helpers import MISO, ROOT, SHARED, miso
 from tests.stage import Stage
 
@@ -55,18 +58,20 @@ def steps():
         print(f"job.steps, under the wrapper: {float(stage.run(sys.executable, '-c', STEPS).stdout):.2f} µs a step")
 
 
-def large():
-    def generated(jobs, arrivals):
-        with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
-            print(miso("generate", "--jobs", jobs, "--seed", 9000, *arrivals).stdout, file=trace, flush=True)
-            return simulate("--trace", trace.name, "--gpus", 40)
+def simulate_generated(jobs, arrivals):
+    with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
+        print(miso("generate", "--jobs", jobs, "--seed", 9000, *arrivals).stdout, file=trace, flush=True)
+        return simulate("--trace", trace.name, "--gpus", 40)
 
+
+def large():
     for title, arrivals in ARRIVALS.items():
-        seconds, megabytes, summary = generated(1000, arrivals)
-        plan_ms = summary["plan_ms_p99"]
+        few, many = (partial(simulate_generated, jobs, arrivals) for jobs in (1000, 10_000))
+        _, megabytes, summary = few()  # alone, since a plan is timed by the clock
+        runs, (longer_s, more_megabytes, _) = side_by_side(few, many)
+        seconds, plan_ms = fmean(run[0] for run in runs), summary["plan_ms_p99"]
         print(f"1,000 jobs, {title}: {seconds:.1f} s of CPU, {megabytes:.0f} MB, plan p99 {plan_ms:.1f} ms")
-        longer_s, megabytes, _ = generated(10_000, arrivals)
-        print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {megabytes:.0f} MB", flush=True)
+        print(f"  10,000 jobs: {longer_s / seconds:.1f} times as long, {more_megabytes:.0f} MB", flush=True)
 
 
 def mixed():
@@ -74,23 +79,24 @@ def mixed():
     if not trace.exists():
         print("mixed: skipped, since it needs the traces in ../shared")
         return
-    options = "--trace", trace, "--gpus", 60, "--pool", "--resizable", "all"
-    seconds, megabytes, _ = simulate(*options)
+    replay = partial(simulate, "--trace", trace, "--gpus", 60, "--pool", "--resizable", "all")
     with released_checkout() as checkout:
-        released_s, _, _ = simulate(*options, checkout=checkout)
+        runs, (released_s, _, _) = side_by_side(replay, partial(replay, checkout=checkout))
+    seconds, megabytes = fmean(run[0] for run in runs), runs[0][1]
     ratio = f"{seconds / released_s:.2f} of the {released_s:.1f} s of {RELEASE}"
     print(f"`mixed`, all resizable: {seconds:.1f} s of CPU, {ratio}; {megabytes:.0f} MB", flush=True)
 
 
-def tick():
-    def timed(checkout):
-        command = sys.executable, "-m", "tests.benchmarks.scale", "ticks"
-        last_line = subprocess.check_output(command, cwd=checkout, text=True).splitlines()[-1]
-        return last_line, float(re.search(r"([\d.]+) s of CPU", last_line)[1])
+def timed_tick(checkout):
+    command = sys.executable, "-m", "tests.benchmarks.scale", "ticks"
+    last_line = subprocess.check_output(command, cwd=checkout, text=True).splitlines()[-1]
+    return last_line, float(re.search(r"([\d.]+) s of CPU", last_line)[1])
 
-    line, seconds = timed(ROOT)
+
+def tick():
     with released_checkout() as checkout:
-        _, released_s = timed(checkout)
+        runs, (_, released_s) = side_by_side(partial(timed_tick, ROOT), partial(timed_tick, checkout))
+    line, seconds = runs[0]
     print(f"{line}; {seconds / released_s:.2f} of the {released_s:.2f} s of {RELEASE}", flush=True)
 
 
