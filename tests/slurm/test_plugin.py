@@ -85,8 +85,8 @@ def test_a_node_without_our_files_runs_plain_jobs_in_silence(cluster):
     child = text_of(cluster.directory / "child").strip()
     cluster.run("scontrol", "release", child)
     variables = output_of(cluster, child)
-    assert f"SLURM_JOB_ID={child}" in variables
-    assert not re.search(r"SLURM_MISO_(JOB|RUN_ID|SPOOL|PROFILE)=|NVIDIA_VISIBLE_DEVICES=MIG", variables)
+    assert {f"SLURM_JOB_ID={child}", f"SLURM_MISO_RUN_ID={child}"} <= set(variables.splitlines())
+    assert not re.search(r"SLURM_MISO_(JOB|SPOOL|PROFILE|BELOW_REQUEST)=|NVIDIA_VISIBLE_DEVICES=MIG", variables)
     assert "drain" not in cluster.run("sinfo", "-ho", "%T").stdout
 
 
