@@ -106,13 +106,17 @@ class Soak:
         print(time.strftime("%X"), name, node, job, flush=True)
         faults[name]()
 
+    def story_of(self, job):
+        explained = self.cluster.run("slurm-miso", "explain", job.id, check=False).stdout
+        return f"this job has not ended after {STALLED_S} s:\n{job}\n{explained}\n{self.cluster.log(job.id)}"
+
     def run(self, count):
         self.restart_daemon()
-        next_fault_s, progress = time.monotonic(), (0, time.monotonic())
+        next_fault_s, first_seen_s = time.monotonic(), {}
         while (jobs := self.slurm.jobs()) or len(self.names) < count:
-            ended = len(self.names) - len(jobs)
-            progress = progress if ended == progress[0] else (ended, time.monotonic())
-            assert time.monotonic() < progress[1] + STALLED_S, f"nothing has ended for {STALLED_S} s"
+            for job in jobs:
+                age_s = time.monotonic() - first_seen_s.setdefault(job.id, time.monotonic())
+                assert age_s < STALLED_S, self.story_of(job)
             with suppress(MisoError):
                 self.push_on(jobs, count)
             if jobs and time.monotonic() > next_fault_s:

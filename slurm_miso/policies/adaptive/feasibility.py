@@ -83,7 +83,7 @@ def _largest_shares(table: JobTable, shares: Values, feasible: Flags) -> Values:
     spare = 0.0 if is_contested else snapshot.gpu_count - reserve - needs.sum()
     # Among many GPUs, half of one is too little to hold other jobs up, so the scores alone decide up to that.
     largest = np.where(is_limited, np.maximum(needs, 0.5 if reserved_gpus and not is_contested else 0.0), 1.0)
-    for row in rows[np.argsort(table.pinned_limit_s[rows], kind="stable")].tolist():
+    for row in rows[np.argsort(table.limit_s[rows], kind="stable")].tolist():
         if spare < shares[0]:
             break
         granted = shares[shares <= needs[row] + spare + 1e-6].max() if needs[row] else 0.0

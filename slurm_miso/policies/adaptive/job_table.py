@@ -75,7 +75,7 @@ def _passing_facts(job: Job) -> bytes:
         job.restart_cost_s if job.started else 0.0,
         job.restarts,
         job.priority,
-        math.nan if job.resizable or job.limit_s is None else max(job.limit_s, 1.0),
+        math.nan if job.limit_s is None else max(job.limit_s, 1.0),
         job.movable,
         job.place is None,
         job.keeps_a_slice,
@@ -98,7 +98,7 @@ class JobTable:
         self.submitted_s, self.worked_s, self.served_s, batches = columns[:4]
         self.restart_s = columns[4]  # 0 for a job that has not started yet
         self.restarts, self.slurm_priority = columns[5:7]
-        self.pinned_limit_s = columns[7]  # NaN for a resizable job, and for one with no time limit
+        self.limit_s = columns[7]  # NaN for a job with no time limit
         self.movable, self.waiting, self.keeps_a_slice = columns[8:] == 1
         # The work left, as time on a whole GPU; NaN if unknown.
         self.known_left_s = np.where(total > batches, (total - batches) / rate, math.nan)

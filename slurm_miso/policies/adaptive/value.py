@@ -16,7 +16,7 @@ from slurm_miso.policies.packing import Values
 
 _UNKNOWN_WORK_HORIZONS = 2.7  # the least work that a job of unknown length is assumed to have left
 _HORIZON_STEPS, _WORK_STEPS = 2, 3  # for each doubling of the arrivals, and of the work left
-_LIMIT_EXPONENT = 0.5  # a pinned job's assumed work grows with this power of its time limit
+_LIMIT_EXPONENT = 0.5  # a job's assumed work grows with this power of its time limit
 _RESTART_FACTOR = 1.6  # one move tends to cause another, so a restart is counted this many times
 _PENALTY_PER_RESTART = 0.18  # added for each earlier restart, which keeps jobs away from `max_restarts`
 _LEAST_SPEED = 0.1  # bounds what a larger slice can add to a pinned job's score
@@ -58,10 +58,10 @@ def _work_left_s(table: JobTable) -> Values:
     if len(known_s):
         # Where jobs run for hours, a new job that was assumed to be short would evict a neighbour for no gain.
         typical_s = max(typical_s, float(typical_s**0.25 * median(known_s.tolist()) ** 0.75))
-    assumed_s, has_limit = typical_s + table.worked_s, ~np.isnan(table.pinned_limit_s)
+    assumed_s, has_limit = typical_s + table.worked_s, ~np.isnan(table.limit_s)
     if has_limit.any():
-        # A pinned job reports no progress. Its limit is a loose bound, so it only tells longer jobs from shorter ones.
-        log_limits = np.log(table.pinned_limit_s[has_limit])
+        # A time limit is a loose bound, so it only tells longer jobs from shorter ones.
+        log_limits = np.log(table.limit_s[has_limit])
         assumed_s[has_limit] *= np.exp(_LIMIT_EXPONENT * (log_limits - log_limits.mean()))
     return np.asarray(np.where(is_unknown, assumed_s, table.known_left_s))
 

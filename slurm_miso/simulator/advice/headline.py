@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from slurm_miso import catalogue
 from slurm_miso.model.words import counted
 from slurm_miso.simulator.advice.search import RESIZABLE, SHORT_WAIT, Findings, Outcome
 from slurm_miso.simulator.advice.site import SiteWorkload
 from slurm_miso.simulator.kinds import Kinds
 from slurm_miso.simulator.traces.records import TraceRecord
-from slurm_miso.simulator.whole_site.node_size import describe_node
+from slurm_miso.simulator.whole_site.node_size import describe_node, scarcest
 
 _WORTHWHILE = 0.05  # the smallest fall in mean JCT that counts as a gain
 _SMALL_SHARE = 0.05  # the least share of GPU time on slices that is worth a recommendation
 _NO_CHANGE = 0.005
 _LITTLE = "There is little to gain from slurm-miso"
+_ONLY_WITH = {
+    "none": ", and have jobs ask for slices.",
+    "half": " only if jobs will ask for slices, and at least half of them will be resizable.",
+    "all": " only if jobs will ask for slices, and nearly all of them will be resizable.",
+}
 
 
 def jct_change(outcome: Outcome, today: Outcome) -> float:
@@ -58,8 +64,8 @@ class Verdict:
             choice, advice = "split", f"Dedicate {split.arrangement.dedicated:,} of the {gpus} to slices."
         elif gains(found.routed, found.today):
             choice, advice = "pool", f"Run the {gpus} as one pool, and turn routing on."
-        elif any(gains(it, found.today) for it in found.pools.values()):
-            choice, advice = "pool", f"Run the {gpus} as one pool, and have jobs ask for slices."
+        elif enough := next((it for it in RESIZABLE if gains(found.pools[it], found.today)), None):
+            choice, advice = "pool", f"Run the {gpus} as one pool{_ONLY_WITH[enough]}"
         else:
             choice, advice = "none", f"{_LITTLE}."
         sentences = [
@@ -68,11 +74,15 @@ class Verdict:
             *self._remarks(choice),
             advice,
         ]
+        if choice != "none" and jct_change(found.routed, found.today) >= _NO_CHANGE:
+            sentences.append("Leave routing off.")
         return choice, sentences
 
     def _obstacle(self) -> str:
         today = self.found.today.figures
         if self.sliceable_share < _SMALL_SHARE:
+            if all(catalogue.lacks_mig(job.gpu_type) for job in self.jobs):
+                return "these GPUs have no MIG"
             return f"at most {self.sliceable_share:.1%} of the GPU time could use a slice"
         if not self.found.pools:
             return "no job in this period could use a slice"
@@ -111,6 +121,8 @@ class Verdict:
         digits = 0 if hours >= 100 else 1
         if round(freed, digits) > 0:
             gain += f" and free {freed:,.{digits}f} of {hours:,.{digits}f} GPU-hours"
+        elif round(freed, digits) < 0:
+            gain += f" and take {-freed:,.{digits}f} GPU-hours more than today's {hours:,.{digits}f}"
         return f"With no job changed, slices would {gain}, in a simulation {assumed}."
 
     def _asking_for_slices(self, choice: str) -> str:
@@ -149,8 +161,9 @@ class Verdict:
                 continue
             if jct_change(ample, found.baseline(ample)) > jct_change(outcome, found.today) - _WORTHWHILE:
                 continue
+            scarce = describe_node(scarcest(site.node_size, self._sliceable()))
             remarks = [
-                f"Nodes of {describe_node(site.node_size)} limit the gain: on nodes with ample CPUs and RAM, the time "
+                f"Nodes of {scarce} limit the gain: on nodes with ample CPUs and RAM, the time "
                 f"would {self._change(ample)} {whose}, {self._assumed(self._sliceable())}."
             ]
             if site.is_node_size_inferred:

@@ -4,7 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from statistics import median_low
 
+from slurm_miso.errors import MisoError
 from slurm_miso.simulator.traces.records import TraceRecord
 from slurm_miso.simulator.whole_site.node_use import NOTHING, Resources
 
@@ -29,16 +31,21 @@ def gpus_on_a_node(jobs: Sequence[TraceRecord]) -> int:
 def node_size_of(jobs: Sequence[TraceRecord], gpus: int, gpus_per_node: int, given: Resources) -> tuple[Resources, str]:
     """Also returns a note. What the jobs do not record is 0, and what `given` has as 0 is inferred."""
 
-    def size(amount: _Amount, known: int) -> int:
+    def size(amount: _Amount, known: int, option: str) -> int:
         if not any(map(amount, jobs)):
             return 0
+        on_a_node = [amount(job) / (job.nodes or math.ceil(job.gpus / gpus_per_node)) for job in jobs]
+        if known and median_low(on_a_node) > known:
+            raise MisoError(f"{option} is less than most jobs of the history had on one node.")
         if known:
             return known
-        of_one_job = max(amount(job) / (job.nodes or math.ceil(job.gpus / gpus_per_node)) for job in jobs)
         on_average = _lasting_peak(jobs, amount) * gpus_per_node / max(gpus, peak_gpus(jobs))
-        return math.ceil(max(of_one_job, on_average, _most_on_a_node(jobs, amount)))
+        return math.ceil(max(*on_a_node, on_average, _most_on_a_node(jobs, amount)))
 
-    node = Resources(size(lambda job: job.cpus, given.cpus), size(lambda job: job.ram_mib, given.ram_mib))
+    node = Resources(
+        size(lambda job: job.cpus, given.cpus, "--cpus-per-node"),
+        size(lambda job: job.ram_mib, given.ram_mib, "--ram-per-node"),
+    )
     if node == NOTHING:
         return node, "The history has no CPUs or RAM, so they are assumed never to run out."
     if not given.holds(node):
@@ -47,6 +54,13 @@ def node_size_of(jobs: Sequence[TraceRecord], gpus: int, gpus_per_node: int, giv
             "--cpus-per-node and --ram-per-node give the real size."
         )
     return node, f"Each node has {describe_node(node)}."
+
+
+def scarcest(node: Resources, jobs: Sequence[TraceRecord]) -> Resources:
+    """The node's CPUs or its RAM, whichever these jobs use up first."""
+    cpu_use = node.cpus and sum(job.cpus * job.duration_s for job in jobs) / node.cpus
+    ram_use = node.ram_mib and sum(job.ram_mib * job.duration_s for job in jobs) / node.ram_mib
+    return Resources(node.cpus * (cpu_use >= ram_use), node.ram_mib * (ram_use >= cpu_use))
 
 
 def describe_node(node: Resources) -> str:

@@ -18,6 +18,7 @@ from slurm_miso.simulator.comparison import on_all_cores
 from slurm_miso.simulator.experiment import Setup
 from slurm_miso.simulator.traces.profiles import miso_curves
 from slurm_miso.simulator.whole_site import Site, SiteJob, simulate_site
+from slurm_miso.simulator.whole_site.node_use import Resources
 from tests.benchmarks import site as benchmark
 from tests.helpers import SHARED, miso
 
@@ -44,6 +45,16 @@ def test_more_resizable_jobs_are_not_crowded_out_by_a_large_one(seed):
     sites = (Site(Setup(A100, 8), resizable=it) for it in ("none", "half", "all"))
     none_s, half_s, all_s = (simulate_site(site, jobs).figures.mean_jct_s for site in sites)
     assert all_s < half_s < none_s
+
+
+@pytest.mark.parametrize("resizable", ["none", "all"])
+def test_where_cpus_allow_one_job_at_a_time_the_shortest_limit_goes_first(resizable):
+    lengths_s = [1000, 9000, 3000, 300]
+    jobs = [SiteJob(str(n), n, it, 1, 2 * it, "bert_8", needs=Resources(8)) for n, it in enumerate(lengths_s)]
+    setup = Setup(A100, 1, rules=Rules(max_wait_s=10**6, max_restarts=0))
+    site = Site(setup, sharing="split", dedicated=1, resizable=resizable, gpus_per_node=1, node_size=Resources(8))
+    started_s = starts(site, jobs)
+    assert sorted(started_s, key=started_s.get) == ["0", "3", "2", "1"]
 
 
 def test_sharing_plans_among_events_changes_little(monkeypatch):

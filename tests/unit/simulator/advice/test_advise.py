@@ -3,11 +3,13 @@ import re
 from statistics import mean
 
 import pytest
+from msgspec.structs import replace
 
 from slurm_miso import catalogue
+from slurm_miso.errors import MisoError
 from slurm_miso.policies.speed.fit import worst_slowdown
 from slurm_miso.simulator.advice.arrangements import Arrangement, Run, replay, site_and_jobs
-from slurm_miso.simulator.advice.search import Search, layouts
+from slurm_miso.simulator.advice.search import RESIZABLE, Findings, Outcome, Search, layouts
 from slurm_miso.simulator.advice.site import Given, site_of
 from slurm_miso.simulator.advice.stretches import Stretch
 from slurm_miso.simulator.advice.verdict import advise
@@ -64,13 +66,42 @@ def test_no_figure_rests_on_assumed_memory_without_saying_so(site):
 
 def test_slices_gain_nothing_where_cpus_run_out_with_the_gpus(site):
     def crowded(cpus):
-        given = {"node_size": Resources(cpus), "gpus_per_node": 2}
-        return advice(site(2, given=given, count=24, tres="cpu=8,gres/gpu=1", usage=LIGHT))
+        given = {"node_size": Resources(cpus, 512 * 1024), "gpus_per_node": 2}
+        return advice(site(2, given=given, count=24, tres="cpu=8,mem=16G,gres/gpu=1", usage=LIGHT))
 
     tight, roomy = crowded(16), crowded(64)
     assert tight.recommendation == "none" and "Nodes of 16 CPUs limit the gain" in tight.headline
     assert "routing would give no job a slice" in tight.findings[0]
     assert roomy.recommendation == "pool" and "limit the gain" not in roomy.headline
+
+
+@pytest.mark.parametrize(
+    ("routed", "pools", "ending"),
+    [
+        (0.9, (0.9, 0.9, 0.9), "and turn routing on."),
+        (1.0, (0.9, 0.9, 0.9), "and have jobs ask for slices."),
+        (1.05, (0.9, 0.9, 0.9), "and have jobs ask for slices. Leave routing off."),
+        (1.0, (1.2, 0.9, 0.9), "at least half of them will be resizable."),
+        (1.0, (1.2, 0.97, 0.9), "nearly all of them will be resizable."),
+        (1.05, (1.2, 0.97, 0.97), "There is little to gain from slurm-miso."),
+    ],
+)
+def test_it_recommends_no_step_that_its_own_figures_show_to_harm(site, routed, pools, ending):
+    busy = site(1, count=8)
+    today = replay(run_of(busy, "today"))
+
+    def outcome(factor, *how):
+        jobs = [job._replace(end_s=job.submit_s + factor * (job.end_s - job.submit_s)) for job in today.jobs]
+        return Outcome(Arrangement(*how), [replace(today, jobs=jobs, figures={**today.figures, "sliced": 1})])
+
+    by_share = {share: outcome(factor, "pool", share) for share, factor in zip(RESIZABLE, pools, strict=True)}
+    found = Findings(outcome(1, "today"), outcome(routed, "routed"), by_share)
+    assert advise(busy, [Stretch(busy.history)], found).headline.endswith(ending)
+
+
+def test_a_node_that_most_jobs_would_not_fit_is_refused(site):
+    with pytest.raises(MisoError, match="--ram-per-node is less than most jobs"):
+        site(2, given={"node_size": Resources(64, 1024)}, tres="cpu=8,mem=16G,gres/gpu=1")
 
 
 def test_today_is_a_plain_queue(site):
@@ -111,7 +142,7 @@ def test_a_pool_helps_where_no_split_is_possible(site):
     [
         (4, {"tres": "gres/gpu=2"}, "at most 0.0% of the GPU time"),
         (2, {"usage": "gres/gpumem=30G,gres/gpuutil=20"}, "at most 0.0% of the GPU time"),
-        (2, {"tres": "gres/gpu:v100=1"}, "at most 0.0% of the GPU time"),
+        (2, {"tres": "gres/gpu:v100=1"}, "these GPUs have no MIG"),
         (2, {"recorded": {"mean_use": 0.95}}, "at most 0.0% of the GPU time"),
         (None, {"count": 1}, "hardly wait"),
         (None, {"count": 12, "recorded": {"wait_s": None}}, "records no waits"),
