@@ -1,6 +1,7 @@
 """Jobs and resizes on real Slurm under random faults: `python -m tests.faults.soak [JOBS [SEED]]`."""
 
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tests.helpers import Cluster, steps_of, wait_for
 from tests.pool_helpers import MODES, OUT_OF_MIG_MODE, leases
 
 AT_ONCE, SIZES_EACH, FAULT_EVERY_S, STALLED_S = 14, 3, 8, 400
+BEGAN_WITHOUT_SPOOL = re.compile("will not be (saved or )?resized")
 DRIVER_CALLS = (
     "nvmlDeviceCreateGpuInstanceWithPlacement",
     "nvmlGpuInstanceCreateComputeInstance",
@@ -52,7 +54,7 @@ class Soak:
             self.names[self.cluster.train(name, gres="mig:1", stepping=["--flat", "--step-s", 0.2])] = name
         for job in (job for job in jobs if job.state is State.RUNNING):
             had = self.sizes_had(job.id)
-            is_pinned = "will not be resized" in self.cluster.log(job.id)  # it began while the spool was gone
+            is_pinned = BEGAN_WITHOUT_SPOOL.search(self.cluster.log(job.id))
             if len(had) >= SIZES_EACH or is_pinned:
                 self.cluster.release(self.names[job.id])
             elif had and self.held_to.get(job.id, had[0]) in had:
