@@ -91,7 +91,10 @@ class VirtualCluster:
         wait_for(lambda: self.head.attempt("test -e /shared/slurm-miso/board.json").status == 0)
 
     def daemon_user(self):
-        return self.head.run("ps -o user= -p $(systemctl show -P MainPID slurm-miso)")
+        """Waits for the daemon's own command, since systemd starts every service as root and then changes user."""
+        show = "ps -ww -o user= -o args= -p $(systemctl show -P MainPID slurm-miso)"
+        wait_for(lambda: self.head.run(show).endswith("slurm_miso daemon"))
+        return self.head.run(show).split()[0]
 
     def restart_slurm(self):
         """As docs/install.md says."""

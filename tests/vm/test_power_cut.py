@@ -48,7 +48,7 @@ def test_the_job_goes_on_after_its_time_limit_although_its_nodes_clock_is_wrong(
     assert "requeued for period 2" in read(site, "work.out") and not read(site, "after")
 
 
-def test_it_resumes_on_the_other_node_after_a_power_cut(site, job):
+def test_it_resumes_after_a_power_cut(site, job):
     node, run, rows = site.running_on(job), int(site.field(job, "RestartCnt")), len(read(site, "done.csv").split())
     wait_for(lambda: len(read(site, "done.csv").split()) > rows + 8)
     node.cut_the_power()
@@ -69,7 +69,7 @@ def test_it_ends_with_each_item_done_once_and_its_dependant_starts_once(site, jo
     while (before := stage())[0] not in OVER:  # one wait may not last for several periods
         wait_without_slurms_delay(site, job, lambda before=before: stage() != before)
     assert site.field(job, "State") == "COMPLETED" and int(site.field(job, "RestartCnt")) > 3
-    plain = site.head.run("mkdir plain; cd plain; python3 ../work_list.py", user="alice")
+    plain = site.gpu1.run("mkdir plain; cd plain; /opt/slurm-miso/bin/python ../work_list.py", user="alice")
     assert re.findall("RESULT.*", read(site, "work.out")) == plain.splitlines()
     assert read(site, "done.csv") == read(site, "plain/done.csv")
     site.cpu1.run("cd /srv/home/alice; diff -r answers plain/answers")
